@@ -1,0 +1,42 @@
+# make serve ARGS="-m model.gguf"    install, then start the daemon
+# make test                          install, then run the tests
+# SPECTUNE_BACKEND=cpu|cuda|metal    overrides the backend that the build detects
+
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install serve test lint lock llama
+
+install: $(VENV)/.installed
+
+serve: install
+	@exec $(BIN)/spectune serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts
+	$(BIN)/lint-imports
+
+# Needs uv on PATH.
+lock:
+	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate -o requirements.lock
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("spectune needs Python 3.11 or newer: run make with PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+# Always asked, because the right build depends on the machine and not on any file.
+llama: | $(BIN)/python
+	@$(BIN)/python scripts/install_llama.py requirements.lock
+
+$(VENV)/.installed: requirements.lock pyproject.toml | llama
+	$(BIN)/python -m pip install --quiet --require-hashes -r requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@

@@ -1,0 +1,1 @@
+"""Generate: carry out a `Plan`, report a `Step`."""

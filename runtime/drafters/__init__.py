@@ -1,0 +1,22 @@
+"""Sources of guesses, one a file, behind one interface."""
+
+from typing import Protocol
+
+from spectune.runtime.sequence import Sequence
+from spectune.runtime.step import Graded, Guess, Pass
+
+
+class Drafter(Protocol):
+    def start(self, sequence: Sequence) -> None:
+        """Takes on a request. Anything dear waits for the first guess, which may never come."""
+
+    def backlog(self, sequence: Sequence) -> int | None:
+        """Tokens to read before the next guess; None if it cannot draft for this request."""
+
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+        """The token to follow the sequence and then `after`. Model runs are added to `passes`."""
+
+    def grade(self, sequence: Sequence) -> list[Graded]:
+        """Catches up with a step, and returns the guesses whose truth has become known."""
+
+    def finish(self, sequence: Sequence) -> None: ...

@@ -1,0 +1,87 @@
+"""A model's tokenizer."""
+
+import ctypes
+from functools import cached_property
+
+import llama_cpp
+
+from spectune.runtime.errors import RequestError
+
+# llama.cpp's own limits for a pair of models: padding may differ, and so may the first few ids.
+_MAX_SIZE_DIFFERENCE = 128
+_FIRST_COMPARED_TOKEN = 5
+
+
+class LlamaVocabulary:
+    """Read-only, so any thread may use it."""
+
+    def __init__(self, handle: llama_cpp.llama_vocab_p) -> None:
+        self._handle = handle
+        self.size: int = llama_cpp.llama_vocab_n_tokens(handle)
+        self.bos: int = llama_cpp.llama_vocab_bos(handle)
+        self.eos: int = llama_cpp.llama_vocab_eos(handle)
+        self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
+        self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
+        self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        is_end = llama_cpp.llama_vocab_is_eog
+        return frozenset(token for token in range(self.size) if is_end(self._handle, token))
+
+    def is_end(self, token: int) -> bool:
+        return token in self.end_tokens
+
+    def check(self, token: int) -> int:
+        """llama.cpp aborts the process on an id outside the vocabulary."""
+        if not 0 <= token < self.size:
+            raise RequestError(f"Token {token} is outside the vocabulary of {self.size} tokens.")
+        return token
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes in an answer, where control tokens are empty."""
+        if token not in self._pieces:
+            size = -llama_cpp.llama_token_to_piece(
+                self._handle, self.check(token), b"", 0, 0, False
+            )
+            buffer = ctypes.create_string_buffer(size)
+            llama_cpp.llama_token_to_piece(self._handle, token, buffer, size, 0, False)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
+
+    def spelling(self, token: int) -> str:
+        """The token as the GGUF spells it; empty for a special token that the model lacks."""
+        if not 0 <= token < self.size:
+            return ""
+        text: bytes = llama_cpp.llama_vocab_get_text(self._handle, token)
+        return text.decode(errors="replace")
+
+    def tokenize(self, text: str, *, add_special: bool) -> list[int]:
+        data = text.encode(errors="replace")
+        buffer = (llama_cpp.llama_token * (len(data) + 8))()
+        arguments = (self._handle, data, len(data))
+        count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), add_special, True)
+        if count < 0:
+            buffer = (llama_cpp.llama_token * -count)()
+            count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), add_special, True)
+        return list(buffer[:count])
+
+    def first_difference(self, other: "LlamaVocabulary") -> str | None:
+        """Why `other` cannot draft for this vocabulary, if it cannot."""
+        ours, theirs = self._traits(), other._traits()
+        for trait, value in ours.items():
+            if value != theirs[trait]:
+                return f"the {trait} is {value} in the target and {theirs[trait]} in the draft"
+        for token in range(_FIRST_COMPARED_TOKEN, min(self.size, other.size)):
+            if (mine := self.spelling(token)) != (yours := other.spelling(token)):
+                return f"token {token} is {mine!r} in the target and {yours!r} in the draft"
+        if abs(self.size - other.size) > _MAX_SIZE_DIFFERENCE:
+            return f"the target has {self.size} tokens and the draft has {other.size}"
+        return None
+
+    def _traits(self) -> dict[str, int | None]:
+        return {
+            "tokenizer type": llama_cpp.llama_vocab_type(self._handle),
+            "BOS token added": self.bos if self.adds_bos else None,
+            "EOS token added": self.eos if self.adds_eos else None,
+        }

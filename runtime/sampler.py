@@ -1,0 +1,109 @@
+"""llama-server's sampling chain (bias, penalties, top-k, top-p, min-p, temperature).
+
+The final draw adds Gumbel noise to each candidate and takes the largest, which samples the same
+distribution as a weighted choice. The noise depends only on the seed, the position and the token.
+So the text does not depend on how it was drafted, and a draft model can be shown the same noise
+and guess the token that the target will *draw*, instead of its most likely one.
+"""
+
+import math
+import secrets
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.request import Sampling
+
+Floats = NDArray[np.float64]
+Tokens = NDArray[np.intp]
+
+_COLUMNS = 1024
+_MASK = 2**64 - 1
+
+
+def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]:
+    """The `count` likeliest tokens and their logits, best first; the lower id wins a tie."""
+    if count < _COLUMNS <= len(logits):
+        # Folded into columns, `count` different tokens reach the count-th largest column maximum.
+        # That bound leaves a handful to sort, after two vectorised passes.
+        maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        maxima.partition(-count)
+        tokens = np.flatnonzero(logits >= maxima[-count])
+    else:
+        tokens = np.arange(len(logits))
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+    if not len(tokens):  # Every comparison with NaN is false.
+        return np.zeros(1, np.intp), np.zeros(1)
+    return tokens, logits[tokens].astype(np.float64)
+
+
+def softmax(scores: Floats) -> Floats:
+    weights: Floats = np.exp(scores - scores.max())
+    weights /= weights.sum()
+    return weights
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser, which turns a counter into uniform bits."""
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)
+
+
+class Sampler:
+    """One request's sampler. It keeps no state between tokens, so there is none to roll back."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._key = int(_mix(np.array([seed & _MASK], np.uint64))[0])
+        self._penalises = bool(sampling.repeat_last_n) and (
+            sampling.repeat_penalty != 1
+            or sampling.frequency_penalty != 0
+            or sampling.presence_penalty != 0
+        )
+
+    def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
+        if self._penalises or self.sampling.logit_bias:
+            logits = self._adjusted(logits, history)
+        if self.sampling.is_greedy:
+            return int(logits.argmax())
+        tokens, values = top_tokens(logits, self._candidates(logits))
+        return int(tokens[self.scores(tokens, values, len(history)).argmax()])
+
+    def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
+        """Noisy scores for the candidates that survive top-p and min-p. The largest is drawn."""
+        sampling, kept = self.sampling, len(tokens)
+        if sampling.top_p < 1:
+            kept = int(softmax(logits).cumsum().searchsorted(sampling.top_p)) + 1
+        if sampling.min_p > 0:
+            kept = min(kept, int(np.count_nonzero(logits >= logits[0] + math.log(sampling.min_p))))
+        kept = max(kept, 1)
+        counter = np.uint64((self._key + (position << 32)) & _MASK)
+        bits = _mix(tokens[:kept].astype(np.uint64) + counter)
+        uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
+        gumbel = -np.log(-np.log(uniform))
+        scores: Floats = (logits[:kept] - logits[0]) / max(sampling.temperature, 1e-9) + gumbel
+        return scores
+
+    def _candidates(self, logits: NDArray[np.float32]) -> int:
+        sampling = self.sampling
+        if sampling.top_k > 0:
+            return sampling.top_k
+        if sampling.min_p > 0 and sampling.top_p >= 1:
+            return max(1, int(np.count_nonzero(logits >= logits.max() + math.log(sampling.min_p))))
+        return len(logits)
+
+    def _adjusted(self, logits: NDArray[np.float32], history: list[int]) -> NDArray[np.float32]:
+        sampling, logits = self.sampling, logits.copy()
+        for token, bias in sampling.logit_bias.items():
+            logits[token] += bias
+        if self._penalises:
+            recent = history[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else history
+            counts = Counter(recent)
+            tokens, uses = np.array(list(counts)), np.array(list(counts.values()))
+            seen, penalty = logits[tokens], sampling.repeat_penalty
+            seen = np.where(seen > 0, seen / penalty, seen * penalty)
+            logits[tokens] = seen - uses * sampling.frequency_penalty - sampling.presence_penalty
+        return logits

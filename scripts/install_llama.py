@@ -1,0 +1,98 @@
+"""Installs llama-cpp-python, compiled for this machine, into the running interpreter.
+
+pip's own wheel cache ignores the CPU and the CMake options, so it would hand an AVX-512 build to
+an AVX2 machine, or a CPU build to someone who has since asked for CUDA. This cache is keyed on
+both.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+BACKEND_OPTIONS = {
+    "cpu": "-DGGML_CUDA=OFF -DGGML_METAL=OFF",
+    "cuda": "-DGGML_CUDA=ON -DGGML_METAL=OFF",
+    "metal": "-DGGML_CUDA=OFF -DGGML_METAL=ON",
+}
+
+
+def output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def choose_backend() -> str:
+    if chosen := os.environ.get("SPECTUNE_BACKEND", "").lower():
+        if chosen not in BACKEND_OPTIONS:
+            sys.exit(f"SPECTUNE_BACKEND is {chosen!r}: use one of {', '.join(BACKEND_OPTIONS)}.")
+        return chosen
+    if platform.system() == "Darwin" and platform.machine() == "arm64":
+        return "metal"
+    if "GPU" in output_of("nvidia-smi", "-L"):
+        if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
+            return "cuda"
+        print("Found an NVIDIA GPU but no CUDA toolkit (nvcc): using the CPU.", file=sys.stderr)
+    return "cpu"
+
+
+def cpu_features() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (flags := re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.M)):
+        return flags[0]
+    return output_of("sysctl", "-n", "machdep.cpu.brand_string")
+
+
+def locked_requirement(lock: Path) -> str:
+    found = re.search(r"^llama-cpp-python==.*(\n +--hash.*)*", lock.read_text(), re.M)
+    if not found:
+        sys.exit(f"{lock} does not pin llama-cpp-python: run `make lock`.")
+    return found[0]
+
+
+def pip(*arguments: str | Path, **variables: str) -> None:
+    command = [sys.executable, "-m", "pip", *map(str, arguments)]
+    if subprocess.run(command, env=os.environ | variables).returncode:
+        sys.exit("Could not install llama-cpp-python: pip's message above says why.")
+
+
+def build(requirement: str, options: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        listing = Path(scratch, "requirement.txt")
+        listing.write_text(requirement)
+        arguments = ["wheel", "--no-deps", "--no-cache-dir", "--wheel-dir", scratch]
+        cuda_path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
+        pip(*arguments, "-r", listing, CMAKE_ARGS=options, PATH=cuda_path)
+        wheel = next(Path(scratch).glob("*.whl"))
+        wheel.replace(folder / wheel.name)
+
+
+def main(lock: Path) -> None:
+    requirement, backend = locked_requirement(lock), choose_backend()
+    extra = os.environ.get("CMAKE_ARGS", "")
+    options = f"-DLLAVA_BUILD=OFF -DGGML_RPC=ON {BACKEND_OPTIONS[backend]} {extra}".strip()
+    gpus = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv")
+    recipe = "\n".join([requirement, options, platform.machine(), cpu_features(), gpus])
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    key = hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    folder = cache / "spectune" / "wheels" / f"{backend}-{key}"
+    stamp = Path(sys.prefix, ".llama-wheels")
+    if stamp.exists() and stamp.read_text() == str(folder):
+        return
+    if not any(folder.glob("*.whl")):
+        print(f"Compiling llama.cpp for {backend}. This takes several minutes, once.", flush=True)
+        build(requirement, options, folder)
+    pip("install", "--quiet", "--no-deps", "--force-reinstall", next(folder.glob("*.whl")))
+    stamp.write_text(str(folder))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Models from Hugging Face: downloaded as GGUF, or converted to it."""
