@@ -1,0 +1,65 @@
+"""The price of everything that an arm can do. It belongs to the machine, never to the text."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spectune.bandit import Floats
+from spectune.bandit.curve import CostCurve
+
+VERIFY_WIDTHS = 64
+DRAFT_WIDTHS = 32
+"""Beyond this the draft model is reading in bulk, at a price a token."""
+PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
+
+_BULK = DRAFT_WIDTHS + 1
+_FIRST_GUESS_DRAFT_PASSES = 0.1
+"""Until a draft model is timed it is taken to be a tenth of its target, as they usually are."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """In passes. `verify[n]` checks a draft of n tokens; `draft[n]` reads n + 1 tokens."""
+
+    pass_seconds: float
+    verify: Floats
+    draft: Floats
+    bulk_token: float
+
+    def read(self, tokens: int) -> float:
+        """What the draft model takes to read so many tokens and guess the next."""
+        return self.draft.item(tokens - 1) if tokens <= DRAFT_WIDTHS else tokens * self.bulk_token
+
+    def of(self, usage: Floats) -> Floats:
+        """Prices counts of verify passes and then draft passes, each by width."""
+        return usage[..., :VERIFY_WIDTHS] @ self.verify + usage[..., VERIFY_WIDTHS:] @ self.draft
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.verify = CostCurve(VERIFY_WIDTHS)
+        # In passes, so that it stays true while it sits idle and the machine changes pace.
+        self.draft = CostCurve(_BULK, _FIRST_GUESS_DRAFT_PASSES, first_guess_sd=1.0)
+        self.draft.doubt(_BULK, 0.7)
+
+    def observe(
+        self, depth: int, width: int, seconds: float, draft_passes: list[tuple[int, float]]
+    ) -> None:
+        """Takes one step's timings. `seconds` is all of the step but the draft model's passes."""
+        self.verify.observe(width, depth, seconds)
+        if not draft_passes:
+            return
+        pass_seconds = self.verify.estimate(depth)[0].item(0)
+        by_width: dict[int, list[float]] = {}
+        for read, spent in draft_passes:
+            scaled = spent * _BULK / read if read > _BULK else spent
+            by_width.setdefault(min(read, _BULK), []).append(scaled)
+        for read, timings in by_width.items():
+            self.draft.observe(read, depth, sum(timings) / len(timings) / pass_seconds)
+
+    def prices(self, depth: int, optimism: float = 0.0) -> Prices:
+        """`optimism` discounts each width by so many spreads, so that doubtful ones get timed."""
+        verify, spread = self.verify.estimate(depth)
+        draft, pass_seconds = self.draft.estimate(depth)[0], verify.item(0)
+        verify *= np.exp(-optimism * spread) / pass_seconds
+        return Prices(pass_seconds, verify, draft[:DRAFT_WIDTHS], draft.item(-1) / _BULK)

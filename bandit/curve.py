@@ -1,0 +1,78 @@
+"""What one model's pass costs at each batch width, learned from noisy timings."""
+
+import math
+
+import numpy as np
+
+from spectune.bandit import Floats
+
+# Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
+# curve and a linear one, and each width is free to differ from its neighbours.
+_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _JAG_SD = 0.7, 0.6, 0.12, 0.09
+_DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
+_DEPTH_SCALE_TOKENS = 2048
+_TIMING_SD = 0.1
+# How far the machine's pace, and any one width, may move between two timings.
+_PACE_DRIFT_SD, _WIDTH_DRIFT_SD = 0.02, 0.001
+_OUTLIER_SDS = 2.5
+_PACE, _DEPTH, _DEPTH_WIDTH = -3, -2, -1
+
+
+class CostCurve:
+    """A Kalman filter over log cost = shape[width] + pace + terms in the context's depth.
+
+    The pace drifts quickly and the shape slowly, so a busy neighbour moves every width at once
+    and leaves their ratios alone. A width that has not been timed lately grows uncertain.
+
+    >>> curve = CostCurve(4)
+    >>> for width, seconds in [(1, 0.1), (2, 0.1), (3, 0.2)] * 50:
+    ...     curve.observe(width, 0, seconds)
+    >>> curve.estimate(0)[0][:3].round(2).tolist()
+    [0.1, 0.1, 0.2]
+    """
+
+    def __init__(self, widths: int, first_guess: float = 1.0, first_guess_sd: float = 5.0) -> None:
+        self._log_widths = np.log(np.arange(1, widths + 1))
+        slope = np.log1p(0.25 * np.arange(widths))
+        apart = self._log_widths[:, None] - self._log_widths
+        self.mean: Floats = np.append(_SLOPE_MEAN * slope, [math.log(first_guess), 0, 0])
+        self.covariance: Floats = np.diag(
+            np.square([*[_JAG_SD] * widths, first_guess_sd, _DEPTH_SD, _DEPTH_WIDTH_SD])
+        )
+        self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
+        self.covariance[:widths, :widths] += _BEND_SD**2 * np.exp(-np.square(apart))
+        self._ceiling = self.covariance.diagonal().copy()
+        self._drift = np.square([*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, 0.005, 0.001])
+
+    def observe(self, width: int, depth: int, cost: float) -> None:
+        row, variances = np.zeros(len(self.mean)), np.einsum("ii->i", self.covariance)
+        deep = _deep(depth)
+        row[width - 1] = row[_PACE] = 1
+        row[_DEPTH], row[_DEPTH_WIDTH] = deep, deep * self._log_widths[width - 1]
+        variances += self._drift * (variances < self._ceiling)
+        linked = self.covariance @ row
+        variance = float(row @ linked) + _TIMING_SD**2
+        surprise = math.log(max(cost, 1e-9)) - float(row @ self.mean)
+        limit = _OUTLIER_SDS * math.sqrt(variance)
+        self.mean += linked * (max(-limit, min(limit, surprise)) / variance)
+        self.covariance -= np.outer(linked, linked / variance)
+        if abs(surprise) > limit:
+            # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
+            variances[_PACE] += min(surprise**2, 0.25)
+            variances[width - 1] += _JAG_SD**2 / 4
+
+    def doubt(self, width: int, sd: float) -> None:
+        """Frees one width from its neighbours."""
+        self.covariance[width - 1, width - 1] += sd**2
+
+    def estimate(self, depth: int) -> tuple[Floats, Floats]:
+        """Each width's cost, and the spread of its log beyond the best-known width's."""
+        mean, deep = self.mean, _deep(depth)
+        by_depth = deep * (mean[_DEPTH] + mean[_DEPTH_WIDTH] * self._log_widths)
+        links = self.covariance[_PACE, :_PACE] + deep * self.covariance[_DEPTH, :_PACE]
+        variance = self.covariance.diagonal()[:_PACE] + 2 * links
+        return np.exp(mean[:_PACE] + mean[_PACE] + by_depth), np.sqrt(variance - variance.min())
+
+
+def _deep(depth: int) -> float:
+    return math.log1p(depth / _DEPTH_SCALE_TOKENS)

@@ -1,0 +1,135 @@
+"""The bandit: epsilon-greedy over arms that are not quarantined, with probes and resets."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from spectune.bandit import Flags
+from spectune.bandit.change import ChangeDetector
+from spectune.bandit.epsilon import Explorer
+from spectune.bandit.estimate import Scoreboard
+from spectune.bandit.probe import ProbeSchedule
+from spectune.bandit.quarantine import Quarantine
+
+OFF = 0
+"""Target-only is always the first arm."""
+
+_HOPED_SPEEDUP = 1.5
+"""What the first arm is credited with until it is scored, so that it gets tried."""
+_SAMPLES_KEPT_ON_RESET = 4
+"""It takes this much text to notice a change, and that text belongs to the new task."""
+_MAX_PROBE_SHARE_OF_REQUEST = 0.25
+
+Motive = Literal["exploit", "explore", "probe"]
+
+
+class Choice(NamedTuple):
+    arm: int
+    motive: Motive
+
+
+class Situation(NamedTuple):
+    toll_passes: float
+    """What the draft model's unread tokens would cost; infinite if it cannot draft."""
+    tokens_left: float
+    can_probe: bool
+    """Whether enough of the answer exists for a probe to learn from."""
+
+
+@dataclass(slots=True)
+class Arms:
+    needs_model: Flags
+    first: int
+    """Leads until there is evidence."""
+    favourite: int | None = None
+    """Leads unless another arm beats it on evidence. It is scored only when it plays, so one
+    unlucky stretch would otherwise unseat it for long."""
+
+
+class Bandit:
+    def __init__(
+        self,
+        arms: Arms,
+        board: Scoreboard,
+        explorer: Explorer,
+        quarantine: Quarantine,
+        probes: ProbeSchedule,
+        changes: ChangeDetector,
+    ) -> None:
+        self.arms = arms
+        self.board = board
+        self.explorer = explorer
+        self.quarantine = quarantine
+        self.probes = probes
+        self.changes = changes
+        self.resets = 0
+        self.leader = arms.first
+        self.speedups = np.ones(len(arms.needs_model))
+        self.speedups[arms.first] = _HOPED_SPEEDUP if arms.first != OFF else 1
+        self._steps = 0
+        self._last_played = np.zeros(len(arms.needs_model))
+
+    def choose(self, situation: Situation) -> Choice:
+        choice = self._probe(situation) or self._explore(situation) or self._exploit(situation)
+        self._steps += 1
+        self._last_played[choice.arm] = self._steps
+        return choice
+
+    def review(self) -> None:
+        """Reads the scoreboard: who leads, and who is quarantined."""
+        favourite, board = self.arms.favourite, self.board
+        against_off = board.compare(OFF)
+        scored = against_off.samples > 0
+        self.speedups[scored] = against_off.ratio[scored]
+        if favourite is None:
+            self.leader = int(self.speedups.argmax())
+        else:
+            rivals = board.compare(favourite)
+            is_better = self.quarantine.is_judged(rivals) & (rivals.bound(-2 * self.quarantine.errors) > 1)
+            best_rival = int(np.where(is_better, rivals.ratio, 0).argmax())
+            self.leader = best_rival if is_better.any() else favourite
+        self.quarantine.review(board.compare(self.leader))
+        self.quarantine.release(self.leader)
+
+    def watch(self, tokens: float, passes: float) -> None:
+        """Takes one step's worth of drafting, and resets if the task has changed."""
+        if self.changes.observe(tokens, passes):
+            self.resets += 1
+            self.board.forget(_SAMPLES_KEPT_ON_RESET)
+            self.quarantine.clear()
+            self.review()
+
+    def _exploit(self, situation: Situation) -> Choice:
+        needs_model, arm = self.arms.needs_model, self.leader
+        if needs_model[arm] and situation.toll_passes:
+            rival = int(np.where(needs_model, 0, self.speedups).argmax())
+            saved_a_token = 1 / self.speedups[rival] - 1 / self.speedups[arm]
+            if situation.tokens_left * saved_a_token <= situation.toll_passes:
+                arm = rival
+        return Choice(arm, "exploit")
+
+    def _explore(self, situation: Situation) -> Choice | None:
+        if not self.explorer.wants_to():
+            return None
+        is_open = ~self.quarantine.held
+        if situation.toll_passes:  # Waking the draft model is a probe's job, within its budget.
+            is_open &= ~self.arms.needs_model
+        if not is_open.any():
+            return None
+        return Choice(self.explorer.pick(is_open, self.speedups), "explore")
+
+    def _probe(self, situation: Situation) -> Choice | None:
+        """The best arm that needs the draft model or the best that doesn't, whichever has waited."""
+        if not (self.probes.is_due and situation.can_probe):
+            return None
+        needs_model, held, toll = self.arms.needs_model, self.quarantine.held, situation.toll_passes
+        groups = [held & ~needs_model]
+        if toll <= _MAX_PROBE_SHARE_OF_REQUEST * situation.tokens_left:
+            groups.append(needs_model if toll else held & needs_model)
+        waiting = [group for group in groups if group.any()]
+        if not waiting:
+            return None
+        group = min(waiting, key=lambda group: float(self._last_played[group].max()))
+        arm = int(np.where(group, self.speedups, 0).argmax())
+        return Choice(arm, "probe") if self.probes.allows(1 + toll * needs_model[arm]) else None

@@ -1,0 +1,127 @@
+"""Scores every fixed setting on the same text, whichever arm really wrote it.
+
+A drafter's confidence at each token, and whether it was right, settle what any length and
+threshold would have drafted there and had accepted. Comparing settings on one text takes the
+luck of the text out of the comparison.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from spectune.bandit import Flags, Floats, Ints
+from spectune.bandit.cost import DRAFT_WIDTHS, PRICED_ITEMS, VERIFY_WIDTHS
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """A way of drafting that llama-server can run too. The default is target-only."""
+
+    n_max: int = 0
+    p_min: float = 0.0
+    ngram_n: int = 0
+    """Where this many tokens have occurred before, copy instead of asking the draft model…"""
+    ngram_m: int = 0
+    """…this many tokens of what followed them."""
+
+    @property
+    def name(self) -> str:
+        parts = [f"n{self.n_max}-p{self.p_min:g}"] if self.n_max else []
+        parts += [f"ngram{self.ngram_n}x{self.ngram_m}"] if self.ngram_n else []
+        return "+".join(parts) or "off"
+
+
+class Mark(NamedTuple):
+    """How the drafters fared at one token."""
+
+    confidence: float
+    hit: bool
+    copy_match_tokens: int
+    copy_hit: bool
+
+
+class Tally(NamedTuple):
+    """One row for each setting."""
+
+    tokens: Floats
+    usage: Floats
+    """Counts of passes, as `Prices.of` takes them."""
+
+    @property
+    def steps(self) -> Floats:
+        steps: Floats = self.usage[:, :VERIFY_WIDTHS].sum(axis=1)
+        return steps
+
+
+class Lineup:
+    """Settings as columns of numbers."""
+
+    def __init__(self, settings: list[Setting]) -> None:
+        self.settings = settings
+        self.n_max = np.array([[each.n_max] for each in settings])
+        self.ngram_n = np.array([[each.ngram_n or np.inf] for each in settings])
+        self.ngram_m = np.array([[each.ngram_m] for each in settings])
+        self.thresholds, self.threshold_of = np.unique(
+            [each.p_min for each in settings], return_inverse=True
+        )
+
+
+class Shadow:
+    """Plays a lineup over one unbroken stretch of text, a few marks at a time.
+
+    >>> shadow = Shadow(Lineup([Setting(), Setting(n_max=3)]))
+    >>> shadow.play([Mark(0.9, True, 0, False)] * 8).steps.tolist()
+    [8.0, 2.0]
+    """
+
+    def __init__(self, lineup: Lineup) -> None:
+        self._lineup = lineup
+        self._marks: list[Mark] = []
+        self._cursors = np.zeros(len(lineup.settings), np.int64)
+
+    def play(self, marks: list[Mark]) -> Tally:
+        """Tallies the steps that end within these marks. The rest wait for the next."""
+        self._marks += marks
+        drafted, accepted, draft_passes, catch_up = self._steps_from_each_mark()
+        count, length = accepted.shape
+        following = np.arange(1, length + 1) + accepted
+        taken = np.zeros((count, length), bool)
+        going, cursors = np.arange(count), self._cursors
+        while len(going := going[cursors[going] < length]):
+            going = going[following[going, cursors[going]] <= length]
+            taken[going, cursors[going]] = True
+            cursors[going] = following[going, cursors[going]]
+        done = int(cursors.min())
+        del self._marks[:done]
+        cursors -= done
+
+        setting, usage = taken.nonzero()[0], np.zeros((count, PRICED_ITEMS))
+        np.add.at(usage, (setting, drafted[taken]), 1)
+        np.add.at(usage, (setting, VERIFY_WIDTHS + catch_up[taken]), draft_passes[taken] > 0)
+        usage[:, VERIFY_WIDTHS] += (np.maximum(draft_passes - 1, 0) * taken).sum(axis=1)
+        return Tally(((accepted + 1.0) * taken).sum(axis=1), usage)
+
+    def _steps_from_each_mark(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """For each setting and start: tokens drafted and accepted, draft passes, tokens unread."""
+        lineup, length = self._lineup, len(self._marks)
+        confidence, hit, match_tokens, copy_hit = np.array(self._marks, np.float64).T
+        # Drafting goes on past the newest mark. The marks so far stand in for the ones to come.
+        ahead = np.resize(confidence, length + int(lineup.n_max.max()))
+        confident = _runs(ahead >= lineup.thresholds[:, None])[lineup.threshold_of, :length]
+        asked = np.minimum(lineup.n_max, confident)
+        copies = match_tokens >= lineup.ngram_n
+        drafted = np.where(copies, lineup.ngram_m, asked)
+        accepted = np.minimum(drafted, np.where(copies, _runs(copy_hit > 0), _runs(hit > 0)))
+        # A guess below the threshold is paid for and dropped.
+        passes = np.minimum(lineup.n_max, np.where(copies, 1, asked + 1))
+        unread = np.where(copies, np.minimum(drafted, DRAFT_WIDTHS - 1), accepted == lineup.n_max)
+        return drafted, accepted, passes, unread
+
+
+def _runs(flags: Flags) -> Ints:
+    """How many flags in a row are set, from each place on."""
+    places = np.arange(flags.shape[-1])
+    next_unset = np.minimum.accumulate(np.where(flags, len(places), places)[..., ::-1], axis=-1)
+    runs: Ints = next_unset[..., ::-1] - places
+    return runs

@@ -1,0 +1,102 @@
+"""Everything learned about one kind of request: greedy ones, or sampled ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spectune.bandit.change import ChangeDetector
+from spectune.bandit.cost import Prices
+from spectune.bandit.epsilon import Explorer
+from spectune.bandit.estimate import Scoreboard
+from spectune.bandit.horizon import Horizon
+from spectune.bandit.policy import OFF, Bandit
+from spectune.bandit.probe import ProbeSchedule
+from spectune.bandit.quarantine import Quarantine
+from spectune.bandit.shadow import Tally
+from spectune.bandit.totals import Totals
+from spectune.tuner.adaptive import Pace
+from spectune.tuner.arms import Roster
+from spectune.tuner.config import TunerConfig
+from spectune.tuner.odds import Odds
+
+_MAX_SAMPLE_WEIGHT = 16.0
+
+
+@dataclass(slots=True)
+class Served:
+    """Long-run sums over what was really served."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    target_only_seconds: float = 0.0
+    """What the same tokens would have taken with no draft, at the pace measured then."""
+    depth_tokens: int = 0
+    """The context's depth, summed over the steps."""
+    prompt_tokens: int = 0
+    """Not found in the cache. A fixed setting's draft model has to read these too."""
+
+
+class Learner:
+    def __init__(self, config: TunerConfig, roster: Roster) -> None:
+        self.roster = roster
+        self.bandit = _bandit(config, roster)
+        self.odds = Odds()
+        self.pace = Pace()
+        self.horizon = Horizon()
+        self.totals = Totals(len(roster.exportable))
+        self.served = Served()
+        self._scored_at_tokens = 0
+
+    def record_play(self, sample: int, arm: int, tokens: int, passes: float) -> None:
+        """Scores target-only, whose cost is the unit, and the adaptive arm if it played."""
+        scores = np.zeros((2, len(self.roster.names)))
+        scores[:, OFF] = tokens
+        if arm == self.roster.adaptive:
+            scores[:, arm] = tokens, passes
+            self.bandit.watch(tokens, passes)
+        self.bandit.board.add(sample, *scores)
+
+    def record_without_model(self, tally: Tally, prices: Prices) -> None:
+        self.totals.add(slice(len(tally.tokens)), tally, prices.of(tally.usage))
+
+    def record_with_model(self, sample: int, tally: Tally, prices: Prices, length: int) -> None:
+        """Scores the grid on `length` tokens that the draft model has guessed at."""
+        roster, bandit, passes = self.roster, self.bandit, prices.of(tally.usage)
+        # The draft model reads mostly where it does well. A sample stands for all the text since
+        # the last one, so that the totals do not flatter it.
+        unscored, self._scored_at_tokens = self.served.tokens - self._scored_at_tokens, self.served.tokens
+        weight = min(max(1.0, unscored / length), _MAX_SAMPLE_WEIGHT)
+        self.totals.add(slice(len(roster.without_model.settings), None), tally, passes, weight)
+
+        grid = len(roster.fixed) - 1
+        scores = np.zeros((2, len(roster.names)))
+        scores[:, 1 : grid + 1] = tally.tokens[:grid], passes[:grid]
+        bandit.board.add(sample, *scores)
+        if bandit.leader != roster.adaptive and not roster.is_pinned:
+            watched = int(bandit.speedups[1 : grid + 1].argmax())
+            steps = int(tally.steps[watched])
+            for _ in range(steps):
+                bandit.watch(tally.tokens[watched] / steps, passes[watched] / steps)
+
+
+def _bandit(config: TunerConfig, roster: Roster) -> Bandit:
+    arms = len(roster.names)
+    return Bandit(
+        roster.arms,
+        Scoreboard(arms, config.half_life_tokens / config.sample_tokens),
+        Explorer(epsilon=config.epsilon, seed=config.tuner_seed),
+        Quarantine(
+            arms,
+            below=config.quarantine_below,
+            min_samples=config.min_samples,
+            errors=config.quarantine_errors,
+        ),
+        ProbeSchedule(interval_steps=config.probe_steps, max_share=config.probe_share),
+        ChangeDetector(
+            weight=config.change_weight,
+            margin=config.change_margin,
+            patience=config.change_steps,
+            cooldown=config.change_cooldown_steps,
+        ),
+    )

@@ -1,0 +1,96 @@
+"""The chance that the target accepts a guess, for each kind of guess."""
+
+import math
+from typing import NamedTuple
+
+from spectune.bandit.calibration import Calibrator, logistic, logit
+from spectune.bandit.lookahead import Outlook
+from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
+from spectune.runtime.step import Guess
+
+# Where each calibrator starts, one weight for each feature below. A few hundred tokens outweigh it.
+_PRIORS = {
+    "copy": [-1.2, 1.1, 0.0, 1.0, 0.4, -0.4, 0.0],
+    "both": [1.2, 0.6, 0.5],
+    "model": [-0.2, 0.7, -0.4],
+    "outvoted copy": [-1.8, -0.5, 0.7],
+}
+_SHIFT_RATE = 0.15
+"""How far one surprise moves this request's log odds for that kind of guess."""
+_SHIFT_KEPT = 0.98
+
+
+class Bet(NamedTuple):
+    guess: Guess
+    chance: float
+
+
+class Odds:
+    """What has been learned from all requests."""
+
+    def __init__(self) -> None:
+        self.calibrators = {kind: Calibrator(prior) for kind, prior in _PRIORS.items()}
+        self.outlook = Outlook()
+
+
+class RequestOdds:
+    """The same, shifted by how each kind of guess has fared in one request."""
+
+    def __init__(self, odds: Odds) -> None:
+        self.outlook = odds.outlook
+        self._calibrators = odds.calibrators
+        self._shifts = dict.fromkeys(_PRIORS, 0.0)
+
+    def copy(self, guess: Guess) -> Bet:
+        return Bet(guess, self._chance("copy", _copy_features(guess)))
+
+    def best(self, model: Guess, copy: Bet | None) -> Bet:
+        """The likelier of the two drafters' guesses, now that both are known."""
+        bets = [
+            Bet(guess, self._chance(kind, features))
+            for kind, guess, features in _kinds(model, copy)
+        ]
+        return max(bets, key=lambda bet: bet.chance)
+
+    def learn_copy(self, guess: Guess, truth: int) -> Bet:
+        """Returns the bet as it stood before the truth was known."""
+        return Bet(guess, self._learn("copy", _copy_features(guess), guess.token == truth))
+
+    def learn_model(self, model: Guess, copy: Bet | None, truth: int) -> None:
+        chance = max(
+            self._learn(kind, features, guess.token == truth)
+            for kind, guess, features in _kinds(model, copy)
+        )
+        self.outlook.observe(copy.chance if copy else 0.0, chance)
+
+    def _chance(self, kind: str, features: list[float]) -> float:
+        return logistic(self._calibrators[kind].log_odds(features) + self._shifts[kind])
+
+    def _learn(self, kind: str, features: list[float], accepted: bool) -> float:
+        chance, shift = self._chance(kind, features), self._shifts[kind]
+        self._calibrators[kind].observe(features, shift, accepted)
+        self._shifts[kind] = shift * _SHIFT_KEPT + _SHIFT_RATE * (accepted - chance)
+        return chance
+
+
+def _copy_features(guess: Guess) -> list[float]:
+    match_tokens = min(guess.match_tokens, MAX_MATCH_TOKENS)
+    return [
+        1.0,
+        math.log(match_tokens),
+        match_tokens == 1,
+        math.log(guess.confidence),
+        math.log(guess.support),
+        guess.remembered,
+        match_tokens == MAX_MATCH_TOKENS,
+    ]
+
+
+def _kinds(model: Guess, copy: Bet | None) -> list[tuple[str, Guess, list[float]]]:
+    guess = model.drawn or model
+    features = [1.0, logit(guess.confidence), logit(copy.chance if copy else 0.05)]
+    if copy is None:
+        return [("model", guess, features)]
+    if copy.guess.token == guess.token:
+        return [("both", guess, features)]
+    return [("model", guess, features), ("outvoted copy", copy.guess, features)]

@@ -1,0 +1,51 @@
+"""The one place where files that people write are read, and their faults are put into words."""
+
+import codecs
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from spectune.runtime.errors import ConfigError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_MAX_QUOTED_CHARACTERS = 60
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte order mark, as Windows saves it. Lines end in a bare \\n."""
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Could not read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from error
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text (it has NUL bytes): save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_lines(model: type[Model], path: Path) -> list[Model]:
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return [parse_json(model, line, f"{path}, line {at}") for at, line in lines if line.strip()]
+
+
+def parse_json(model: type[Model], text: str, source: str) -> Model:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        raise ConfigError(f"{source}: {describe(error)}") from error
+
+
+def describe(error: ValidationError) -> str:
+    """The first fault: where it is, what is wrong, and the value if it is short."""
+    fault = error.errors()[0]
+    place = ".".join(map(str, fault["loc"]))
+    message = fault["msg"].removeprefix("Value error, ")
+    if isinstance(fault["input"], str | int | float):
+        value = repr(fault["input"])
+        message += f" (got {value})" if len(value) <= _MAX_QUOTED_CHARACTERS else ""
+    return f"{place}: {message}" if place else message

@@ -1,0 +1,136 @@
+"""Joins the bandit to the engine: a `Plan` for each step, and a lesson from each `Step`."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from spectune.bandit.cost import Costs
+from spectune.bandit.policy import OFF, Choice, Situation
+from spectune.runtime.request import Request
+from spectune.runtime.step import DrafterName, Drafting, Plan, Step
+from spectune.tuner.adaptive import AdaptiveRule
+from spectune.tuner.arms import FixedRule, Roster
+from spectune.tuner.config import TunerConfig
+from spectune.tuner.learner import Learner
+from spectune.tuner.lesson import Lesson
+
+Regime = Literal["greedy", "sampled"]
+REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
+
+_CAUGHT_UP_TOKENS = 4
+"""A draft model this close to the text is awake: playing it is no investment."""
+
+
+class Tuner:
+    """Costs belong to the machine and are shared. Greedy and sampled text are learned apart."""
+
+    def __init__(self, config: TunerConfig, drafters: set[DrafterName]) -> None:
+        self.config = config
+        self.roster = Roster(config, drafters)
+        self.costs = Costs()
+        self.learners = {regime: Learner(config, self.roster) for regime in REGIMES}
+        self.choice = Choice(OFF, "exploit")
+        """The choice behind the latest plan."""
+        self._plans = [Plan(each.name, FixedRule(each)) for each in self.roster.fixed]
+        self._lessons: dict[Request, Lesson] = {}
+        self._prices = self._hopeful_prices = self.costs.prices(0)
+        self._conversation_tokens = 0
+
+    def choose(self, load: Sequence[Drafting]) -> Plan:
+        if not load:
+            self.choice = Choice(OFF, "exploit")
+            return self._plans[OFF]
+        if self.roster.is_pinned:
+            self.choice = Choice(len(self._plans) - 1, "exploit")
+            return self._plans[-1]
+        drafting = load[0]
+        lesson = self._lesson(drafting.request)
+        tokens_left = self._tokens_left(drafting.request, lesson)
+        can_probe = lesson.generated >= self.config.probe_tokens
+        situation = Situation(self._toll(drafting.backlog("model")), tokens_left, can_probe)
+        self.choice = lesson.learner.bandit.choose(situation)
+        if self.choice.arm != self.roster.adaptive:
+            return self._plans[self.choice.arm]
+        rule = AdaptiveRule(
+            lesson.odds,
+            lesson.pace,
+            lesson.learner.pace,
+            self._hopeful_prices,
+            tokens_left,
+            self.config.adaptive_n_max,
+        )
+        return Plan(self.roster.names[self.choice.arm], rule)
+
+    def update(self, step: Step) -> None:
+        if step.is_prefill:
+            self._note_prefill(step)
+        else:
+            self._learn(step)
+        for round_ in step.rounds:
+            if round_.finish_reason:
+                self.close(round_.request, was_cut=round_.finish_reason == "length")
+
+    def close(self, request: Request, was_cut: bool = True) -> None:
+        """Ends a request's lesson, whether it finished or was cancelled."""
+        if lesson := self._lessons.pop(request, None):
+            lesson.close(self._hopeful_prices)
+            lesson.learner.horizon.observe(len(request.prompt), lesson.generated, was_cut)
+            self._conversation_tokens += lesson.generated
+
+    def target_only_seconds(self, step: Step) -> float:
+        """What the latest step's tokens would have taken with no draft."""
+        return step.tokens * self._prices.pass_seconds
+
+    def _note_prefill(self, step: Step) -> None:
+        for round_ in step.rounds:
+            lesson = self._lesson(round_.request)
+            if not lesson.prefill_tokens and step.depth * 2 < len(round_.request.prompt):
+                self._conversation_tokens = 0  # Mostly new text, so not a follow-up turn.
+            lesson.prefill_tokens += round_.prefill_tokens
+            lesson.generated += len(round_.tokens)
+            lesson.learner.served.prompt_tokens += round_.prefill_tokens
+
+    def _learn(self, step: Step) -> None:
+        draft_passes = [(each.width, each.seconds) for each in step.draft_passes]
+        other_seconds = step.seconds - sum(seconds for _, seconds in draft_passes)
+        self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
+        prices = self._prices = self.costs.prices(step.depth)
+        self._hopeful_prices = self.costs.prices(step.depth, self.config.optimism)
+        passes = prices.verify.item(step.width - 1)
+        passes += sum(prices.read(width) for width, _ in draft_passes)
+        # Reading a backlog is paid for by the rest of the request, not by this one step.
+        toll = sum(self._toll(width) for width, _ in draft_passes if width > self.config.probe_tokens)
+
+        (round_,) = step.rounds
+        lesson = self._lesson(round_.request)
+        served, probes = lesson.learner.served, lesson.learner.bandit.probes
+        served.steps += 1
+        served.tokens += step.tokens
+        served.seconds += step.seconds
+        served.target_only_seconds += self.target_only_seconds(step)
+        served.depth_tokens += step.depth
+        if self.choice.motive == "probe":
+            probes.probed(passes)
+        else:
+            probes.served(passes)
+        lesson.learn(round_, self.choice.arm, passes - toll, self._hopeful_prices)
+
+    def _lesson(self, request: Request) -> Lesson:
+        if request not in self._lessons:
+            learner = self.learners["greedy" if request.sampling.is_greedy else "sampled"]
+            self._lessons[request] = Lesson(learner, self.config.sample_tokens)
+        return self._lessons[request]
+
+    def _toll(self, backlog: int | None) -> float:
+        if backlog is None:
+            return math.inf
+        if backlog <= _CAUGHT_UP_TOKENS:
+            return 0.0
+        return max(0.0, self._prices.read(backlog) - self._prices.read(1))
+
+    def _tokens_left(self, request: Request, lesson: Lesson) -> float:
+        limit = math.inf if request.max_tokens is None else request.max_tokens - lesson.generated
+        left = lesson.learner.horizon.tokens_left(len(request.prompt), lesson.generated, limit)
+        # What the draft model reads stays cached for the next turn, and a conversation is likely
+        # to last about as long again as it already has.
+        return left + self._conversation_tokens
