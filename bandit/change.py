@@ -1,5 +1,17 @@
 """Notices that the text has become a different kind of text."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class _Sums:
+    steps: int = 0
+    tokens: float = 0.0
+    passes: float = 0.0
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(self.steps + other.steps, self.tokens + other.tokens, self.passes + other.passes)
+
 
 class ChangeDetector:
     """Fires when the speed-up's moving average stays away from its mean since the last change.
@@ -19,33 +31,21 @@ class ChangeDetector:
         self._patience = patience
         self._cooldown = cooldown
         self._recent_tokens = self._recent_passes = 0.0
-        self._restart()
+        self._reference = _Sums()
+        self._away = _Sums()
 
     def observe(self, tokens: float, passes: float) -> bool:
         self._recent_tokens += self._weight * (tokens - self._recent_tokens)
         self._recent_passes += self._weight * (passes - self._recent_passes)
-        self._observations += 1
-        if self._observations <= self._cooldown or not self._is_away():
-            # The reference is held still while the average is away, or it would follow it.
-            self._reference_tokens += tokens + self._away_tokens
-            self._reference_passes += passes + self._away_passes
-            self._away, self._away_tokens, self._away_passes = 0, 0.0, 0.0
+        self._away += _Sums(1, tokens, passes)
+        # The reference is held still while the average is away, or it would follow it.
+        if self._reference.steps < max(1, self._cooldown) or not self._is_away():
+            self._reference, self._away = self._reference + self._away, _Sums()
+        if self._away.steps < self._patience:
             return False
-        self._away += 1
-        self._away_tokens += tokens
-        self._away_passes += passes
-        if self._away < self._patience:
-            return False
-        self._restart()
+        self._reference, self._away = _Sums(), _Sums()
         return True
 
     def _is_away(self) -> bool:
-        if not self._reference_passes:
-            return False
         recent = self._recent_tokens / self._recent_passes
-        return abs(recent * self._reference_passes / self._reference_tokens - 1) > self._margin
-
-    def _restart(self) -> None:
-        self._observations = self._away = 0
-        self._reference_tokens = self._reference_passes = 0.0
-        self._away_tokens = self._away_passes = 0.0
+        return abs(recent * self._reference.passes / self._reference.tokens - 1) > self._margin

@@ -8,7 +8,7 @@ from spectune.bandit import Floats
 
 # Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
 # curve and a linear one, and each width is free to differ from its neighbours.
-_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _JAG_SD = 0.7, 0.6, 0.12, 0.09
+_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _JAG_SD = 0.9, 0.6, 0.12, 0.07
 _DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
 _DEPTH_SCALE_TOKENS = 2048
 _TIMING_SD = 0.1

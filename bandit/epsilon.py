@@ -6,8 +6,8 @@ import numpy as np
 
 from spectune.bandit import Flags, Floats
 
-_SHARPNESS = 20
-"""An arm at 90% of another's speed is explored an eighth as often."""
+_SHARPNESS = 40
+"""An arm at 95% of another's speed is explored an eighth as often."""
 
 
 class Explorer:

@@ -58,6 +58,9 @@ class Scoreboard:
     def forget(self, keep_samples: int) -> None:
         self.tokens[keep_samples:] = self.passes[keep_samples:] = 0
 
+    def forget_arm(self, arm: int) -> None:
+        self.tokens[:, arm] = self.passes[:, arm] = 0
+
     def compare(self, against: int) -> Comparison:
         shared = (self.tokens > 0) & (self.tokens[:, [against]] > 0)
         weights = self._weights * shared

@@ -19,27 +19,42 @@ _CHANCE_EDGES = [0.2, 0.4, 0.6, 0.75, 0.85, 0.93, 0.98]
 _FREE_EDGES = [0.2, 0.45, 0.75]
 # [chance, reach before, reach after], interpolated onto the grid.
 _MOVES = np.maximum(0, 1 - _GRID * abs((_CHANCES[:, None] * _REACHES)[..., None] - _REACHES))
-_HALF_LIFE_GUESSES = 300
-_PRIOR_GUESSES = 8
+_MOVES = _MOVES.reshape(len(_CHANCES), -1)
+_EASY_CHANCE = 0.75
+_PRIOR_GUESSES = 24
+_KEPT_OVERALL, _KEPT_IN_A_REQUEST = 0.9995, 0.98
 
 
 class Outlook:
-    """How good the model's guesses have lately turned out, by how good the free guess looked."""
+    """How good the model's guesses have turned out, by how good the free guess looked.
 
-    def __init__(self) -> None:
-        floors = np.array([0, *_FREE_EDGES])[:, None]
-        prior = (floors <= _CHANCES) * 1.0
-        self.counts: Floats = _PRIOR_GUESSES * prior / prior.sum(axis=1, keepdims=True)
-        self._prior = self.counts / 100
+    Easy tokens come in runs, so guesses that follow an easy one are counted apart: those are the
+    ones that a draft goes on with.
+    """
 
-    def observe(self, free_chance: float, chance: float) -> None:
-        self.counts *= 0.5 ** (1 / _HALF_LIFE_GUESSES)
-        self.counts[bisect(_FREE_EDGES, free_chance), bisect(_CHANCE_EDGES, chance)] += 1
+    def __init__(self, overall: "Outlook | None" = None) -> None:
+        """A request's outlook starts from the `overall` one, and teaches it too."""
+        plausible = np.array([[[0], *([edge] for edge in _FREE_EDGES)]] * 2) <= _CHANCES
+        prior = overall.counts + overall.prior if overall else plausible * 1.0
+        self.prior: Floats = _PRIOR_GUESSES * prior / prior.sum()
+        self.counts: Floats = np.zeros_like(prior)
+        """By whether a run is on, the free guess's chance and the best guess's chance."""
+        self._overall = overall
+        self._in_a_run = False
 
-    def shares(self) -> tuple[Floats, Floats]:
-        """The distribution of chances: for each kind of free guess, and overall."""
-        counts = self.counts + self._prior
-        return counts / counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
+    @property
+    def borrowed(self) -> float:
+        """The share of this outlook that comes from other requests."""
+        return _PRIOR_GUESSES / (_PRIOR_GUESSES + float(self.counts.sum()))
+
+    def observe(self, free_chance: float, chance: float, accepted: bool) -> None:
+        cell = int(self._in_a_run), bisect(_FREE_EDGES, free_chance), bisect(_CHANCE_EDGES, chance)
+        self._in_a_run = accepted and chance >= _EASY_CHANCE
+        self.counts *= _KEPT_IN_A_REQUEST
+        self.counts[cell] += 1
+        if self._overall:
+            self._overall.counts *= _KEPT_OVERALL
+            self._overall.counts[cell] += 1
 
 
 class Lookahead:
@@ -47,14 +62,18 @@ class Lookahead:
 
     def __init__(self, outlook: Outlook, stop_values: list[float], pass_value: float) -> None:
         """Verifying n guesses is worth `stop_values[n]`, and a draft pass costs `pass_value`."""
-        by_free_guess, overall = outlook.shares()
-        self._shares: list[list[float]] = by_free_guess.tolist()
+        counts = outlook.counts + outlook.prior
+        anywhere = counts.sum(axis=0)
+        self._shares: list[list[float]] = (anywhere / anywhere.sum(axis=1, keepdims=True)).tolist()
         self._pass_value = pass_value
-        moves = np.tensordot(overall, _MOVES, 1)
+        in_a_run = counts[1] / counts[1].sum()
+        moves = (in_a_run.sum(axis=0) @ _MOVES).reshape(_GRID + 1, -1)
+        # Where the free guess is near certain, the model is not asked.
+        mean_pass_value = pass_value * (1 - in_a_run[-1].sum())
         worth = _REACHES + stop_values[-1]
         self._worth = [worth.tolist()]
         for stop in stop_values[-2:0:-1]:
-            going_on = moves @ np.maximum(worth, stop) - pass_value
+            going_on = moves @ np.maximum(worth, stop) - mean_pass_value
             worth = _REACHES + np.maximum(going_on, stop)
             self._worth.append(worth.tolist())
         self._worth.reverse()

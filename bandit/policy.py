@@ -19,7 +19,9 @@ _HOPED_SPEEDUP = 1.5
 """What the first arm is credited with until it is scored, so that it gets tried."""
 _SAMPLES_KEPT_ON_RESET = 4
 """It takes this much text to notice a change, and that text belongs to the new task."""
-_MAX_PROBE_SHARE_OF_REQUEST = 0.25
+_MAX_PROBE_SHARE_OF_REQUEST = 0.08
+_UPSET_RATIO, _UPSET_ERRORS = 1.03, 2.5
+"""By how much, and how surely, an arm must beat the favourite. It is tested many times over."""
 
 Motive = Literal["exploit", "explore", "probe"]
 
@@ -42,6 +44,8 @@ class Arms:
     needs_model: Flags
     first: int
     """Leads until there is evidence."""
+    is_pinned: bool = False
+    """Whether `first` is the only arm that plays. The others are still scored."""
     favourite: int | None = None
     """Leads unless another arm beats it on evidence. It is scored only when it plays, so one
     unlucky stretch would otherwise unseat it for long."""
@@ -67,10 +71,14 @@ class Bandit:
         self.leader = arms.first
         self.speedups = np.ones(len(arms.needs_model))
         self.speedups[arms.first] = _HOPED_SPEEDUP if arms.first != OFF else 1
+        self.is_scored: Flags = np.zeros(len(arms.needs_model), bool)
+        self._standing = self.speedups.copy()
         self._steps = 0
         self._last_played = np.zeros(len(arms.needs_model))
 
     def choose(self, situation: Situation) -> Choice:
+        if self.arms.is_pinned:
+            return Choice(self.arms.first, "exploit")
         choice = self._probe(situation) or self._explore(situation) or self._exploit(situation)
         self._steps += 1
         self._last_played[choice.arm] = self._steps
@@ -78,27 +86,46 @@ class Bandit:
 
     def review(self) -> None:
         """Reads the scoreboard: who leads, and who is quarantined."""
-        favourite, board = self.arms.favourite, self.board
-        against_off = board.compare(OFF)
+        against_off = self.board.compare(OFF)
         scored = against_off.samples > 0
         self.speedups[scored] = against_off.ratio[scored]
-        if favourite is None:
-            self.leader = int(self.speedups.argmax())
-        else:
-            rivals = board.compare(favourite)
-            is_better = self.quarantine.is_judged(rivals) & (rivals.bound(-2 * self.quarantine.errors) > 1)
-            best_rival = int(np.where(is_better, rivals.ratio, 0).argmax())
-            self.leader = best_rival if is_better.any() else favourite
-        self.quarantine.review(board.compare(self.leader))
+        self.is_scored |= scored
+        if self.arms.is_pinned:
+            return
+        self.leader = self._find_leader()
+        against_leader = self.board.compare(self.leader)
+        self._standing = np.where(
+            against_leader.samples > 0,
+            against_leader.ratio,
+            self.speedups / self.speedups[self.leader],
+        )
+        self.quarantine.review(against_leader)
         self.quarantine.release(self.leader)
+
+    def resume(self, leader: int | None) -> None:
+        """Carries on from restored scores, with the saved leader if it is still an arm."""
+        if self.is_scored.any():
+            self.review()
+        if leader is not None and self.arms.favourite is None and not self.arms.is_pinned:
+            self.leader = leader
 
     def watch(self, tokens: float, passes: float) -> None:
         """Takes one step's worth of drafting, and resets if the task has changed."""
-        if self.changes.observe(tokens, passes):
+        if not self.arms.is_pinned and self.changes.observe(tokens, passes):
             self.resets += 1
             self.board.forget(_SAMPLES_KEPT_ON_RESET)
             self.quarantine.clear()
             self.review()
+
+    def _find_leader(self) -> int:
+        favourite = self.arms.favourite
+        if favourite is None:
+            return int(self.speedups.argmax())
+        rivals = self.board.compare(favourite)
+        is_better = self.quarantine.is_judged(rivals) & (
+            rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
+        )
+        return int(np.where(is_better, rivals.ratio, 0).argmax()) if is_better.any() else favourite
 
     def _exploit(self, situation: Situation) -> Choice:
         needs_model, arm = self.arms.needs_model, self.leader
@@ -117,12 +144,18 @@ class Bandit:
             is_open &= ~self.arms.needs_model
         if not is_open.any():
             return None
-        return Choice(self.explorer.pick(is_open, self.speedups), "explore")
+        return Choice(self.explorer.pick(is_open, self._standing), "explore")
 
     def _probe(self, situation: Situation) -> Choice | None:
-        """The best arm that needs the draft model or the best that doesn't, whichever has waited."""
+        """The best idle arm with the draft model, or the best without: they take turns."""
         if not (self.probes.is_due and situation.can_probe):
             return None
+        favourite = self.arms.favourite
+        if favourite is not None and favourite != self.leader:
+            # One step could not clear its name, so it leads again until it is beaten again.
+            self.board.forget_arm(favourite)
+            self.review()
+            return Choice(favourite, "probe")
         needs_model, held, toll = self.arms.needs_model, self.quarantine.held, situation.toll_passes
         groups = [held & ~needs_model]
         if toll <= _MAX_PROBE_SHARE_OF_REQUEST * situation.tokens_left:
@@ -132,4 +165,5 @@ class Bandit:
             return None
         group = min(waiting, key=lambda group: float(self._last_played[group].max()))
         arm = int(np.where(group, self.speedups, 0).argmax())
-        return Choice(arm, "probe") if self.probes.allows(1 + toll * needs_model[arm]) else None
+        passes = 1 + (toll if needs_model[arm] else 0)
+        return Choice(arm, "probe") if self.probes.allows(passes) else None

@@ -1,4 +1,4 @@
-"""The one decode loop. Plain decoding is a step with an empty draft; one request is a batch of one."""
+"""The one decode loop. Plain decoding is an empty draft, and one request is a batch of one."""
 
 import time
 from collections.abc import Callable, Mapping

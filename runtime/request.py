@@ -32,7 +32,7 @@ GREEDY = Sampling(temperature=0.0)
 class Request:
     prompt: tuple[int, ...] = field(repr=False)
     max_tokens: int | None = None
-    sampling: Sampling = Sampling()  # noqa: RUF009  (frozen, so it can be shared)
+    sampling: Sampling = Sampling()
     stops: tuple[str, ...] = field(default=(), repr=False)
     owner: str = ""
     """Whose memory of earlier outputs this request may draft from and add to."""

@@ -1,53 +1,20 @@
 """The adaptive arm: chooses the drafter and the length token by token."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from spectune.bandit import Floats
 from spectune.bandit.cost import Prices
 from spectune.bandit.lookahead import Lookahead
+from spectune.bandit.pace import Pace
 from spectune.runtime.step import Draft, Drafting, Guess
 from spectune.tuner.odds import Bet, RequestOdds
 
 _HOPELESS_REACH = 0.02
 _MAX_ASKED_TOKENS = 20
 """Deeper than this, only free guesses are taken."""
-_PRIOR_TOKENS = 12.0
-"""A request's own text outweighs what earlier ones taught after about this many tokens."""
-_KEPT_A_TOKEN = 0.97
-
-
-@dataclass(slots=True)
-class Pace:
-    """Recent sums, which fade token by token."""
-
-    tokens: float = _PRIOR_TOKENS
-    passes: float = _PRIOR_TOKENS / 1.3
-    gain_tokens: float = _PRIOR_TOKENS
-    gain_passes: float = 0.0
-    """What the draft model saved over free guesses alone, or would have saved had it been read."""
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.passes
-
-    @property
-    def gain_a_token(self) -> float:
-        return self.gain_passes / self.gain_tokens
-
-    def observe(self, tokens: int, passes: float, kept_a_token: float = _KEPT_A_TOKEN) -> None:
-        kept = kept_a_token**tokens
-        self.tokens, self.passes = self.tokens * kept + tokens, self.passes * kept + passes
-
-    def observe_gain(self, tokens: float, passes: float, kept_a_token: float = _KEPT_A_TOKEN) -> None:
-        kept = kept_a_token**tokens
-        self.gain_tokens = self.gain_tokens * kept + tokens
-        self.gain_passes = self.gain_passes * kept + passes
-
-    def as_prior(self) -> "Pace":
-        weight = _PRIOR_TOKENS
-        return Pace(weight, weight / self.rate, weight, weight * self.gain_a_token)
+K = {"commit": 1.0, "hurdle": 0.1, "floor": 1.0, "now": 0.0}
 
 
 @dataclass(slots=True)
@@ -56,87 +23,95 @@ class _Chain:
 
     stop_values: list[float]
     guesses: list[Guess] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)
+    expected: list[float] = field(default_factory=lambda: [0.0])
+    """Guesses expected to be accepted, for each length."""
     reach: float = 1.0
     """The chance that every guess so far is accepted."""
-    expected: float = 0.0
     best_length: int = 0
-    best_value: float = -math.inf
-
-    def __post_init__(self) -> None:
-        self.best_value = self.stop_values[0]
 
     @property
     def is_open(self) -> bool:
-        return len(self.guesses) + 1 < len(self.stop_values) and self.reach > _HOPELESS_REACH
+        return len(self.expected) < len(self.stop_values) and self.reach > _HOPELESS_REACH
+
+    @property
+    def best_value(self) -> float:
+        return self.expected[self.best_length] + self.stop_values[self.best_length]
 
     def add(self, bet: Bet) -> None:
         self.guesses.append(bet.guess)
+        self.chances.append(bet.chance)
         self.reach *= bet.chance
-        self.expected += self.reach
-        if (value := self.expected + self.stop_values[len(self.guesses)]) > self.best_value:
-            self.best_length, self.best_value = len(self.guesses), value
+        self.expected.append(self.expected[-1] + self.reach)
+        if self.expected[-1] + self.stop_values[len(self.guesses)] > self.best_value:
+            self.best_length = len(self.guesses)
+
+    def cut(self, width_values: Floats) -> Draft:
+        """The draft that is worth most, padded if a wider batch is cheaper."""
+        if not self.guesses:
+            return Draft()
+        width_values[: len(self.expected)] += self.expected
+        width_values[len(self.expected) :] += self.expected[-1]
+        length = int(width_values.argmax())
+        return Draft.chain((self.guesses + self.guesses[-1:] * length)[:length])
 
 
 @dataclass(slots=True)
 class AdaptiveRule:
-    """Maximises expected tokens less the current rate times the expected cost."""
+    """Maximises expected tokens, less the tokens that the cost would yield at the current rate."""
 
     odds: RequestOdds
-    pace: Pace
-    overall_pace: Pace
+    rate: Pace
+    """Tokens a pass."""
+    gain: Pace
+    """Passes a token that the draft model saves over free guesses, or would if it were read."""
     prices: Prices
+    hopeful_prices: Prices
     tokens_left: float
     max_length: int
 
     def draft(self, drafting: Drafting) -> Draft:
-        verify = self.prices.verify[: min(drafting.room, self.max_length) + 1]
-        # A draft can always be padded out to a wider batch that happens to be cheaper.
-        cheapest = np.minimum.accumulate(verify[::-1])[::-1]
-        stop_values = (-self.pace.rate * cheapest).tolist()
-        chain, bets = _Chain(stop_values), []
+        rate = max(K["floor"], self.rate.mean)  # Target-only is always to be had.
+        widths = min(drafting.room, self.max_length) + 1
+        chain = _Chain(_stop_values(self.prices.verify[:widths], rate))
         while chain.is_open and (bet := self._copy(drafting, chain)):
             chain.add(bet)
-            bets.append(bet)
         if (backlog := drafting.backlog("model")) is not None:
-            pass_value = self.pace.rate * self.prices.read(1)
-            lookahead = Lookahead(self.odds.outlook, stop_values[:_MAX_ASKED_TOKENS], pass_value)
-            if self._is_worth_reading(backlog, lookahead, chain, bets):
-                chain = self._with_model(drafting, lookahead, _Chain(stop_values))
-        guesses = chain.guesses[: chain.best_length + int(verify[chain.best_length :].argmin())]
-        if guesses:
-            guesses += guesses[-1:] * int(verify[len(guesses) :].argmin())
-        return Draft.chain(guesses)
+            stop_values = chain.stop_values[:_MAX_ASKED_TOKENS]
+            lookahead = Lookahead(self.odds.outlook, stop_values, rate * self.prices.read(1))
+            if self._is_worth_reading(backlog, _advantage(lookahead, chain) / rate, chain):
+                chain = self._with_model(drafting, lookahead, _Chain(chain.stop_values))
+        return chain.cut(-rate * self.hopeful_prices.verify[:widths])
 
     def _copy(self, drafting: Drafting, chain: _Chain) -> Bet | None:
         guess = drafting.guess("suffix", chain.guesses)
         return self.odds.copy(guess) if guess else None
 
-    def _is_worth_reading(
-        self, backlog: int, lookahead: Lookahead, free: _Chain, bets: list[Bet]
-    ) -> bool:
+    def _is_worth_reading(self, backlog: int, gain_passes: float, free: _Chain) -> bool:
         """Whether this step's gain, and the rest of the answer's, pay for the unread tokens."""
-        prices, reach, expected, best = self.prices, 1.0, 0.0, free.best_value
-        chances = [*(bet.chance for bet in bets), 0.0][: lookahead.max_length]
-        for length, chance in enumerate(chances):
-            fallback = free.best_value - expected
-            best = max(best, expected + lookahead.of_asking(length, reach, chance, fallback))
-            reach *= chance
-            expected += reach
-        gain = (best - free.best_value) / self.pace.rate
-        tokens = 1 + free.best_value - free.stop_values[free.best_length]
-        upkeep = (tokens - 1) * prices.bulk_token
-        self.pace.observe_gain(tokens, gain - upkeep)
-        self.overall_pace.observe_gain(tokens, gain - upkeep, 0.999)
-        toll = prices.read(backlog) - prices.read(1)
-        return gain > 0 and gain + K['commit'] * max(0.0, self.pace.gain_a_token) * self.tokens_left > toll
+        prices, tokens = self.prices, 1 + free.expected[free.best_length]
+        # Staying awake means reading the tokens that were copied, too.
+        self.gain.observe(gain_passes - (tokens - 1) * prices.bulk_token, tokens, tokens)
+        later_passes = (
+            max(0.0, self.gain.mean - K["hurdle"] * self.odds.outlook.borrowed)
+            * self.tokens_left
+            * K["commit"]
+        )
+        toll_passes = prices.read(backlog) - prices.read(1)
+        return (
+            gain_passes > K["now"] * self.odds.outlook.borrowed
+            and gain_passes + later_passes > toll_passes
+        )
 
     def _with_model(self, drafting: Drafting, lookahead: Lookahead, chain: _Chain) -> _Chain:
         while chain.is_open:
             bet, length = self._copy(drafting, chain), len(chain.guesses)
             if length < lookahead.max_length:
-                chance, stopping = bet.chance if bet else 0.0, chain.best_value - chain.expected
+                chance, stopping = bet.chance if bet else 0.0, chain.best_value - chain.expected[-1]
                 taking = lookahead.of_taking(length, chain.reach * chance) if bet else stopping
-                if lookahead.of_asking(length, chain.reach, chance, stopping) > max(taking, stopping):
+                if lookahead.of_asking(length, chain.reach, chance, stopping) > max(
+                    taking, stopping
+                ):
                     guess = drafting.guess("model", chain.guesses)
                     if guess is None:
                         break
@@ -145,4 +120,20 @@ class AdaptiveRule:
                 break
             chain.add(bet)
         return chain
-K={'commit':1.0}
+
+
+def _stop_values(verify_passes: Floats, rate: float) -> list[float]:
+    # A draft can always be padded out to a wider batch that happens to be cheaper.
+    cheapest = np.minimum.accumulate(verify_passes[::-1])[::-1]
+    values: list[float] = (-rate * cheapest).tolist()
+    return values
+
+
+def _advantage(lookahead: Lookahead, free: _Chain) -> float:
+    """What asking the model, at the best place in the free chain, adds to that chain's value."""
+    advantage, reach = 0.0, 1.0
+    for length, chance in enumerate([*free.chances, 0.0][: lookahead.max_length]):
+        stopping = free.best_value - free.expected[length]
+        advantage = max(advantage, lookahead.of_asking(length, reach, chance, stopping) - stopping)
+        reach *= chance
+    return advantage

@@ -44,7 +44,9 @@ class Roster:
         if config.is_adaptive and drafters:
             self.adaptive = len(self.names)
             self.names.append(ADAPTIVE)
-        self.is_pinned = not config.tune
+        self.max_length = max(each.n_max for each in self.fixed)
+        if self.adaptive is not None:
+            self.max_length = max(self.max_length, config.adaptive_n_max)
 
         ngrams = _NGRAMS if "suffix" in drafters else []
         free = [Setting(ngram_n=n, ngram_m=m) for n, m in ngrams]
@@ -55,7 +57,7 @@ class Roster:
 
         needs_model = np.arange(len(self.names)) > OFF
         first = min(self.fixed[1:] or self.fixed, key=lambda each: _distance(each, config))
-        self.arms = Arms(needs_model, self.fixed.index(first))
+        self.arms = Arms(needs_model, self.fixed.index(first), is_pinned=not config.tune)
         if self.adaptive is not None:
             needs_model[self.adaptive] = False
             self.arms = Arms(needs_model, self.adaptive, favourite=self.adaptive)

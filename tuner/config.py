@@ -93,6 +93,8 @@ class ModelConfig(StorageConfig):
     """The same for the draft model, which otherwise follows -fa."""
     repack: bool | None = None
     """Rearrange weights for the CPU's vector units. By default as calibrated, or else on."""
+    repack_draft: bool | None = None
+    """The same for the draft model, which otherwise follows --repack."""
 
     @model_validator(mode="after")
     def _names_each_model_once(self) -> Self:
@@ -125,7 +127,7 @@ class TunerConfig(_Section):
     """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
     epsilon: Share = 0.15
     """The share of steps that explore among the arms that are not quarantined."""
-    optimism: Annotated[float, Field(ge=0, le=5)] = 1.0
+    optimism: Annotated[float, Field(ge=0, le=5)] = 0.75
     """Standard errors by which a batch width's cost is discounted, so doubtful ones get timed."""
     sample_tokens: Positive = 16
     """Tokens in one sample. A single step says too little to count as one."""

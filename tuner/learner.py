@@ -9,12 +9,12 @@ from spectune.bandit.cost import Prices
 from spectune.bandit.epsilon import Explorer
 from spectune.bandit.estimate import Scoreboard
 from spectune.bandit.horizon import Horizon
+from spectune.bandit.pace import Pace
 from spectune.bandit.policy import OFF, Bandit
 from spectune.bandit.probe import ProbeSchedule
 from spectune.bandit.quarantine import Quarantine
 from spectune.bandit.shadow import Tally
 from spectune.bandit.totals import Totals
-from spectune.tuner.adaptive import Pace
 from spectune.tuner.arms import Roster
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.odds import Odds
@@ -42,7 +42,8 @@ class Learner:
         self.roster = roster
         self.bandit = _bandit(config, roster)
         self.odds = Odds()
-        self.pace = Pace()
+        self.rate = Pace(1.0)
+        self.gain = Pace(0.0)
         self.horizon = Horizon()
         self.totals = Totals(len(roster.exportable))
         self.served = Served()
@@ -65,7 +66,10 @@ class Learner:
         roster, bandit, passes = self.roster, self.bandit, prices.of(tally.usage)
         # The draft model reads mostly where it does well. A sample stands for all the text since
         # the last one, so that the totals do not flatter it.
-        unscored, self._scored_at_tokens = self.served.tokens - self._scored_at_tokens, self.served.tokens
+        unscored, self._scored_at_tokens = (
+            self.served.tokens - self._scored_at_tokens,
+            self.served.tokens,
+        )
         weight = min(max(1.0, unscored / length), _MAX_SAMPLE_WEIGHT)
         self.totals.add(slice(len(roster.without_model.settings), None), tally, passes, weight)
 
@@ -73,7 +77,7 @@ class Learner:
         scores = np.zeros((2, len(roster.names)))
         scores[:, 1 : grid + 1] = tally.tokens[:grid], passes[:grid]
         bandit.board.add(sample, *scores)
-        if bandit.leader != roster.adaptive and not roster.is_pinned:
+        if bandit.leader != roster.adaptive:
             watched = int(bandit.speedups[1 : grid + 1].argmax())
             steps = int(tally.steps[watched])
             for _ in range(steps):

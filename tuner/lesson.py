@@ -13,7 +13,8 @@ class Lesson:
     def __init__(self, learner: Learner, sample_tokens: int) -> None:
         self.learner = learner
         self.odds = RequestOdds(learner.odds)
-        self.pace = learner.pace.as_prior()
+        self.rate = learner.rate.for_request()
+        self.gain = learner.gain.for_request()
         self.generated = 0
         self.prefill_tokens = 0
         self._sample_tokens = sample_tokens
@@ -32,8 +33,7 @@ class Lesson:
         self.generated = round_.index + tokens
         learner.record_play(self._sample(self.generated - 1), arm, tokens, passes)
         if arm == learner.roster.adaptive:
-            self.pace.observe(tokens, passes)
-            learner.pace.observe(tokens, passes, 0.999)
+            self.rate.observe(tokens, passes, tokens)
         # Copies first, because the model's guesses are judged beside them.
         for graded in round_.graded:
             if graded.guess.drafter == "suffix":
@@ -52,7 +52,7 @@ class Lesson:
         self._review()
 
     def _review(self) -> None:
-        if self._has_news and not self.learner.roster.is_pinned:
+        if self._has_news:
             self.learner.bandit.review()
         self._has_news = False
 

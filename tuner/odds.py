@@ -10,14 +10,14 @@ from spectune.runtime.step import Guess
 
 # Where each calibrator starts, one weight for each feature below. A few hundred tokens outweigh it.
 _PRIORS = {
-    "copy": [-1.2, 1.1, 0.0, 1.0, 0.4, -0.4, 0.0],
-    "both": [1.2, 0.6, 0.5],
-    "model": [-0.2, 0.7, -0.4],
-    "outvoted copy": [-1.8, -0.5, 0.7],
+    "copy": [-0.7, 0.75, 1.2, 0.6, -1.0, 1.2, 0.4],
+    "both": [0.7, 0.8, 0.2],
+    "model": [-0.2, 0.9, -0.1],
+    "outvoted copy": [-2.0, -0.5, 0.6],
 }
-_SHIFT_RATE = 0.15
+_SHIFT_RATE = 0.2
 """How far one surprise moves this request's log odds for that kind of guess."""
-_SHIFT_KEPT = 0.98
+_SHIFT_KEPT = 0.99
 
 
 class Bet(NamedTuple):
@@ -37,7 +37,7 @@ class RequestOdds:
     """The same, shifted by how each kind of guess has fared in one request."""
 
     def __init__(self, odds: Odds) -> None:
-        self.outlook = odds.outlook
+        self.outlook = Outlook(odds.outlook)
         self._calibrators = odds.calibrators
         self._shifts = dict.fromkeys(_PRIORS, 0.0)
 
@@ -57,11 +57,11 @@ class RequestOdds:
         return Bet(guess, self._learn("copy", _copy_features(guess), guess.token == truth))
 
     def learn_model(self, model: Guess, copy: Bet | None, truth: int) -> None:
-        chance = max(
-            self._learn(kind, features, guess.token == truth)
+        chance, accepted = max(
+            (self._learn(kind, features, guess.token == truth), guess.token == truth)
             for kind, guess, features in _kinds(model, copy)
         )
-        self.outlook.observe(copy.chance if copy else 0.0, chance)
+        self.outlook.observe(copy.chance if copy else 0.0, chance, accepted)
 
     def _chance(self, kind: str, features: list[float]) -> float:
         return logistic(self._calibrators[kind].log_odds(features) + self._shifts[kind])
@@ -78,11 +78,11 @@ def _copy_features(guess: Guess) -> list[float]:
     return [
         1.0,
         math.log(match_tokens),
-        match_tokens == 1,
         math.log(guess.confidence),
         math.log(guess.support),
         guess.remembered,
         match_tokens == MAX_MATCH_TOKENS,
+        guess.confidence == 1,
     ]
 
 

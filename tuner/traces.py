@@ -62,7 +62,9 @@ def _interpolate(curve: dict[int, float], width: int) -> float:
     widths = sorted(curve)
     first, last = widths[0], widths[-1]
     if width > last:
-        slope = (curve[last] - curve[first]) / (last - first) if last > first else curve[last] / last
+        slope = (
+            (curve[last] - curve[first]) / (last - first) if last > first else curve[last] / last
+        )
         return curve[last] + max(slope, 0.0) * (width - last)
     return float(np.interp(width, widths, [curve[each] for each in widths]))
 

@@ -1,6 +1,7 @@
 """Joins the bandit to the engine: a `Plan` for each step, and a lesson from each `Step`."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Literal
 
@@ -17,8 +18,13 @@ from spectune.tuner.lesson import Lesson
 Regime = Literal["greedy", "sampled"]
 REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
 
+K = {"a": 40, "b": 2}
 _CAUGHT_UP_TOKENS = 4
 """A draft model this close to the text is awake: playing it is no investment."""
+
+
+def regime_of(request: Request) -> Regime:
+    return "greedy" if request.sampling.is_greedy else "sampled"
 
 
 class Tuner:
@@ -33,16 +39,23 @@ class Tuner:
         """The choice behind the latest plan."""
         self._plans = [Plan(each.name, FixedRule(each)) for each in self.roster.fixed]
         self._lessons: dict[Request, Lesson] = {}
-        self._prices = self._hopeful_prices = self.costs.prices(0)
         self._conversation_tokens = 0
+        self.lock = threading.RLock()
+        """Held by the loop while it chooses and updates, and by any other thread that reads."""
+        self.reprice(0)
+
+    @property
+    def steps(self) -> int:
+        return sum(learner.served.steps for learner in self.learners.values())
+
+    def reprice(self, depth: int) -> None:
+        self.prices = self.costs.prices(depth)
+        self._hopeful_prices = self.costs.prices(depth, self.config.optimism)
 
     def choose(self, load: Sequence[Drafting]) -> Plan:
         if not load:
             self.choice = Choice(OFF, "exploit")
             return self._plans[OFF]
-        if self.roster.is_pinned:
-            self.choice = Choice(len(self._plans) - 1, "exploit")
-            return self._plans[-1]
         drafting = load[0]
         lesson = self._lesson(drafting.request)
         tokens_left = self._tokens_left(drafting.request, lesson)
@@ -53,8 +66,9 @@ class Tuner:
             return self._plans[self.choice.arm]
         rule = AdaptiveRule(
             lesson.odds,
-            lesson.pace,
-            lesson.learner.pace,
+            lesson.rate,
+            lesson.gain,
+            self.prices,
             self._hopeful_prices,
             tokens_left,
             self.config.adaptive_n_max,
@@ -79,7 +93,7 @@ class Tuner:
 
     def target_only_seconds(self, step: Step) -> float:
         """What the latest step's tokens would have taken with no draft."""
-        return step.tokens * self._prices.pass_seconds
+        return step.tokens * self.prices.pass_seconds
 
     def _note_prefill(self, step: Step) -> None:
         for round_ in step.rounds:
@@ -94,12 +108,14 @@ class Tuner:
         draft_passes = [(each.width, each.seconds) for each in step.draft_passes]
         other_seconds = step.seconds - sum(seconds for _, seconds in draft_passes)
         self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
-        prices = self._prices = self.costs.prices(step.depth)
-        self._hopeful_prices = self.costs.prices(step.depth, self.config.optimism)
+        self.reprice(step.depth)
+        prices = self.prices
         passes = prices.verify.item(step.width - 1)
         passes += sum(prices.read(width) for width, _ in draft_passes)
         # Reading a backlog is paid for by the rest of the request, not by this one step.
-        toll = sum(self._toll(width) for width, _ in draft_passes if width > self.config.probe_tokens)
+        toll = sum(
+            self._toll(width) for width, _ in draft_passes if width > self.config.probe_tokens
+        )
 
         (round_,) = step.rounds
         lesson = self._lesson(round_.request)
@@ -117,7 +133,7 @@ class Tuner:
 
     def _lesson(self, request: Request) -> Lesson:
         if request not in self._lessons:
-            learner = self.learners["greedy" if request.sampling.is_greedy else "sampled"]
+            learner = self.learners[regime_of(request)]
             self._lessons[request] = Lesson(learner, self.config.sample_tokens)
         return self._lessons[request]
 
@@ -126,11 +142,12 @@ class Tuner:
             return math.inf
         if backlog <= _CAUGHT_UP_TOKENS:
             return 0.0
-        return max(0.0, self._prices.read(backlog) - self._prices.read(1))
+        return max(0.0, self.prices.read(backlog) - self.prices.read(1))
 
     def _tokens_left(self, request: Request, lesson: Lesson) -> float:
         limit = math.inf if request.max_tokens is None else request.max_tokens - lesson.generated
         left = lesson.learner.horizon.tokens_left(len(request.prompt), lesson.generated, limit)
+        left = min(left, K["a"] + K["b"] * lesson.generated)
         # What the draft model reads stays cached for the next turn, and a conversation is likely
         # to last about as long again as it already has.
         return left + self._conversation_tokens

@@ -10,13 +10,11 @@ from spectune.runtime.step import Graded, Guess, Pass
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
-_TRUSTED_MATCH_TOKENS = 4
+_TRUSTED_MATCH_TOKENS = 8
 """A match this long is followed without searching for rivals, which could only be shorter."""
-_MEMORY_WEIGHT = 0.3
+_MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
 _MAX_OWNERS = 16
-_PROMPT_TAIL_TOKENS = 16
-"""Remembered with each output, so that the way an answer opens can be found again."""
 
 
 class _Use(NamedTuple):
@@ -50,7 +48,7 @@ class SuffixDrafter:
 
     def start(self, sequence: Sequence) -> None:
         owner = sequence.request.owner
-        memory = self._memories[owner] = self._memories.pop(owner, None) or Corpus()
+        memory = self._memories[owner] = self._memories.pop(owner, Corpus())
         if len(self._memories) > _MAX_OWNERS:
             self._memories.popitem(last=False)
         search = self._searches[sequence.slot] = _Search(Corpus(sequence.tokens), memory)
@@ -83,8 +81,7 @@ class SuffixDrafter:
     def finish(self, sequence: Sequence) -> None:
         memory = self._searches.pop(sequence.slot).memory
         if self._memory_tokens and sequence.generated:
-            document = sequence.tokens[-sequence.generated - _PROMPT_TAIL_TOKENS :]
-            memory.add_document(document, self._memory_tokens)
+            memory.add_document(sequence.tokens[-sequence.generated :], self._memory_tokens)
 
 
 def _follow(search: _Search, parent: _Node, suffix: list[int]) -> _Node:

@@ -109,7 +109,7 @@ class LlamaContext:
         # A view, not a copy: the buffer is reused by the next decode.
         logits = llama_cpp.llama_get_logits_ith(self._handle, index)
         memory = (ctypes.c_float * self._row_size).from_address(ctypes.addressof(logits.contents))
-        return LogitRow(np.frombuffer(memory, np.float32))
+        return LogitRow(np.frombuffer(memoryview(memory), np.float32))
 
     def _probe_rollback(self) -> bool:
         """Recurrent and hybrid models cannot. This first pass also brings the weights into RAM."""

@@ -82,7 +82,9 @@ def convert(folder: Path, destination: Path, name: str, quantisation: str) -> No
     for tensor, kind in zip(tensors, types, strict=True):
         renamed = names.get_name(tensor.name, try_suffixes=(".weight", ".bias"))
         if renamed is None or tensor.dtype not in _SAFETENSORS_TYPES:
-            raise ConfigError(f"Cannot convert {name}: unknown {tensor.dtype} tensor {tensor.name}.")
+            raise ConfigError(
+                f"Cannot convert {name}: unknown {tensor.dtype} tensor {tensor.name}."
+            )
         stored = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor_info(renamed, stored, np.dtype(np.uint8), int(np.prod(stored)), kind)
     try:

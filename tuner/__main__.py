@@ -1,0 +1,3 @@
+from spectune.tuner.cli import main
+
+main()

@@ -1,0 +1,120 @@
+"""Turns a race's results into speeds, with their spread."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from spectune.bandit import Floats
+from spectune.tuner.bench.contender import Result
+from spectune.tuner.bench.lineup import TARGET_ONLY, TUNED
+from spectune.tuner.bench.race import Race
+
+ALL = "all"
+
+Clock = Literal["decode", "from_first_token", "with_prefill"]
+CLOCKS: tuple[Clock, ...] = ("decode", "from_first_token", "with_prefill")
+
+_RESAMPLES = 2000
+_MIN_SECONDS = 1e-6
+
+
+class Ratio(BaseModel):
+    value: float
+    low: float
+    high: float
+    """The ends of a 90% interval, from resampling the prompts."""
+
+
+class Speed(BaseModel):
+    tokens_per_second: float
+    speedup: Ratio
+    """Over target-only."""
+    tuned_over_it: Ratio
+
+
+class Standing(BaseModel):
+    clocks: dict[Clock, dict[str, Speed]]
+    """By clock and then by task."""
+    same_text: int
+    """Prompts on which it wrote what target-only wrote."""
+    drafted_tokens: int
+    accepted_tokens: int
+    peak_memory_bytes: int
+    command: list[str]
+
+
+class Standings(BaseModel):
+    version: Literal[1] = 1
+    prompts: int
+    contenders: dict[str, Standing]
+
+
+def tally(race: Race) -> Standings:
+    results = {
+        contender.name: sorted(
+            (each for each in race.results if each.contender == contender.name),
+            key=lambda each: each.prompt,
+        )
+        for contender in race.contenders
+    }
+    speeds = {clock: _speeds(race, results, clock) for clock in CLOCKS}
+    standings = {}
+    for contender in race.contenders:
+        own = results[contender.name]
+        standings[contender.name] = Standing(
+            clocks={clock: speeds[clock][contender.name] for clock in CLOCKS},
+            same_text=sum(a.text == b.text for a, b in zip(own, results[TARGET_ONLY], strict=True)),
+            drafted_tokens=sum(each.drafted_tokens for each in own),
+            accepted_tokens=sum(each.accepted_tokens for each in own),
+            peak_memory_bytes=max(each.peak_memory_bytes for each in own),
+            command=contender.command,
+        )
+    return Standings(prompts=len(race.prompts), contenders=standings)
+
+
+def _speeds(
+    race: Race, results: dict[str, list[Result]], clock: Clock
+) -> dict[str, dict[str, Speed]]:
+    """The decode clock leaves out the target's reading of the prompt, and no more.
+
+    It takes target-only's time to first token off every contender, so a draft model's reading
+    counts whether it comes before the first token or after. With no draft model in the race,
+    each contender's own first token says the same with less noise.
+    """
+    if clock == "decode" and not any(each.has_draft_model for each in race.contenders):
+        clock = "from_first_token"
+
+    def tokens_and_seconds(own: Result, plain: Result) -> tuple[int, float]:
+        skipped = {"decode": plain.first_token_seconds, "from_first_token": own.first_token_seconds}
+        return own.tokens, own.seconds - skipped.get(clock, 0.0)
+
+    measured = {
+        name: np.array(list(map(tokens_and_seconds, own, results[TARGET_ONLY])))
+        for name, own in results.items()
+    }
+    tasks = np.array([each.task for each in race.prompts])
+    masks = {task: tasks == task for task in sorted(set(tasks.tolist()) - {ALL})}
+    return {
+        name: {
+            task: Speed(
+                tokens_per_second=float(_speed(own[mask])),
+                speedup=_ratio(own[mask], measured[TARGET_ONLY][mask]),
+                tuned_over_it=_ratio(measured[TUNED][mask], own[mask]),
+            )
+            for task, mask in {ALL: tasks == tasks, **masks}.items()
+        }
+        for name, own in measured.items()
+    }
+
+
+def _speed(tokens_and_seconds: Floats) -> Floats:
+    totals = tokens_and_seconds.sum(axis=-2)
+    speed: Floats = totals[..., 0] / np.maximum(totals[..., 1], _MIN_SECONDS)
+    return speed
+
+
+def _ratio(own: Floats, rival: Floats) -> Ratio:
+    draws = np.random.default_rng(0).integers(len(own), size=(_RESAMPLES, len(own)))
+    low, high = np.quantile(_speed(own[draws]) / _speed(rival[draws]), [0.05, 0.95])
+    return Ratio(value=float(_speed(own) / _speed(rival)), low=low, high=high)

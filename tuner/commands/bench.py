@@ -1,0 +1,88 @@
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from spectune.bandit.shadow import Setting
+from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.tuner.commands.options import max_tokens_option, prompts_option
+from spectune.tuner.config import Config, ModelConfig, TunerConfig
+from spectune.tuner.settings import with_config
+
+
+def _settings(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> list[Setting] | None:
+    settings = []
+    for value in (each for each in values if each != "none"):
+        length, _comma, threshold = value.partition(",")
+        n_max = click.IntRange(1, MAX_DRAFT_TOKENS)(length)
+        settings.append(Setting(n_max, click.FloatRange(0, 1)(threshold or 0)))
+    return settings if values else None
+
+
+@click.command()
+@prompts_option
+@max_tokens_option(96)
+@click.option("--temperature", type=click.FloatRange(0), default=0.0, show_default=True)
+@click.option(
+    "--fixed",
+    multiple=True,
+    metavar="LENGTH,THRESHOLD",
+    callback=_settings,
+    help="A fixed setting to race, or none. Repeatable. With a draft model, 3,0 by default.",
+)
+@click.option(
+    "--peer",
+    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
+    help="A llama-server to race.",
+)
+@click.option("--peer-flags", multiple=True, help="Its flags. Repeat to race it several ways.")
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for results and logs. Name it again to resume. By default, a new one.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the standings as JSON.")
+@with_config(ModelConfig, TunerConfig)
+def bench(
+    prompts: Path | None,
+    max_tokens: int,
+    temperature: float,
+    fixed: list[Setting] | None,
+    peer: Path | None,
+    peer_flags: tuple[str, ...],
+    output: Path | None,
+    as_json: bool,
+    config: Config,
+) -> None:
+    """Race target-only, fixed settings and the tuner on your models."""
+    import time
+
+    import rich
+
+    from spectune.tuner.bench import display, lineup, race, standings
+    from spectune.tuner.bench.prompts import read_prompts
+    from spectune.tuner.models import settle
+
+    if peer_flags and not peer:
+        raise click.UsageError("--peer-flags needs --peer.")
+    asked, setup = read_prompts(prompts), settle(config)
+    folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
+    if fixed is None:
+        fixed = [Setting(3, 0)] if setup.draft else []
+    contenders = lineup.own_contenders(config, setup, fixed, folder / "state")
+    if peer:
+        contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
+    click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the servers are stopped too.
+    planned = race.Race(
+        contenders=contenders, prompts=asked, max_tokens=max_tokens, temperature=temperature
+    )
+    result = standings.tally(race.run(planned, folder))
+    if as_json:
+        click.echo(result.model_dump_json(indent=2))
+    else:
+        rich.print(display.render(result))

@@ -1,0 +1,62 @@
+import json
+from pathlib import Path
+
+import click
+
+from spectune.tuner.config import Config, TunerConfig
+from spectune.tuner.settings import with_config
+
+
+@click.command()
+@click.argument("traces_file", metavar="TRACES", type=click.Path(path_type=Path))
+@click.option(
+    "--costs", type=click.Path(path_type=Path), required=True, help="What each pass costs."
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="Of the first run.")
+@click.option(
+    "--runs", type=click.IntRange(1), default=1, show_default=True, help="Cold starts to average."
+)
+@click.option(
+    "--noise",
+    type=click.FloatRange(0, 2),
+    default=0.1,
+    show_default=True,
+    help="The spread of the log-normal noise on each timing that the tuner sees.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the speed-ups as JSON.")
+@with_config(TunerConfig)
+def replay(
+    traces_file: Path,
+    costs: Path,
+    seed: int,
+    runs: int,
+    noise: float,
+    as_json: bool,
+    config: Config,
+) -> None:
+    """Run the real loop and tuner over recorded answers, from a cold start, on modelled costs."""
+    import statistics
+
+    from spectune.tuner.replay import Replay, best_fixed
+    from spectune.tuner.traces import read_costs, read_traces
+
+    traces, table = read_traces(traces_file), read_costs(costs)
+    if not all(trace.draft_tokens for trace in traces):
+        table = table.model_copy(update={"draft_ms": None})
+    results = [
+        Replay(table, config, noise=noise, seed=seed + run).run(traces).speedups()
+        for run in range(runs)
+    ]
+    tuned = {task: statistics.fmean(each[task] for each in results) for task in results[0]}
+    setting, score = best_fixed(traces, table)
+    fixed = score.speedups()
+    if as_json:
+        chosen = {"n_max": setting.n_max, "p_min": setting.p_min}
+        click.echo(json.dumps({"tuned": tuned, "best_fixed": fixed, "best_setting": chosen}))
+        return
+    click.echo(f"Modelled speed-up over target-only. The best fixed setting is {setting.name}.\n")
+    width = max(map(len, ["task", *tuned]))
+    click.echo(f"{'task':{width}}  tuned  best fixed  ratio")
+    for task, speedup in tuned.items():
+        row = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
+        click.echo(f"{task:{width}}  {row}")

@@ -1,0 +1,141 @@
+"""The daemon's life: listen, load, serve, drain, save."""
+
+import asyncio
+import itertools
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+
+import structlog
+import uvicorn
+
+from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.tuner import systemd
+from spectune.tuner.api.app import create_app
+from spectune.tuner.api.front import Front
+from spectune.tuner.config import Config
+from spectune.tuner.metrics import Metrics
+from spectune.tuner.service import Service
+
+_TICK_SECONDS, _TICKS_A_HEARTBEAT = 0.05, 100
+_EXTEND_MICROSECONDS = 60 * 10**6
+
+_log = structlog.get_logger()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again on its way out, before the state is saved."""
+        yield
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._front = Front(config, Metrics(config.request_speed_weight))
+        self._stopping = asyncio.Event()
+        self._server = _Server(
+            uvicorn.Config(
+                create_app(self._front),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=75,
+            )
+        )
+
+    async def run(self) -> None:
+        listener = _listen(self._config.host, self._config.port)
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        http = asyncio.create_task(self._server.serve([listener]))
+        _log.info("listening", url=url)
+        try:
+            service = await self._load()
+        except BaseException:
+            self._server.should_exit = True
+            await http
+            raise
+        engine = asyncio.create_task(asyncio.to_thread(service.loop.run))
+        engine.add_done_callback(lambda _: self._stopping.set())
+        self._front.service = service
+        systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
+        _log.info("ready", url=url)
+        try:
+            while not await self._stops_within(self._config.save_seconds):
+                await asyncio.to_thread(service.save)
+            await self._drain(http, service)
+        finally:
+            service.loop.stop()
+            await asyncio.wait([engine])
+            service.save()
+        engine.result()
+        _log.info("stopped")
+
+    async def _load(self) -> Service:
+        loading: Future[Service] = Future()
+
+        def load() -> None:
+            try:
+                loading.set_result(Service(self._config, self._front.metrics))
+            except BaseException as error:
+                loading.set_exception(error)
+
+        threading.Thread(target=load, name="load", daemon=True).start()
+        for tick in itertools.count():
+            if loading.done():
+                break
+            if tick % _TICKS_A_HEARTBEAT == 0:
+                systemd.notify(f"STATUS=Loading models\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
+            if await self._stops_within(_TICK_SECONDS):
+                # A download or a load cannot be interrupted, and there is nothing yet to save.
+                _log.info("stopped while loading")
+                os._exit(0)
+        return loading.result()
+
+    async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
+        systemd.notify("STOPPING=1")
+        _log.info("stopping", running=len(self._front.tickets))
+        await asyncio.to_thread(service.save)  # In case the supervisor runs out of patience.
+        self._server.should_exit = True
+        await asyncio.wait([http], timeout=self._config.drain_seconds)
+        self._front.abort("The daemon is shutting down.")
+        await asyncio.wait([http], timeout=1)
+        self._server.force_exit = True
+        await http
+
+    async def _stops_within(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), seconds)
+        return self._stopping.is_set()
+
+    def _on_signal(self) -> None:
+        if self._stopping.is_set():  # A second signal does not wait for requests.
+            self._front.abort("The daemon is shutting down.")
+        self._stopping.set()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Bound before the models load, so that a busy port is reported at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot resolve --host {host!r}: {error}") from error
+    try:
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        raise SpectuneError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from error
+    # Inherited by each connection. Without it, a token can wait for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

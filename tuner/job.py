@@ -1,0 +1,49 @@
+"""A request on its way through the daemon, and the replies that the loop sends back."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from spectune.runtime.request import Request
+from spectune.runtime.step import FinishReason, Round
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+
+@dataclass(slots=True)
+class Job:
+    """Only the loop writes to it. The handler reads the counts after the last reply."""
+
+    request: Request
+    send: Callable[[Reply], None]
+    queued_at: float = field(default_factory=time.perf_counter)
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """From the first token on, which comes with the prompt."""
+        seconds = self.last_token_at - self.first_token_at
+        return (self.generated_tokens - 1) / seconds if seconds > 0 else None
+
+    def add(self, round_: Round) -> None:
+        self.last_token_at = time.perf_counter()
+        if not self.generated_tokens:
+            self.first_token_at = self.last_token_at
+        self.generated_tokens += len(round_.tokens)
+        self.drafted_tokens += len(round_.draft.guesses)
+        self.accepted_tokens += round_.accepted

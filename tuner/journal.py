@@ -1,0 +1,55 @@
+"""What the log says about serving: counts and arm names, never text."""
+
+from collections import Counter
+
+import structlog
+
+from spectune.runtime.step import Step
+from spectune.tuner.job import Job
+from spectune.tuner.tuner import Tuner, regime_of
+
+_log = structlog.get_logger()
+
+
+class Journal:
+    def __init__(self, summary_steps: int) -> None:
+        self._summary_steps = summary_steps
+        self._pulls: Counter[str] = Counter()
+        self._tokens = 0
+        self._seconds = self._target_only_seconds = 0.0
+        self._resets: Counter[str] = Counter()
+
+    def observe(self, step: Step, tuner: Tuner) -> None:
+        if step.is_prefill:
+            return
+        regime = regime_of(step.rounds[0].request)
+        bandit = tuner.learners[regime].bandit
+        if bandit.resets > self._resets[regime]:
+            self._resets[regime] = bandit.resets
+            _log.info("the task changed: quarantines lifted", regime=regime)
+        self._pulls[step.arm] += 1
+        self._tokens += step.tokens
+        self._seconds += step.seconds
+        self._target_only_seconds += tuner.target_only_seconds(step)
+        if self._pulls.total() >= self._summary_steps:
+            _log.info(
+                "summary",
+                tokens_per_second=round(self._tokens / self._seconds, 1),
+                speedup=round(self._target_only_seconds / self._seconds, 2),
+                most_pulled=dict(self._pulls.most_common(3)),
+                quarantined=int(bandit.quarantine.held.sum()),
+            )
+            self._pulls.clear()
+            self._tokens, self._seconds, self._target_only_seconds = 0, 0.0, 0.0
+
+    def finished(self, job: Job, outcome: str) -> None:
+        _log.info(
+            "request finished",
+            outcome=outcome,
+            prompt_tokens=len(job.request.prompt),
+            cached_tokens=job.cached_tokens,
+            generated_tokens=job.generated_tokens,
+            drafted_tokens=job.drafted_tokens,
+            accepted_tokens=job.accepted_tokens,
+            tokens_per_second=round(job.tokens_per_second or 0, 1),
+        )

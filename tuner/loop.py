@@ -1,0 +1,93 @@
+"""The one thread that owns the models. Handlers put jobs in and read replies out."""
+
+import queue
+import threading
+import time
+
+import structlog
+
+from spectune.runtime.engine import Engine
+from spectune.runtime.errors import SpectuneError
+from spectune.runtime.request import Request
+from spectune.runtime.step import Step
+from spectune.tuner.job import Job, Reply
+from spectune.tuner.journal import Journal
+from spectune.tuner.metrics import Metrics, Outcome
+from spectune.tuner.tuner import Tuner
+
+_log = structlog.get_logger()
+
+
+class Loop:
+    def __init__(self, engine: Engine, tuner: Tuner, metrics: Metrics, journal: Journal) -> None:
+        self.engine = engine
+        self.tuner = tuner
+        self.metrics = metrics
+        self.journal = journal
+        self.waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._running: dict[Request, Job] = {}
+        self._stopping = threading.Event()
+        metrics.watch_load(self.waiting.qsize, self._running.__len__)
+
+    def run(self) -> None:
+        while self._admit():
+            try:
+                self.turn()
+            except Exception as error:  # One request's fault must not cost the others a daemon.
+                _log.exception("a step failed")
+                reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
+                for request in list(self._running):
+                    self._end(request, "error", Reply(error=f"Generation failed. {reason}"))
+
+    def turn(self) -> None:
+        started = time.perf_counter()
+        with self.tuner.lock:
+            plan = self.tuner.choose(self.engine.load)
+        step = self.engine.step(plan)
+        with self.tuner.lock:
+            self.tuner.update(step)
+            self.metrics.observe(step, self.tuner, time.perf_counter() - started - step.seconds)
+            self.journal.observe(step, self.tuner)
+        self._deliver(step)
+
+    def stop(self) -> None:
+        """Makes `run` return after the step that it is in. Any thread may call this."""
+        self._stopping.set()
+        self.waiting.put(None)
+
+    def _admit(self) -> bool:
+        """Waits until there is work, and says whether to do it."""
+        for request in [each for each in self._running if each.cancelled.is_set()]:
+            self._end(request, "cancelled")
+        while not self._stopping.is_set() and self.engine.has_free_slot:
+            try:
+                job = self.waiting.get(block=not self._running)
+            except queue.Empty:
+                break
+            if job and job.request.cancelled.is_set():
+                self.metrics.finished(job, "cancelled")
+            elif job:
+                job.started_at = time.perf_counter()
+                job.cached_tokens = self.engine.add(job.request)
+                self._running[job.request] = job
+        return not self._stopping.is_set()
+
+    def _deliver(self, step: Step) -> None:
+        for round_ in step.rounds:
+            job, reply = self._running[round_.request], Reply(round_.text, round_.finish_reason)
+            job.add(round_)
+            if round_.finish_reason:
+                self._end(round_.request, round_.finish_reason, reply)
+            elif round_.tokens:
+                job.send(reply)
+
+    def _end(self, request: Request, outcome: Outcome, reply: Reply | None = None) -> None:
+        job = self._running.pop(request)
+        if request in self.engine.sequences:
+            self.engine.remove(request)
+        with self.tuner.lock:
+            self.tuner.close(request)
+        self.metrics.finished(job, outcome)
+        self.journal.finished(job, outcome)
+        if reply:
+            job.send(reply)

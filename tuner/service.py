@@ -1,0 +1,52 @@
+"""Everything that exists once the models are loaded."""
+
+import structlog
+
+from spectune.tuner import models
+from spectune.tuner.config import Config
+from spectune.tuner.journal import Journal
+from spectune.tuner.loop import Loop
+from spectune.tuner.metrics import Metrics
+from spectune.tuner.report import Report, make_report
+from spectune.tuner.snapshot import State, restore, snapshot
+from spectune.tuner.state import StateFile
+from spectune.tuner.tuner import Tuner
+
+_log = structlog.get_logger()
+
+
+class Service:
+    def __init__(self, config: Config, metrics: Metrics) -> None:
+        self.models = models.load(config)
+        engine = self.models.engine(config)
+        self.tuner = Tuner(config, set(engine.drafters))
+        self._metrics = metrics
+        self._file = StateFile(config.state_dir, self.models.setup.key())
+        self._kept = self._file.load()
+        if self._kept:
+            restore(self.tuner, self._kept)
+            _log.info("learning restored", path=str(self._file.path), steps=self.tuner.steps)
+        self._saved_steps = self.tuner.steps
+        contexts = {"target": self.models.target, "draft": self.models.draft}
+        self.devices = {role: each.weights.device for role, each in contexts.items() if each}
+        metrics.watch_tuner(self.tuner, self.devices)
+        self.loop = Loop(engine, self.tuner, metrics, Journal(config.summary_steps))
+
+    def report(self) -> Report:
+        target, draft = self.models.setup.target, self.models.setup.draft
+        with self.tuner.lock:
+            return make_report(self.tuner, target.path, draft.path if draft else None)
+
+    def save(self) -> None:
+        """Writes what is new. A failure is counted and logged, and serving goes on."""
+        with self.tuner.lock:
+            steps = self.tuner.steps
+            if steps == self._saved_steps:
+                return
+            state: State = snapshot(self.tuner, self.report(), self._kept)
+        try:
+            self._file.save(state)
+            self._saved_steps = steps
+        except OSError as error:
+            self._metrics.save_failures.inc()
+            _log.error("could not save the state", path=str(self._file.path), reason=str(error))
