@@ -10,7 +10,9 @@ class _Sums:
     passes: float = 0.0
 
     def __add__(self, other: "_Sums") -> "_Sums":
-        return _Sums(self.steps + other.steps, self.tokens + other.tokens, self.passes + other.passes)
+        return _Sums(
+            self.steps + other.steps, self.tokens + other.tokens, self.passes + other.passes
+        )
 
 
 class ChangeDetector:
@@ -20,15 +22,20 @@ class ChangeDetector:
     A change for the better counts too, or long drafts would stay quarantined when chat turns
     into code.
 
-    >>> detector = ChangeDetector(weight=0.05, margin=0.3, patience=30, cooldown=50)
+    >>> detector = ChangeDetector(
+    ...     weight=0.05, margin=0.3, patience=30, patience_tokens=0, cooldown=50
+    ... )
     >>> [step for step in range(400) if detector.observe(1 if step < 200 else 3, 1.0)]
     [232]
     """
 
-    def __init__(self, *, weight: float, margin: float, patience: int, cooldown: int) -> None:
+    def __init__(
+        self, *, weight: float, margin: float, patience: int, patience_tokens: int, cooldown: int
+    ) -> None:
         self._weight = weight
         self._margin = margin
         self._patience = patience
+        self._patience_tokens = patience_tokens
         self._cooldown = cooldown
         self._recent_tokens = self._recent_passes = 0.0
         self._reference = _Sums()
@@ -41,7 +48,7 @@ class ChangeDetector:
         # The reference is held still while the average is away, or it would follow it.
         if self._reference.steps < max(1, self._cooldown) or not self._is_away():
             self._reference, self._away = self._reference + self._away, _Sums()
-        if self._away.steps < self._patience:
+        if self._away.steps < self._patience or self._away.tokens < self._patience_tokens:
             return False
         self._reference, self._away = _Sums(), _Sums()
         return True

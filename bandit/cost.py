@@ -13,8 +13,9 @@ DRAFT_WIDTHS = 32
 PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
 
 _BULK = DRAFT_WIDTHS + 1
-_FIRST_GUESS_DRAFT_PASSES = 0.1
-"""Until a draft model is timed it is taken to be a tenth of its target, as they usually are."""
+_FIRST_GUESS_DRAFT_PASSES = 0.2
+"""Until a draft model is timed it is taken to be on the dear side, so that the first
+prompt that it reads is a short one."""
 
 
 @dataclass(frozen=True, slots=True)

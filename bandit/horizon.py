@@ -5,6 +5,9 @@ from collections import deque
 from typing import NamedTuple
 
 _PRIOR_TOKENS = 100.0
+_FIRST_STAKE_TOKENS, _STAKE_GROWTH = 48, 2
+"""Many answers are short, and waiting to see costs little. So an answer is trusted to go on only
+in proportion to how far it has come."""
 _REMEMBERED_ANSWERS = 64
 _PROMPT_LIKENESS_SD = 0.4
 """Prompts of like length tend to come from the same job, and get answers of like length."""
@@ -40,4 +43,4 @@ class Horizon:
                 weight = math.exp(-(unlike**2) / 2)
                 left = answer.tokens - generated + answer.was_cut * _PRIOR_TOKENS
                 total, weights = total + weight * min(limit, left), weights + weight
-        return total / weights
+        return min(total / weights, _FIRST_STAKE_TOKENS + _STAKE_GROWTH * generated)

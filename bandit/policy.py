@@ -19,8 +19,9 @@ _HOPED_SPEEDUP = 1.5
 """What the first arm is credited with until it is scored, so that it gets tried."""
 _SAMPLES_KEPT_ON_RESET = 4
 """It takes this much text to notice a change, and that text belongs to the new task."""
-_MAX_PROBE_SHARE_OF_REQUEST = 0.08
-_UPSET_RATIO, _UPSET_ERRORS = 1.03, 2.5
+_CHEAP_PROBE_SHARE = 0.08
+"""Of the time that the request has left."""
+_UPSET_RATIO, _UPSET_ERRORS = 1.1, 2.5
 """By how much, and how surely, an arm must beat the favourite. It is tested many times over."""
 
 Motive = Literal["exploit", "explore", "probe"]
@@ -158,12 +159,13 @@ class Bandit:
             return Choice(favourite, "probe")
         needs_model, held, toll = self.arms.needs_model, self.quarantine.held, situation.toll_passes
         groups = [held & ~needs_model]
-        if toll <= _MAX_PROBE_SHARE_OF_REQUEST * situation.tokens_left:
+        # A dear moment is passed over in the hope of a cheap one, until twice its price is saved.
+        is_cheap = toll <= _CHEAP_PROBE_SHARE * situation.tokens_left
+        if is_cheap or (toll <= situation.tokens_left and self.probes.allows(2 * toll)):
             groups.append(needs_model if toll else held & needs_model)
         waiting = [group for group in groups if group.any()]
         if not waiting:
             return None
         group = min(waiting, key=lambda group: float(self._last_played[group].max()))
         arm = int(np.where(group, self.speedups, 0).argmax())
-        passes = 1 + (toll if needs_model[arm] else 0)
-        return Choice(arm, "probe") if self.probes.allows(passes) else None
+        return Choice(arm, "probe") if self.probes.allows(toll if needs_model[arm] else 0) else None

@@ -14,7 +14,13 @@ from spectune.tuner.odds import Bet, RequestOdds
 _HOPELESS_REACH = 0.02
 _MAX_ASKED_TOKENS = 20
 """Deeper than this, only free guesses are taken."""
-K = {"commit": 1.0, "hurdle": 0.1, "floor": 1.0, "now": 0.0}
+# A guess that looks just worth making is, more often than not, one whose chance was overrated.
+# These three keep marginal bets from adding up to less than target-only.
+_MIN_RATE = 1.05
+_CAUTION = 4.0
+"""How sharply that floor rises while a request runs slower than target-only."""
+_BORROWED_GAIN_DISCOUNT = 0.05
+"""Passes a token taken off a gain that is forecast from other requests' text."""
 
 
 @dataclass(slots=True)
@@ -71,7 +77,7 @@ class AdaptiveRule:
     max_length: int
 
     def draft(self, drafting: Drafting) -> Draft:
-        rate = max(K["floor"], self.rate.mean)  # Target-only is always to be had.
+        rate = max(self.rate.mean, _MIN_RATE + _CAUTION * max(0.0, 1 - self.rate.mean))
         widths = min(drafting.room, self.max_length) + 1
         chain = _Chain(_stop_values(self.prices.verify[:widths], rate))
         while chain.is_open and (bet := self._copy(drafting, chain)):
@@ -92,16 +98,10 @@ class AdaptiveRule:
         prices, tokens = self.prices, 1 + free.expected[free.best_length]
         # Staying awake means reading the tokens that were copied, too.
         self.gain.observe(gain_passes - (tokens - 1) * prices.bulk_token, tokens, tokens)
-        later_passes = (
-            max(0.0, self.gain.mean - K["hurdle"] * self.odds.outlook.borrowed)
-            * self.tokens_left
-            * K["commit"]
-        )
+        gain_a_token = self.gain.mean - _BORROWED_GAIN_DISCOUNT * self.odds.outlook.borrowed
+        later_passes = max(0.0, gain_a_token) * self.tokens_left
         toll_passes = prices.read(backlog) - prices.read(1)
-        return (
-            gain_passes > K["now"] * self.odds.outlook.borrowed
-            and gain_passes + later_passes > toll_passes
-        )
+        return gain_passes > 0 and gain_passes + later_passes > toll_passes
 
     def _with_model(self, drafting: Drafting, lookahead: Lookahead, chain: _Chain) -> _Chain:
         while chain.is_open:

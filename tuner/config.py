@@ -143,6 +143,8 @@ class TunerConfig(_Section):
     """Steps between recovery probes."""
     probe_share: Share = 0.02
     """The most time that probes may take. Waking an idle draft model is dear."""
+    adaptive_probe_share: Share = 0.005
+    """The same beside the adaptive arm, which wakes the draft model itself when that pays."""
     probe_tokens: Annotated[Length, Field(ge=1)] = 32
     """Recent tokens that the draft model guesses at in hindsight as it catches up."""
     change_weight: Weight = 0.05
@@ -151,6 +153,8 @@ class TunerConfig(_Section):
     """How far that average must stray from its reference."""
     change_steps: Positive = 30
     """For how many steps running."""
+    change_tokens: Count = 176
+    """And for how many tokens. Less is a passage of one answer, such as code after a quote."""
     change_cooldown_steps: Count = 50
     """Steps after a reset that only build the new reference."""
     tuner_seed: int | None = None

@@ -86,6 +86,9 @@ class Learner:
 
 def _bandit(config: TunerConfig, roster: Roster) -> Bandit:
     arms = len(roster.names)
+    probe_share = config.probe_share
+    if roster.adaptive is not None:
+        probe_share = min(probe_share, config.adaptive_probe_share)
     return Bandit(
         roster.arms,
         Scoreboard(arms, config.half_life_tokens / config.sample_tokens),
@@ -96,11 +99,12 @@ def _bandit(config: TunerConfig, roster: Roster) -> Bandit:
             min_samples=config.min_samples,
             errors=config.quarantine_errors,
         ),
-        ProbeSchedule(interval_steps=config.probe_steps, max_share=config.probe_share),
+        ProbeSchedule(interval_steps=config.probe_steps, max_share=probe_share),
         ChangeDetector(
             weight=config.change_weight,
             margin=config.change_margin,
             patience=config.change_steps,
+            patience_tokens=config.change_tokens,
             cooldown=config.change_cooldown_steps,
         ),
     )

@@ -15,7 +15,7 @@ _PRIORS = {
     "model": [-0.2, 0.9, -0.1],
     "outvoted copy": [-2.0, -0.5, 0.6],
 }
-_SHIFT_RATE = 0.2
+_SHIFT_RATE = 0.3
 """How far one surprise moves this request's log odds for that kind of guess."""
 _SHIFT_KEPT = 0.99
 
@@ -39,7 +39,8 @@ class RequestOdds:
     def __init__(self, odds: Odds) -> None:
         self.outlook = Outlook(odds.outlook)
         self._calibrators = odds.calibrators
-        self._shifts = dict.fromkeys(_PRIORS, 0.0)
+        # Long shots and likely guesses apart: the many long shots say little about the rest.
+        self._shifts = {kind: [0.0, 0.0] for kind in _PRIORS}
 
     def copy(self, guess: Guess) -> Bet:
         return Bet(guess, self._chance("copy", _copy_features(guess)))
@@ -64,12 +65,15 @@ class RequestOdds:
         self.outlook.observe(copy.chance if copy else 0.0, chance, accepted)
 
     def _chance(self, kind: str, features: list[float]) -> float:
-        return logistic(self._calibrators[kind].log_odds(features) + self._shifts[kind])
+        log_odds = self._calibrators[kind].log_odds(features)
+        return logistic(log_odds + self._shifts[kind][log_odds > 0])
 
     def _learn(self, kind: str, features: list[float], accepted: bool) -> float:
-        chance, shift = self._chance(kind, features), self._shifts[kind]
+        log_odds, shifts = self._calibrators[kind].log_odds(features), self._shifts[kind]
+        shift = shifts[log_odds > 0]
+        chance = logistic(log_odds + shift)
         self._calibrators[kind].observe(features, shift, accepted)
-        self._shifts[kind] = shift * _SHIFT_KEPT + _SHIFT_RATE * (accepted - chance)
+        shifts[log_odds > 0] = shift * _SHIFT_KEPT + _SHIFT_RATE * (accepted - chance)
         return chance
 
 

@@ -18,7 +18,6 @@ from spectune.tuner.lesson import Lesson
 Regime = Literal["greedy", "sampled"]
 REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
 
-K = {"a": 40, "b": 2}
 _CAUGHT_UP_TOKENS = 4
 """A draft model this close to the text is awake: playing it is no investment."""
 
@@ -126,7 +125,7 @@ class Tuner:
         served.target_only_seconds += self.target_only_seconds(step)
         served.depth_tokens += step.depth
         if self.choice.motive == "probe":
-            probes.probed(passes)
+            probes.probed(max(0.0, passes - step.tokens))
         else:
             probes.served(passes)
         lesson.learn(round_, self.choice.arm, passes - toll, self._hopeful_prices)
@@ -147,7 +146,6 @@ class Tuner:
     def _tokens_left(self, request: Request, lesson: Lesson) -> float:
         limit = math.inf if request.max_tokens is None else request.max_tokens - lesson.generated
         left = lesson.learner.horizon.tokens_left(len(request.prompt), lesson.generated, limit)
-        left = min(left, K["a"] + K["b"] * lesson.generated)
         # What the draft model reads stays cached for the next turn, and a conversation is likely
         # to last about as long again as it already has.
         return left + self._conversation_tokens
