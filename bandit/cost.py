@@ -1,6 +1,7 @@
 """The price of everything that an arm can do. It belongs to the machine, never to the text."""
 
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -13,9 +14,7 @@ DRAFT_WIDTHS = 32
 PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
 
 _BULK = DRAFT_WIDTHS + 1
-_FIRST_GUESS_DRAFT_PASSES = 0.2
-"""Until a draft model is timed it is taken to be on the dear side, so that the first
-prompt that it reads is a short one."""
+_FIRST_GUESS_DRAFT_PASSES = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,17 +49,21 @@ class Costs:
         self.verify.observe(width, depth, seconds)
         if not draft_passes:
             return
-        pass_seconds = self.verify.estimate(depth)[0].item(0)
+        pass_seconds = self.verify.estimate(depth).item(0)
         by_width: dict[int, list[float]] = {}
         for read, spent in draft_passes:
             scaled = spent * _BULK / read if read > _BULK else spent
             by_width.setdefault(min(read, _BULK), []).append(scaled)
         for read, timings in by_width.items():
-            self.draft.observe(read, depth, sum(timings) / len(timings) / pass_seconds)
+            self.draft.observe(read, depth, median(timings) / pass_seconds)
 
-    def prices(self, depth: int, optimism: float = 0.0) -> Prices:
-        """`optimism` discounts each width by so many spreads, so that doubtful ones get timed."""
-        verify, spread = self.verify.estimate(depth)
-        draft, pass_seconds = self.draft.estimate(depth)[0], verify.item(0)
-        verify *= np.exp(-optimism * spread) / pass_seconds
-        return Prices(pass_seconds, verify, draft[:DRAFT_WIDTHS], draft.item(-1) / _BULK)
+    def prices(self, depth: int) -> Prices:
+        verify, draft = self.verify.estimate(depth), self.draft.estimate(depth)
+        pass_seconds = verify.item(0)
+        bulk_token = draft.item(-1) / _BULK
+        return Prices(pass_seconds, verify / pass_seconds, draft[:DRAFT_WIDTHS], bulk_token)
+
+    def discounted(self, prices: Prices, depth: int, optimism: float) -> Prices:
+        """Takes so many spreads off each verify width, so that the doubtful ones get timed."""
+        verify = prices.verify * np.exp(-optimism * self.verify.spread(depth))
+        return Prices(prices.pass_seconds, verify, prices.draft, prices.bulk_token)

@@ -27,7 +27,7 @@ class CostCurve:
     >>> curve = CostCurve(4)
     >>> for width, seconds in [(1, 0.1), (2, 0.1), (3, 0.2)] * 50:
     ...     curve.observe(width, 0, seconds)
-    >>> curve.estimate(0)[0][:3].round(2).tolist()
+    >>> curve.estimate(0)[:3].round(2).tolist()
     [0.1, 0.1, 0.2]
     """
 
@@ -44,8 +44,12 @@ class CostCurve:
         self._ceiling = self.covariance.diagonal().copy()
         self._drift = np.square([*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, 0.005, 0.001])
 
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.covariance[_PACE, 0])
+
     def observe(self, width: int, depth: int, cost: float) -> None:
-        row, variances = np.zeros(len(self.mean)), np.einsum("ii->i", self.covariance)
+        row, variances = np.zeros(len(self.mean)), self.covariance.ravel()[:: len(self.mean) + 1]
         deep = _deep(depth)
         row[width - 1] = row[_PACE] = 1
         row[_DEPTH], row[_DEPTH_WIDTH] = deep, deep * self._log_widths[width - 1]
@@ -55,7 +59,7 @@ class CostCurve:
         surprise = math.log(max(cost, 1e-9)) - float(row @ self.mean)
         limit = _OUTLIER_SDS * math.sqrt(variance)
         self.mean += linked * (max(-limit, min(limit, surprise)) / variance)
-        self.covariance -= np.outer(linked, linked / variance)
+        self.covariance -= linked[:, None] * (linked / variance)
         if abs(surprise) > limit:
             # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
             variances[_PACE] += min(surprise**2, 0.25)
@@ -65,13 +69,19 @@ class CostCurve:
         """Frees one width from its neighbours."""
         self.covariance[width - 1, width - 1] += sd**2
 
-    def estimate(self, depth: int) -> tuple[Floats, Floats]:
-        """Each width's cost, and the spread of its log beyond the best-known width's."""
-        mean, deep = self.mean, _deep(depth)
-        by_depth = deep * (mean[_DEPTH] + mean[_DEPTH_WIDTH] * self._log_widths)
-        links = self.covariance[_PACE, :_PACE] + deep * self.covariance[_DEPTH, :_PACE]
+    def estimate(self, depth: int) -> Floats:
+        """Each width's cost, from width 1 up."""
+        pace, by_depth, by_depth_and_width = self.mean[_PACE:].tolist()
+        deep = _deep(depth)
+        shape = self.mean[:_PACE] + deep * by_depth_and_width * self._log_widths
+        return np.exp(shape + (pace + deep * by_depth))
+
+    def spread(self, depth: int) -> Floats:
+        """The standard error of each width's log cost, beyond the best-known width's."""
+        links = self.covariance[_PACE, :_PACE] + _deep(depth) * self.covariance[_DEPTH, :_PACE]
         variance = self.covariance.diagonal()[:_PACE] + 2 * links
-        return np.exp(mean[:_PACE] + mean[_PACE] + by_depth), np.sqrt(variance - variance.min())
+        spread: Floats = np.sqrt(variance - variance.min())
+        return spread
 
 
 def _deep(depth: int) -> float:

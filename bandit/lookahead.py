@@ -64,7 +64,10 @@ class Lookahead:
         """Verifying n guesses is worth `stop_values[n]`, and a draft pass costs `pass_value`."""
         counts = outlook.counts + outlook.prior
         anywhere = counts.sum(axis=0)
-        self._shares: list[list[float]] = (anywhere / anywhere.sum(axis=1, keepdims=True)).tolist()
+        self._shares: list[list[tuple[float, float]]] = [
+            list(zip(shares, _CHANCE_LIST, strict=True))[::-1]
+            for shares in (anywhere / anywhere.sum(axis=1, keepdims=True)).tolist()
+        ]
         self._pass_value = pass_value
         in_a_run = counts[1] / counts[1].sum()
         moves = (in_a_run.sum(axis=0) @ _MOVES).reshape(_GRID + 1, -1)
@@ -90,8 +93,10 @@ class Lookahead:
 
     def of_asking(self, length: int, reach: float, free_chance: float, fallback: float) -> float:
         """Of paying for that guess. `fallback` is what stopping would still be worth."""
-        shares = self._shares[bisect(_FREE_EDGES, free_chance)]
-        return -self._pass_value + sum(
-            share * max(fallback, self.of_taking(length, reach * chance))
-            for share, chance in zip(shares, _CHANCE_LIST, strict=True)
-        )
+        value = fallback - self._pass_value
+        for share, chance in self._shares[bisect(_FREE_EDGES, free_chance)]:
+            better = self.of_taking(length, reach * chance) - fallback
+            if better <= 0:  # And so it is for every lower chance.
+                break
+            value += share * better
+        return value

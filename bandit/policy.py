@@ -123,9 +123,8 @@ class Bandit:
         if favourite is None:
             return int(self.speedups.argmax())
         rivals = self.board.compare(favourite)
-        is_better = self.quarantine.is_judged(rivals) & (
-            rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
-        )
+        is_better = rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
+        is_better &= self.quarantine.is_judged(rivals)
         return int(np.where(is_better, rivals.ratio, 0).argmax()) if is_better.any() else favourite
 
     def _exploit(self, situation: Situation) -> Choice:

@@ -96,11 +96,14 @@ class Shadow:
         del self._marks[:done]
         cursors -= done
 
-        setting, usage = taken.nonzero()[0], np.zeros((count, PRICED_ITEMS))
-        np.add.at(usage, (setting, drafted[taken]), 1)
-        np.add.at(usage, (setting, VERIFY_WIDTHS + catch_up[taken]), draft_passes[taken] > 0)
-        usage[:, VERIFY_WIDTHS] += (np.maximum(draft_passes - 1, 0) * taken).sum(axis=1)
-        return Tally(((accepted + 1.0) * taken).sum(axis=1), usage)
+        setting, passes = taken.nonzero()[0], draft_passes[taken]
+        # A step is one verify pass, one draft pass that catches up, and the rest of width 1.
+        draft = np.full(len(setting), VERIFY_WIDTHS)
+        items = np.stack([drafted[taken], draft + catch_up[taken], draft]) + setting * PRICED_ITEMS
+        counts = np.stack([np.ones(len(setting)), passes > 0, np.maximum(passes - 1, 0)])
+        usage = np.bincount(items.ravel(), counts.ravel(), count * PRICED_ITEMS)
+        tokens = np.bincount(setting, accepted[taken] + 1, count)
+        return Tally(tokens.astype(float), usage.astype(float).reshape(count, PRICED_ITEMS))
 
     def _steps_from_each_mark(self) -> tuple[Ints, Ints, Ints, Ints]:
         """For each setting and start: tokens drafted and accepted, draft passes, tokens unread."""

@@ -32,6 +32,9 @@ class Desk:
     def backlog(self, drafter: DrafterName) -> int | None:
         return self.drafters[drafter].backlog(self.sequence) if drafter in self.drafters else None
 
+    def read(self, drafter: DrafterName, count: int) -> None:
+        self.drafters[drafter].read(self.sequence, count, self.passes)
+
     def guess(self, drafter: DrafterName, after: list[Guess]) -> Guess | None:
         if drafter not in self.drafters or len(after) >= self.room:
             return None

@@ -26,10 +26,14 @@ def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]
     """The `count` likeliest tokens and their logits, best first; the lower id wins a tie."""
     if count < _COLUMNS <= len(logits):
         # Folded into columns, `count` different tokens reach the count-th largest column maximum.
-        # That bound leaves a handful to sort, after two vectorised passes.
-        maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-        maxima.partition(-count)
-        tokens = np.flatnonzero(logits >= maxima[-count])
+        # So one vectorised pass leaves only those columns to look through.
+        whole = len(logits) // _COLUMNS * _COLUMNS
+        maxima = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)
+        bound = np.partition(maxima, -count)[-count]
+        (columns,) = (maxima >= bound).nonzero()
+        tokens = (np.arange(0, whole, _COLUMNS)[:, None] + columns).ravel()
+        tokens = np.concatenate([tokens, np.arange(whole, len(logits))])
+        tokens = tokens[logits[tokens] >= bound]
     else:
         tokens = np.arange(len(logits))
     tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:count]]

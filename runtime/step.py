@@ -53,6 +53,9 @@ class Drafting(Protocol):
     def backlog(self, drafter: DrafterName) -> int | None:
         """Tokens that the drafter must read before its first guess; None if it cannot draft."""
 
+    def read(self, drafter: DrafterName, count: int) -> None:
+        """Has the drafter read so much of its backlog, in one pass."""
+
     def guess(self, drafter: DrafterName, after: list[Guess]) -> Guess | None:
         """The drafter's guess for the position that follows the guesses in `after`."""
 

@@ -11,8 +11,11 @@ from spectune.bandit.pace import Pace
 from spectune.runtime.step import Draft, Drafting, Guess
 from spectune.tuner.odds import Bet, RequestOdds
 
-_HOPELESS_REACH = 0.02
-_MAX_ASKED_TOKENS = 20
+_GOOD_CHANCE = 0.85
+"""A chain is given up when it would not pay even with guesses this good."""
+_SURE_CHANCE = 0.95
+"""A free guess this likely is taken with no thought of asking the draft model."""
+_MAX_ASKED_TOKENS = 17
 """Deeper than this, only free guesses are taken."""
 # A guess that looks just worth making is, more often than not, one whose chance was overrated.
 # These three keep marginal bets from adding up to less than target-only.
@@ -28,6 +31,9 @@ class _Chain:
     """A draft as it grows, and the length at which it is worth most."""
 
     stop_values: list[float]
+    """What verifying each length is worth: less than nothing, as it takes time."""
+    hopeful_values: list[float]
+    """The same, with doubtful widths discounted."""
     guesses: list[Guess] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
     expected: list[float] = field(default_factory=lambda: [0.0])
@@ -38,7 +44,15 @@ class _Chain:
 
     @property
     def is_open(self) -> bool:
-        return len(self.expected) < len(self.stop_values) and self.reach > _HOPELESS_REACH
+        """Whether a longer draft could be the best, if every guess to come were a good one."""
+        shortfall = self.best_value - self.expected[-1]
+        chance, reach, hope = max([_GOOD_CHANCE, *self.chances[-1:]]), self.reach, 0.0
+        for value in self.hopeful_values[len(self.expected) :]:
+            reach *= chance
+            hope += reach
+            if hope + value > shortfall:
+                return True
+        return False
 
     @property
     def best_value(self) -> float:
@@ -79,15 +93,17 @@ class AdaptiveRule:
     def draft(self, drafting: Drafting) -> Draft:
         rate = max(self.rate.mean, _MIN_RATE + _CAUTION * max(0.0, 1 - self.rate.mean))
         widths = min(drafting.room, self.max_length) + 1
-        chain = _Chain(_stop_values(self.prices.verify[:widths], rate))
+        hopeful = -rate * self.hopeful_prices.verify[:widths]
+        values = _padded(-rate * self.prices.verify[:widths]), _padded(hopeful)
+        chain = _Chain(*values)
         while chain.is_open and (bet := self._copy(drafting, chain)):
             chain.add(bet)
         if (backlog := drafting.backlog("model")) is not None:
             stop_values = chain.stop_values[:_MAX_ASKED_TOKENS]
             lookahead = Lookahead(self.odds.outlook, stop_values, rate * self.prices.read(1))
             if self._is_worth_reading(backlog, _advantage(lookahead, chain) / rate, chain):
-                chain = self._with_model(drafting, lookahead, _Chain(chain.stop_values))
-        return chain.cut(-rate * self.hopeful_prices.verify[:widths])
+                chain = self._with_model(drafting, lookahead, _Chain(*values))
+        return chain.cut(hopeful)
 
     def _copy(self, drafting: Drafting, chain: _Chain) -> Bet | None:
         guess = drafting.guess("suffix", chain.guesses)
@@ -105,35 +121,38 @@ class AdaptiveRule:
 
     def _with_model(self, drafting: Drafting, lookahead: Lookahead, chain: _Chain) -> _Chain:
         while chain.is_open:
-            bet, length = self._copy(drafting, chain), len(chain.guesses)
-            if length < lookahead.max_length:
-                chance, stopping = bet.chance if bet else 0.0, chain.best_value - chain.expected[-1]
-                taking = lookahead.of_taking(length, chain.reach * chance) if bet else stopping
-                if lookahead.of_asking(length, chain.reach, chance, stopping) > max(
-                    taking, stopping
-                ):
-                    guess = drafting.guess("model", chain.guesses)
-                    if guess is None:
-                        break
-                    bet = self.odds.best(guess, bet)
+            bet = self._copy(drafting, chain)
+            if _should_ask(lookahead, chain, bet.chance if bet else 0.0):
+                guess = drafting.guess("model", chain.guesses)
+                bet = self.odds.best(guess, bet) if guess else None
             if bet is None:
                 break
             chain.add(bet)
         return chain
 
 
-def _stop_values(verify_passes: Floats, rate: float) -> list[float]:
-    # A draft can always be padded out to a wider batch that happens to be cheaper.
-    cheapest = np.minimum.accumulate(verify_passes[::-1])[::-1]
-    values: list[float] = (-rate * cheapest).tolist()
-    return values
+def _padded(values: Floats) -> list[float]:
+    """A draft can always be padded out to a wider batch that happens to be cheaper."""
+    best: list[float] = np.maximum.accumulate(values[::-1])[::-1].tolist()
+    return best
+
+
+def _should_ask(lookahead: Lookahead, chain: _Chain, free_chance: float) -> bool:
+    """Whether the model's guess is worth more than taking the free one, and than stopping."""
+    length, stopping = len(chain.guesses), chain.best_value - chain.expected[-1]
+    if length >= lookahead.max_length or free_chance > _SURE_CHANCE:
+        return False
+    taking = lookahead.of_taking(length, chain.reach * free_chance) if free_chance else stopping
+    return lookahead.of_asking(length, chain.reach, free_chance, stopping) > max(taking, stopping)
 
 
 def _advantage(lookahead: Lookahead, free: _Chain) -> float:
     """What asking the model, at the best place in the free chain, adds to that chain's value."""
     advantage, reach = 0.0, 1.0
     for length, chance in enumerate([*free.chances, 0.0][: lookahead.max_length]):
-        stopping = free.best_value - free.expected[length]
-        advantage = max(advantage, lookahead.of_asking(length, reach, chance, stopping) - stopping)
+        if chance <= _SURE_CHANCE:
+            stopping = free.best_value - free.expected[length]
+            asking = lookahead.of_asking(length, reach, chance, stopping)
+            advantage = max(advantage, asking - stopping)
         reach *= chance
     return advantage

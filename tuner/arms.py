@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import OFF, Arms
 from spectune.bandit.shadow import Lineup, Setting
 from spectune.runtime.step import Draft, DrafterName, Drafting, Guess
@@ -13,8 +14,9 @@ ADAPTIVE = "adaptive"
 
 _LLAMA_SERVER_DEFAULT = Setting(n_max=3, p_min=0.0)
 _FIRST_TRY = Setting(n_max=3, p_min=0.5)
-_NGRAMS = [(2, 3), (3, 7), (6, 7), (8, 15), (12, 31)]
-"""(match, length) pairs for llama-server's ngram-simple, which copies at least what it matches."""
+_NGRAMS = [(2, 3), (3, 7), (6, 7), (12, 31), (8, 15)]
+"""(match, length) pairs for llama-server's ngram-simple, which copies at least what it matches.
+Every other one is also scored beside the draft model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,18 @@ class FixedRule:
                 break
             guesses.append(guess)
         return Draft.chain(guesses)
+
+
+class SoundingRule:
+    """Drafts nothing, and times the draft model on the first few tokens of the prompt.
+
+    Until then nobody knows whether waking it would pay, and finding out by waking it is dear.
+    """
+
+    def draft(self, drafting: Drafting) -> Draft:
+        for count in 1, 1, 1, 2, DRAFT_WIDTHS + 1:
+            drafting.read("model", count)
+        return Draft()
 
 
 class Roster:
@@ -50,7 +64,7 @@ class Roster:
 
         ngrams = _NGRAMS if "suffix" in drafters else []
         free = [Setting(ngram_n=n, ngram_m=m) for n, m in ngrams]
-        mixed = [replace(each, ngram_n=n, ngram_m=m) for n, m in ngrams for each in grid]
+        mixed = [replace(each, ngram_n=n, ngram_m=m) for n, m in ngrams[::2] for each in grid]
         self.without_model = Lineup([Setting(), *free])
         self.with_model = Lineup([*grid, *mixed])
         self.exportable = self.without_model.settings + self.with_model.settings

@@ -1,6 +1,7 @@
 """The `spectune` command. Each subcommand imports what it needs late, so --help answers at once."""
 
 import os
+import signal
 import sys
 
 import click
@@ -26,6 +27,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Unwinding removes scratch files and stops a benchmark's servers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         cli()
     except SpectuneError as error:

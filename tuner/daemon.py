@@ -18,6 +18,7 @@ from spectune.tuner import systemd
 from spectune.tuner.api.app import create_app
 from spectune.tuner.api.front import Front
 from spectune.tuner.config import Config
+from spectune.tuner.files import discard_scratch_files
 from spectune.tuner.metrics import Metrics
 from spectune.tuner.service import Service
 
@@ -98,6 +99,7 @@ class Daemon:
             if await self._stops_within(_TICK_SECONDS):
                 # A download or a load cannot be interrupted, and there is nothing yet to save.
                 _log.info("stopped while loading")
+                discard_scratch_files()
                 os._exit(0)
         return loading.result()
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
+_scratch_files: set[Path] = set()
+
 
 def default_state_dir() -> Path:
     return _from_systemd("STATE_DIRECTORY") or platformdirs.user_state_path("spectune")
@@ -23,17 +25,32 @@ def _from_systemd(variable: str) -> Path | None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch file that becomes `path` if the block succeeds, and vanishes if not."""
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A name for a file that is gone when the block ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    _scratch_files.add(scratch)
     try:
+        yield scratch
+    finally:
+        scratch.unlink(missing_ok=True)
+        _scratch_files.remove(scratch)
+
+
+def discard_scratch_files() -> None:
+    """For a process that is about to exit without unwinding its other threads."""
+    for scratch in list(_scratch_files):
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch file that becomes `path` if the block succeeds."""
+    with scratch_beside(path) as scratch:
         yield scratch
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -16,7 +16,7 @@ class Lesson:
         self.rate = learner.rate.for_request()
         self.gain = learner.gain.for_request()
         self.generated = 0
-        self.prefill_tokens = 0
+        self.has_begun = False
         self._sample_tokens = sample_tokens
         self._samples: list[int] = []
         self._copies: dict[int, tuple[Bet, bool]] = {}

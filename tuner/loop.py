@@ -30,7 +30,7 @@ class Loop:
         metrics.watch_load(self.waiting.qsize, self._running.__len__)
 
     def run(self) -> None:
-        while self._admit():
+        while self.admit():
             try:
                 self.turn()
             except Exception as error:  # One request's fault must not cost the others a daemon.
@@ -55,7 +55,7 @@ class Loop:
         self._stopping.set()
         self.waiting.put(None)
 
-    def _admit(self) -> bool:
+    def admit(self) -> bool:
         """Waits until there is work, and says whether to do it."""
         for request in [each for each in self._running if each.cancelled.is_set()]:
             self._end(request, "cancelled")

@@ -41,7 +41,6 @@ class Metrics:
         self._drafts = count("spec_decode_num_drafts", "Drafts verified.")
         self._drafted = count("spec_decode_num_draft_tokens", "Tokens drafted.")
         self._accepted = count("spec_decode_num_accepted_tokens", "Drafted tokens accepted.")
-        self._by_position: dict[str, Counter] = {}
         drafters = get_args(DrafterName)
         self._drafted_by = by("drafter_draft_tokens", "Tokens drafted.", "drafter", drafters)
         self._accepted_by = by("drafter_accepted_tokens", "Tokens accepted.", "drafter", drafters)
@@ -53,7 +52,6 @@ class Metrics:
         self._target_only_seconds = count(
             "target_only_seconds", "What that generating would have taken with no draft."
         )
-        self._arm_pulls = self._arm_tokens = self._arm_seconds = self._by_position
         self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
         self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
         self._waiting = gauge("requests_waiting", "Requests in the queue.")

@@ -28,8 +28,8 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_lines(model: type[Model], path: Path) -> list[Model]:
-    lines = enumerate(read_text(path).split("\n"), start=1)
+def parse_json_lines(model: type[Model], text: str, path: Path) -> list[Model]:
+    lines = enumerate(text.split("\n"), start=1)
     return [parse_json(model, line, f"{path}, line {at}") for at, line in lines if line.strip()]
 
 

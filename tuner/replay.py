@@ -25,7 +25,6 @@ from spectune.tuner.traces import CostTable, Trace
 from spectune.tuner.tuner import Tuner
 
 ALL = "all"
-DEFAULT_NOISE = 0.1
 FIXED_CANDIDATES = [
     Setting(n_max, p_min)
     for n_max in (1, 2, 3, 4, 5, 7, 11, 16)
@@ -58,7 +57,7 @@ class Replay:
         config: TunerConfig,
         *,
         fixed: Setting | None = None,
-        noise: float = DEFAULT_NOISE,
+        noise: float = 0.1,
         seed: int = 0,
     ) -> None:
         self.clock = VirtualClock(noise, seed)

@@ -8,7 +8,7 @@ from spectune.tuner.journal import Journal
 from spectune.tuner.loop import Loop
 from spectune.tuner.metrics import Metrics
 from spectune.tuner.report import Report, make_report
-from spectune.tuner.snapshot import State, restore, snapshot
+from spectune.tuner.snapshot import restore, snapshot
 from spectune.tuner.state import StateFile
 from spectune.tuner.tuner import Tuner
 
@@ -39,14 +39,13 @@ class Service:
 
     def save(self) -> None:
         """Writes what is new. A failure is counted and logged, and serving goes on."""
-        with self.tuner.lock:
-            steps = self.tuner.steps
-            if steps == self._saved_steps:
-                return
-            state: State = snapshot(self.tuner, self.report(), self._kept)
         try:
+            with self.tuner.lock:
+                if (steps := self.tuner.steps) == self._saved_steps:
+                    return
+                state = snapshot(self.tuner, self.report(), self._kept)
             self._file.save(state)
             self._saved_steps = steps
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._metrics.save_failures.inc()
             _log.error("could not save the state", path=str(self._file.path), reason=str(error))

@@ -2,13 +2,13 @@
 
 import difflib
 import functools
+import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
 import click
-from click.core import ParameterSource
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
@@ -76,7 +76,6 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
         *declared,
         name,
         default=None,
-        envvar=variable(name),
         metavar=None if "/" in declared[0] else "VALUE",
         help=f"{field.description}  [default: {default}]" if is_shown else field.description,
     )
@@ -85,12 +84,9 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
 def _gather(file: Path | None, given: dict[str, Any]) -> Config:
     values = _read_toml(file) if file else {}
     origins = {name: str(file) for name in values}
-    source_of = click.get_current_context().get_parameter_source
-    for source, spell in (
-        (ParameterSource.ENVIRONMENT, variable),
-        (ParameterSource.COMMANDLINE, flag),
-    ):
-        layer = {name: value for name, value in given.items() if source_of(name) is source}
+    variables = {name: os.environ.get(variable(name)) or None for name in Config.model_fields}
+    for source, spell in (variables, variable), (given, flag):
+        layer = {name: value for name, value in source.items() if value is not None}
         overridden = {name for pair in _RIVALS if layer.keys() & pair for name in pair}
         values = {name: value for name, value in values.items() if name not in overridden} | layer
         origins |= {name: spell(name) for name in layer}

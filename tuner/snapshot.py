@@ -89,9 +89,10 @@ class State(_Stored):
 
 
 def snapshot(tuner: Tuner, report: Report, earlier: State | None = None) -> State:
-    """Totals in `earlier` for settings that are not in today's grid are carried along."""
+    """What `earlier` knows of settings that are not in today's grid is carried along."""
     learners = {regime: _learner_state(each) for regime, each in tuner.learners.items()}
     for regime, before in earlier.learners.items() if earlier else ():
+        learners[regime].arms = before.arms | learners[regime].arms
         learners[regime].totals = before.totals | learners[regime].totals
     return State(
         version=STATE_VERSION,

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.reading import parse_json, read_json_lines, read_text
+from spectune.tuner.reading import parse_json, parse_json_lines, read_text
 
 Token = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 Milliseconds = Annotated[float, Field(gt=0)]
@@ -70,7 +70,7 @@ def _interpolate(curve: dict[int, float], width: int) -> float:
 
 
 def read_traces(path: Path) -> list[Trace]:
-    traces = read_json_lines(Trace, path)
+    traces = parse_json_lines(Trace, read_text(path), path)
     if not any(len(trace.output_tokens) > 1 for trace in traces):
         raise ConfigError(f"{path} holds no answer of two tokens or more.")
     return traces

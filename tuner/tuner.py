@@ -10,7 +10,7 @@ from spectune.bandit.policy import OFF, Choice, Situation
 from spectune.runtime.request import Request
 from spectune.runtime.step import DrafterName, Drafting, Plan, Step
 from spectune.tuner.adaptive import AdaptiveRule
-from spectune.tuner.arms import FixedRule, Roster
+from spectune.tuner.arms import FixedRule, Roster, SoundingRule
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.learner import Learner
 from spectune.tuner.lesson import Lesson
@@ -18,6 +18,8 @@ from spectune.tuner.lesson import Lesson
 Regime = Literal["greedy", "sampled"]
 REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
 
+_STALL_RATIO = 10
+"""A step counts as at most this many times its price: a suspended laptop is not a slow arm."""
 _CAUGHT_UP_TOKENS = 4
 """A draft model this close to the text is awake: playing it is no investment."""
 
@@ -49,7 +51,7 @@ class Tuner:
 
     def reprice(self, depth: int) -> None:
         self.prices = self.costs.prices(depth)
-        self._hopeful_prices = self.costs.prices(depth, self.config.optimism)
+        self._hopeful_prices = self.costs.discounted(self.prices, depth, self.config.optimism)
 
     def choose(self, load: Sequence[Drafting]) -> Plan:
         if not load:
@@ -60,6 +62,9 @@ class Tuner:
         tokens_left = self._tokens_left(drafting.request, lesson)
         can_probe = lesson.generated >= self.config.probe_tokens
         situation = Situation(self._toll(drafting.backlog("model")), tokens_left, can_probe)
+        if self.config.tune and not self.costs.draft.is_timed and situation.toll_passes < math.inf:
+            self.choice = Choice(OFF, "explore")
+            return Plan(self.roster.names[OFF], SoundingRule())
         self.choice = lesson.learner.bandit.choose(situation)
         if self.choice.arm != self.roster.adaptive:
             return self._plans[self.choice.arm]
@@ -97,9 +102,12 @@ class Tuner:
     def _note_prefill(self, step: Step) -> None:
         for round_ in step.rounds:
             lesson = self._lesson(round_.request)
-            if not lesson.prefill_tokens and step.depth * 2 < len(round_.request.prompt):
-                self._conversation_tokens = 0  # Mostly new text, so not a follow-up turn.
-            lesson.prefill_tokens += round_.prefill_tokens
+            if not lesson.has_begun:
+                is_follow_up = step.depth * 2 >= len(round_.request.prompt)
+                self._conversation_tokens = min(
+                    self._conversation_tokens, step.depth * is_follow_up
+                )
+                lesson.has_begun = True
             lesson.generated += len(round_.tokens)
             lesson.learner.served.prompt_tokens += round_.prefill_tokens
 
@@ -121,7 +129,7 @@ class Tuner:
         served, probes = lesson.learner.served, lesson.learner.bandit.probes
         served.steps += 1
         served.tokens += step.tokens
-        served.seconds += step.seconds
+        served.seconds += min(step.seconds, _STALL_RATIO * passes * prices.pass_seconds)
         served.target_only_seconds += self.target_only_seconds(step)
         served.depth_tokens += step.depth
         if self.choice.motive == "probe":

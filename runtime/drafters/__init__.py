@@ -13,6 +13,9 @@ class Drafter(Protocol):
     def backlog(self, sequence: Sequence) -> int | None:
         """Tokens to read before the next guess; None if it cannot draft for this request."""
 
+    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+        """Reads up to `count` tokens of its backlog in one pass, and guesses nothing."""
+
     def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
         """The token to follow the sequence and then `after`. Model runs are added to `passes`."""
 

@@ -6,7 +6,7 @@ import numpy as np
 
 MAX_MATCH_TOKENS = 32
 """A longer match is no better a predictor, so matches are measured only this far."""
-_MAX_CANDIDATES = 96
+_MAX_CANDIDATES = 40
 _BOUNDARY = -1
 
 
@@ -45,7 +45,7 @@ class Corpus:
     def find(self, suffix: list[int], most: int) -> list[tuple[int, int]]:
         """Up to `most` pairs of (tokens matched, position after them), longest and newest first."""
         tokens, wanted = self._tokens, suffix[: -MAX_MATCH_TOKENS - 1 : -1]
-        ends = np.flatnonzero(tokens[: self._size - 1] == wanted[0])
+        (ends,) = (tokens[: self._size - 1] == wanted[0]).nonzero()
         for back in range(1, len(wanted)):
             if len(ends) <= _MAX_CANDIDATES:
                 break
@@ -53,9 +53,11 @@ class Corpus:
             if not len(longer):
                 break
             ends = longer
-        ends = ends[-_MAX_CANDIDATES:]
-        if not len(ends):
-            return []
-        same = tokens[ends[:, None] - np.arange(len(wanted))] == wanted
-        lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)
-        return sorted(zip(lengths.tolist(), (ends + 1).tolist(), strict=True), reverse=True)[:most]
+        # So few are left that plain Python beats the fixed cost of more numpy calls.
+        text, found = memoryview(tokens), []
+        for end in ends[-_MAX_CANDIDATES:].tolist():
+            length = 1
+            while length < len(wanted) and text[end - length] == wanted[length]:
+                length += 1
+            found.append((length, end + 1))
+        return sorted(found, reverse=True)[:most]

@@ -39,6 +39,16 @@ class ModelDrafter:
             return None
         return max(1, len(sequence.tokens) - self._progress[sequence.slot].true_tokens)
 
+    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+        slot, progress = sequence.slot, self._progress[sequence.slot]
+        self._rewind(slot, progress.true_tokens)
+        start = progress.true_tokens
+        if chunk := sequence.tokens[start : min(start + count, self._space(slot))]:
+            started = self._clock()
+            self._context.decode([Feed(slot, chunk, 1)])
+            progress.true_tokens += len(chunk)
+            passes.append(Pass(len(chunk), self._clock() - started))
+
     def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
         slot, true = sequence.slot, sequence.tokens
         position = len(true) + len(after)

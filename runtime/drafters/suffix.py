@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus
+from spectune.runtime.model import shared_prefix
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import Graded, Guess, Pass
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
-_TRUSTED_MATCH_TOKENS = 8
+_TRUSTED_MATCH_TOKENS = 6
 """A match this long is followed without searching for rivals, which could only be shorter."""
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
@@ -57,13 +58,17 @@ class SuffixDrafter:
     def backlog(self, sequence: Sequence) -> int:
         return 0
 
+    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+        """It is never behind."""
+
     def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
         search = self._searches[sequence.slot]
         path = search.path
-        for depth, token in enumerate(after, start=1):
-            if depth == len(path) or path[depth].token != token:
-                suffix = sequence.tokens[-MAX_MATCH_TOKENS:] + after[:depth]
-                path[depth:] = [_follow(search, path[depth - 1], suffix)]
+        known = [node.token for node in path[1 : len(after) + 1]]
+        start = len(known) if known == after[: len(known)] else shared_prefix(known, after)
+        for depth in range(start, len(after)):
+            suffix = sequence.tokens[-MAX_MATCH_TOKENS:] + after[: depth + 1]
+            path[depth + 1 :] = [_follow(search, path[depth], suffix)]
         return path[len(after)].guess
 
     def grade(self, sequence: Sequence) -> list[Graded]:
@@ -114,6 +119,9 @@ def _uses(places: list[tuple[Corpus, int, int]]) -> list[_Use]:
 def _vote(uses: list[_Use], memory: Corpus) -> Guess | None:
     if not uses:
         return None
+    if len(uses) == 1:
+        corpus, _, match_tokens, token = uses[0]
+        return Guess("suffix", token, 1.0, match_tokens, 1, corpus is memory)
     votes: dict[int, float] = {}
     for corpus, _, match_tokens, token in uses:
         weight = match_tokens**3 * (_MEMORY_WEIGHT if corpus is memory else 1.0)

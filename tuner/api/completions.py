@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import Request
@@ -38,13 +39,15 @@ class Completions:
         with self.front.submit(request) as ticket:
             is_chat = isinstance(body, ChatBody)
             answer = Answer(ticket.job, service.models.setup.target.path.name, is_chat=is_chat)
-            response: Response
-            if body.stream:
-                events = answer.events(ticket.replies(), bool(body.stream_options.include_usage))
-                response = StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
-            else:
-                response = await _whole(answer, ticket, receive)
-            await response(scope, receive, send)
+            watching = asyncio.create_task(_cancel_on_disconnect(ticket, receive))
+            try:
+                response = (
+                    _stream(answer, ticket, body) if body.stream else await _whole(answer, ticket)
+                )
+                with suppress(ClientDisconnect):
+                    await response(scope, _silence, send)
+            finally:
+                watching.cancel()
 
     def _parse(self, data: bytes, owner: str) -> tuple[Body, Request]:
         try:
@@ -73,17 +76,25 @@ def _owner(http: HttpRequest) -> str:
     return hashlib.sha256((bearer or http.headers.get("x-api-key", "")).encode()).hexdigest()
 
 
-async def _whole(answer: Answer, ticket: Ticket, receive: Receive) -> Response:
-    async def cancel_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        ticket.cancel("The client went away.")
+async def _cancel_on_disconnect(ticket: Ticket, receive: Receive) -> None:
+    """A failed write would tell too late: a prefill or an unstreamed answer writes nothing."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    ticket.cancel("The client went away.")
 
-    watching = asyncio.create_task(cancel_on_disconnect())
-    try:
-        replies = [reply async for reply in ticket.replies() if reply]
-    finally:
-        watching.cancel()
+
+async def _silence() -> Message:
+    """Stands in for `receive`, which has a reader already."""
+    return await asyncio.Future[Message]()
+
+
+def _stream(answer: Answer, ticket: Ticket, body: Body) -> Response:
+    events = answer.events(ticket.replies(), bool(body.stream_options.include_usage))
+    return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
+
+
+async def _whole(answer: Answer, ticket: Ticket) -> Response:
+    replies = [reply async for reply in ticket.replies() if reply]
     if error := replies[-1].error:
         raise HTTPException(503 if ticket.job.request.cancelled.is_set() else 500, error)
     text = "".join(reply.text for reply in replies)

@@ -16,7 +16,7 @@ TUNED = "tuned"
 
 
 def own_contenders(
-    config: Config, setup: Setup, fixed: list[Setting], state_dir: Path
+    config: Config, setup: Setup, fixed: list[Setting], alone: bool, state_dir: Path
 ) -> list[Contender]:
     """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
     if fixed and not setup.draft:
@@ -29,6 +29,8 @@ def own_contenders(
     for each in fixed:
         pinned = ["--spec-draft-n-max", str(each.n_max), "--spec-draft-p-min", str(each.p_min)]
         entries[each.name] = [*draft, "--no-tune", *pinned]
+    if alone and setup.draft:
+        entries["tuned-alone"] = _tuner_flags(config)
     entries[TUNED] = draft + _tuner_flags(config)
     return [
         Contender(

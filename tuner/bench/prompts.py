@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.reading import read_json_lines, read_text
+from spectune.tuner.reading import parse_json_lines, read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -23,7 +23,7 @@ def read_prompts(path: Path | None) -> list[Prompt]:
     path = path or BUILT_IN
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
-        prompts = read_json_lines(Prompt, path)
+        prompts = parse_json_lines(Prompt, text, path)
     else:
         prompts = [Prompt(prompt=line.strip()) for line in text.split("\n") if line.strip()]
     if not prompts:

@@ -1,5 +1,3 @@
-import signal
-import sys
 from pathlib import Path
 
 import click
@@ -33,6 +31,7 @@ def _settings(
     callback=_settings,
     help="A fixed setting to race, or none. Repeatable. With a draft model, 3,0 by default.",
 )
+@click.option("--alone", is_flag=True, help="Also race the tuner without the draft model.")
 @click.option(
     "--peer",
     type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
@@ -52,6 +51,7 @@ def bench(
     max_tokens: int,
     temperature: float,
     fixed: list[Setting] | None,
+    alone: bool,
     peer: Path | None,
     peer_flags: tuple[str, ...],
     output: Path | None,
@@ -73,11 +73,10 @@ def bench(
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
     if fixed is None:
         fixed = [Setting(3, 0)] if setup.draft else []
-    contenders = lineup.own_contenders(config, setup, fixed, folder / "state")
+    contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
     if peer:
         contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
     click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the servers are stopped too.
     planned = race.Race(
         contenders=contenders, prompts=asked, max_tokens=max_tokens, temperature=temperature
     )

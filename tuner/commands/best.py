@@ -1,4 +1,4 @@
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -22,7 +22,7 @@ def best(url: str | None, form: str, config: Config) -> None:
     from spectune.tuner import export
     from spectune.tuner.report import THIN_STEPS
 
-    report = _ask(url) if url else _read(config.state_dir)
+    report = _ask(url) if url else _read(config)
     if (winner := report.winner) is None:
         raise SpectuneError("No evidence yet: send the daemon some requests first.")
     if winner.steps < THIN_STEPS:
@@ -55,12 +55,16 @@ def _ask(url: str) -> "Report":
         ) from error
 
 
-def _read(state_dir: Path) -> "Report":
+def _read(config: Config) -> "Report":
     from spectune.tuner.state import newest_state
 
-    if state := newest_state(state_dir):
+    if state := newest_state(config.state_dir):
         return state.report
+    if "state_dir" not in config.model_fields_set:
+        # A service keeps its state where only it can look, so ask the daemon on this machine.
+        with suppress(SpectuneError):
+            return _ask(f"127.0.0.1:{config.port}")
     raise SpectuneError(
-        f"No evidence: nothing is saved in {state_dir}. "
+        f"No evidence: nothing is saved in {config.state_dir}. "
         "Serve some requests first, or name the daemon with --url or its --state-dir."
     )

@@ -91,7 +91,9 @@ def convert(folder: Path, destination: Path, name: str, quantisation: str) -> No
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        progress = tqdm(tensors, desc=f"Converting {name} to {quantisation}", unit="tensor")
+        progress = tqdm(
+            tensors, desc=f"Converting {name} to {quantisation}", unit="tensor", mininterval=0.5
+        )
         for tensor, kind in zip(progress, types, strict=True):
             writer.write_tensor_data(gguf.quantize(_laid_out(tensor, config), kind))
     finally:

@@ -11,7 +11,7 @@ from huggingface_hub import errors as hub_errors
 
 from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.runtime.llama import library
-from spectune.tuner.files import replacing, write_atomically
+from spectune.tuner.files import replacing, scratch_beside, write_atomically
 from spectune.tuner.hub.convert import DIRECT_TYPES, check_supported, convert
 
 _REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quantisation>\w[\w-]*))?", re.ASCII)
@@ -33,6 +33,8 @@ def pull(reference: str, cache_dir: Path) -> Path:
     pointer = folder / f"{quantisation or 'default'}.ref"
     if cached := _follow(pointer):
         return cached
+    if (converted := _converted_path(repo, quantisation, folder)).exists():
+        return converted
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
@@ -78,12 +80,14 @@ def _fetch(repo: str, quantisation: str, folder: Path) -> Path:
     files = huggingface_hub.list_repo_files(repo)
     if ggufs := [name for name in files if name.endswith(".gguf") and "mmproj" not in name.lower()]:
         return _download(repo, choose_files(ggufs, quantisation, repo), folder)[0]
-    quantisation = quantisation or _DEFAULT_CONVERSION
-    name = repo.partition("/")[2]
-    path = folder / f"{name}-{quantisation}.gguf"
+    path = _converted_path(repo, quantisation, folder)
     if not path.exists():
-        _convert(repo, files, quantisation, path)
+        _convert(repo, files, quantisation or _DEFAULT_CONVERSION, path)
     return path
+
+
+def _converted_path(repo: str, quantisation: str, folder: Path) -> Path:
+    return folder / f"{repo.partition('/')[2]}-{quantisation or _DEFAULT_CONVERSION}.gguf"
 
 
 def _download(repo: str, names: list[str], folder: Path) -> list[Path]:
@@ -106,11 +110,8 @@ def _convert(repo: str, files: list[str], quantisation: str, path: Path) -> None
         if quantisation in DIRECT_TYPES:
             convert(source, scratch, name, quantisation)
         else:
-            unquantised = scratch.with_suffix(".bf16.part")
-            try:
+            with scratch_beside(path) as unquantised:
                 convert(source, unquantised, name, "BF16")
                 _log.info("quantising, which can take minutes", model=name, to=quantisation)
                 library.quantise(unquantised, scratch, quantisation)
-            finally:
-                unquantised.unlink(missing_ok=True)
     shutil.rmtree(source)

@@ -1,0 +1,59 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from spectune.tuner.files import default_cache_dir
+from spectune.tuner.hub.pull import pull
+from support import tiny
+from support.daemon import Daemon
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    return pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", default_cache_dir())
+
+
+@pytest.fixture(scope="session")
+def medium_model():
+    return pull("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", default_cache_dir())
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts real daemons, all on one state folder, and stops them afterwards."""
+    daemons = []
+
+    def start(*flags, **options):
+        daemons.append(Daemon(tmp_path, *flags, **options))
+        return daemons[-1]
+
+    yield start
+    for daemon in daemons:
+        daemon.kill()
+
+
+@pytest.fixture
+def program():
+    def find(name):
+        path = shutil.which(name)
+        if not path and not os.environ.get("REQUIRE_PROGRAMS"):
+            pytest.skip(f"{name} is not installed")
+        assert path, f"{name} is not installed"
+        return path
+
+    return find
+
+
+@pytest.fixture
+def llama_server():
+    return os.environ.get("LLAMA_SERVER") or pytest.skip("LLAMA_SERVER is not set")

@@ -1,0 +1,153 @@
+"""The engine on real llama.cpp and real models."""
+
+from dataclasses import replace
+
+import pytest
+
+from spectune.runtime.errors import DecodeError, RequestError
+from spectune.runtime.llama.chat import ChatTemplate
+from spectune.runtime.model import Feed
+from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.sampler import Sampler
+from spectune.tuner import models
+from spectune.tuner.arms import Roster
+from spectune.tuner.config import Config
+from spectune.tuner.tuner import Tuner
+from support import tiny
+from support.engines import fixed, run, run_tuned, tokens_of
+
+NEAR_TIE_LOGITS = 0.5
+"""llama.cpp's logits move by up to about this much with the width of the batch."""
+LIST_PROMPT = "List the twelve months of the year, with one short sentence about each."
+TINY_ENDLESS = replace(GREEDY, logit_bias={2: -100})
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    state_dir = tmp_path_factory.mktemp("state")
+    return lambda **settings: models.load(Config(state_dir=state_dir, ctx_size=1024, **settings))
+
+
+@pytest.fixture(scope="module")
+def pair(load, medium_model, small_model):
+    return load(model=medium_model, model_draft=small_model)
+
+
+def ask(loaded, prompt, max_tokens, sampling):
+    tokens = loaded.chat.prompt([{"role": "user", "content": prompt}])
+    ends = dict.fromkeys(loaded.target.weights.vocabulary.end_tokens, -100)
+    return Request(tuple(tokens), max_tokens, replace(sampling, logit_bias=ends))
+
+
+def assert_is_the_targets_own(target, request, output):
+    """Each token is what target-only draws after the same text, or is within a near-tie of it."""
+    sampler, history, differences = Sampler(request.sampling), list(request.prompt), 0
+    target.keep(0, 0)
+    for token in output:
+        ((row,),) = target.decode([Feed(0, history[len(target.cached[0]) :], 1)])
+        if (own := row.sample(sampler, history)) != token:
+            nudged = row.logits.copy()
+            nudged[token] += NEAR_TIE_LOGITS / 2
+            nudged[own] -= NEAR_TIE_LOGITS / 2
+            assert sampler.sample(nudged, history) == token, f"at {len(history)}"
+            differences += 1
+        history.append(token)
+    assert differences <= len(output) // 10
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=11)], ids=["greedy", "seeded"])
+def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
+    engine, request = pair.engine(Config()), ask(pair, LIST_PROMPT, 1000, sampling)
+    engine.add(request)
+    rounds = list(engine.step(fixed()).rounds)
+    for setting in Roster(Config(), {"model"}).fixed:
+        rounds += engine.step(fixed(setting.n_max, setting.p_min)).rounds
+    engine.remove(request)
+    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.guesses) for r in rounds)
+    assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=12)], ids=["greedy", "seeded"])
+def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
+    prompt = "Repeat this three times: The quick brown fox jumps over the lazy dog by the river."
+    engine, request = pair.engine(Config()), ask(pair, prompt, 64, sampling)
+    rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), set(engine.drafters)))
+    assert sum(each.accepted for each in rounds) > 10
+    assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
+
+
+def test_a_model_that_drafts_for_itself_has_its_confident_guesses_accepted(load, small_model):
+    loaded = load(model=small_model, model_draft=small_model)
+    rounds = run(loaded.engine(Config()), ask(loaded, LIST_PROMPT, 48, GREEDY), fixed(5, 0.6))
+    assert sum(each.accepted for each in rounds) == sum(len(r.draft.guesses) for r in rounds) > 15
+
+
+def test_a_padded_draft_vocabulary_works_and_its_padding_is_never_proposed(
+    load, tiny_model, tmp_path
+):
+    padded = tiny.write_llama(tmp_path / "padded.gguf", padding=64)
+    request = Request((1, 270), 40, TINY_ENDLESS)
+    assert (
+        max(tokens_of(run(load(model=padded).engine(Config()), request, fixed())))
+        >= tiny.VOCABULARY
+    )
+
+    engine = load(model=tiny_model, model_draft=padded).engine(Config())
+    rounds = run(engine, request, fixed(4))
+    assert max(guess.token for each in rounds for guess in each.draft.guesses) < tiny.VOCABULARY
+    assert tokens_of(rounds) == tokens_of(run(engine, request, fixed()))
+
+
+def test_a_padded_target_may_write_tokens_that_its_draft_lacks(load, tiny_model, tmp_path):
+    padded = tiny.write_llama(tmp_path / "padded.gguf", padding=64)
+    engine = load(model=padded, model_draft=tiny_model).engine(Config())
+    request = Request((1, 270), 40, TINY_ENDLESS)
+    tokens = tokens_of(run(engine, request, fixed(4)))
+    assert max(tokens) >= tiny.VOCABULARY
+    assert tokens == tokens_of(run(engine, request, fixed()))
+
+
+def test_a_recurrent_target_runs_without_drafts_and_is_not_corrupted_by_the_last_request(
+    load, tiny_model, tmp_path
+):
+    engine = load(model=tiny.write_mamba(tmp_path / "m.gguf"), model_draft=tiny_model).engine(
+        Config()
+    )
+    request = Request((1, 270, 271), 20, TINY_ENDLESS)
+    assert not engine.drafters
+    assert tokens_of(run(engine, request, fixed(4))) == tokens_of(run(engine, request, fixed(4)))
+
+
+def test_what_would_abort_llama_cpp_is_refused_first(load, tiny_model):
+    target = load(model=tiny_model).target
+    with pytest.raises(DecodeError, match="over the limit"):
+        target.decode([Feed(0, [1] * 513, 1)])
+    with pytest.raises(RequestError, match="outside the vocabulary"):
+        target.weights.vocabulary.piece(tiny.VOCABULARY)
+
+
+def test_the_chat_template_comes_from_the_gguf(pair):
+    tokens = pair.chat.prompt([{"role": "user", "content": "Hi"}])
+    spelled = "".join(map(pair.target.weights.vocabulary.spelling, tokens))
+    assert spelled.endswith("<|im_start|>userĊHi<|im_end|>Ċ<|im_start|>assistantĊ")
+
+
+@pytest.mark.parametrize("source", ["{{ bos_token }}{{ messages[0].content }}", "x", None])
+def test_a_prompt_starts_with_exactly_one_bos_token(load, tiny_model, source):
+    vocabulary = load(model=tiny_model).target.weights.vocabulary
+    tokens = ChatTemplate(source, vocabulary).prompt([{"role": "user", "content": "a"}])
+    assert (tokens[0], tokens.count(vocabulary.bos)) == (vocabulary.bos, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% nonsense %}", "does not compile"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_templates_fault_is_the_requests_error(load, tiny_model, source, message):
+    template = ChatTemplate(source, load(model=tiny_model).target.weights.vocabulary)
+    with pytest.raises(RequestError, match=message):
+        template.prompt([{"role": "user", "content": "a"}])

@@ -1,0 +1,99 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spectune.runtime.logits import LogitRow
+from spectune.runtime.request import GREEDY, Sampling
+from spectune.runtime.sampler import Sampler, top_tokens
+
+LOGITS = np.random.default_rng(3).normal(0, 2.5, 3000).astype(np.float32)
+
+
+def llama_cpp_distribution(logits, sampling, history):
+    """What llama.cpp's own chain of samplers leaves to be drawn from."""
+    import llama_cpp as c
+
+    chain = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+    penalties = sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    for stage in [
+        c.llama_sampler_init_penalties(len(logits), sampling.repeat_last_n, *penalties),
+        c.llama_sampler_init_top_k(sampling.top_k),
+        c.llama_sampler_init_top_p(sampling.top_p, 0),
+        c.llama_sampler_init_min_p(sampling.min_p, 0),
+        c.llama_sampler_init_temp(sampling.temperature),
+        c.llama_sampler_init_dist(0),
+    ]:
+        c.llama_sampler_chain_add(chain, stage)
+    for token in history:
+        c.llama_sampler_accept(chain, token)
+    data = (c.llama_token_data * len(logits))(*((t, each, 0) for t, each in enumerate(logits)))
+    candidates = c.llama_token_data_array(data, len(logits), -1, False)
+    c.llama_sampler_apply(chain, candidates)
+    c.llama_sampler_free(chain)
+    return {each.id: each.p for each in candidates.data[: candidates.size]}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"temperature": 1.7, "top_k": 8, "min_p": 0},
+        {"top_k": 0, "top_p": 1, "min_p": 0.2},
+        {"top_k": 0, "top_p": 0.4, "min_p": 0},
+        {"repeat_penalty": 1.2, "frequency_penalty": 0.4, "presence_penalty": -0.5},
+    ],
+)
+def test_draws_follow_llama_cpps_own_distribution(changes):
+    best = np.argsort(-LOGITS).tolist()
+    history, draws = [best[0], best[0], best[2]], 4000
+    expected = llama_cpp_distribution(LOGITS, Sampling(**changes), history)
+    samplers = (Sampler(Sampling(seed=seed, **changes)) for seed in range(draws))
+    seen = Counter(sampler.sample(LOGITS, history) for sampler in samplers)
+    assert seen.keys() <= expected.keys()
+    assert max(abs(seen[token] / draws - chance) for token, chance in expected.items()) < 0.025
+
+
+def test_one_seed_draws_independently_at_each_position():
+    sampler, even = Sampler(Sampling(seed=7, top_p=1)), np.zeros(4, np.float32)
+    draws = [sampler.sample(even, [0] * position) for position in range(4000)]
+    pairs = Counter(zip(draws, draws[1:], strict=False))
+    assert len(pairs) == 16
+    assert all(190 < count < 310 for count in pairs.values())
+
+
+@given(st.integers(0, 999), st.integers(1, 5000), st.integers(1, 1100), st.booleans())
+def test_the_top_tokens_are_those_of_a_full_sort(seed, size, count, has_ties):
+    logits = np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
+    logits = logits.round() if has_ties else logits
+    tokens, values = top_tokens(logits, count)
+    assert tokens.tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+    assert values.tolist() == logits[tokens].tolist()
+
+
+def test_confidence_is_measured_among_the_ten_best_as_in_llama_cpp():
+    logits = np.zeros(5000, np.float32)
+    logits[1234] = np.log(9)
+    guess = LogitRow(logits).guess(Sampler(GREEDY), 0)
+    assert (guess.token, guess.confidence) == (1234, pytest.approx(0.5))
+
+
+def test_a_draft_that_is_shown_the_draw_guesses_it_far_more_often():
+    sampler, draft = (
+        Sampler(Sampling(seed=1)),
+        LogitRow(LOGITS + np.float32(0.2) * LOGITS[::-1] / 2.5),
+    )
+    plain = drawn = 0
+    for position in range(500):
+        token, guess = sampler.sample(LOGITS, [0] * position), draft.guess(sampler, position)
+        plain, drawn = plain + (guess.token == token), drawn + (guess.drawn.token == token)
+    assert drawn > 1.4 * plain
+
+
+def test_a_bias_can_ban_or_force_a_token_without_touching_the_models_row():
+    best, before = int(LOGITS.argmax()), LOGITS.copy()
+    assert Sampler(Sampling(temperature=0, logit_bias={best: -np.inf})).sample(LOGITS, []) != best
+    assert Sampler(Sampling(logit_bias={5: 100})).sample(LOGITS, []) == 5
+    assert (before == LOGITS).all()

@@ -1,0 +1,34 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spectune.runtime.text import Transcript
+
+ALPHABET = "ab 日🙂"
+
+
+@given(
+    st.text(ALPHABET, max_size=30),
+    st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=1),
+    st.integers(1, 5),
+)
+def test_pieces_join_to_the_text_before_the_stop_string_however_they_are_cut(text, stops, size):
+    transcript, data, sent = Transcript(tuple(stops)), text.encode(), ""
+    for start in range(0, len(data), size):
+        sent += transcript.add(data[start : start + size])
+        if transcript.stopped:
+            break
+    assert sent + transcript.flush() == (text.partition(stops[0])[0] if stops else text)
+    assert transcript.stopped == any(stop in text for stop in stops)
+
+
+def test_the_earliest_of_several_stop_strings_wins():
+    assert Transcript(("three", "two")).add(b"one two three") == "one "
+
+
+def test_text_is_held_back_only_while_it_could_become_a_stop_string():
+    transcript = Transcript(("</end>",))
+    assert [transcript.add(piece) for piece in (b"a <", b"/e", b"m>")] == ["a ", "", "</em>"]
+
+
+def test_invalid_bytes_become_replacement_characters():
+    assert Transcript(()).add(b"a\xffb") == "a\ufffdb"

@@ -1,0 +1,53 @@
+"""As much of Hugging Face as a download needs, on loopback, with faults to order."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}
+        self.token = None
+        self.missing = set()
+        self.open = threading.Event()
+        self.open.set()
+        self.requests = 0
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0].removeprefix("/api/models")
+        hub.requests += 1
+        hub.open.wait()
+        _, owner, name, verb, _, *rest = path.split("/") + [""] * (4 - path.count("/"))
+        files, file = hub.repos.get(f"{owner}/{name}"), "/".join(rest)
+        if files is None or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
+            self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif verb == "tree":
+            listing = [
+                {"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files
+            ]
+            self._send(200, json.dumps(listing).encode(), {})
+        elif file in hub.missing or file not in files:
+            self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+        else:
+            headers = {"ETag": hashlib.sha256(files[file]).hexdigest(), "X-Repo-Commit": "0" * 40}
+            self._send(200, files[file], headers)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,141 @@
+"""`bench`, `record`, `replay` and `calibrate`."""
+
+import json
+
+import pytest
+
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.bench.contender import Contender, Result
+from spectune.tuner.bench.prompts import Prompt, read_prompts
+from spectune.tuner.bench.race import Race
+from spectune.tuner.bench.standings import tally
+from spectune.tuner.traces import CostTable, read_costs, read_traces
+from support.daemon import spectune
+from support.traces import RECORDED
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "prompts.txt").write_text(
+        "Count to twenty.\n\nName three rivers.\nCount to twenty.\n"
+    )
+    return tmp_path / "prompts.txt"
+
+
+def race_of(has_draft_model, **timings):
+    """Each contender's (first token, end) seconds for 100 tokens of one prompt."""
+    fixed = {"prompt": 0, "task": "chat", "tokens": 100, "drafted_tokens": 0, "accepted_tokens": 0}
+    names = {name.replace("_", "-"): each for name, each in timings.items()}
+    return Race(
+        contenders=[Contender(name=n, command=[], has_draft_model=has_draft_model) for n in names],
+        prompts=[Prompt(prompt="a", task="chat")],
+        max_tokens=100,
+        temperature=0,
+        results=[
+            Result(
+                contender=n, text=n, first_token_seconds=a, seconds=b, peak_memory_bytes=1, **fixed
+            )
+            for n, (a, b) in names.items()
+        ],
+    )
+
+
+@pytest.mark.parametrize(("has_draft_model", "peer_speedup"), [(True, 2.0), (False, 2.5)])
+def test_a_draft_models_reading_counts_before_the_first_token_or_after(
+    has_draft_model, peer_speedup
+):
+    race = race_of(has_draft_model, target_only=(10, 20), tuned=(10, 15), peer=(11, 15))
+    standings = tally(race).contenders
+    assert standings["tuned"].clocks["decode"]["all"].speedup.value == 2
+    assert standings["peer"].clocks["decode"]["chat"].speedup.value == peer_speedup
+    assert standings["peer"].clocks["with_prefill"]["all"].tokens_per_second == 100 / 15
+    assert [each.same_text for each in standings.values()] == [1, 0, 0]
+
+
+def test_a_race_takes_turns_saves_each_row_and_resumes(tmp_path, tiny_model, prompts):
+    flags = ["-m", tiny_model, "-md", tiny_model, "--prompts", prompts, "-o", tmp_path / "race"]
+    table = spectune("bench", *flags, "--max-tokens", 12, "--epsilon", 0.3)
+    assert "same text" in table.stdout
+    assert "█" in table.stdout
+    saved = json.loads((tmp_path / "race" / "race.json").read_text())
+    order = [each["contender"] for each in saved["results"]]
+    assert order == ["target-only", "n3-p0", "tuned", "n3-p0", "tuned", "target-only"]
+
+    del saved["results"][4:]
+    (tmp_path / "race" / "race.json").write_text(json.dumps(saved))
+    resumed = spectune("bench", *flags, "--max-tokens", 12, "--epsilon", 0.3, "--json")
+    results = json.loads((tmp_path / "race" / "race.json").read_text())["results"]
+    assert (results[:4], len(results)) == (saved["results"], 6)
+    contenders = json.loads(resumed.stdout)["contenders"]
+    assert [each["same_text"] for each in contenders.values()] == [2, 2, 2]
+    assert "--epsilon" in contenders["tuned"]["command"]
+    assert "other max_tokens" in spectune("bench", *flags, "--epsilon", 0.3).stderr
+
+
+def test_a_real_llama_server_can_join_a_race(tmp_path, llama_server, small_model, prompts):
+    flags = ["-m", small_model, "--prompts", prompts, "--max-tokens", 8, "-o", tmp_path, "--json"]
+    raced = spectune("bench", *flags, "--peer", llama_server, "--peer-flags", "-fa off")
+    assert json.loads(raced.stdout)["contenders"]["peer"]["same_text"] == 2
+
+
+def test_what_is_recorded_can_be_replayed(tmp_path, small_model, prompts):
+    traces, costs = tmp_path / "traces.jsonl", tmp_path / "costs.json"
+    flags = ["-m", small_model, "-md", small_model, "--prompts", prompts, "--state-dir", tmp_path]
+    sizes = ["--max-tokens", 20, "--rounds", 1, "--depth", 8]
+    assert spectune("record", *flags, *sizes, "--traces", traces, "--costs", costs).returncode == 0
+    for trace in read_traces(traces):
+        rows = zip(trace.draft_tokens, trace.output_tokens, trace.draft_confidence, strict=True)
+        assert {guess == truth for guess, truth, confidence in rows if confidence > 0.65} == {True}
+    assert read_costs(costs).draft_ms.keys() == read_costs(costs).verify_ms.keys()
+    replayed = json.loads(spectune("replay", traces, "--costs", costs, "--json").stdout)
+    assert replayed["tuned"].keys() == replayed["best_fixed"].keys() == {"all", "default"}
+    assert "exists already" in spectune("record", *flags, "--traces", traces).stderr
+
+
+def test_a_cost_table_is_linear_between_and_beyond_its_widths():
+    table = CostTable(
+        verify_ms={1: 10, 5: 30}, draft_ms={1: 1, 32: 9}, draft_prefill_ms_per_token=2
+    )
+    assert [table.verify_seconds(width) for width in (1, 3, 9)] == [0.01, 0.02, 0.05]
+    assert [table.draft_seconds(width) for width in (32, 50)] == [0.009, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{", "line 2: Invalid JSON"),
+        ('{"prompt_tokens": [1]}', "line 2: output_tokens"),
+        ('{"prompt_tokens": [1], "output_tokens": [1, 2], "draft_tokens": [1]}', "one entry"),
+        ('{"version": 2, "prompt_tokens": [1], "output_tokens": [1]}', "line 2: version"),
+    ],
+)
+def test_a_bad_trace_is_named_by_its_line(tmp_path, line, message):
+    (tmp_path / "traces.jsonl").write_text(RECORDED.read_text().partition("\n")[0] + f"\n{line}\n")
+    with pytest.raises(ConfigError, match=message):
+        read_traces(tmp_path / "traces.jsonl")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'\xef\xbb\xbf{"prompt": "caf\xc3\xa9"}\r\n\r\n{"prompt": "b", "source": 1}',
+        "café\r\nb\r\n".encode("utf-16"),
+        "  café\rb\rcafé\r".encode(),
+    ],
+)
+def test_prompts_are_read_however_the_file_was_saved(tmp_path, data):
+    (tmp_path / "prompts").write_bytes(data)
+    assert [each.prompt for each in read_prompts(tmp_path / "prompts")] == ["café", "b"]
+
+
+def test_serve_uses_the_calibration_for_whatever_the_user_has_not_set(tmp_path, tiny_model, serve):
+    state_dir = tmp_path / "state"
+    calibrated = spectune("calibrate", "-m", tiny_model, "--state-dir", state_dir, "--rounds", 2)
+    assert "tried" in calibrated.stdout
+    (file,) = state_dir.glob("calibration-*.json")
+    kernels = {"threads": 1, "flash_attn": "on", "repack": False}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"kernels": kernels}))
+    for flags, changes in ([], {}), (["-fa", "off", "-t", 2], {"flash_attn": "off", "threads": 2}):
+        lines = map(json.loads, serve("-m", tiny_model, *flags).log.splitlines())
+        loaded = next(line for line in lines if line["event"] == "target loaded")
+        assert (kernels | changes).items() <= loaded.items()

@@ -1,0 +1,186 @@
+"""The daemon's life, from a bad start to a clean stop."""
+
+import json
+import resource
+import socket
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from spectune.runtime.llama import library
+from spectune.tuner.bench.prompts import read_prompts
+from support import tiny
+from support.daemon import ROOT, eventually, spectune
+
+ENDLESS = {"prompt": "a", "ignore_eos": True}
+PROSE = [
+    "Write a story about a lighthouse keeper who finds a strange map.",
+    "Describe a walk through an autumn forest, as a novelist would.",
+    "What might a philosopher say about boredom? Be original.",
+    "Tell me about an imaginary city built on stilts.",
+]
+
+
+def refusal(tmp_path, *flags, **options):
+    """The exit code and the one line that a failed start leaves, beside its log."""
+    ended = spectune("serve", "--port", 0, "--state-dir", tmp_path, *flags, **options)
+    (message,) = [line for line in ended.stderr.splitlines() if not line.startswith("{")]
+    assert "Traceback" not in ended.stderr
+    return ended.returncode, message
+
+
+@pytest.mark.parametrize("flag", ["-m", "-md"])
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (lambda real: b"<html>", "not a GGUF file"),
+        (lambda real: real[:60], "Could not load"),
+        (lambda real: real[:-5000], "incomplete"),
+    ],
+    ids=["missing", "not GGUF", "cut in the header", "cut in the weights"],
+)
+def test_a_bad_model_file_is_named(tmp_path, tiny_model, flag, content, words):
+    bad = tmp_path / "bad.gguf"
+    if content:
+        bad.write_bytes(content(tiny_model.read_bytes()))
+    code, message = refusal(tmp_path, "-m", tiny_model, flag, bad)
+    assert (code, str(bad) in message, words in message) == (78, True, True)
+
+
+def test_a_mismatched_pair_is_refused_with_the_first_difference(tmp_path, tiny_model):
+    words = [*tiny.WORDS[:10], "▁other", *tiny.WORDS[11:]]
+    draft = tiny.write_llama(tmp_path / "draft.gguf", words=words)
+    code, message = refusal(tmp_path, "-m", tiny_model, "-md", draft)
+    assert code == 78
+    assert "token 269 is '▁w10' in the target and '▁other' in the draft" in message
+
+
+def test_a_draft_that_cannot_be_allocated_ends_the_start(tmp_path, small_model):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+
+    flags = ["-m", small_model, "-md", small_model, "-c", 256, "-cd", 2_000_000]
+    code, message = refusal(tmp_path, *flags, preexec_fn=limit_memory)
+    assert code == 1
+    assert "Could not make a context of 2000000 tokens" in message
+
+
+def test_a_busy_port_is_named(tmp_path, tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        code, message = refusal(tmp_path, "-m", tiny_model, "--port", port)
+    assert code == 1
+    assert f"127.0.0.1:{port}: Address already in use" in message
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path, tiny_model):
+    if any(device.is_gpu for device in library.devices()):
+        pytest.skip("this machine has a GPU")
+    code, message = refusal(tmp_path, "-m", tiny_model, "-ngl", 99)
+    assert (code, "sees no GPU" in message) == (78, True)
+
+
+def test_a_target_alone_is_served_with_its_trained_context(serve, tiny_model):
+    daemon = serve("-m", tiny_model)
+    assert daemon.http.get("/health").json()["draft_model"] is None
+    assert daemon.http.get("/v1/models").json()["data"][0]["meta"]["n_ctx"] == 4096
+    assert daemon.chat("hello", max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 50
+
+
+def test_systemd_hears_of_readiness_and_sigterm_saves_and_exits_0(serve, tiny_model):
+    with (
+        tempfile.TemporaryDirectory() as short,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
+    ):
+        s.bind(f"{short}/notify")
+        s.settimeout(120)
+        daemon = serve("-m", tiny_model, env={"NOTIFY_SOCKET": f"{short}/notify"}, wait=False)
+        assert b"EXTEND_TIMEOUT_USEC=" in s.recv(999)
+        eventually(lambda: s.recv(999).startswith(b"READY=1\n"))
+        daemon.complete(**ENDLESS, max_tokens=20)
+        assert daemon.stop() == 0
+        assert s.recv(999) == b"STOPPING=1"
+    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 1
+
+
+def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model):
+    # A model that drafts for itself doubles the work, so target-only wins. A cold start would draft.
+    flags = ["-m", small_model, "-md", small_model, "--arms", "fixed", "--epsilon", 0]
+    daemon = serve(*flags)
+    assert daemon.complete(**ENDLESS, max_tokens=150)["timings"]["draft_n"] > 0
+    assert daemon.metric("arm_leader", regime="greedy", arm="off") == 1
+    assert daemon.stop() == 0
+    assert serve(*flags).complete(**ENDLESS, max_tokens=30)["timings"]["draft_n"] == 0
+    assert (
+        json.loads(spectune("best", "--state-dir", daemon.state_dir, "--format", "json").stdout)[
+            "draft"
+        ]
+        == "off"
+    )
+
+
+def test_each_set_up_keeps_a_state_of_its_own(serve, tiny_model):
+    for flags in ["-t", 1], ["-t", 1, "--epsilon", 0.3], ["-t", 1, "-fa", "on"], ["-t", 2]:
+        daemon = serve("-m", tiny_model, *flags)
+        daemon.complete(**ENDLESS, max_tokens=5)
+        daemon.stop()
+    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 3
+
+
+def test_serving_goes_on_when_the_state_cannot_be_saved(serve, tiny_model, tmp_path):
+    (tmp_path / "state").write_text("a file where the folder should be")
+    daemon = serve("-m", tiny_model, "--save-seconds", 0.05)
+    daemon.complete(**ENDLESS, max_tokens=5)
+    eventually(lambda: daemon.metric("state_save_failures_total"))
+    assert daemon.complete(**ENDLESS, max_tokens=5)["usage"]["completion_tokens"] == 5
+    assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize(("drain", "tokens", "status"), [(100, 100, 200), (0, 8000, 503)])
+def test_sigterm_lets_a_request_finish_up_to_the_deadline(
+    serve, small_model, drain, tokens, status
+):
+    daemon = serve("-m", small_model, "--drain-seconds", drain, "--no-tune")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(
+            daemon.http.post, "/v1/completions", json=ENDLESS | {"max_tokens": tokens}
+        )
+        eventually(lambda: daemon.metric("generation_tokens_total"))
+        assert (daemon.stop(), answer.result().status_code) == (0, status)
+
+
+def test_a_full_queue_answers_429(serve, small_model):
+    daemon = serve("-m", small_model, "--max-queue", 1, "--no-tune")
+    request = {"method": "POST", "url": "/v1/completions", "json": ENDLESS | {"stream": True}}
+    with daemon.http.stream(**request), daemon.http.stream(**request):
+        assert daemon.http.request(**request).status_code == 429
+
+
+def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
+    serve, medium_model, small_model
+):
+    daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0)
+    passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
+    for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
+        is_prose = prompt in PROSE
+        daemon.chat(f"{number}. {prompt}", max_tokens=130, repeat_penalty=1.2 if is_prose else 1)
+    for name in "quarantines_total", "recoveries_total", "resets_total":
+        assert daemon.metric(name) >= 1, name
+    for kind in "target_only", "draft", "exploratory", "probe":
+        assert daemon.metric("selections_total", kind=kind) >= 1, kind
+
+
+def test_the_unit_file_is_valid(program, tmp_path):
+    unit = tmp_path / "spectune.service"
+    text = (ROOT / "deploy" / "spectune.service").read_text()
+    unit.write_text(text.replace("/opt/spectune/bin/spectune", "/bin/true"))
+    verified = subprocess.run([program("systemd-analyze"), "verify", unit], capture_output=True)
+    assert (verified.returncode, verified.stdout + verified.stderr) == (0, b"")
+
+
+def test_the_scrape_config_is_valid(program):
+    command = [program("promtool"), "check", "config", ROOT / "deploy" / "prometheus.yml"]
+    assert subprocess.run(command).returncode == 0
