@@ -8,7 +8,7 @@ from spectune.bandit import Floats
 
 # Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
 # curve and a linear one, and each width is free to differ from its neighbours.
-_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _JAG_SD = 0.9, 0.6, 0.12, 0.07
+_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _TILE_SD, _JAG_SD = 1.15, 0.6, 0.12, 0.08, 0.06
 _DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
 _DEPTH_SCALE_TOKENS = 2048
 _TIMING_SD = 0.1
@@ -41,6 +41,9 @@ class CostCurve:
         )
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
         self.covariance[:widths, :widths] += _BEND_SD**2 * np.exp(-np.square(apart))
+        # Kernels work in tiles, so what is learned of width 4 says something of 8, 12 and 16.
+        fills_tiles = np.arange(1, widths + 1)[:, None] % np.array([2, 4, 8, 16]) == 0
+        self.covariance[:widths, :widths] += _TILE_SD**2 * (fills_tiles * 1.0) @ fills_tiles.T
         self._ceiling = self.covariance.diagonal().copy()
         self._drift = np.square([*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, 0.005, 0.001])
 

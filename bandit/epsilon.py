@@ -15,7 +15,7 @@ class Explorer:
 
     >>> explorer = Explorer(epsilon=0.15, seed=0)
     >>> sum(explorer.wants_to() for _ in range(1000))
-    145
+    160
     """
 
     def __init__(self, *, epsilon: float, seed: int | None) -> None:

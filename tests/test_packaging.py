@@ -23,7 +23,7 @@ def test_the_wheel_holds_every_file_and_serves_outside_the_checkout(tmp_path, se
         assert {name for name in wheel.namelist() if name.startswith("spectune/")} == files
         wheel.extractall(site)
 
-    # With -S the libraries can be found, but the editable install that points at the checkout cannot.
+    # With -S, the editable install that points at the checkout is out of sight.
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
     command = [sys.executable, "-S", "-m", "spectune.tuner"]
     daemon = serve("-m", tiny_model, command=command, env={"PYTHONPATH": path})

@@ -11,8 +11,8 @@ from spectune.bandit.pace import Pace
 from spectune.runtime.step import Draft, Drafting, Guess
 from spectune.tuner.odds import Bet, RequestOdds
 
-_GOOD_CHANCE = 0.85
-"""A chain is given up when it would not pay even with guesses this good."""
+_GOOD_CHANCE, _RISE = 0.7, 0.3
+"""A chain is given up when it would not pay even with guesses this good, and getting better."""
 _SURE_CHANCE = 0.95
 """A free guess this likely is taken with no thought of asking the draft model."""
 _MAX_ASKED_TOKENS = 17
@@ -46,8 +46,10 @@ class _Chain:
     def is_open(self) -> bool:
         """Whether a longer draft could be the best, if every guess to come were a good one."""
         shortfall = self.best_value - self.expected[-1]
-        chance, reach, hope = max([_GOOD_CHANCE, *self.chances[-1:]]), self.reach, 0.0
+        chance = max(_GOOD_CHANCE, self.chances[-1]) if self.chances else 1.0
+        reach, hope = self.reach, 0.0
         for value in self.hopeful_values[len(self.expected) :]:
+            chance += (1 - chance) * _RISE
             reach *= chance
             hope += reach
             if hope + value > shortfall:

@@ -143,7 +143,7 @@ class TunerConfig(_Section):
     """Steps between recovery probes."""
     probe_share: Share = 0.02
     """The most time that probes may take. Waking an idle draft model is dear."""
-    adaptive_probe_share: Share = 0.005
+    adaptive_probe_share: Share = 0.0025
     """The same beside the adaptive arm, which wakes the draft model itself when that pays."""
     probe_tokens: Annotated[Length, Field(ge=1)] = 32
     """Recent tokens that the draft model guesses at in hindsight as it catches up."""

@@ -18,6 +18,7 @@ from spectune.tuner.reading import describe, read_text
 
 Command = Callable[..., None]
 
+_PATHS = {"model", "model_draft", "state_dir", "cache_dir"}
 _RIVALS = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
 
@@ -112,11 +113,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
             raise ConfigError(f"{path} has an unknown setting {key!r}. {hint}")
         if name in values:
             raise ConfigError(f"{path} sets {name} twice.")
-        is_path = Path in (
-            annotation := Config.model_fields[name].annotation,
-            *get_args(annotation),
-        )
-        if is_path and isinstance(value, str):
+        if name in _PATHS and isinstance(value, str):
             value = path.parent / Path(value).expanduser()
         values[name] = value
     return values

@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def test_draws_follow_llama_cpps_own_distribution(changes):
 def test_one_seed_draws_independently_at_each_position():
     sampler, even = Sampler(Sampling(seed=7, top_p=1)), np.zeros(4, np.float32)
     draws = [sampler.sample(even, [0] * position) for position in range(4000)]
-    pairs = Counter(zip(draws, draws[1:], strict=False))
+    pairs = Counter(pairwise(draws))
     assert len(pairs) == 16
     assert all(190 < count < 310 for count in pairs.values())
 

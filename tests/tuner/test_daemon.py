@@ -107,13 +107,16 @@ def test_systemd_hears_of_readiness_and_sigterm_saves_and_exits_0(serve, tiny_mo
 
 
 def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model):
-    # A model that drafts for itself doubles the work, so target-only wins. A cold start would draft.
+    # A model that drafts for itself doubles the work, so target-only wins.
     flags = ["-m", small_model, "-md", small_model, "--arms", "fixed", "--epsilon", 0]
     daemon = serve(*flags)
-    assert daemon.complete(**ENDLESS, max_tokens=150)["timings"]["draft_n"] > 0
+    daemon.complete(**ENDLESS, max_tokens=150)
+    assert daemon.metric("arm_pulls_total", arm="n3-p0.5") > 0
     assert daemon.metric("arm_leader", regime="greedy", arm="off") == 1
     assert daemon.stop() == 0
-    assert serve(*flags).complete(**ENDLESS, max_tokens=30)["timings"]["draft_n"] == 0
+    restarted = serve(*flags)
+    restarted.complete(**ENDLESS, max_tokens=30)
+    assert restarted.metric("arm_pulls_total", arm="off") == 29
     assert (
         json.loads(spectune("best", "--state-dir", daemon.state_dir, "--format", "json").stdout)[
             "draft"
