@@ -8,7 +8,7 @@ import numpy as np
 from spectune.bandit import Flags
 from spectune.bandit.change import ChangeDetector
 from spectune.bandit.epsilon import Explorer
-from spectune.bandit.estimate import Scoreboard
+from spectune.bandit.estimate import Comparison, Scoreboard
 from spectune.bandit.probe import ProbeSchedule
 from spectune.bandit.quarantine import Quarantine
 
@@ -93,8 +93,7 @@ class Bandit:
         self.is_scored |= scored
         if self.arms.is_pinned:
             return
-        self.leader = self._find_leader()
-        against_leader = self.board.compare(self.leader)
+        self.leader, against_leader = self._find_leader()
         self._standing = np.where(
             against_leader.samples > 0,
             against_leader.ratio,
@@ -118,14 +117,18 @@ class Bandit:
             self.quarantine.clear()
             self.review()
 
-    def _find_leader(self) -> int:
-        favourite = self.arms.favourite
-        if favourite is None:
-            return int(self.speedups.argmax())
-        rivals = self.board.compare(favourite)
-        is_better = rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
-        is_better &= self.quarantine.is_judged(rivals)
-        return int(np.where(is_better, rivals.ratio, 0).argmax()) if is_better.any() else favourite
+    def _find_leader(self) -> tuple[int, Comparison]:
+        """The leader, and how every arm compares with it."""
+        if (favourite := self.arms.favourite) is None:
+            leader = int(self.speedups.argmax())
+        else:
+            rivals = self.board.compare(favourite)
+            is_better = rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
+            is_better &= self.quarantine.is_judged(rivals)
+            if not is_better.any():
+                return favourite, rivals
+            leader = int(np.where(is_better, rivals.ratio, 0).argmax())
+        return leader, self.board.compare(leader)
 
     def _exploit(self, situation: Situation) -> Choice:
         needs_model, arm = self.arms.needs_model, self.leader

@@ -1,5 +1,6 @@
 """Reading a row of logits without copying, sorting or exponentiating the whole vocabulary."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,4 +28,6 @@ class LogitRow:
             scores = sampler.scores(tokens, logits, position)
             best = scores.argmax()
             drawn = Guess("model", int(tokens[best]), float(softmax(scores)[best]))
-        return Guess("model", int(tokens[0]), float(softmax(logits)[0]), drawn=drawn)
+        values = logits.tolist()  # Ten numbers: plain Python beats numpy's cost for a call.
+        confidence = 1 / sum(math.exp(value - values[0]) for value in values)
+        return Guess("model", int(tokens[0]), confidence, drawn=drawn)

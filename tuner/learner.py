@@ -47,12 +47,13 @@ class Learner:
         self.horizon = Horizon()
         self.totals = Totals(len(roster.exportable))
         self.served = Served()
-        self._scored_at_tokens = 0
+        self._unscored_tokens = 0
 
     def record_play(self, sample: int, arm: int, tokens: int, passes: float) -> None:
         """Scores target-only, whose cost is the unit, and the adaptive arm if it played."""
         scores = np.zeros((2, len(self.roster.names)))
         scores[:, OFF] = tokens
+        self._unscored_tokens += tokens
         if arm == self.roster.adaptive:
             scores[:, arm] = tokens, passes
             self.bandit.watch(tokens, passes)
@@ -66,11 +67,8 @@ class Learner:
         roster, bandit, passes = self.roster, self.bandit, prices.of(tally.usage)
         # The draft model reads mostly where it does well. A sample stands for all the text since
         # the last one, so that the totals do not flatter it.
-        unscored, self._scored_at_tokens = (
-            self.served.tokens - self._scored_at_tokens,
-            self.served.tokens,
-        )
-        weight = min(max(1.0, unscored / length), _MAX_SAMPLE_WEIGHT)
+        weight = min(max(1.0, self._unscored_tokens / length), _MAX_SAMPLE_WEIGHT)
+        self._unscored_tokens = 0
         self.totals.add(slice(len(roster.without_model.settings), None), tally, passes, weight)
 
         grid = len(roster.fixed) - 1

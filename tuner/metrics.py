@@ -96,10 +96,10 @@ class Metrics:
         self._decode_seconds.inc(step.seconds + max(0.0, tuner_seconds))
         self._target_only_seconds.inc(tuner.target_only_seconds(step))
         for round_ in step.rounds:
-            guesses = round_.draft.guesses
-            self._drafts.inc(bool(guesses))
-            self._drafted.inc(len(guesses))
-            self._accepted.inc(round_.accepted)
+            if guesses := round_.draft.guesses:
+                self._drafts.inc()
+                self._drafted.inc(len(guesses))
+                self._accepted.inc(round_.accepted)
             for position, guess in enumerate(guesses):
                 self._drafted_by[guess.drafter].inc()
                 if position < round_.accepted:

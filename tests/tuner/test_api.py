@@ -59,6 +59,7 @@ def test_the_openai_package_gets_a_sensible_answer_streamed_or_not(client, mediu
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_openai_package_completes_text_streamed_or_not(client):
     request = {"model": "any", "prompt": COUNTING, "temperature": 0, "max_tokens": 6}
     streamed = "".join(

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import rich
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.bench.contender import Contender, Result
+from spectune.tuner.bench.display import render
 from spectune.tuner.bench.prompts import Prompt, read_prompts
 from spectune.tuner.bench.race import Race
 from spectune.tuner.bench.standings import tally
@@ -50,6 +52,15 @@ def test_a_draft_models_reading_counts_before_the_first_token_or_after(
     assert standings["peer"].clocks["decode"]["chat"].speedup.value == peer_speedup
     assert standings["peer"].clocks["with_prefill"]["all"].tokens_per_second == 100 / 15
     assert [each.same_text for each in standings.values()] == [1, 0, 0]
+
+
+def test_a_prefill_so_noisy_that_no_time_is_left_gives_no_figure(capsys):
+    standings = tally(race_of(True, target_only=(30, 32), tuned=(25, 27)))
+    clocks = json.loads(standings.model_dump_json())["contenders"]["tuned"]["clocks"]
+    assert clocks["decode"]["all"]["speedup"]["value"] is None
+    assert clocks["from_first_token"]["all"]["speedup"]["value"] == 1
+    rich.print(render(standings))
+    assert "too noisy" in capsys.readouterr().out
 
 
 def test_a_race_takes_turns_saves_each_row_and_resumes(tmp_path, tiny_model, prompts):

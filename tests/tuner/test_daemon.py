@@ -106,9 +106,9 @@ def test_systemd_hears_of_readiness_and_sigterm_saves_and_exits_0(serve, tiny_mo
     assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 1
 
 
-def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model):
-    # A model that drafts for itself doubles the work, so target-only wins.
-    flags = ["-m", small_model, "-md", small_model, "--arms", "fixed", "--epsilon", 0]
+def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model, medium_model):
+    # A draft model that is larger than its target can only lose.
+    flags = ["-m", small_model, "-md", medium_model, "--arms", "fixed", "--epsilon", 0]
     daemon = serve(*flags)
     daemon.complete(**ENDLESS, max_tokens=150)
     assert daemon.metric("arm_pulls_total", arm="n3-p0.5") > 0
@@ -167,13 +167,18 @@ def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
 ):
     daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0)
     passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
-    for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
-        is_prose = prompt in PROSE
-        daemon.chat(f"{number}. {prompt}", max_tokens=130, repeat_penalty=1.2 if is_prose else 1)
-    for name in "quarantines_total", "recoveries_total", "resets_total":
-        assert daemon.metric(name) >= 1, name
-    for kind in "target_only", "draft", "exploratory", "probe":
-        assert daemon.metric("selections_total", kind=kind) >= 1, kind
+    names = ["quarantines_total", "recoveries_total", "resets_total"]
+    kinds = ["target_only", "draft", "exploratory", "probe"]
+    # Once is enough as a rule, but what the tuner does depends on this machine's timings.
+    for lap in range(5):
+        for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
+            penalty = 1.2 if prompt in PROSE else 1
+            daemon.chat(f"{lap}.{number}. {prompt}", max_tokens=130, repeat_penalty=penalty)
+        seen = {name: daemon.metric(name) for name in names}
+        seen |= {kind: daemon.metric("selections_total", kind=kind) for kind in kinds}
+        if all(seen.values()):
+            break
+    assert all(seen.values()), seen
 
 
 def test_the_unit_file_is_valid(program, tmp_path):

@@ -1,5 +1,7 @@
 """A race's standings, for a terminal."""
 
+import math
+
 from rich import box
 from rich.bar import Bar
 from rich.console import Group, RenderableType
@@ -51,6 +53,7 @@ def _chart(standings: Standings) -> Table:
         name: each.clocks["decode"][ALL].tokens_per_second
         for name, each in standings.contenders.items()
     }
+    speeds = {name: speed for name, speed in speeds.items() if not math.isnan(speed)}
     chart = Table.grid(padding=(0, 1))
     chart.add_row()
     for name, speed in speeds.items():
@@ -61,6 +64,8 @@ def _chart(standings: Standings) -> Table:
 
 
 def _spread(ratio: Ratio) -> str:
+    if math.isnan(ratio.low):
+        return "too noisy"
     if ratio.high - ratio.low < 0.005:
         return f"{ratio.value:.2f}"
     return f"{ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f})"

@@ -16,7 +16,6 @@ Clock = Literal["decode", "from_first_token", "with_prefill"]
 CLOCKS: tuple[Clock, ...] = ("decode", "from_first_token", "with_prefill")
 
 _RESAMPLES = 2000
-_MIN_SECONDS = 1e-6
 
 
 class Ratio(BaseModel):
@@ -109,12 +108,15 @@ def _speeds(
 
 
 def _speed(tokens_and_seconds: Floats) -> Floats:
+    """NaN, and so null in JSON, where noise in a long prefill has swallowed a short answer."""
     totals = tokens_and_seconds.sum(axis=-2)
-    speed: Floats = totals[..., 0] / np.maximum(totals[..., 1], _MIN_SECONDS)
+    speed: Floats = totals[..., 0] / np.where(totals[..., 1] > 0, totals[..., 1], np.nan)
     return speed
 
 
 def _ratio(own: Floats, rival: Floats) -> Ratio:
     draws = np.random.default_rng(0).integers(len(own), size=(_RESAMPLES, len(own)))
-    low, high = np.quantile(_speed(own[draws]) / _speed(rival[draws]), [0.05, 0.95])
+    ratios = _speed(own[draws]) / _speed(rival[draws])
+    is_usable = np.isnan(ratios).mean() < 0.05
+    low, high = np.nanquantile(ratios, [0.05, 0.95]) if is_usable else (np.nan, np.nan)
     return Ratio(value=float(_speed(own) / _speed(rival)), low=low, high=high)
