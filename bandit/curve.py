@@ -77,7 +77,8 @@ class CostCurve:
         pace, by_depth, by_depth_and_width = self.mean[_PACE:].tolist()
         deep = _deep(depth)
         shape = self.mean[:_PACE] + deep * by_depth_and_width * self._log_widths
-        return np.exp(shape + (pace + deep * by_depth))
+        costs: Floats = np.exp(shape + (pace + deep * by_depth))
+        return costs
 
     def spread(self, depth: int) -> Floats:
         """The standard error of each width's log cost, beyond the best-known width's."""

@@ -54,7 +54,7 @@ class Corpus:
                 break
             ends = longer
         # So few are left that plain Python beats the fixed cost of more numpy calls.
-        text, found = memoryview(tokens), []
+        text, found = tokens.data, []
         for end in ends[-_MAX_CANDIDATES:].tolist():
             length = 1
             while length < len(wanted) and text[end - length] == wanted[length]:
