@@ -12,6 +12,7 @@ import llama_cpp
 from spectune.runtime.request import GREEDY, Request
 from spectune.tuner import logs, models
 from spectune.tuner.bench.prompts import read_prompts
+from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.job import Job
 from spectune.tuner.journal import Journal
@@ -40,7 +41,9 @@ def main() -> None:
         return status
 
     for prompt in read_prompts(None)[:PROMPTS]:
-        tokens = loaded.chat.prompt([{"role": "user", "content": prompt.prompt}])
+        tokens = Composer(config, loaded.target.weights).prompt(
+            [{"role": "user", "content": prompt.prompt}]
+        )
         loop.waiting.put(Job(Request(tuple(tokens), ANSWER_TOKENS, GREEDY), lambda _: None))
         loop.admit()
         while not engine.load:

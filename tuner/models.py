@@ -1,26 +1,19 @@
 """Loads the target and its drafters, and puts an engine together from them."""
 
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import structlog
 
-from spectune.runtime.drafters import Drafter
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.chat import ChatTemplate
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.request import Sampling
-from spectune.runtime.step import DrafterName
 from spectune.tuner.calibration import read_calibration
-from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, ModelConfig, TunerConfig
+from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, Config, ModelConfig
+from spectune.tuner.drafting import make_engine
 from spectune.tuner.setup import ModelSetup, Setup, chosen_kernels, default_kernels, find_models
-
-_SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 _log = structlog.get_logger()
 
@@ -30,17 +23,12 @@ class Models:
     setup: Setup
     target: LlamaContext
     draft: LlamaContext | None
-    chat: ChatTemplate
-    sampling: Sampling
-    """The defaults: llama-server's, under any that the GGUF recommends."""
 
-    def engine(self, config: TunerConfig) -> Engine:
-        drafters: dict[DrafterName, Drafter] = {}
-        if self.draft and self.target.can_roll_back:
-            drafters["model"] = ModelDrafter(self.draft, time.perf_counter, config.probe_tokens)
-        if config.is_adaptive and self.target.can_roll_back:
-            drafters["suffix"] = SuffixDrafter(config.memory_tokens)
-        return Engine(self.target, self.target.weights.vocabulary, drafters)
+    def engine(self, config: Config) -> Engine:
+        model = None
+        if self.draft:
+            model = ModelDrafter(self.draft, time.perf_counter, config.probe_tokens)
+        return make_engine(config, self.target, model)
 
 
 def settle(config: ModelConfig) -> Setup:
@@ -81,8 +69,7 @@ def load(config: ModelConfig) -> Models:
         if not draft.can_roll_back:
             _log.warning("not using the draft model: it cannot take back a rejected draft")
             draft = None
-    chat = ChatTemplate(weights.chat_template, weights.vocabulary)
-    return Models(setup, target, draft, chat, _default_sampling(weights))
+    return Models(setup, target, draft)
 
 
 def _weights(setup: ModelSetup) -> Weights:
@@ -115,11 +102,3 @@ def _context(
         **kernels.model_dump(),
     )
     return context
-
-
-def _default_sampling(weights: Weights) -> Sampling:
-    recommended: dict[str, Any] = {}
-    for field, key in _SAMPLING_METADATA.items():
-        if value := weights.metadata(f"general.sampling.{key}"):
-            recommended[field] = int(float(value)) if field == "top_k" else float(value)
-    return replace(Sampling(), **recommended)

@@ -16,6 +16,8 @@ from spectune.runtime.step import Guess, Plan
 from spectune.tuner.arms import FixedRule
 from spectune.tuner.bench.prompts import Prompt
 from spectune.tuner.calibration import fill, time_pass
+from spectune.tuner.chat.composer import Composer
+from spectune.tuner.config import RequestConfig
 from spectune.tuner.models import Models
 from spectune.tuner.traces import CostTable, Trace
 
@@ -24,7 +26,8 @@ _BULK_TOKENS = 256
 
 
 def record_trace(models: Models, prompt: Prompt, max_tokens: int) -> Trace:
-    tokens = models.chat.prompt([{"role": "user", "content": prompt.prompt}])
+    composer = Composer(RequestConfig(), models.target.weights)
+    tokens = composer.prompt([{"role": "user", "content": prompt.prompt}])
     engine = Engine(models.target, models.target.weights.vocabulary, {})
     engine.add(Request(tuple(tokens), max_tokens, GREEDY))
     plan, output, text = Plan("off", FixedRule(Setting())), list[int](), ""

@@ -3,6 +3,7 @@
 import structlog
 
 from spectune.tuner import models
+from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.journal import Journal
 from spectune.tuner.loop import Loop
@@ -18,6 +19,7 @@ _log = structlog.get_logger()
 class Service:
     def __init__(self, config: Config, metrics: Metrics) -> None:
         self.models = models.load(config)
+        self.composer = Composer(config, self.models.target.weights)
         engine = self.models.engine(config)
         self.tuner = Tuner(config, set(engine.drafters))
         self._metrics = metrics

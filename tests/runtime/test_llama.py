@@ -11,6 +11,7 @@ from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.runtime.sampler import Sampler
 from spectune.tuner import models
 from spectune.tuner.arms import Roster
+from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.tuner import Tuner
 from support import tiny
@@ -34,7 +35,7 @@ def pair(load, medium_model, small_model):
 
 
 def ask(loaded, prompt, max_tokens, sampling):
-    tokens = loaded.chat.prompt([{"role": "user", "content": prompt}])
+    tokens = Composer(Config(), loaded.target.weights).prompt([{"role": "user", "content": prompt}])
     ends = dict.fromkeys(loaded.target.weights.vocabulary.end_tokens, -100)
     return Request(tuple(tokens), max_tokens, replace(sampling, logit_bias=ends))
 
@@ -127,7 +128,7 @@ def test_what_would_abort_llama_cpp_is_refused_first(load, tiny_model):
 
 
 def test_the_chat_template_comes_from_the_gguf(pair):
-    tokens = pair.chat.prompt([{"role": "user", "content": "Hi"}])
+    tokens = Composer(Config(), pair.target.weights).prompt([{"role": "user", "content": "Hi"}])
     spelled = "".join(map(pair.target.weights.vocabulary.spelling, tokens))
     assert spelled.endswith("<|im_start|>userĊHi<|im_end|>Ċ<|im_start|>assistantĊ")
 

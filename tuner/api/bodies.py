@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from spectune.runtime.request import Request, Sampling
-from spectune.tuner.models import Models
+from spectune.tuner.chat.composer import Composer
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
 _SAMPLING_FIELDS = set(Sampling.__dataclass_fields__) - {"logit_bias", "seed"}
@@ -103,21 +103,21 @@ class Body(BaseModel):
                 raise ValueError(f"{name} is not supported")
         return body
 
-    def to_request(self, models: Models, owner: str) -> Request:
+    def to_request(self, composer: Composer, owner: str) -> Request:
         """Tokenizes, so it belongs on a worker thread."""
-        vocabulary = models.target.weights.vocabulary
-        prompt = self._prompt(models)
+        vocabulary = composer.vocabulary
+        prompt = self._prompt(composer)
         bias = {vocabulary.check(token): value for token, value in self.logit_bias.items()}
         if self.ignore_eos:
             bias |= dict.fromkeys(vocabulary.end_tokens, -math.inf)
         chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         seed = None if self.seed == -1 else self.seed
-        sampling = replace(models.sampling, logit_bias=bias, seed=seed, **chosen)
+        sampling = replace(composer.sampling, logit_bias=bias, seed=seed, **chosen)
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         limit = next((each for each in limits if each is not None and each >= 0), None)
         return Request(tuple(prompt), limit, sampling, tuple(self.stop), owner)
 
-    def _prompt(self, models: Models) -> list[int]:
+    def _prompt(self, composer: Composer) -> list[int]:
         raise NotImplementedError
 
 
@@ -141,15 +141,15 @@ class Message(BaseModel):
 class ChatBody(Body):
     messages: Annotated[list[Message], Field(min_length=1)]
 
-    def _prompt(self, models: Models) -> list[int]:
-        return models.chat.prompt([each.for_template() for each in self.messages])
+    def _prompt(self, composer: Composer) -> list[int]:
+        return composer.prompt([each.for_template() for each in self.messages])
 
 
 class CompletionBody(Body):
     prompt: Annotated[str | list[StrictInt], BeforeValidator(_only_prompt)]
 
-    def _prompt(self, models: Models) -> list[int]:
-        vocabulary = models.target.weights.vocabulary
+    def _prompt(self, composer: Composer) -> list[int]:
+        vocabulary = composer.vocabulary
         if isinstance(self.prompt, str):
             return vocabulary.tokenize(self.prompt, add_special=True)
         return [vocabulary.check(token) for token in self.prompt]

@@ -3,12 +3,12 @@ import asyncio
 import click
 
 from spectune.tuner import logs
-from spectune.tuner.config import Config, ModelConfig, ServerConfig, TunerConfig
+from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig, TunerConfig
 from spectune.tuner.settings import with_config
 
 
 @click.command()
-@with_config(ModelConfig, ServerConfig, TunerConfig)
+@with_config(ModelConfig, ServerConfig, RequestConfig, TunerConfig)
 def serve(config: Config) -> None:
     """Start the daemon.
 

@@ -1,0 +1,30 @@
+"""Every setting, with its default and its reason. Flags, variables and TOML all come from here."""
+
+from spectune.tuner.config.fields import Also
+from spectune.tuner.config.model import (
+    DEFAULT_CONTEXT_TOKENS,
+    DEFAULT_DRAFT,
+    DEFAULT_TARGET,
+    ModelConfig,
+    StorageConfig,
+)
+from spectune.tuner.config.requests import RequestConfig
+from spectune.tuner.config.server import ServerConfig
+from spectune.tuner.config.tuner import TunerConfig
+
+__all__ = [
+    "DEFAULT_CONTEXT_TOKENS",
+    "DEFAULT_DRAFT",
+    "DEFAULT_TARGET",
+    "Also",
+    "Config",
+    "ModelConfig",
+    "RequestConfig",
+    "ServerConfig",
+    "StorageConfig",
+    "TunerConfig",
+]
+
+
+class Config(RequestConfig, ServerConfig, TunerConfig, ModelConfig):
+    """All of them. A TOML file may hold any, whichever command reads it."""

@@ -1,0 +1,76 @@
+"""How drafts are chosen."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from spectune.tuner.config.fields import (
+    Count,
+    Length,
+    Positive,
+    Section,
+    Share,
+    Weight,
+    split_commas,
+)
+
+
+class TunerConfig(Section):
+    tune: bool = True
+    """With --no-tune, the length and threshold below are the only arm."""
+    spec_draft_n_max: Length | None = None
+    """A draft length that joins the grid. With --no-tune, 3 by default; 0 is target-only."""
+    spec_draft_p_min: Share | None = None
+    """A confidence threshold that joins the grid. With --no-tune, 0 by default."""
+    arms: Literal["all", "fixed"] = "all"
+    """With fixed, only target-only and the grid play: no adaptive arm, no suffix drafter."""
+    draft_lengths: Annotated[
+        tuple[Length, ...], Field(min_length=1, max_length=32), BeforeValidator(split_commas)
+    ] = (1, 2, 3, 4, 5, 7, 11, 16)
+    """The grid's lengths."""
+    draft_thresholds: Annotated[
+        tuple[Share, ...], Field(min_length=1, max_length=32), BeforeValidator(split_commas)
+    ] = (0, 0.3, 0.5, 0.75, 0.9, 0.95)
+    """The grid's thresholds."""
+    adaptive_n_max: Annotated[Length, Field(ge=1)] = 31
+    """The adaptive arm's longest draft. Only near-certain copies get this far."""
+    memory_tokens: Count = 65536
+    """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
+    epsilon: Share = 0.15
+    """The share of steps that explore among the arms that are not quarantined."""
+    optimism: Annotated[float, Field(ge=0, le=5)] = 0.75
+    """Standard errors by which a batch width's cost is discounted, so doubtful ones get timed."""
+    sample_tokens: Positive = 16
+    """Tokens in one sample. A single step says too little to count as one."""
+    half_life_tokens: Annotated[int, Field(ge=1, le=65536)] = 256
+    """How soon a sample loses half its weight in choosing the leader."""
+    min_samples: Positive = 3
+    """Samples before an arm is judged."""
+    quarantine_below: Share = 0.9
+    """An arm is quarantined below this share of the leader's speed."""
+    quarantine_errors: Annotated[float, Field(ge=0, le=10)] = 1.0
+    """Standard errors by which it must be below, so that bad luck is not enough."""
+    probe_steps: Positive = 128
+    """Steps between recovery probes."""
+    probe_share: Share = 0.02
+    """The most time that probes may take. Waking an idle draft model is dear."""
+    adaptive_probe_share: Share = 0.0025
+    """The same beside the adaptive arm, which wakes the draft model itself when that pays."""
+    probe_tokens: Annotated[Length, Field(ge=1)] = 32
+    """Recent tokens that the draft model guesses at in hindsight as it catches up."""
+    change_weight: Weight = 0.05
+    """The weight of one step in the moving average that detects a task change."""
+    change_margin: Annotated[float, Field(gt=0)] = 0.3
+    """How far that average must stray from its reference."""
+    change_steps: Positive = 30
+    """For how many steps running."""
+    change_tokens: Count = 176
+    """And for how many tokens. Less is a passage of one answer, such as code after a quote."""
+    change_cooldown_steps: Count = 50
+    """Steps after a reset that only build the new reference."""
+    tuner_seed: int | None = None
+    """Seeds exploration. Random by default."""
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.tune and self.arms == "all"
