@@ -9,7 +9,9 @@ from starlette.responses import JSONResponse
 from spectune.runtime.errors import ContextOverflowError, RequestError
 
 _TYPES = {
+    401: "authentication_error",
     404: "not_found_error",
+    501: "not_supported_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "unavailable_error",
