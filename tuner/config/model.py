@@ -1,8 +1,9 @@
 """Which models run, where, and how."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.tuner.config.fields import (
@@ -13,12 +14,44 @@ from spectune.tuner.config.fields import (
     Switch,
     Threads,
     UserPath,
+    split_commas,
 )
 from spectune.tuner.files import default_cache_dir, default_state_dir
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 DEFAULT_CONTEXT_TOKENS = 8192
+
+
+def _endpoint(text: str) -> str:
+    found = re.fullmatch(r"[A-Za-z0-9_.-]+:([0-9]{1,5})", text.strip())
+    if not found or not 0 < int(found[1]) < 2**16:
+        raise ValueError("a worker is HOST:PORT, where HOST is a name or an IPv4 address")
+    return found[0]
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{repeated[0]} is named twice")
+    return names
+
+
+def _shares(value: Any) -> Any:
+    return re.split("[,/]", value) if isinstance(value, str) else value
+
+
+Endpoints = Annotated[
+    tuple[Annotated[str, AfterValidator(_endpoint)], ...],
+    BeforeValidator(split_commas),
+    AfterValidator(_distinct),
+]
+Devices = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
+Shares = Annotated[tuple[Annotated[float, Field(ge=0, le=1e15)], ...], BeforeValidator(_shares)]
+CacheType = Literal[
+    "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
+]
+LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]
+PassTokens = Annotated[int, Field(ge=MAX_DRAFT_TOKENS + 1, le=65536)]
 
 
 class StorageConfig(Section):
@@ -37,6 +70,8 @@ class ModelConfig(StorageConfig):
     """The target as REPO[:QUANT] on Hugging Face."""
     hf_repo_draft: Annotated[str | None, Also("-hfd --spec-draft-hf")] = None
     """The draft model as REPO[:QUANT]."""
+    mtp: bool = True
+    """Draft with the target's own multi-token-prediction head, when no draft model is named."""
     ctx_size: Annotated[ContextSize | None, Also("-c")] = None
     """Context in tokens; 0 is the trained length. By default that, up to 8192."""
     ctx_size_draft: Annotated[ContextSize | None, Also("-cd")] = None
@@ -44,13 +79,31 @@ class ModelConfig(StorageConfig):
     parallel: Annotated[int, Field(ge=1, le=32), Also("-np")] = 4
     """Requests that run at once. They share one context, which any of them may fill."""
     cache_ram: Annotated[int, Field(ge=-1), Also("-cram")] = 2048
-    """MiB of RAM for idle conversations. With 0 they stay in the context; -1 is no limit."""
-    ubatch_size: Annotated[int, Field(ge=MAX_DRAFT_TOKENS + 1, le=65536), Also("-ub")] = 512
+    """MiB of RAM for idle conversations; -1 is no limit. With 0, as under --rpc, none is parked."""
+    ubatch_size: Annotated[PassTokens, Also("-ub")] = 512
     """Prompt tokens read in one pass. A cancelled request ends between two of them."""
+    batch_size: Annotated[PassTokens | None, Also("-b")] = None
+    """An upper limit on -ub, as in llama-server. A batch here is always one pass."""
+    cache_type_k: Annotated[CacheType, Also("-ctk")] = "f16"
+    """The type of the keys in the target's cache, such as f16, q8_0 or q4_0."""
+    cache_type_v: Annotated[CacheType, Also("-ctv")] = "f16"
+    """The same for its values. A quantised type turns flash attention on."""
+    load_mode: Annotated[LoadMode, Also("-lm")] = "auto"
+    """How model files are read: auto, none, mmap, mlock, mmap+mlock or dio."""
     n_gpu_layers: Annotated[Layers, Also("-ngl --gpu-layers")] = None
     """Target layers on the GPU: a number, all or auto. By default all, where there is one."""
     n_gpu_layers_draft: Annotated[Layers, Also("-ngld --gpu-layers-draft --spec-draft-ngl")] = None
     """The same for the draft model."""
+    device: Annotated[Devices, Also("-dev")] = ()
+    """Devices for the target, as `spectune doctor` names them, or none. By default all."""
+    device_draft: Annotated[Devices, Also("-devd --spec-draft-device")] = ()
+    """The same for the draft model, which otherwise takes the target's on this machine."""
+    tensor_split: Annotated[Shares, Also("-ts")] = ()
+    """Each device's share of the target's layers, such as 3,1. By default by free memory."""
+    cpu_moe: Annotated[bool, Also("-cmoe")] = False
+    """Keep the experts of a mixture-of-experts target on the CPU."""
+    rpc: Endpoints = ()
+    """Workers that hold the target's layers, as HOST:PORT,HOST:PORT. See `spectune worker`."""
     threads: Annotated[Threads, Also("-t")] = None
     """CPU threads. By default as calibrated, or else the cores that this process may use."""
     threads_draft: Annotated[Threads, Also("-td --spec-draft-threads")] = None
@@ -63,6 +116,17 @@ class ModelConfig(StorageConfig):
     """Rearrange weights for the CPU's vector units. By default as calibrated, or else on."""
     repack_draft: bool | None = None
     """The same for the draft model, which otherwise follows --repack."""
+
+    @property
+    def pass_tokens(self) -> int:
+        return min(self.ubatch_size, self.batch_size or self.ubatch_size)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parks_nothing_over_a_network(cls, values: Any) -> Any:
+        return (
+            {"cache_ram": 0} | values if isinstance(values, dict) and values.get("rpc") else values
+        )
 
     @model_validator(mode="after")
     def _names_each_model_once(self) -> Self:
