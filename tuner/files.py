@@ -1,9 +1,11 @@
 """Where things are kept, and how they are written."""
 
+import fcntl
+import glob
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -19,6 +21,12 @@ def default_cache_dir() -> Path:
     return _from_systemd("CACHE_DIRECTORY") or platformdirs.user_cache_path("spectune")
 
 
+def credential(name: str) -> Path | None:
+    """The file that systemd's `LoadCredential` made, if it did."""
+    folder = _from_systemd("CREDENTIALS_DIRECTORY")
+    return folder / name if folder and (folder / name).exists() else None
+
+
 def _from_systemd(variable: str) -> Path | None:
     first = os.environ.get(variable, "").partition(":")[0]
     return Path(first) if first else None
@@ -26,15 +34,28 @@ def _from_systemd(variable: str) -> Path | None:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A name for a file that is gone when the block ends."""
+    """An empty file that is gone when the block ends, or after a kill, when the next one begins."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    _discard_abandoned(path)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     _scratch_files.add(scratch)
     try:
-        yield scratch
+        with scratch.open("xb") as claim:
+            with suppress(OSError):  # Where there are no locks, nothing is taken for abandoned.
+                fcntl.flock(claim, fcntl.LOCK_EX)
+            yield scratch
     finally:
-        scratch.unlink(missing_ok=True)
         _scratch_files.remove(scratch)
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def _discard_abandoned(path: Path) -> None:
+    """A lock ends with its process, so a scratch file that can be locked has no writer."""
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.part"):
+        with suppress(OSError), scratch.open("r+b") as claim:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            scratch.unlink()
 
 
 def discard_scratch_files() -> None:
@@ -48,9 +69,18 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch file that becomes `path` if the block succeeds."""
     with scratch_beside(path) as scratch:
         yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
+        _sync(scratch)
         scratch.replace(path)
+    with suppress(OSError):  # The new name outlives a power cut, where a folder can be synced.
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,5 +1,7 @@
 """Everything that exists once the models are loaded."""
 
+import threading
+
 import structlog
 
 from spectune.tuner import models
@@ -29,6 +31,7 @@ class Service:
             restore(self.tuner, self._kept)
             _log.info("learning restored", path=str(self._file.path), steps=self.tuner.steps)
         self._saved_steps = self.tuner.steps
+        self._saving = threading.Lock()
         contexts = {"target": self.models.target, "draft": self.models.draft}
         self.devices = {role: each.weights.device for role, each in contexts.items() if each}
         metrics.watch_tuner(self.tuner, self.devices)
@@ -39,15 +42,23 @@ class Service:
         with self.tuner.lock:
             return make_report(self.tuner, target.path, draft.path if draft else None)
 
+    def reset(self) -> None:
+        """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""
+        with self.tuner.lock:
+            self.tuner.reset()
+            self._kept = None
+        self.save()
+
     def save(self) -> None:
         """Writes what is new. A failure is counted and logged, and serving goes on."""
         try:
-            with self.tuner.lock:
-                if (steps := self.tuner.steps) == self._saved_steps:
-                    return
-                state = snapshot(self.tuner, self.report(), self._kept)
-            self._file.save(state)
-            self._saved_steps = steps
+            with self._saving:
+                with self.tuner.lock:
+                    if (steps := self.tuner.steps) == self._saved_steps:
+                        return
+                    state = snapshot(self.tuner, self.report(), self._kept)
+                self._file.save(state)
+                self._saved_steps = steps
         except (OSError, ValueError) as error:
             self._metrics.save_failures.inc()
             _log.error("could not save the state", path=str(self._file.path), reason=str(error))

@@ -1,5 +1,7 @@
-"""The routes."""
+"""The routes, and the guards in front of them."""
 
+import asyncio
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -8,22 +10,26 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from spectune.runtime.errors import RequestError
 from spectune.tuner.api import inference, watching
+from spectune.tuner.api.access import guarded
 from spectune.tuner.api.errors import error_response
 from spectune.tuner.api.front import Front
 
 
-def create_app(front: Front) -> Starlette:
+def create_app(front: Front) -> ASGIApp:
     routes = [
         *inference.routes(front),
         *watching.routes(front),
         Route("/health", partial(_health, front)),
-        Route("/metrics", partial(_metrics, front)),
+        Route("/v1/health", partial(_health, front)),
+        Route("/metrics", partial(_metrics, front, ThreadPoolExecutor(1, "metrics"))),
     ]
     faults = (HTTPException, RequestError, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
+    return guarded(app, front.config)
 
 
 async def _health(front: Front, _: Request) -> Response:
@@ -41,6 +47,7 @@ async def _health(front: Front, _: Request) -> Response:
     )
 
 
-def _metrics(front: Front, _: Request) -> Response:
-    """It waits for the tuner's lock, so it is a plain function and runs on a worker thread."""
-    return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+async def _metrics(front: Front, thread: Executor, _: Request) -> Response:
+    """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
+    text = await asyncio.wrap_future(thread.submit(generate_latest, front.metrics.registry))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
