@@ -1,0 +1,1 @@
+"""From the user's files to a datastore: walk, read, tokenize, write."""
