@@ -40,12 +40,12 @@ def parse_json(model: type[Model], text: str, source: str) -> Model:
         raise ConfigError(f"{source}: {describe(error)}") from error
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: ValidationError, *, quotes_value: bool = True) -> str:
     """The first fault: where it is, what is wrong, and the value if it is short."""
     fault = error.errors()[0]
     place = ".".join(map(str, fault["loc"]))
     message = fault["msg"].removeprefix("Value error, ")
-    if isinstance(fault["input"], str | int | float):
+    if quotes_value and isinstance(fault["input"], str | int | float):
         value = repr(fault["input"])
         message += f" (got {value})" if len(value) <= _MAX_QUOTED_CHARACTERS else ""
     return f"{place}: {message}" if place else message

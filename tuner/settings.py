@@ -1,24 +1,29 @@
-"""Gathers settings: flags beat `SPECTUNE_*` variables, which beat the TOML file."""
+"""Gathers settings: flags beat `SPECTUNE_*`, then llama-server's variables, then the TOML file."""
 
 import difflib
 import functools
+import json
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import click
-from pydantic import BaseModel, ValidationError
+from click.shell_completion import CompletionItem
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Also, Config
+from spectune.tuner.config.fields import expand_home, split_commas
+from spectune.tuner.llama_flags import PREFIX, VARIABLES
 from spectune.tuner.reading import describe, read_text
 
 Command = Callable[..., None]
+Layer = dict[str, tuple[Any, str]]
+"""Each setting's value in one source, and the name that it has there."""
 
-_PATHS = {"model", "model_draft", "state_dir", "cache_dir"}
 _RIVALS = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
 
@@ -33,9 +38,34 @@ def variable(name: str) -> str:
 
 def spellings(name: str, field: FieldInfo) -> list[str]:
     others = [each.flags.split() for each in field.metadata if isinstance(each, Also)]
-    is_switch = bool in (field.annotation, *get_args(field.annotation))
-    main = f"{flag(name)}/{flag('no_' + name)}" if is_switch else flag(name)
+    main = f"{flag(name)}/{flag('no_' + name)}" if _is_switch(field) else flag(name)
     return [main, *(others[0] if others else [])]
+
+
+def shown_default(field: FieldInfo) -> str:
+    default = field.default
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return _as_text(default) if isinstance(default, str | int | float | tuple) else ""
+
+
+def as_flags(config: Config, names: Iterable[str]) -> list[str]:
+    """The flags that give another process those of these settings that the user has set."""
+    values = config.model_dump(mode="json", include=config.model_fields_set & set(names))
+    flags = []
+    for name, value in sorted(values.items()):
+        if isinstance(value, bool):
+            flags.append(flag(name if value else f"no_{name}"))
+        elif value not in (None, []):
+            flags += [flag(name), _as_text(value)]
+    return flags
+
+
+def llama_variables(name: str) -> list[str]:
+    """A switch has a second, which turns it off by being set at all."""
+    if not (own := VARIABLES.get(name)):
+        return []
+    return [own, own.replace(PREFIX, f"{PREFIX}NO_")][: 1 + _is_switch(Config.model_fields[name])]
 
 
 def with_config(
@@ -68,52 +98,124 @@ def with_config(
     return decorate
 
 
+def read_config(file: Path) -> Config:
+    """The file's settings alone."""
+    return _validated([_from_toml(file)])
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """A type, and all that it is made of."""
+    yield annotation
+    for each in get_args(annotation):
+        yield from _parts(each)
+
+
+def _holds(field: FieldInfo, kind: type) -> bool:
+    return any((get_origin(each) or each) is kind for each in _parts(field.annotation))
+
+
+def _is_switch(field: FieldInfo) -> bool:
+    return bool in (field.annotation, *get_args(field.annotation))
+
+
+def _is_secret(name: str) -> bool:
+    return _holds(Config.model_fields[name], SecretStr)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return json.dumps(value) if isinstance(value, dict) else str(value)
+
+
 def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
-    declared, default = spellings(name, field), field.default
-    if isinstance(default, tuple):
-        default = ",".join(map(str, default))
-    is_shown = isinstance(default, str | int | float) and not isinstance(default, bool)
+    declared, default = spellings(name, field), "" if _is_switch(field) else shown_default(field)
+    literals = (each for each in _parts(field.annotation) if get_origin(each) is Literal)
+    choices = [str(choice) for each in literals for choice in get_args(each)]
+    place = ("dir" if name.endswith("_dir") else "file") if _holds(field, Path) else None
+
+    def complete(_: click.Context, __: click.Parameter, begun: str) -> list[CompletionItem]:
+        if place:
+            return [CompletionItem(begun, type=place)]
+        return [CompletionItem(choice) for choice in choices if choice.startswith(begun)]
+
     return click.option(
         *declared,
         name,
         default=None,
-        metavar=None if "/" in declared[0] else "VALUE",
-        help=f"{field.description}  [default: {default}]" if is_shown else field.description,
+        # llama-server adds a repeated list to the one before.
+        multiple=name in VARIABLES and _holds(field, tuple),
+        metavar=None if _is_switch(field) else (place or "value").upper(),
+        help=f"{field.description}  [default: {default}]" if default else field.description,
+        shell_complete=complete,
     )
 
 
 def _gather(file: Path | None, given: dict[str, Any]) -> Config:
-    values = _read_toml(file) if file else {}
-    origins = {name: str(file) for name in values}
-    variables = {name: os.environ.get(variable(name)) or None for name in Config.model_fields}
-    for source, spell in (variables, variable), (given, flag):
-        layer = {name: value for name, value in source.items() if value is not None}
+    own = {name: os.environ.get(variable(name)) for name in Config.model_fields}
+    flags = {
+        name: ",".join(value) if isinstance(value, tuple) else value
+        for name, value in given.items()
+        if value not in (None, ())
+    }
+    layers: list[Layer] = [
+        _from_toml(file) if file else {},
+        _from_llama_variables(given),
+        {name: (value, variable(name)) for name, value in own.items() if value},
+        {name: (value, flag(name)) for name, value in flags.items()},
+    ]
+    return _validated(layers)
+
+
+def _validated(layers: list[Layer]) -> Config:
+    merged: Layer = {}
+    for layer in layers:
         overridden = {name for pair in _RIVALS if layer.keys() & pair for name in pair}
-        values = {name: value for name, value in values.items() if name not in overridden} | layer
-        origins |= {name: spell(name) for name in layer}
+        merged = {name: each for name, each in merged.items() if name not in overridden} | layer
     try:
-        return Config.model_validate(values)
+        return Config.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        place = error.errors()[0]["loc"]
-        origin = f" from {origins[str(place[0])]}" if place else ""
-        raise ConfigError(f"Bad setting{origin}: {describe(error)}") from error
+        name = str(next(iter(error.errors()[0]["loc"]), ""))
+        origin = f" from {merged[name][1]}" if name in merged else ""
+        fault = describe(error, quotes_value=not (name and _is_secret(name)))
+        raise ConfigError(f"Bad setting{origin}: {fault}") from None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _from_llama_variables(names: Iterable[str]) -> Layer:
+    """Only for the command's own settings: the rest may be meant for a llama-server."""
+    layer: Layer = {}
+    for name in names:
+        for is_negation, each in enumerate(llama_variables(name)):
+            if value := os.environ.get(each):
+                if _is_switch(Config.model_fields[name]):
+                    value = {"enabled": "on", "disabled": "off"}.get(value, value)
+                layer[name] = (False if is_negation else value, each)
+    return layer
+
+
+def _from_toml(path: Path) -> Layer:
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from error
-    values: dict[str, Any] = {}
+    layer: Layer = {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in Config.model_fields:
             close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
             hint = f"Did you mean {close[0]}?" if close else "See `spectune serve --help`."
+            if isinstance(value, dict):
+                hint = "Settings stand at the top level, under no [table]."
             raise ConfigError(f"{path} has an unknown setting {key!r}. {hint}")
-        if name in values:
+        if name in layer:
             raise ConfigError(f"{path} sets {name} twice.")
-        if name in _PATHS and isinstance(value, str):
-            value = path.parent / Path(value).expanduser()
-        values[name] = value
-    return values
+        if _holds(field := Config.model_fields[name], Path):
+            value = _beside(path, split_commas(value) if _holds(field, tuple) else value)
+        layer[name] = (value, str(path))
+    return layer
+
+
+def _beside(file: Path, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_beside(file, each) for each in value]
+    return file.parent / expand_home(value) if value and isinstance(value, str) else value

@@ -1,6 +1,7 @@
 """Every setting, with its default and its reason. Flags, variables and TOML all come from here."""
 
 from spectune.tuner.config.fields import Also
+from spectune.tuner.config.llama_server import DraftingConfig
 from spectune.tuner.config.model import (
     DEFAULT_CONTEXT_TOKENS,
     DEFAULT_DRAFT,
@@ -18,6 +19,7 @@ __all__ = [
     "DEFAULT_TARGET",
     "Also",
     "Config",
+    "DraftingConfig",
     "ModelConfig",
     "RequestConfig",
     "ServerConfig",
@@ -26,5 +28,5 @@ __all__ = [
 ]
 
 
-class Config(RequestConfig, ServerConfig, TunerConfig, ModelConfig):
+class Config(RequestConfig, ServerConfig, DraftingConfig):
     """All of them. A TOML file may hold any, whichever command reads it."""

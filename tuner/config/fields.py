@@ -1,5 +1,6 @@
 """The kinds of value that a setting can have."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,7 +18,18 @@ class Also:
 
 
 def split_commas(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else value
+    return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+
+
+def expand_home(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, this leaves ~name alone where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _usable_path(value: Any) -> Any:
+    if value == "" or "\0" in str(value):
+        raise ValueError("that is not a path")
+    return value
 
 
 def _layers(value: Any) -> Any:
@@ -29,11 +41,14 @@ def _threads(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    spellings = {"true": "on", "1": "on", "false": "off", "0": "off"}
+    spellings = {"true": "on", "enabled": "on", "1": "on", "-1": "auto"}
+    spellings |= {"false": "off", "disabled": "off", "0": "off"}
     return spellings.get(str(value).lower(), value)
 
 
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[
+    Path, BeforeValidator(_usable_path), AfterValidator(lambda path: expand_home(path).absolute())
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=0)]

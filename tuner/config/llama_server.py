@@ -1,0 +1,45 @@
+"""Settings that exist so that a llama-server command line works here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from spectune.tuner.config.fields import split_commas
+from spectune.tuner.config.model import ModelConfig
+from spectune.tuner.config.tuner import TunerConfig
+
+SpecType = Literal[
+    "none",
+    "draft-simple",
+    "draft-mtp",
+    "ngram-simple",
+    "ngram-map-k",
+    "ngram-map-k4v",
+    "ngram-mod",
+    "ngram-cache",
+]
+
+
+class DraftingConfig(TunerConfig, ModelConfig):
+    spec_type: Annotated[tuple[SpecType, ...], BeforeValidator(split_commas)] = ()
+    """With none, nothing is drafted. Other types must be at hand, and the tuner weighs them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_llama_servers_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("parallel") in (-1, "-1"):
+            values = {name: value for name, value in values.items() if name != "parallel"}
+        if split_commas(values.get("spec_type")) in (["none"], ("none",)):
+            return values | {"tune": False, "spec_draft_n_max": 0}
+        return values
+
+    @model_validator(mode="after")
+    def _has_each_type(self) -> Self:
+        is_default_pair = not (self.model or self.hf_repo)
+        has_draft_model = self.model_draft or self.hf_repo_draft or is_default_pair
+        for kind in self.spec_type:
+            if kind == "draft-simple" and not has_draft_model:
+                raise ValueError(f"spec_type {kind} needs a draft model: name one with -md or -hfd")
+            if kind.startswith("ngram") and not self.is_adaptive:
+                raise ValueError(f"spec_type {kind} needs the tuner, and all its arms")
+        return self
