@@ -1,15 +1,17 @@
 """`bench`, `record`, `replay` and `calibrate`."""
 
 import json
+import re
 
 import pytest
 import rich
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.bench.contender import Contender, Result
+from spectune.tuner.bench.contender import SERVE, Contender, Result
 from spectune.tuner.bench.display import render
+from spectune.tuner.bench.probe import Work
 from spectune.tuner.bench.prompts import Prompt, read_prompts
-from spectune.tuner.bench.race import Race
+from spectune.tuner.bench.race import Heat, Race
 from spectune.tuner.bench.standings import tally
 from spectune.tuner.traces import CostTable, read_costs, read_traces
 from support.daemon import spectune
@@ -83,10 +85,87 @@ def test_a_race_takes_turns_saves_each_row_and_resumes(tmp_path, tiny_model, pro
     assert "other max_tokens" in spectune("bench", *flags, "--epsilon", 0.3).stderr
 
 
-def test_a_real_llama_server_can_join_a_race(tmp_path, llama_server, small_model, prompts):
+def test_a_race_saved_in_format_1_resumes(tmp_path, tiny_model, prompts):
+    shared = [*SERVE, "-m", str(tiny_model), "-c", "256", "-t", "1", "-ub", "512", "-ngl", "0"]
+    commands = {
+        name: [*shared, "-fa", "off", "--repack", *own, "--state-dir", f"{tmp_path}/state/{name}"]
+        for name, own in [("target-only", ["--no-tune"]), ("tuned", [])]
+    }
+    (result,) = race_of(False, target_only=(1, 2)).model_dump()["results"]
+    saved = {
+        "version": 1,
+        "contenders": [
+            {"name": name, "command": command, "has_draft_model": False}
+            for name, command in commands.items()
+        ],
+        "prompts": [each.model_dump() for each in read_prompts(prompts)],
+        "max_tokens": 4,
+        "temperature": 0,
+        "results": [result],
+    }
+    (tmp_path / "race.json").write_text(json.dumps(saved))
+    flags = ["-m", tiny_model, "-c", 256, "-t", 1, "-ngl", 0, "--prompts", prompts, "-o", tmp_path]
+    assert "other clients" in spectune("bench", *flags, "--max-tokens", 4, "--clients", 2).stderr
+    resumed = spectune("bench", *flags, "--max-tokens", 4)
+    assert resumed.returncode == 0, resumed.stderr
+    results = json.loads((tmp_path / "race.json").read_text())["results"]
+    assert (results[0], len(results)) == (result, 4)
+
+
+def test_under_load_the_speed_is_all_tokens_over_the_time_until_the_last_answer(capsys):
+    race = race_of(False, target_only=(1, 2), tuned=(1, 2))
+    work = {"suffix": Work(drafted_tokens=40, accepted_tokens=30, seconds=0.1)}
+    race.clients, race.heats = (
+        2,
+        [
+            Heat(contender=name, first_prompt=first, tokens=200, seconds=seconds, **found)
+            for name, first, seconds, found in [
+                ("target-only", 0, 4, {}),
+                ("tuned", 2, 3, {"drafters": work, "worst_latency_seconds": {"/health": 0.07}}),
+                ("tuned", 0, 2, {"drafters": work, "worst_latency_seconds": {"/health": 0.01}}),
+                ("target-only", 2, 6, {}),
+            ]
+        ],
+    )
+    standings = tally(race)
+    tuned = standings.contenders["tuned"]
+    total = tuned.clocks["with_prefill"]["all"]
+    assert total.tokens_per_second == 80
+    assert [value for _, value in total.speedup] == pytest.approx([2, 2, 2])
+    assert tuned.worst_latency_seconds == {"/health": 0.07}
+    assert tuned.drafters["suffix"].time_share == pytest.approx(0.04)
+    rich.print(render(standings))
+    assert re.search(r"70 ms.*tuned +suffix +80 +75% +2.50 +4.0%", capsys.readouterr().out, re.S)
+
+
+def test_clients_race_in_full_heats_and_every_contender_gets_the_settings(tmp_path, tiny_model):
+    (tmp_path / "prompts").write_text("".join(f"Count to {n}.\n" for n in range(5)))
+    flags = ["-m", tiny_model, "-md", tiny_model, "-t", 1, "--prompts", tmp_path / "prompts"]
+    flags += ["--max-tokens", 12, "-cram", 7, "-o", tmp_path, "--json"]
+    assert "6 clients need as many prompts" in spectune("bench", *flags, "--clients", 6).stderr
+    raced = spectune("bench", *flags, "--clients", 2)
+    assert "first 4 of 5" in raced.stderr
+    heats = json.loads((tmp_path / "race.json").read_text())["heats"]
+    order = ["target-only", "n3-p0", "tuned", "n3-p0", "tuned", "target-only"]
+    assert [each["contender"] for each in heats] == order
+    contenders = json.loads(raced.stdout)["contenders"]
+    for each in contenders.values():
+        assert "-np 2 --cache-ram 7" in " ".join(each["command"])
+        assert each["worst_latency_seconds"].keys() == {"/health", "/metrics"}
+        accepted = sum(work["accepted_tokens"] for work in each["drafters"].values())
+        assert accepted == each["accepted_tokens"]
+    assert contenders["n3-p0"]["drafters"]["model"]["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("clients", [1, 2])
+def test_a_real_llama_server_can_join_a_race(tmp_path, llama_server, small_model, prompts, clients):
     flags = ["-m", small_model, "--prompts", prompts, "--max-tokens", 8, "-o", tmp_path, "--json"]
+    flags += ["--clients", clients, "-c", 1024, "-t", 1, "-ctk", "f32"]
     raced = spectune("bench", *flags, "--peer", llama_server, "--peer-flags", "-fa off")
-    assert json.loads(raced.stdout)["contenders"]["peer"]["same_text"] == 2
+    peer = json.loads(raced.stdout)["contenders"]["peer"]
+    assert peer["same_text"] == 2
+    assert "--cache-type-k" in peer["command"]
+    assert ("--kv-unified" in peer["command"]) == (clients > 1)
 
 
 def test_what_is_recorded_can_be_replayed(tmp_path, small_model, prompts):

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ from pydantic import BaseModel
 
 from spectune.runtime.errors import SpectuneError
 
+SERVE = [sys.executable, "-m", "spectune.tuner", "serve"]
+
 _STOP_SECONDS = 30
 
 
@@ -26,6 +29,10 @@ class Contender(BaseModel):
     command: list[str]
     """Without --host and --port."""
     has_draft_model: bool
+
+    @property
+    def is_own(self) -> bool:
+        return self.command[1 : len(SERVE)] == SERVE[1:]
 
 
 class Result(BaseModel):

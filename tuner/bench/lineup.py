@@ -1,18 +1,36 @@
 """Who races: target-only, fixed settings, the tuner and any llama-servers."""
 
 import shlex
-import sys
 from pathlib import Path
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.bench.contender import Contender
-from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, Config, TunerConfig
-from spectune.tuner.settings import flag
+from spectune.tuner.bench.contender import SERVE, Contender
+from spectune.tuner.config import (
+    DEFAULT_CONTEXT_TOKENS,
+    Config,
+    ModelConfig,
+    StorageConfig,
+    TunerConfig,
+)
+from spectune.tuner.llama_flags import SHARED
+from spectune.tuner.settings import as_flags
 from spectune.tuner.setup import ModelSetup, Setup
 
 TARGET_ONLY = "target-only"
 TUNED = "tuned"
+
+_SETTLED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
+_SETTLED |= {"threads", "flash_attn", "repack"}
+"""These, and their twins for the draft model, are passed as settled rather than as set."""
+_PASSED_ON = (
+    ModelConfig.model_fields.keys()
+    - StorageConfig.model_fields.keys()
+    - _SETTLED
+    - {f"{name}_draft" for name in _SETTLED}
+)
+_FOR_DRAFT = {name for name in _PASSED_ON if "draft" in name}
+_FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
 
 def own_contenders(
@@ -21,17 +39,18 @@ def own_contenders(
     """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
     if fixed and not setup.draft:
         raise ConfigError("--fixed needs a draft model: name one with -md or -hfd.")
-    target = [sys.executable, "-m", "spectune.tuner", "serve", *_shared_flags(config, setup.target)]
+    target = [*SERVE, *_shared_flags(config, setup.target), *as_flags(config, _FOR_TARGET)]
     kernels = setup.target.kernels
     target += ["-fa", kernels.flash_attn, "--repack" if kernels.repack else "--no-repack"]
     draft = _draft_flags(config, setup.draft) if setup.draft else []
-    entries = {TARGET_ONLY: ["--no-tune"]}
+    tuner = as_flags(config, TunerConfig.model_fields)
+    entries = {TARGET_ONLY: ["--no-tune", "--no-mtp"]}
     for each in fixed:
         pinned = ["--spec-draft-n-max", str(each.n_max), "--spec-draft-p-min", str(each.p_min)]
         entries[each.name] = [*draft, "--no-tune", *pinned]
     if alone and setup.draft:
-        entries["tuned-alone"] = _tuner_flags(config)
-    entries[TUNED] = draft + _tuner_flags(config)
+        entries["tuned-alone"] = tuner
+    entries[TUNED] = draft + tuner
     return [
         Contender(
             name=name,
@@ -43,27 +62,36 @@ def own_contenders(
 
 
 def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> list[Contender]:
-    """Given the same target, context, threads and one slot. The user's flags come last, and win."""
+    """Given each model setting that llama-server has too. The user's flags come last, and win."""
+    shared = [str(program.absolute()), *_shared_flags(config, setup.target)]
+    # Otherwise it splits the context evenly among its slots.
+    shared += ["--kv-unified"] if config.parallel > 1 else []
+    shared += _peer_flags(config, _FOR_TARGET)
     contenders = []
     for number, text in enumerate(flag_sets, start=1):
         try:
             flags = shlex.split(text)
         except ValueError as error:
             raise ConfigError(f"Cannot split --peer-flags {text!r}: {error}.") from error
-        command = [str(program.absolute()), *_shared_flags(config, setup.target), "-np", "1"]
-        drafts = any("draft-simple" in each for each in flags)
-        if drafts and setup.draft:
-            command += ["-md", str(setup.draft.path)]
+        drafts = any(kind in each for each in flags for kind in ("draft-simple", "draft-mtp"))
+        if setup.draft and any("draft-simple" in each for each in flags):
+            placed = _layers("-ngld", setup.draft) + _peer_flags(config, _FOR_DRAFT)
+            flags = ["-md", str(setup.draft.path), *placed, *flags]
         name = f"peer-{number}" if len(flag_sets) > 1 else "peer"
-        contenders.append(Contender(name=name, command=command + flags, has_draft_model=drafts))
+        contenders.append(Contender(name=name, command=shared + flags, has_draft_model=drafts))
     return contenders
+
+
+def _peer_flags(config: Config, names: set[str]) -> list[str]:
+    """llama-server has no way to spell that such a switch is off, as it is by default."""
+    return as_flags(config, {name for name in names & SHARED if getattr(config, name) is not False})
 
 
 def _shared_flags(config: Config, target: ModelSetup) -> list[str]:
     size = DEFAULT_CONTEXT_TOKENS if config.ctx_size is None else config.ctx_size
     flags = ["-m", str(target.path), "-c", str(size), "-t", str(target.kernels.threads)]
-    flags += ["-ub", str(config.ubatch_size)]
-    return flags if target.gpu_layers is None else [*flags, "-ngl", _layers(target.gpu_layers)]
+    flags += ["-ub", str(config.ubatch_size), *_layers("-ngl", target)]
+    return [*flags, "-np", str(config.parallel)]
 
 
 def _draft_flags(config: Config, draft: ModelSetup) -> list[str]:
@@ -71,22 +99,9 @@ def _draft_flags(config: Config, draft: ModelSetup) -> list[str]:
     flags = ["-md", str(draft.path), "-td", str(kernels.threads), "-fad", kernels.flash_attn]
     flags += ["--repack-draft" if kernels.repack else "--no-repack-draft"]
     flags += [] if config.ctx_size_draft is None else ["-cd", str(config.ctx_size_draft)]
-    return flags if draft.gpu_layers is None else [*flags, "-ngld", _layers(draft.gpu_layers)]
+    return flags + _layers("-ngld", draft) + as_flags(config, _FOR_DRAFT)
 
 
-def _layers(count: int) -> str:
-    return "all" if count < 0 else str(count)
-
-
-def _tuner_flags(config: Config) -> list[str]:
-    flags = []
-    for name in sorted(config.model_fields_set & TunerConfig.model_fields.keys()):
-        value = getattr(config, name)
-        if isinstance(value, bool):
-            flags.append(flag(name if value else f"no_{name}"))
-        else:
-            flags += [
-                flag(name),
-                ",".join(map(str, value if isinstance(value, tuple) else [value])),
-            ]
-    return flags
+def _layers(flag: str, model: ModelSetup) -> list[str]:
+    count = model.gpu_layers
+    return [] if count is None else [flag, "all" if count < 0 else str(count)]

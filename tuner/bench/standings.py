@@ -5,10 +5,11 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from spectune.bandit import Floats
+from spectune.bandit import Flags, Floats
 from spectune.tuner.bench.contender import Result
 from spectune.tuner.bench.lineup import TARGET_ONLY, TUNED
-from spectune.tuner.bench.race import Race
+from spectune.tuner.bench.probe import Work
+from spectune.tuner.bench.race import Heat, Race
 
 ALL = "all"
 
@@ -22,7 +23,7 @@ class Ratio(BaseModel):
     value: float
     low: float
     high: float
-    """The ends of a 90% interval, from resampling the prompts."""
+    """The ends of a 90% interval, from resampling the prompts, or the heats under load."""
 
 
 class Speed(BaseModel):
@@ -32,20 +33,31 @@ class Speed(BaseModel):
     tuned_over_it: Ratio
 
 
+class DrafterStanding(Work):
+    time_share: float
+    """Of the contender's whole time. Verifying its guesses comes on top."""
+
+
 class Standing(BaseModel):
     clocks: dict[Clock, dict[str, Speed]]
-    """By clock and then by task."""
+    """By clock and then by task. Several clients have only their total speed, `with_prefill`."""
+    first_token_seconds: float
+    """The median."""
     same_text: int
     """Prompts on which it wrote what target-only wrote."""
     drafted_tokens: int
     accepted_tokens: int
     peak_memory_bytes: int
+    drafters: dict[str, DrafterStanding]
+    worst_latency_seconds: dict[str, float]
+    """By route. Like `drafters`, it is empty for a peer."""
     command: list[str]
 
 
 class Standings(BaseModel):
     version: Literal[1] = 1
     prompts: int
+    clients: int
     contenders: dict[str, Standing]
 
 
@@ -57,19 +69,55 @@ def tally(race: Race) -> Standings:
         )
         for contender in race.contenders
     }
-    speeds = {clock: _speeds(race, results, clock) for clock in CLOCKS}
+    heats = {
+        name: sorted(
+            (each for each in race.heats if each.contender == name),
+            key=lambda each: each.first_prompt,
+        )
+        for name in results
+    }
+    if race.clients == 1:
+        speeds = {clock: _speeds(race, results, clock) for clock in CLOCKS}
+    else:
+        speeds = {"with_prefill": _total_speeds(heats)}
     standings = {}
     for contender in race.contenders:
         own = results[contender.name]
         standings[contender.name] = Standing(
-            clocks={clock: speeds[clock][contender.name] for clock in CLOCKS},
+            clocks={clock: each[contender.name] for clock, each in speeds.items()},
+            first_token_seconds=float(np.median([each.first_token_seconds for each in own])),
             same_text=sum(a.text == b.text for a, b in zip(own, results[TARGET_ONLY], strict=True)),
             drafted_tokens=sum(each.drafted_tokens for each in own),
             accepted_tokens=sum(each.accepted_tokens for each in own),
             peak_memory_bytes=max(each.peak_memory_bytes for each in own),
+            drafters=_drafters(heats[contender.name]),
+            worst_latency_seconds=_worst_latencies(heats[contender.name]),
             command=contender.command,
         )
-    return Standings(prompts=len(race.prompts), contenders=standings)
+    return Standings(prompts=len(race.prompts), clients=race.clients, contenders=standings)
+
+
+def _drafters(heats: list[Heat]) -> dict[str, DrafterStanding]:
+    names = dict.fromkeys(name for heat in heats for name in heat.drafters)
+    totals = {name: sum((h.drafters.get(name, Work()) for h in heats), Work()) for name in names}
+    seconds = sum(heat.seconds for heat in heats)
+    return {
+        name: DrafterStanding(**dict(work), time_share=work.seconds / seconds)
+        for name, work in totals.items()
+    }
+
+
+def _worst_latencies(heats: list[Heat]) -> dict[str, float]:
+    routes = heats[0].worst_latency_seconds if heats else {}
+    return {route: max(heat.worst_latency_seconds[route] for heat in heats) for route in routes}
+
+
+def _total_speeds(heats: dict[str, list[Heat]]) -> dict[str, dict[str, Speed]]:
+    """One client's prompt is read while another's answer is written, so no prefill comes off."""
+    measured = {
+        name: np.array([(each.tokens, each.seconds) for each in own]) for name, own in heats.items()
+    }
+    return _compare(measured, {ALL: np.ones(len(measured[TUNED]), dtype=bool)})
 
 
 def _speeds(
@@ -94,6 +142,10 @@ def _speeds(
     }
     tasks = np.array([each.task for each in race.prompts])
     masks = {task: tasks == task for task in sorted(set(tasks.tolist()) - {ALL})}
+    return _compare(measured, {ALL: tasks == tasks, **masks})
+
+
+def _compare(measured: dict[str, Floats], masks: dict[str, Flags]) -> dict[str, dict[str, Speed]]:
     return {
         name: {
             task: Speed(
@@ -101,7 +153,7 @@ def _speeds(
                 speedup=_ratio(own[mask], measured[TARGET_ONLY][mask]),
                 tuned_over_it=_ratio(measured[TUNED][mask], own[mask]),
             )
-            for task, mask in {ALL: tasks == tasks, **masks}.items()
+            for task, mask in masks.items()
         }
         for name, own in measured.items()
     }

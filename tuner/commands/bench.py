@@ -4,6 +4,8 @@ import click
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.bench.prompts import Prompt, read_prompts
 from spectune.tuner.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
 from spectune.tuner.settings import with_config
@@ -20,10 +22,28 @@ def _settings(
     return settings if values else None
 
 
+def _whole_heats(prompts: list[Prompt], clients: int) -> list[Prompt]:
+    """A short last heat would be measured at another load."""
+    if not (count := len(prompts) // clients * clients):
+        raise ConfigError(f"{clients} clients need as many prompts, and there are {len(prompts)}.")
+    if count < len(prompts):
+        click.echo(
+            f"Racing the first {count} of {len(prompts)} prompts, to fill each heat.", err=True
+        )
+    return prompts[:count]
+
+
 @click.command()
 @prompts_option
 @max_tokens_option(96)
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, show_default=True)
+@click.option(
+    "--clients",
+    type=click.IntRange(1, 32),
+    default=1,
+    show_default=True,
+    help="Prompts sent at once. Every contender gets as many slots, unless -np says otherwise.",
+)
 @click.option(
     "--fixed",
     multiple=True,
@@ -50,6 +70,7 @@ def bench(
     prompts: Path | None,
     max_tokens: int,
     temperature: float,
+    clients: int,
     fixed: list[Setting] | None,
     alone: bool,
     peer: Path | None,
@@ -64,12 +85,19 @@ def bench(
     import rich
 
     from spectune.tuner.bench import display, lineup, race, standings
-    from spectune.tuner.bench.prompts import read_prompts
     from spectune.tuner.models import settle
 
     if peer_flags and not peer:
         raise click.UsageError("--peer-flags needs --peer.")
-    asked, setup = read_prompts(prompts), settle(config)
+    if config.rpc:
+        raise ConfigError(
+            "bench cannot use --rpc: its contenders are all loaded at once, "
+            "and a worker serves one daemon at a time."
+        )
+    asked = _whole_heats(read_prompts(prompts), clients)
+    if "parallel" not in config.model_fields_set:
+        config = config.model_copy(update={"parallel": clients})
+    setup = settle(config)
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
     if fixed is None:
         fixed = [Setting(3, 0)] if setup.draft else []
@@ -78,7 +106,11 @@ def bench(
         contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
     click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
     planned = race.Race(
-        contenders=contenders, prompts=asked, max_tokens=max_tokens, temperature=temperature
+        contenders=contenders,
+        prompts=asked,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        clients=clients,
     )
     result = standings.tally(race.run(planned, folder))
     if as_json:

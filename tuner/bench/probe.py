@@ -1,0 +1,77 @@
+"""What one of our own contenders says of itself: its drafters' work, and how soon it answers."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Self
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel
+
+WATCHED_ROUTES = ("/health", "/metrics")
+
+_POLL_SECONDS = 1.0
+"""Only our own contenders are polled, and on a small machine each answer takes a core from them."""
+_SERIES = {
+    "spectune_drafter_draft_tokens_total": "drafted_tokens",
+    "spectune_drafter_accepted_tokens_total": "accepted_tokens",
+    "spectune_drafter_seconds_total": "seconds",
+}
+
+
+class Work(BaseModel):
+    """One drafter's."""
+
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: Self) -> Self:
+        return self.model_validate({name: own + getattr(other, name) for name, own in self})
+
+    def __sub__(self, other: Self) -> Self:
+        return self.model_validate({name: own - getattr(other, name) for name, own in self})
+
+
+class Findings(BaseModel):
+    drafters: dict[str, Work] = {}
+    worst_latency_seconds: dict[str, float] = {}
+    """By route."""
+
+
+@contextmanager
+def probing(client: httpx.Client) -> Iterator[Findings]:
+    """The findings are filled in when the block ends, and cover only the block."""
+    findings, before, is_over = Findings(), _work(client), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        polling = pool.submit(_poll, client, is_over)
+        try:
+            yield findings
+        finally:
+            is_over.set()
+    findings.worst_latency_seconds = polling.result()
+    done = {name: work - before.get(name, Work()) for name, work in _work(client).items()}
+    findings.drafters = {name: work for name, work in done.items() if work != Work()}
+
+
+def _poll(client: httpx.Client, is_over: threading.Event) -> dict[str, float]:
+    worst = dict.fromkeys(WATCHED_ROUTES, 0.0)
+    while True:
+        for route in worst:
+            started = time.perf_counter()
+            client.get(route).raise_for_status()
+            worst[route] = max(worst[route], time.perf_counter() - started)
+        if is_over.wait(_POLL_SECONDS):
+            return worst
+
+
+def _work(client: httpx.Client) -> dict[str, Work]:
+    counts: dict[str, dict[str, float]] = {}
+    for family in text_string_to_metric_families(client.get("/metrics").raise_for_status().text):
+        for sample in family.samples:
+            if field := _SERIES.get(sample.name):
+                counts.setdefault(sample.labels["drafter"], {})[field] = sample.value
+    return {name: Work.model_validate(each) for name, each in counts.items()}
