@@ -1,9 +1,12 @@
 """A report's winner, in the forms that `spectune best` prints."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
+import numpy as np
+import tomli_w
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -11,31 +14,76 @@ from rich.text import Text
 
 from spectune.tuner.report import Entry, Report
 
+NO_NGRAM_VARIABLES = (
+    "llama-server has no variables for n-gram sizes, so put $NGRAM_FLAGS on its command line."
+)
+
 _OTHERS_SHOWN = 8
-
-
-def llama_server_flags(entry: Entry, draft_model: str | None) -> list[str]:
-    types: list[str] = []
-    flags: list[str] = []
-    if entry.ngram:
-        types.append(entry.ngram.type)
-        flags += ["--spec-ngram-simple-size-n", str(entry.ngram.size_n)]
-        flags += ["--spec-ngram-simple-size-m", str(entry.ngram.size_m)]
-    if entry.draft == "model" and draft_model:
-        types.append("draft-simple")
-        flags += ["-md", draft_model, "--spec-draft-n-max", str(entry.n_max)]
-        flags += ["--spec-draft-n-min", "0", "--spec-draft-p-min", f"{entry.p_min:g}"]
-    # llama-server never drafts without --spec-type, whatever else it is given.
-    return ["--spec-type", ",".join(types) or "none", *flags]
+_VARIABLES = {
+    "--spec-type": "LLAMA_ARG_SPEC_TYPE",
+    "-md": "LLAMA_ARG_SPEC_DRAFT_MODEL",
+    "--spec-draft-n-max": "LLAMA_ARG_SPEC_DRAFT_N_MAX",
+    "--spec-draft-n-min": "LLAMA_ARG_SPEC_DRAFT_N_MIN",
+    "--spec-draft-p-min": "LLAMA_ARG_SPEC_DRAFT_P_MIN",
+}
 
 
 def as_flags(report: Report, winner: Entry) -> str:
-    return shlex.join(llama_server_flags(winner, report.draft_model))
+    return shlex.join(_flags(report, winner))
 
 
 def as_json(report: Report, winner: Entry) -> str:
-    flags = {"flags": llama_server_flags(winner, report.draft_model)}
+    flags = {"flags": _flags(report, winner)}
     return json.dumps(winner.model_dump() | flags | report.model_dump(exclude={"winner"}), indent=2)
+
+
+def as_environment(report: Report, winner: Entry) -> str:
+    settings = _llama_server_settings(report, winner)
+    lines = [
+        f"{_VARIABLES[flag]}={_quoted(v)}" for flag, v in settings.items() if flag in _VARIABLES
+    ]
+    if rest := [f"{flag} {value}" for flag, value in settings.items() if flag not in _VARIABLES]:
+        lines += [f"# {NO_NGRAM_VARIABLES}", f"NGRAM_FLAGS={_quoted(' '.join(rest))}"]
+    return "\n".join(lines)
+
+
+def as_ik_flags(report: Report, winner: Entry) -> str:
+    """ik_llama.cpp takes one --spec-type for each stage, and tries them in order."""
+    flags: list[str] = []
+    if ngram := winner.ngram:
+        sizes = f"n_max={ngram.size_m},ngram_size_n={ngram.size_n},ngram_size_m={ngram.size_m}"
+        flags += ["--spec-type", f"{ngram.type}:{sizes}"]
+    if winner.draft == "model":
+        kind = "mtp" if report.draft_kind == "mtp" else "draft"
+        p_min = np.format_float_positional(winner.p_min, min_digits=2)
+        flags += ["--spec-type", f"{kind}:n_max={winner.n_max},p_min={p_min},n_min=0"]
+    if path := _draft_file(report, winner):
+        flags += ["-md", path]
+    return shlex.join(flags or ["--spec-type", "none"])
+
+
+def as_toml(report: Report, winner: Entry) -> str:
+    settings: dict[str, object] = {"model": report.target_model}
+    if path := _draft_file(report, winner):
+        settings["model_draft"] = path
+    settings |= {"tune": bool(winner.ngram), "spec_draft_n_max": winner.n_max}
+    if winner.n_max:
+        settings["spec_draft_p_min"] = winner.p_min
+    note = "With tune = false, this is the only arm."
+    if winner.ngram:
+        note = "Only the tuner copies from earlier text, so it stays on."
+    return (
+        f"# Best fixed setting: {_describe(winner)}.\n# {note}\n{tomli_w.dumps(settings).rstrip()}"
+    )
+
+
+TEXT_FORMS = {
+    "flags": as_flags,
+    "env": as_environment,
+    "ik": as_ik_flags,
+    "toml": as_toml,
+    "json": as_json,
+}
 
 
 def as_table(report: Report, winner: Entry) -> RenderableType:
@@ -82,3 +130,35 @@ def _verdict(winner: Entry) -> str:
         return "No fixed way of drafting clearly beats target-only on this text."
     sure = "surely faster" if winner.speedup_low > 1 else "but not yet surely faster"
     return f"{winner.speedup:.2f}× target-only, {sure}."
+
+
+def _draft_file(report: Report, entry: Entry) -> str | None:
+    return report.draft_model if entry.draft == report.draft_kind == "model" else None
+
+
+def _llama_server_settings(report: Report, entry: Entry) -> dict[str, str]:
+    types: list[str] = []
+    settings: dict[str, str] = {}
+    if entry.ngram:
+        types.append(entry.ngram.type)
+        settings["--spec-ngram-simple-size-n"] = str(entry.ngram.size_n)
+        settings["--spec-ngram-simple-size-m"] = str(entry.ngram.size_m)
+    if path := _draft_file(report, entry):
+        settings["-md"] = path
+    if entry.draft == "model":
+        types.append("draft-mtp" if report.draft_kind == "mtp" else "draft-simple")
+        settings |= {"--spec-draft-n-max": str(entry.n_max), "--spec-draft-n-min": "0"}
+        settings["--spec-draft-p-min"] = f"{entry.p_min:g}"
+    # llama-server never drafts without --spec-type, whatever else it is given.
+    return {"--spec-type": ",".join(types) or "none", **settings}
+
+
+def _flags(report: Report, entry: Entry) -> list[str]:
+    return [word for pair in _llama_server_settings(report, entry).items() for word in pair]
+
+
+def _quoted(value: str) -> str:
+    """Double quotes are the one kind that a shell and every systemd read alike."""
+    if shlex.quote(value) == value:
+        return value
+    return '"' + re.sub(r'[\\"$`]', r"\\\g<0>", value) + '"'

@@ -24,6 +24,9 @@ _STEP_SD = 0.5
 _INTERVAL_ERRORS = NormalDist().inv_cdf(0.975)
 
 
+DraftKind = Literal["model", "mtp"]
+
+
 class Ngram(BaseModel):
     type: Literal["ngram-simple"] = "ngram-simple"
     size_n: int
@@ -49,6 +52,8 @@ class Entry(BaseModel):
 class Report(BaseModel):
     target_model: str
     draft_model: str | None
+    draft_kind: DraftKind = "model"
+    """With mtp, an entry's `model` is the target's own multi-token-prediction head."""
     regime: Regime
     """The kind of request that most tokens came from. Only those are reported on."""
     served_steps: int
@@ -58,13 +63,16 @@ class Report(BaseModel):
     """Fastest first."""
 
 
-def make_report(tuner: Tuner, target_model: Path, draft_model: Path | None) -> Report:
+def make_report(
+    tuner: Tuner, target_model: Path, draft_model: Path | None, draft_kind: DraftKind = "model"
+) -> Report:
     regime, learner = max(tuner.learners.items(), key=lambda item: item[1].served.tokens)
     served, entries = learner.served, _entries(tuner, learner) if learner.served.steps else []
     winner = max(entries, key=_merit, default=None)
     return Report(
         target_model=str(target_model),
         draft_model=str(draft_model) if draft_model else None,
+        draft_kind=draft_kind,
         regime=regime,
         served_steps=served.steps,
         tuned_speedup=served.target_only_seconds / served.seconds if served.seconds else None,

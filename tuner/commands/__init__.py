@@ -1,13 +1,29 @@
 """One subcommand a file."""
 
-from spectune.tuner.commands import bench, best, calibrate, pull, record, replay, serve
+from spectune.tuner.commands import (
+    bench,
+    best,
+    calibrate,
+    completion,
+    control,
+    pull,
+    record,
+    replay,
+    serve,
+    status,
+)
 
 COMMANDS = [
     serve.serve,
+    status.status,
+    control.freeze,
+    control.unfreeze,
+    control.reset,
     best.best,
     pull.pull,
     calibrate.calibrate,
     bench.bench,
     record.record,
     replay.replay,
+    completion.completion,
 ]

@@ -1,28 +1,40 @@
+import os
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from spectune.runtime.errors import SpectuneError
-from spectune.tuner.config import Config, StorageConfig
-from spectune.tuner.settings import with_config
+from spectune.tuner.commands.options import with_daemon
+from spectune.tuner.config import Config
 
 if TYPE_CHECKING:
     from spectune.tuner.report import Report
 
 
 @click.command()
-@click.option("--url", help="Ask the daemon there, instead of reading the newest saved state.")
-@click.option("--format", "form", type=click.Choice(["table", "flags", "json"]), default="table")
-@with_config(StorageConfig, only=("state_dir",))
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "flags", "env", "ik", "toml", "json"]),
+    default="table",
+    help="flags and env are for llama-server, ik for ik_llama.cpp, and toml for spectune.",
+)
+@with_daemon("state_dir")
 def best(url: str | None, form: str, config: Config) -> None:
-    """Show the best setting that llama-server can run, from what the daemon has learned."""
+    """Show the best setting that llama-server can run, from what the daemon has learned.
+
+    With no daemon named, it reads the newest saved state.
+    """
     import rich
 
     from spectune.tuner import export
     from spectune.tuner.report import THIN_STEPS
 
-    report = _ask(url) if url else _read(config)
+    sources = map(click.get_current_context().get_parameter_source, ("url", "host", "port"))
+    report = _ask(url, config) if ParameterSource.COMMANDLINE in sources else _read(config)
     if (winner := report.winner) is None:
         raise SpectuneError("No evidence yet: send the daemon some requests first.")
     if winner.steps < THIN_STEPS:
@@ -32,39 +44,39 @@ def best(url: str | None, form: str, config: Config) -> None:
         rich.print(export.as_table(report, winner))
         click.echo(f"llama-server flags: {export.as_flags(report, winner)}")
     else:
-        click.echo((export.as_flags if form == "flags" else export.as_json)(report, winner))
+        click.echo(export.TEXT_FORMS[form](report, winner))
+    if form == "env" and winner.ngram:
+        click.echo(f"Warning: {export.NO_NGRAM_VARIABLES}", err=True)
 
 
-def _ask(url: str) -> "Report":
-    import httpx
-
+def _ask(url: str | None, config: Config) -> "Report":
+    from spectune.tuner.client import Client
     from spectune.tuner.report import Report
 
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        response = httpx.get(f"{base}/best", timeout=30)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise SpectuneError(f"Could not reach a daemon at {url}: {error}") from error
-    if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
-        raise SpectuneError(f"The daemon at {url} is still loading its models.")
-    try:
-        return Report.model_validate_json(response.content)
-    except ValueError as error:
-        raise SpectuneError(
-            f"{url} answered {response.status_code} with no report. Is it a spectune daemon?"
-        ) from error
+    return Client.find(url, config).ask("GET", "/best", Report)
 
 
 def _read(config: Config) -> "Report":
+    from spectune.tuner.client import NoDaemonError
     from spectune.tuner.state import newest_state
 
-    if state := newest_state(config.state_dir):
+    is_hidden = _is_hidden(config.state_dir)
+    if not is_hidden and (state := newest_state(config.state_dir)):
         return state.report
-    if "state_dir" not in config.model_fields_set:
+    if is_hidden or "state_dir" not in config.model_fields_set:
         # A service keeps its state where only it can look, so ask the daemon on this machine.
-        with suppress(SpectuneError):
-            return _ask(f"127.0.0.1:{config.port}")
+        with suppress(NoDaemonError):
+            return _ask(None, config)
+    fault = "you may not read" if is_hidden else "nothing is saved in"
     raise SpectuneError(
-        f"No evidence: nothing is saved in {config.state_dir}. "
+        f"No evidence: {fault} {config.state_dir}. "
         "Serve some requests first, or name the daemon with --url or its --state-dir."
     )
+
+
+def _is_hidden(folder: Path) -> bool:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False

@@ -1,17 +1,25 @@
-"""Options that `bench` and `record` share."""
+"""Options that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from spectune.tuner.settings import Command
+from spectune.tuner.config import Config
+from spectune.tuner.settings import Command, with_config
 
 prompts_option = click.option(
     "--prompts",
     type=click.Path(path_type=Path),
     help="JSON lines with prompt and task, or one prompt a line. By default, 14 built-in ones.",
 )
+
+
+def with_daemon(*settings: str) -> Callable[[Command], Command]:
+    """For a command that talks to a daemon. It is passed `url` and `config`."""
+    url = click.option("--url", help="The daemon's address. By default, this machine's service.")
+    config = with_config(Config, only=("host", "port", "api_key", "api_key_file", *settings))
+    return lambda command: url(config(command))
 
 
 def max_tokens_option(default: int) -> Callable[[Command], Command]:
