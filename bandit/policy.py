@@ -69,6 +69,7 @@ class Bandit:
         self.probes = probes
         self.changes = changes
         self.resets = 0
+        self.is_frozen = False
         self.leader = arms.first
         self.speedups = np.ones(len(arms.needs_model))
         self.speedups[arms.first] = _HOPED_SPEEDUP if arms.first != OFF else 1
@@ -77,9 +78,13 @@ class Bandit:
         self._steps = 0
         self._last_played = np.zeros(len(arms.needs_model))
 
+    @property
+    def is_choosing(self) -> bool:
+        return not (self.arms.is_pinned or self.is_frozen)
+
     def choose(self, situation: Situation) -> Choice:
-        if self.arms.is_pinned:
-            return Choice(self.arms.first, "exploit")
+        if not self.is_choosing:
+            return Choice(self.leader, "exploit")
         choice = self._probe(situation) or self._explore(situation) or self._exploit(situation)
         self._steps += 1
         self._last_played[choice.arm] = self._steps
@@ -91,7 +96,7 @@ class Bandit:
         scored = against_off.samples > 0
         self.speedups[scored] = against_off.ratio[scored]
         self.is_scored |= scored
-        if self.arms.is_pinned:
+        if not self.is_choosing:
             return
         self.leader, against_leader = self._find_leader()
         self._standing = np.where(
@@ -109,9 +114,15 @@ class Bandit:
         if leader is not None and self.arms.favourite is None and not self.arms.is_pinned:
             self.leader = leader
 
+    def succeed(self, earlier: "Bandit") -> None:
+        """Takes over from one that was discarded. Counts of events only ever rise."""
+        self.is_frozen, self.resets = earlier.is_frozen, earlier.resets + 1
+        self.quarantine.quarantines = earlier.quarantine.quarantines
+        self.quarantine.recoveries = earlier.quarantine.recoveries
+
     def watch(self, tokens: float, passes: float) -> None:
         """Takes one step's worth of drafting, and resets if the task has changed."""
-        if not self.arms.is_pinned and self.changes.observe(tokens, passes):
+        if self.is_choosing and self.changes.observe(tokens, passes):
             self.resets += 1
             self.board.forget(_SAMPLES_KEPT_ON_RESET)
             self.quarantine.clear()

@@ -1,9 +1,11 @@
 """Long-run totals for each fixed setting. A task change does not clear them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.bandit.cost import PRICED_ITEMS, Prices
+from spectune.bandit.cost import PRICED_ITEMS, VERIFY_WIDTHS, Prices
 from spectune.bandit.shadow import Tally
 
 
@@ -29,6 +31,16 @@ class Totals:
         """NaN for a setting that was never scored."""
         with np.errstate(invalid="ignore"):
             return prices.of(self.usage) / self.tokens
+
+    def speedups_at(self, requests: int, prices: Prices) -> Floats:
+        """Over target-only, if so many requests shared each batch; 0 where never scored."""
+        widths = requests * np.arange(1, VERIFY_WIDTHS + 1)
+        # A batch too wide to have a price is priced in proportion.
+        verify = prices.verify[np.minimum(widths, VERIFY_WIDTHS) - 1]
+        verify = verify * np.maximum(1, widths / VERIFY_WIDTHS)
+        passes = replace(prices, verify=verify / requests).of(self.usage)
+        speedups: Floats = self.tokens * verify[0] / requests / np.maximum(passes, 1e-9)
+        return speedups
 
     def errors(self) -> Floats:
         """The standard error of each setting's log speed, from the variety of the text."""

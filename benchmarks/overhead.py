@@ -14,8 +14,8 @@ from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
 from spectune.runtime.logits import LogitRow
-from spectune.runtime.model import Feed, Row
-from spectune.runtime.recorded import RecordedVocabulary, VirtualClock
+from spectune.runtime.model import Feed, Row, path_to
+from spectune.runtime.recorded import ListContext, RecordedVocabulary, VirtualClock
 from spectune.runtime.request import GREEDY, Request
 from spectune.runtime.step import DrafterName
 from spectune.tuner import logs
@@ -31,31 +31,30 @@ ROUNDS = 5
 CASES = {"150,000-token vocabulary": (150_000, 500), "100,000 tokens of context": (49_152, 100_000)}
 
 
-class ScriptedContext:
+class ScriptedContext(ListContext):
     """Favours the script's token at each position, and keeps count of the time that it takes."""
 
     size = 2**20
     batch_size = 512
+    branches = MAX_DRAFT_TOKENS
 
     def __init__(
         self, script: list[int], margins: list[float], vocabulary: int, spend: Callable[[int], None]
     ) -> None:
-        self.cached: list[list[int]] = [[]]
+        super().__init__(slots=1)
         self.own_seconds = 0.0
         self._script, self._margins, self._spend = script, margins, spend
         noise = np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
         self._rows = np.tile(noise, (MAX_DRAFT_TOKENS + 1, 1))
         self._noise = noise
 
-    def keep(self, slot: int, count: int) -> None:
-        del self.cached[slot][count:]
-
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
         started, (feed,) = time.perf_counter(), feeds
-        self.cached[0] += feed.tokens
+        start, count = len(self.cached[0]), len(feed.tokens)
+        self.append(feed)
         rows: list[Row] = []
-        for row, position in enumerate(range(-feed.rows + 1, 1)):
-            position += len(self.cached[0])
+        for row, node in enumerate(range(count - feed.rows, count)):
+            position = start + (len(path_to(node, feed.parents)) if feed.parents else node + 1)
             self._rows[row] = self._noise
             self._rows[row, self._script[position]] = 5 + self._margins[position]
             rows.append(LogitRow(self._rows[row]))

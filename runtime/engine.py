@@ -2,46 +2,31 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from spectune.runtime.desk import Desk, Ledger
 from spectune.runtime.drafters import Drafter
 from spectune.runtime.errors import ContextOverflowError, RequestError
-from spectune.runtime.model import Context, Feed, Row, Vocabulary, shared_prefix
+from spectune.runtime.model import Context, Feed, Row, Vocabulary
+from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.request import Request
+from spectune.runtime.schedule import Schedule
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, DrafterName, Guess, Pass, Plan, Round, Step
+from spectune.runtime.step import Draft, DrafterName, Plan, Round, Step, fixed_draft
 from spectune.runtime.verify import verify
 
 MAX_DRAFT_TOKENS = 63
 """With the token before it, a draft then fills the rows of logits that a context sets aside."""
 
 
-@dataclass(slots=True)
-class Desk:
-    """One request's drafters during one step: the engine's side of `step.Drafting`."""
+class _Entry(NamedTuple):
+    """One request's part of a batch."""
 
-    sequence: Sequence
-    drafters: Mapping[DrafterName, Drafter]
-    room: int
-    passes: list[Pass]
-
-    @property
-    def request(self) -> Request:
-        return self.sequence.request
-
-    def backlog(self, drafter: DrafterName) -> int | None:
-        return self.drafters[drafter].backlog(self.sequence) if drafter in self.drafters else None
-
-    def read(self, drafter: DrafterName, count: int) -> None:
-        self.drafters[drafter].read(self.sequence, count, self.passes)
-
-    def guess(self, drafter: DrafterName, after: list[Guess]) -> Guess | None:
-        if drafter not in self.drafters or len(after) >= self.room:
-            return None
-        tokens = [each.token for each in after]
-        guess = self.drafters[drafter].guess(self.sequence, tokens, self.passes)
-        # An end token is never worth a row: the row before it yields it anyway.
-        return None if guess is None or self.sequence.vocabulary.is_end(guess.token) else guess
+    desk: Desk
+    feed: Feed
+    depth: int
+    draft: Draft = Draft()
+    prefill_tokens: int = 0
 
 
 class Engine:
@@ -51,12 +36,16 @@ class Engine:
         vocabulary: Vocabulary,
         drafters: Mapping[DrafterName, Drafter],
         clock: Callable[[], float] = time.perf_counter,
+        ram_bytes: float = 0,
     ) -> None:
+        """`ram_bytes` is for the target's idle conversations."""
         self.target = target
         self.vocabulary = vocabulary
         self.drafters = drafters
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
+        self._prefixes = Prefixes(target, ram_bytes)
+        self._schedule = Schedule(target, self._prefixes)
 
     @property
     def has_free_slot(self) -> bool:
@@ -64,8 +53,9 @@ class Engine:
 
     @property
     def load(self) -> list[Desk]:
-        """The requests that the next step will draft for: none while a prompt is being read."""
-        return [] if self._readers() else self._desks([])
+        """The requests that the next plan will draft for: none while a prompt is being read."""
+        desks = [] if self._schedule.readers else self._desks(Ledger(self.clock))
+        return [each for each in desks if not each.is_pinned]
 
     def check(self, request: Request) -> None:
         if not request.prompt:
@@ -73,90 +63,133 @@ class Engine:
         if len(request.prompt) >= self.target.size:
             raise ContextOverflowError(len(request.prompt), self.target.size)
 
-    def add(self, request: Request) -> int:
-        """Starts a request in the free slot that holds most of it. Returns the tokens reused."""
+    def add(self, request: Request) -> None:
+        """Starts a request in a free slot, from as much of its prompt as is cached anywhere."""
         self.check(request)
-        prompt, cached = list(request.prompt), self.target.cached
-        free = set(range(len(cached))) - {each.slot for each in self.sequences.values()}
-        shared, slot = max((shared_prefix(cached[slot], prompt), slot) for slot in free)
-        # The last token is read again even if it is cached, because its logits are not.
-        self.target.keep(slot, min(shared, len(prompt) - 1))
+        free = set(range(len(self.target.cached))) - {each.slot for each in self.sequences.values()}
+        slot = self._prefixes.best_slot(free, list(request.prompt))
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
-        self.sequences[request] = sequence
-        for drafter in self.drafters.values():
+        for drafter in self._drafters_of(request).values():
             drafter.start(sequence)
-        return len(cached[slot])
+        self.sequences[request] = sequence
+        self._schedule.update(self.sequences.values())
 
     def remove(self, request: Request) -> None:
         sequence = self.sequences.pop(request)
-        for drafter in self.drafters.values():
+        for drafter in self._drafters_of(request).values():
             drafter.finish(sequence)
+        self._schedule.update(self.sequences.values())
 
     def step(self, plan: Plan) -> Step:
-        """Drafts, verifies in one batch and rolls back; or reads the next chunk of a prompt."""
-        if readers := self._readers():
-            return self._prefill(readers[0], plan)
-        passes: list[Pass] = []
-        desks, depth = self._desks(passes), sum(map(len, self.target.cached))
-        started = self.clock()
-        drafts = [plan.rule.draft(desk) if desk.room else Draft() for desk in desks]
-        drafted = self.clock()
-        batch = list(zip((desk.sequence for desk in desks), drafts, strict=True))
-        rows = self.target.decode([_feed(sequence, draft) for sequence, draft in batch])
+        """Drafts, verifies in one batch and rolls back; or reads the next chunk of the prompts."""
+        ledger, started = Ledger(self.clock), self.clock()
+        desks, is_prefill = self._desks(ledger), bool(self._schedule.readers)
+        batch = self._read(desks) if is_prefill else self._draft(desks, plan)
+        drafted, width = self.clock(), sum(len(each.feed.tokens) for each in batch)
+        self._schedule.make_room(width)
+        depth = sum(map(len, self.target.cached))
+        rows = self.target.decode([each.feed for each in batch])
         verified = self.clock()
-        rounds = tuple(self._accept(*each, found) for each, found in zip(batch, rows, strict=True))
-        phase_seconds = {
+        rounds = tuple(map(self._accept, batch, rows))
+        # Only now, because rolling back can run the model, which would overwrite the rows.
+        for entry, round_ in zip(batch, rounds, strict=True):
+            self._roll_back(entry, round_)
+        ended = self.clock()
+        phases = {
             "draft": drafted - started,
             "verify": verified - drafted,
-            "accept": self.clock() - verified,
+            "accept": ended - verified,
         }
-        return Step(plan.arm, rounds, depth, tuple(passes), phase_seconds)
+        if is_prefill:
+            phases = {"prefill": ended - started}
+            self._schedule.note_reading(width, ended - started)
+        for round_ in rounds:
+            if round_.finish_reason or round_.error:
+                self.remove(round_.request)
+        self._schedule.update(self.sequences.values())
+        return Step(plan.arm, rounds, depth, tuple(ledger.passes), phases, ledger.seconds)
 
-    def _readers(self) -> list[Sequence]:
-        return [each for each in self.sequences.values() if not each.generated]
+    def _is_pinned(self, request: Request) -> bool:
+        """With no draft model, a request's own length is only a limit on the plan's drafts."""
+        pinned = request.pinned
+        return pinned is not None and (not pinned.n_max or "model" in self.drafters)
 
-    def _desks(self, passes: list[Pass]) -> list[Desk]:
-        target, sequences = self.target, self.sequences.values()
-        rows = min(MAX_DRAFT_TOKENS + 1, target.size - sum(map(len, target.cached)))
-        share = min(rows, target.batch_size) // max(1, len(sequences))
+    def _drafters_of(self, request: Request) -> Mapping[DrafterName, Drafter]:
+        if not self._is_pinned(request):
+            return self.drafters
+        return {name: each for name, each in self.drafters.items() if name == "model"}
+
+    def _desks(self, ledger: Ledger) -> list[Desk]:
+        running, target = self._schedule.running, self.target
+        rows = min(MAX_DRAFT_TOKENS + 1, target.batch_size) - len(running)
+        # Shared evenly, so that no mixture of rules can overfill the batch or the context.
+        share = min(rows, self._schedule.room) // max(1, len(running))
         return [
-            Desk(each, self.drafters, max(0, min(share, each.tokens_left) - 1), passes)
-            for each in sequences
+            Desk(
+                each,
+                self._drafters_of(each.request),
+                min(share, each.request.pinned.n_max) if each.request.pinned else share,
+                target.branches,
+                self._is_pinned(each.request),
+                ledger,
+            )
+            for each in running
         ]
 
-    def _prefill(self, sequence: Sequence, plan: Plan) -> Step:
-        started, depth = self.clock(), len(self.target.cached[sequence.slot])
-        chunk = sequence.tokens[depth : depth + self.target.batch_size]
-        is_last = depth + len(chunk) == len(sequence.tokens)
-        (rows,) = self.target.decode([Feed(sequence.slot, chunk, int(is_last))])
-        if is_last and not sequence.tokens_left:
-            sequence.finish("length")
-        round_ = self._accept(sequence, Draft(), rows, prefill_tokens=len(chunk))
-        return Step(plan.arm, (round_,), depth, (), {"prefill": self.clock() - started})
+    def _read(self, desks: list[Desk]) -> list[_Entry]:
+        readers = self._schedule.readers
+        batch = [self._entry(each, Draft()) for each in desks if each.sequence not in readers]
+        chunks = self._schedule.chunks(len(batch))
+        for desk in desks:
+            if feed := chunks.get(desk.sequence):
+                depth = len(self.target.cached[feed.slot])
+                batch.append(_Entry(desk, feed, depth, prefill_tokens=len(feed.tokens)))
+        return batch
 
-    def _accept(
-        self, sequence: Sequence, draft: Draft, rows: list[Row], prefill_tokens: int = 0
-    ) -> Round:
-        index, known, accepted, text = sequence.generated, len(sequence.tokens), 0, ""
-        if rows and not sequence.finish_reason:
-            accepted, text = verify(sequence, draft, rows)
-            self.target.keep(sequence.slot, len(sequence.tokens) - 1)
-        graded = [each for drafter in self.drafters.values() for each in drafter.grade(sequence)]
-        if sequence.finish_reason:
-            self.remove(sequence.request)
+    def _draft(self, desks: list[Desk], plan: Plan) -> list[_Entry]:
+        batch = [
+            self._entry(each, fixed_draft(each, pinned.n_max, pinned.p_min))
+            for each in desks
+            if each.is_pinned and (pinned := each.request.pinned)
+        ]
+        if load := [each for each in desks if not each.is_pinned]:
+            width = len(desks) + sum(len(each.draft.guesses) for each in batch)
+            batch += map(self._entry, load, plan.rule.draft(load, width))
+        return batch
+
+    def _entry(self, desk: Desk, draft: Draft) -> _Entry:
+        sequence = desk.sequence
+        tokens = [sequence.tokens[-1], *(guess.token for guess in draft.guesses)]
+        parents = () if draft.is_chain else (-1, *(parent + 1 for parent in draft.parents))
+        feed = Feed(sequence.slot, tokens, len(tokens), parents)
+        return _Entry(desk, feed, len(sequence.tokens) - 1, draft)
+
+    def _accept(self, entry: _Entry, rows: list[Row]) -> Round:
+        sequence = entry.desk.sequence
+        index, known = sequence.generated, len(sequence.tokens)
+        if rows and not sequence.tokens_left:
+            sequence.finish("length")
+        verdict = verify(sequence, entry.draft, rows)
         return Round(
             request=sequence.request,
-            prefill_tokens=prefill_tokens,
-            draft=draft,
-            accepted=accepted,
+            depth=entry.depth,
+            prefill_tokens=entry.prefill_tokens,
+            draft=entry.draft,
+            path=tuple(verdict.path),
             index=index,
             tokens=tuple(sequence.tokens[known:]),
-            text=text,
+            text=verdict.text,
             finish_reason=sequence.finish_reason,
-            graded=tuple(graded),
+            graded=entry.desk.grade(entry.draft, rows, known),
+            is_pinned=entry.desk.is_pinned,
+            logprobs=tuple(verdict.logprobs),
+            stop_string=sequence.transcript.stop,
+            error=verdict.error,
         )
 
-
-def _feed(sequence: Sequence, draft: Draft) -> Feed:
-    tokens = [sequence.tokens[-1], *(guess.token for guess in draft.guesses)]
-    return Feed(sequence.slot, tokens, len(tokens))
+    def _roll_back(self, entry: _Entry, round_: Round) -> None:
+        sequence = entry.desk.sequence
+        if entry.feed.parents:
+            self.target.follow(sequence.slot, round_.path[-1] + 1 if round_.path else 0)
+        if entry.draft.guesses:
+            self.target.keep(sequence.slot, len(sequence.tokens) - 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import Guess
+from spectune.runtime.step import Guess, Logprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +14,8 @@ class Feed:
     slot: int
     tokens: list[int]
     rows: int
+    parents: tuple[int, ...] = ()
+    """For a tree, the index of each token's parent, which comes before it; the root's is -1."""
 
 
 class Row(Protocol):
@@ -23,6 +25,11 @@ class Row(Protocol):
         """The token that follows `history`."""
 
     def guess(self, sampler: Sampler, position: int) -> Guess: ...
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        """Tokens and their shares of the probability that they have between them, best first."""
+
+    def logprob(self, token: int, alternatives: int) -> Logprob: ...
 
 
 class Vocabulary(Protocol):
@@ -42,11 +49,28 @@ class Context(Protocol):
     def batch_size(self) -> int: ...
 
     @property
+    def branches(self) -> int:
+        """How many times the trees in one batch may fork. With 0 it takes only chains."""
+
+    @property
     def cached(self) -> list[list[int]]:
         """The tokens in each slot."""
 
     def keep(self, slot: int, count: int) -> None:
-        """Forgets all but the first `count` tokens, or all of them if it cannot roll back."""
+        """Forgets all but the first `count` tokens, and more if it cannot roll back to there."""
+
+    def follow(self, slot: int, node: int) -> None:
+        """Of the tree just decoded, leaves in the slot only the path to that token."""
+
+    def copy(self, source: int, slot: int) -> None:
+        """Gives `slot` what `source` holds."""
+
+    def state_bytes(self, slot: int) -> int: ...
+
+    def save(self, slot: int) -> bytearray: ...
+
+    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+        """Puts back what `save` gave. If that fails, the slot is left empty."""
 
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
         """Runs one batch, and returns once the device has finished it."""
@@ -56,3 +80,12 @@ def shared_prefix(left: list[int], right: list[int], start: int = 0) -> int:
     """The length of the common prefix, given that it is at least `start`."""
     end = min(len(left), len(right))
     return next((at for at in range(start, end) if left[at] != right[at]), end)
+
+
+def path_to(node: int, parents: tuple[int, ...]) -> list[int]:
+    """From the root down to the node."""
+    path = []
+    while node >= 0:
+        path.append(node)
+        node = parents[node]
+    return path[::-1]

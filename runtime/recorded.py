@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectune.runtime.model import Feed, Row
+from spectune.runtime.model import Feed, Row, path_to
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import Guess
+from spectune.runtime.step import Guess, Logprob
 
 END_TOKEN = 2**31 - 1
 
@@ -18,6 +18,8 @@ class Recording:
     output: tuple[int, ...]
     guesses: tuple[Guess, ...]
     """The draft model's guess at each output token, given the true tokens before it."""
+    runners_up: tuple[list[tuple[int, float]], ...] = ()
+    """The target's likeliest tokens at each output token, where they were recorded."""
 
 
 class VirtualClock:
@@ -49,6 +51,8 @@ class RecordedVocabulary:
 
 class _RecordedRow(NamedTuple):
     recording: Recording
+    at: int
+    """The index of the output token that it yields; -1 off the recorded text, where nothing is known."""
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]
@@ -58,24 +62,85 @@ class _RecordedRow(NamedTuple):
         guesses, index = self.recording.guesses, position - len(self.recording.prompt)
         return guesses[index] if index < len(guesses) else Guess("model", END_TOKEN, 0.0)
 
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        recording, at = self.recording, self.at
+        if not 0 <= at < len(recording.output):
+            return []
+        return (
+            recording.runners_up[at][:count]
+            if recording.runners_up
+            else [(recording.output[at], 1.0)]
+        )
 
-class RecordedContext:
-    """Plays `recording`, and charges each pass to the clock."""
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        """A recording is greedy, so its tokens were certain to be drawn."""
+        return Logprob(token, 0.0, ())
 
-    size = 2**30
-    batch_size = 512
 
-    def __init__(self, clock: VirtualClock, pass_seconds: Callable[[int], float]) -> None:
-        self.cached: list[list[int]] = [[]]
-        self.recording = Recording((), (), ())
-        self._clock = clock
-        self._pass_seconds = pass_seconds
+class ListContext:
+    """The part of a context that only keeps track of tokens."""
+
+    def __init__(self, slots: int) -> None:
+        self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self._trees: dict[int, Feed] = {}
 
     def keep(self, slot: int, count: int) -> None:
         del self.cached[slot][count:]
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        (feed,) = feeds
+    def follow(self, slot: int, node: int) -> None:
+        feed = self._trees.pop(slot)
+        path = [feed.tokens[each] for each in path_to(node, feed.parents)]
+        self.cached[slot][-len(feed.tokens) :] = path
+
+    def copy(self, source: int, slot: int) -> None:
+        self.cached[slot][:] = self.cached[source]
+
+    def state_bytes(self, slot: int) -> int:
+        return len(self.cached[slot])
+
+    def save(self, slot: int) -> bytearray:
+        return bytearray(self.state_bytes(slot))
+
+    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+        self.cached[slot][:] = tokens
+
+    def append(self, feed: Feed) -> None:
         self.cached[feed.slot] += feed.tokens
-        self._clock.spend(self._pass_seconds(len(feed.tokens)))
-        return [[_RecordedRow(self.recording)] * feed.rows]
+        if feed.parents:
+            self._trees[feed.slot] = feed
+
+
+class RecordedContext(ListContext):
+    """Plays each slot's recording, and charges each pass to the clock."""
+
+    size = 2**30
+    batch_size = 512
+
+    def __init__(
+        self,
+        clock: VirtualClock,
+        pass_seconds: Callable[[int], float],
+        *,
+        slots: int = 1,
+        branches: int = 0,
+    ) -> None:
+        super().__init__(slots)
+        self.branches = branches
+        self.recordings: dict[int, Recording] = {}
+        self._clock = clock
+        self._pass_seconds = pass_seconds
+
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        self._clock.spend(self._pass_seconds(sum(len(feed.tokens) for feed in feeds)))
+        return list(map(self._play, feeds))
+
+    def _play(self, feed: Feed) -> list[Row]:
+        recording, first = self.recordings[feed.slot], len(feed.tokens) - feed.rows
+        start = len(self.cached[feed.slot]) + first + 1 - len(recording.prompt)
+        self.append(feed)
+        indices = [start][: feed.rows]
+        for node in range(first + 1, len(feed.tokens)):
+            at = indices[(feed.parents[node] if feed.parents else node - 1) - first]
+            is_true = at >= 0 and recording.output[at : at + 1] == (feed.tokens[node],)
+            indices.append(at + 1 if is_true else -1)
+        return [_RecordedRow(recording, at) for at in indices]

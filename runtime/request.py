@@ -3,6 +3,10 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,32 @@ class Sampling:
 GREEDY = Sampling(temperature=0.0)
 
 
+class Constraint(Protocol):
+    """A grammar, followed along one answer. Only true tokens move it, so it never rolls back.
+
+    A `RequestError` from any method fails that request alone.
+    """
+
+    def allows(self, tokens: list[int]) -> bool:
+        """Whether the answer may go on with these."""
+
+    def forced(self, after: list[int]) -> int | None:
+        """The only token that may follow the answer and then `after`, if there is just one."""
+
+    def mask(self) -> NDArray[np.bool_]:
+        """The tokens that may come next."""
+
+    def accept(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Pinned:
+    """A request's own draft length and threshold, in place of the tuner's. 0 is no draft."""
+
+    n_max: int
+    p_min: float = 0.0
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
     prompt: tuple[int, ...] = field(repr=False)
@@ -36,4 +66,10 @@ class Request:
     stops: tuple[str, ...] = field(default=(), repr=False)
     owner: str = ""
     """Whose memory of earlier outputs this request may draft from and add to."""
+    constraint: Constraint | None = field(default=None, repr=False)
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own log probability."""
+    pinned: Pinned | None = None
+    shown_tokens: Mapping[int, bytes] = field(default_factory=dict, repr=False)
+    """Control tokens to spell out in the text, such as those that frame a tool call."""
     cancelled: threading.Event = field(default_factory=threading.Event, repr=False)

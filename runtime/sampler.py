@@ -13,13 +13,15 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from spectune.runtime.request import Sampling
+from spectune.runtime.request import Constraint, Sampling
 
 Floats = NDArray[np.float64]
 Tokens = NDArray[np.intp]
 
 _COLUMNS = 1024
 _MASK = 2**64 - 1
+_BANNED = np.float32(-1e30)
+"""A token that a bias bans still beats one that the grammar forbids."""
 
 
 def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]:
@@ -58,8 +60,9 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 class Sampler:
     """One request's sampler. It keeps no state between tokens, so there is none to roll back."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, constraint: Constraint | None = None) -> None:
         self.sampling = sampling
+        self.constraint = constraint
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._key = int(_mix(np.array([seed & _MASK], np.uint64))[0])
         self._penalises = bool(sampling.repeat_last_n) and (
@@ -71,10 +74,12 @@ class Sampler:
     def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
         if self._penalises or self.sampling.logit_bias:
             logits = self._adjusted(logits, history)
-        if self.sampling.is_greedy:
-            return int(logits.argmax())
-        tokens, values = top_tokens(logits, self._candidates(logits))
-        return int(tokens[self.scores(tokens, values, len(history)).argmax()])
+        token = self._draw(logits, len(history))
+        # Trying one token against a grammar is far cheaper than masking the vocabulary.
+        if self.constraint is None or self.constraint.allows([token]):
+            return token
+        allowed = self.constraint.mask()[: len(logits)]
+        return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), len(history))
 
     def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
         """Noisy scores for the candidates that survive top-p and min-p. The largest is drawn."""
@@ -90,6 +95,12 @@ class Sampler:
         gumbel = -np.log(-np.log(uniform))
         scores: Floats = (logits[:kept] - logits[0]) / max(sampling.temperature, 1e-9) + gumbel
         return scores
+
+    def _draw(self, logits: NDArray[np.float32], position: int) -> int:
+        if self.sampling.is_greedy:
+            return int(logits.argmax())
+        tokens, values = top_tokens(logits, self._candidates(logits))
+        return int(tokens[self.scores(tokens, values, position).argmax()])
 
     def _candidates(self, logits: NDArray[np.float32]) -> int:
         sampling = self.sampling

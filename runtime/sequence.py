@@ -15,9 +15,9 @@ class Sequence:
         self.slot = slot
         self.vocabulary = vocabulary
         self.tokens = list(request.prompt)
-        self.sampler = Sampler(request.sampling)
+        self.sampler = Sampler(request.sampling, request.constraint)
         self.finish_reason: FinishReason | None = None
-        self._transcript = Transcript(request.stops)
+        self.transcript = Transcript(request.stops)
         self._end = context_size
         if request.max_tokens is not None:
             self._end = min(context_size, len(request.prompt) + request.max_tokens)
@@ -35,8 +35,11 @@ class Sequence:
         self.tokens.append(token)
         if self.vocabulary.is_end(token):
             return self.finish("stop")
-        text = self._transcript.add(self.vocabulary.piece(token))
-        if self._transcript.stopped:
+        if self.request.constraint:
+            self.request.constraint.accept(token)
+        piece = self.request.shown_tokens.get(token) or self.vocabulary.piece(token)
+        text = self.transcript.add(piece)
+        if self.transcript.stop:
             return text + self.finish("stop")
         if not self.tokens_left:
             return text + self.finish("length")
@@ -44,4 +47,4 @@ class Sequence:
 
     def finish(self, reason: FinishReason) -> str:
         self.finish_reason = reason
-        return self._transcript.flush()
+        return self.transcript.flush()

@@ -1,12 +1,12 @@
 """The nouns of the decode loop: a `Plan` goes in, a `Step` comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 from spectune.runtime.request import Request
 
-DrafterName = Literal["model", "suffix"]
+DrafterName = Literal["model", "suffix", "datastore", "recycled", "grammar"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -26,11 +26,13 @@ class Guess:
     """For a copy, whether it comes from an earlier request's output."""
     drawn: "Guess | None" = None
     """For a sampled request, the model's guess once it is shown the target's random draw."""
+    rivals: "tuple[Guess, ...]" = ()
+    """The drafter's next choices for the same position, likeliest first."""
 
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """Guesses to verify, each with its parent's index; -1 is the last true token."""
+    """Guesses to verify, each after its parent, whose index it has; -1 is the last true token."""
 
     guesses: tuple[Guess, ...] = ()
     parents: tuple[int, ...] = ()
@@ -38,6 +40,10 @@ class Draft:
     @classmethod
     def chain(cls, guesses: list[Guess]) -> Self:
         return cls(tuple(guesses), tuple(range(-1, len(guesses) - 1)))
+
+    @property
+    def is_chain(self) -> bool:
+        return all(parent == node - 1 for node, parent in enumerate(self.parents))
 
 
 class Drafting(Protocol):
@@ -49,6 +55,14 @@ class Drafting(Protocol):
     @property
     def room(self) -> int:
         """The most guesses that this step can use."""
+
+    @property
+    def max_depth(self) -> int:
+        """The most of them that could be accepted."""
+
+    @property
+    def branches(self) -> int:
+        """How many times this step's drafts may fork, all requests together."""
 
     def backlog(self, drafter: DrafterName) -> int | None:
         """Tokens that the drafter must read before its first guess; None if it cannot draft."""
@@ -63,7 +77,19 @@ class Drafting(Protocol):
 class Rule(Protocol):
     """Asks for guesses one by one, deciding after each whether to go on and with which drafter."""
 
-    def draft(self, drafting: Drafting) -> Draft: ...
+    def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
+        """A draft for each request, in a batch that holds `width` tokens without them."""
+
+
+def fixed_draft(drafting: Drafting, n_max: int, p_min: float) -> Draft:
+    """Up to `n_max` of the draft model's guesses, while its confidence is at least `p_min`."""
+    guesses: list[Guess] = []
+    while len(guesses) < n_max:
+        guess = drafting.guess("model", guesses)
+        if guess is None or guess.confidence < p_min:
+            break
+        guesses.append(guess)
+    return Draft.chain(guesses)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,20 +116,47 @@ class Pass:
     seconds: float
 
 
+class Logprob(NamedTuple):
+    """The target's own, before any bias, penalty, grammar or temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Round:
     """One request's share of a step."""
 
     request: Request
+    depth: int
+    """Its tokens that were in the cache before the step."""
     prefill_tokens: int
     draft: Draft
-    accepted: int
+    path: tuple[int, ...]
+    """The indices of the guesses that were accepted."""
     index: int
     """Position of `tokens[0]` in the request's output."""
     tokens: tuple[int, ...]
     text: str
     finish_reason: FinishReason | None
     graded: tuple[Graded, ...]
+    is_pinned: bool = False
+    """Whether the request's own setting made the draft, and not the plan's rule."""
+    logprobs: tuple[Logprob, ...] = ()
+    stop_string: str | None = None
+    error: str | None = None
+    """Why the request cannot go on. The others in the step are unharmed."""
+
+    @property
+    def accepted(self) -> int:
+        return len(self.path)
+
+    @property
+    def reached(self) -> int:
+        """Positions at which a guess was put to the test: the accepted ones, and any miss."""
+        last = self.path[-1] if self.path else -1
+        return len(self.path) + (last in self.draft.parents and len(self.tokens) > len(self.path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,9 +169,12 @@ class Step:
     """Tokens of context behind the batch."""
     draft_passes: tuple[Pass, ...] = ()
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    drafter_seconds: Mapping[DrafterName, float] = field(default_factory=dict)
+    """Each drafter's part of those: guessing, catching up and being graded."""
 
     @property
     def is_prefill(self) -> bool:
+        """Whether a prompt was read. The other requests then get one token each, with no draft."""
         return any(each.prefill_tokens for each in self.rounds)
 
     @property

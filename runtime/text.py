@@ -10,14 +10,15 @@ class Transcript:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that ended the text."""
 
     def add(self, piece: bytes) -> str:
         """The text that this piece releases."""
         text = self._held + self._decoder.decode(piece)
-        if starts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(starts)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            (end, self.stop), self._held = min(found), ""
+            return text[:end]
         safe = self._unambiguous(text) if self._stops else len(text)
         self._held = text[safe:]
         return text[:safe]

@@ -1,24 +1,40 @@
 """Why the output is the target's own: a draft only decides which rows get computed."""
 
+from dataclasses import dataclass, field
+
+from spectune.runtime.errors import RequestError
 from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft
+from spectune.runtime.step import Draft, Logprob
 
 
-def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> tuple[int, str]:
+@dataclass(slots=True)
+class Verdict:
+    path: list[int] = field(default_factory=list)
+    """The guesses that were accepted."""
+    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None
+
+
+def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
     """Samples from the target for as long as the draft foresaw the token before.
 
-    `rows[0]` follows the last true token, and `rows[i + 1]` follows guess `i`. Returns the number
-    of guesses accepted and the text released.
+    `rows[0]` follows the last true token, and `rows[i + 1]` follows guess `i`.
     """
     edges = zip(draft.parents, draft.guesses, strict=True)
     children = {(parent, guess.token): node for node, (parent, guess) in enumerate(edges)}
-    node, accepted, text = -1, 0, ""
-    while True:
-        token = rows[node + 1].sample(sequence.sampler, sequence.tokens)
-        text += sequence.append(token)
-        if (node, token) not in children:
-            return accepted, text
-        node, accepted = children[node, token], accepted + 1
-        if sequence.finish_reason:
-            return accepted, text
+    node, verdict, alternatives = -1, Verdict(), sequence.request.logprobs
+    try:
+        while rows and not sequence.finish_reason:
+            token = rows[node + 1].sample(sequence.sampler, sequence.tokens)
+            if alternatives is not None:
+                verdict.logprobs.append(rows[node + 1].logprob(token, alternatives))
+            verdict.text += sequence.append(token)
+            if (node, token) not in children:
+                break
+            node = children[node, token]
+            verdict.path.append(node)
+    except RequestError as error:
+        verdict.error = str(error)
+    return verdict

@@ -1,5 +1,6 @@
-"""The adaptive arm: chooses the drafter and the length token by token."""
+"""The adaptive arm: chooses the drafters, the shape and the width of a draft, guess by guess."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,8 +9,10 @@ from spectune.bandit import Floats
 from spectune.bandit.cost import Prices
 from spectune.bandit.lookahead import Lookahead
 from spectune.bandit.pace import Pace
+from spectune.runtime.request import Request
 from spectune.runtime.step import Draft, Drafting, Guess
-from spectune.tuner.odds import Bet, RequestOdds
+from spectune.tuner.forest import Forest, Tree
+from spectune.tuner.odds import FREE_DRAFTERS, Bet, RequestOdds
 
 _GOOD_CHANCE, _RISE = 0.7, 0.3
 """A chain is given up when it would not pay even with guesses this good, and getting better."""
@@ -28,7 +31,7 @@ _BORROWED_GAIN_DISCOUNT = 0.05
 
 @dataclass(slots=True)
 class _Chain:
-    """A draft as it grows, and the length at which it is worth most."""
+    """The likeliest path as it grows, and the length at which it is worth most."""
 
     stop_values: list[float]
     """What verifying each length is worth: less than nothing, as it takes time."""
@@ -68,69 +71,106 @@ class _Chain:
         if self.expected[-1] + self.stop_values[len(self.guesses)] > self.best_value:
             self.best_length = len(self.guesses)
 
-    def cut(self, width_values: Floats) -> Draft:
-        """The draft that is worth most, padded if a wider batch is cheaper."""
-        if not self.guesses:
-            return Draft()
-        width_values[: len(self.expected)] += self.expected
-        width_values[len(self.expected) :] += self.expected[-1]
-        length = int(width_values.argmax())
-        return Draft.chain((self.guesses + self.guesses[-1:] * length)[:length])
+
+@dataclass(frozen=True, slots=True)
+class Beliefs:
+    """What the tuner expects of one request."""
+
+    odds: RequestOdds
+    gain: Pace
+    """Passes a token that the draft model saves over free guesses, or would if it were read."""
+    tokens_left: float
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class AdaptiveRule:
     """Maximises expected tokens, less the tokens that the cost would yield at the current rate."""
 
-    odds: RequestOdds
-    rate: Pace
-    """Tokens a pass."""
-    gain: Pace
-    """Passes a token that the draft model saves over free guesses, or would if it were read."""
+    beliefs: Mapping[Request, Beliefs]
+    speedup: float
+    """Over target-only at the same load, lately."""
     prices: Prices
     hopeful_prices: Prices
-    tokens_left: float
-    max_length: int
+    max_depth: int
+    max_tree_tokens: int
 
-    def draft(self, drafting: Drafting) -> Draft:
-        rate = max(self.rate.mean, _MIN_RATE + _CAUTION * max(0.0, 1 - self.rate.mean))
-        widths = min(drafting.room, self.max_length) + 1
-        hopeful = -rate * self.hopeful_prices.verify[:widths]
-        values = _padded(-rate * self.prices.verify[:widths]), _padded(hopeful)
-        chain = _Chain(*values)
-        while chain.is_open and (bet := self._copy(drafting, chain)):
-            chain.add(bet)
-        if (backlog := drafting.backlog("model")) is not None:
-            stop_values = chain.stop_values[:_MAX_ASKED_TOKENS]
-            lookahead = Lookahead(self.odds.outlook, stop_values, rate * self.prices.read(1))
-            if self._is_worth_reading(backlog, _advantage(lookahead, chain) / rate, chain):
-                chain = self._with_model(drafting, lookahead, _Chain(*values))
-        return chain.cut(hopeful)
+    def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
+        speedup = max(self.speedup, _MIN_RATE + _CAUTION * max(0.0, 1 - self.speedup))
+        rate = speedup * len(load) / self.prices.verify.item(len(load) - 1)
+        branches = load[0].branches if self.max_tree_tokens else 0
+        most = self.max_tree_tokens if branches else self.max_depth
+        rooms = [min(each.room, most) for each in load]
+        widths = slice(width - 1, width + sum(rooms))
+        values = -rate * self.prices.verify[widths]
+        hopeful = -rate * self.hopeful_prices.verify[widths]
+        trees, taken = [], 0
+        for drafting, room in zip(load, rooms, strict=True):
+            depth = min(room, self.max_depth, drafting.max_depth)
+            scout = _Scout(drafting, self.beliefs[drafting.request], self.prices, depth)
+            if drafting.backlog("model") is not None:
+                own = slice(taken, taken + depth + 1)
+                taken += scout.consult_model(_padded(values[own]), _padded(hopeful[own]), rate)
+            trees.append(Tree(scout.bets_after, room))
+        return Forest(trees, branches).drafts(hopeful)
 
-    def _copy(self, drafting: Drafting, chain: _Chain) -> Bet | None:
-        guess = drafting.guess("suffix", chain.guesses)
-        return self.odds.copy(guess) if guess else None
 
-    def _is_worth_reading(self, backlog: int, gain_passes: float, free: _Chain) -> bool:
+class _Scout:
+    """Finds one request's bets. The draft model is dear, so it is asked along one path at most."""
+
+    def __init__(self, drafting: Drafting, beliefs: Beliefs, prices: Prices, depth: int) -> None:
+        self._drafting = drafting
+        self._beliefs = beliefs
+        self._prices = prices
+        self._depth = depth
+        self._bets: dict[tuple[int, ...], list[Bet]] = {}
+
+    def bets_after(self, path: list[Guess]) -> list[Bet]:
+        """Likeliest first."""
+        if (key := _tokens(path)) not in self._bets:
+            self._bets[key] = self._free_bets(path) if len(path) < self._depth else []
+        return self._bets[key]
+
+    def consult_model(self, values: list[float], hopeful: list[float], rate: float) -> int:
+        """Asks the draft model wherever that pays. Returns the length of the best chain."""
+        chain = _Chain(values, hopeful)
+        while chain.is_open and (bets := self.bets_after(chain.guesses)):
+            chain.add(bets[0])
+        outlook, pass_value = self._beliefs.odds.outlook, rate * self._prices.read(1)
+        lookahead = Lookahead(outlook, values[:_MAX_ASKED_TOKENS], pass_value)
+        if self._is_worth_reading(_advantage(lookahead, chain) / rate, chain):
+            chain = _Chain(values, hopeful)
+            while chain.is_open and (bets := self._with_model(lookahead, chain)):
+                chain.add(bets[0])
+        return chain.best_length
+
+    def _free_bets(self, path: list[Guess]) -> list[Bet]:
+        if forced := self._drafting.guess("grammar", path):
+            return [Bet(forced, 1.0)]
+        guesses = (self._drafting.guess(each, path) for each in FREE_DRAFTERS)
+        return self._beliefs.odds.free([each for each in guesses if each])
+
+    def _with_model(self, lookahead: Lookahead, chain: _Chain) -> list[Bet]:
+        bets = self.bets_after(chain.guesses)
+        if not _should_ask(lookahead, chain, bets[0].chance if bets else 0.0):
+            return bets
+        guess = self._drafting.guess("model", chain.guesses)
+        bets = self._beliefs.odds.with_model(guess, bets) if guess else []
+        self._bets[_tokens(chain.guesses)] = bets
+        return bets
+
+    def _is_worth_reading(self, gain_passes: float, free: _Chain) -> bool:
         """Whether this step's gain, and the rest of the answer's, pay for the unread tokens."""
-        prices, tokens = self.prices, 1 + free.expected[free.best_length]
+        prices, beliefs, tokens = self._prices, self._beliefs, 1 + free.expected[free.best_length]
         # Staying awake means reading the tokens that were copied, too.
-        self.gain.observe(gain_passes - (tokens - 1) * prices.bulk_token, tokens, tokens)
-        gain_a_token = self.gain.mean - _BORROWED_GAIN_DISCOUNT * self.odds.outlook.borrowed
-        later_passes = max(0.0, gain_a_token) * self.tokens_left
-        toll_passes = prices.read(backlog) - prices.read(1)
+        beliefs.gain.observe(gain_passes - (tokens - 1) * prices.bulk_token, tokens, tokens)
+        gain_a_token = beliefs.gain.mean - _BORROWED_GAIN_DISCOUNT * beliefs.odds.outlook.borrowed
+        later_passes = max(0.0, gain_a_token) * beliefs.tokens_left
+        toll_passes = prices.read(self._drafting.backlog("model") or 1) - prices.read(1)
         return gain_passes > 0 and gain_passes + later_passes > toll_passes
 
-    def _with_model(self, drafting: Drafting, lookahead: Lookahead, chain: _Chain) -> _Chain:
-        while chain.is_open:
-            bet = self._copy(drafting, chain)
-            if _should_ask(lookahead, chain, bet.chance if bet else 0.0):
-                guess = drafting.guess("model", chain.guesses)
-                bet = self.odds.best(guess, bet) if guess else None
-            if bet is None:
-                break
-            chain.add(bet)
-        return chain
+
+def _tokens(path: list[Guess]) -> tuple[int, ...]:
+    return tuple(each.token for each in path)
 
 
 def _padded(values: Floats) -> list[float]:

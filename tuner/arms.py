@@ -1,5 +1,6 @@
 """Which arms there are, and the rule that a fixed one follows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import OFF, Arms
 from spectune.bandit.shadow import Lineup, Setting
-from spectune.runtime.step import Draft, DrafterName, Drafting, Guess
+from spectune.runtime.step import Draft, DrafterName, Drafting, fixed_draft
 from spectune.tuner.config import TunerConfig
 
 ADAPTIVE = "adaptive"
@@ -21,18 +22,12 @@ Every other one is also scored beside the draft model."""
 
 @dataclass(frozen=True, slots=True)
 class FixedRule:
-    """Up to `n_max` of the draft model's guesses, while its confidence is at least `p_min`."""
+    """The draft model at one length and threshold, for every request."""
 
     setting: Setting
 
-    def draft(self, drafting: Drafting) -> Draft:
-        guesses: list[Guess] = []
-        while len(guesses) < self.setting.n_max:
-            guess = drafting.guess("model", guesses)
-            if guess is None or guess.confidence < self.setting.p_min:
-                break
-            guesses.append(guess)
-        return Draft.chain(guesses)
+    def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
+        return [fixed_draft(each, self.setting.n_max, self.setting.p_min) for each in load]
 
 
 class SoundingRule:
@@ -41,10 +36,10 @@ class SoundingRule:
     Until then nobody knows whether waking it would pay, and finding out by waking it is dear.
     """
 
-    def draft(self, drafting: Drafting) -> Draft:
+    def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
         for count in 1, 1, 1, 2, DRAFT_WIDTHS + 1:
-            drafting.read("model", count)
-        return Draft()
+            load[0].read("model", count)
+        return [Draft()] * len(load)
 
 
 class Roster:

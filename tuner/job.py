@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spectune.runtime.request import Request
-from spectune.runtime.step import FinishReason, Round
+from spectune.runtime.step import FinishReason, Round, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,7 @@ class Reply:
     text: str = ""
     finish_reason: FinishReason | None = None
     error: str | None = None
+    round: Round | None = None
 
     @property
     def is_last(self) -> bool:
@@ -33,6 +34,11 @@ class Job:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    target_calls: int = 0
+    target_seconds: float = 0.0
+    draft_passes: int = 0
+    draft_seconds: float = 0.0
+    """These four count whole steps, which other requests may share, after the first token."""
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -40,9 +46,17 @@ class Job:
         seconds = self.last_token_at - self.first_token_at
         return (self.generated_tokens - 1) / seconds if seconds > 0 else None
 
-    def add(self, round_: Round) -> None:
+    def add(self, round_: Round, step: Step) -> None:
+        if not self.last_token_at:
+            self.cached_tokens = round_.depth
         self.last_token_at = time.perf_counter()
-        if not self.generated_tokens:
+        if self.generated_tokens:
+            draft_seconds = step.phase_seconds.get("draft", 0.0)
+            self.target_calls += 1
+            self.target_seconds += step.seconds - draft_seconds
+            self.draft_passes += len(step.draft_passes)
+            self.draft_seconds += draft_seconds
+        else:
             self.first_token_at = self.last_token_at
         self.generated_tokens += len(round_.tokens)
         self.drafted_tokens += len(round_.draft.guesses)

@@ -20,6 +20,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.odds import Odds
 
 _MAX_SAMPLE_WEIGHT = 16.0
+_MIN_CROWDED_SPEEDUP = 1.1
 
 
 @dataclass(slots=True)
@@ -48,6 +49,12 @@ class Learner:
         self.totals = Totals(len(roster.exportable))
         self.served = Served()
         self._unscored_tokens = 0
+
+    def best_fixed_at(self, requests: int, prices: Prices) -> int:
+        """The fixed arm that would clearly beat target-only with so many requests in a batch."""
+        first = len(self.roster.without_model.settings)
+        grid = self.totals.speedups_at(requests, prices)[first : first + len(self.roster.fixed) - 1]
+        return int(np.append(_MIN_CROWDED_SPEEDUP, grid).argmax())
 
     def record_play(self, sample: int, arm: int, tokens: int, passes: float) -> None:
         """Scores target-only, whose cost is the unit, and the adaptive arm if it played."""

@@ -1,12 +1,15 @@
 """What one request teaches: its graded guesses, sorted into samples for the learner."""
 
 from spectune.bandit.cost import Prices
+from spectune.bandit.policy import OFF
 from spectune.bandit.shadow import Mark, Shadow
-from spectune.runtime.step import Graded, Round
+from spectune.runtime.step import Graded, Guess, Round
 from spectune.tuner.learner import Learner
-from spectune.tuner.odds import Bet, RequestOdds
+from spectune.tuner.odds import FREE_DRAFTERS, Bet, RequestOdds
 
 _COPY_BATCH_TOKENS = 64
+_HINDSIGHT_TOKENS = 128
+"""The draft model is never graded further back than this."""
 
 
 class Lesson:
@@ -16,29 +19,30 @@ class Lesson:
         self.rate = learner.rate.for_request()
         self.gain = learner.gain.for_request()
         self.generated = 0
-        self.has_begun = False
+        self.earlier_tokens: int | None = None
+        """What earlier turns of its conversation generated. None until its prompt is begun."""
         self._sample_tokens = sample_tokens
-        self._samples: list[int] = []
-        self._copies: dict[int, tuple[Bet, bool]] = {}
+        self._samples: dict[int, int] = {}
+        self._free_bets: dict[int, list[Bet]] = {}
+        self._copies: dict[int, tuple[int, bool]] = {}
         self._copy_shadow = Shadow(learner.roster.without_model)
-        self._copied_to = 1  # The first token comes with the prompt, so no arm drafts it.
+        self._copied_to = 0
         self._model_shadow: Shadow | None = None
         self._marks: list[Mark] = []
         self._marked_to = 0
         self._has_news = False
 
-    def learn(self, round_: Round, arm: int, passes: float, prices: Prices) -> None:
-        """Takes a step that `arm` played at a cost of `passes`."""
+    def learn(self, round_: Round, played: tuple[int, float] | None, prices: Prices) -> None:
+        """`played` is the arm and its cost in passes, if the request had the step to itself."""
         learner, tokens = self.learner, len(round_.tokens)
         self.generated = round_.index + tokens
+        self._copied_to = self._copied_to or round_.index  # No arm drafts the first token.
+        arm, passes = played or (OFF, tokens)
         learner.record_play(self._sample(self.generated - 1), arm, tokens, passes)
         if arm == learner.roster.adaptive:
             self.rate.observe(tokens, passes, tokens)
-        # Copies first, because the model's guesses are judged beside them.
-        for graded in round_.graded:
-            if graded.guess.drafter == "suffix":
-                bet = self.odds.learn_copy(graded.guess, graded.truth)
-                self._copies[graded.index] = bet, graded.guess.token == graded.truth
+        # Free guesses first, because the model's are judged beside them.
+        self._grade_free(round_)
         for graded in round_.graded:
             if graded.guess.drafter == "model":
                 self._mark(graded, prices)
@@ -57,16 +61,29 @@ class Lesson:
         self._has_news = False
 
     def _sample(self, index: int) -> int:
-        while len(self._samples) <= index // self._sample_tokens:
-            self._samples.append(self.learner.bandit.board.open())
+        if (stretch := index // self._sample_tokens) not in self._samples:
+            self._samples[stretch] = self.learner.bandit.board.open()
             self._has_news = True
-        return self._samples[index // self._sample_tokens]
+        return self._samples[stretch]
+
+    def _grade_free(self, round_: Round) -> None:
+        offered: dict[int, list[Guess]] = {}
+        for graded in round_.graded:
+            index, guess = graded.index, graded.guess
+            if guess.drafter in FREE_DRAFTERS:
+                offered.setdefault(index, []).append(guess)
+            # As llama-server would see it, which has no memory of earlier requests.
+            if guess.drafter == "suffix" and not guess.remembered:
+                self._copies[index] = guess.match_tokens, guess.token == graded.truth
+        for index, truth in enumerate(round_.tokens, start=round_.index):
+            self._free_bets.pop(index - _HINDSIGHT_TOKENS, None)
+            if index in offered:
+                self._free_bets[index] = self.odds.free(offered[index], truth)[:1]
 
     def _mark(self, graded: Graded, prices: Prices) -> None:
         index, guess = graded.index, graded.guess
         if self.learner.roster.adaptive is not None:
-            copy = self._copies.get(index)
-            self.odds.learn_model(guess, copy[0] if copy else None, graded.truth)
+            self.odds.with_model(guess, self._free_bets.get(index, []), graded.truth)
         if index != self._marked_to:
             self._score_marks(prices)
             self._model_shadow = None
@@ -76,9 +93,7 @@ class Lesson:
             self._score_marks(prices)
 
     def _copy(self, index: int) -> tuple[int, bool]:
-        """As llama-server would see it, which has no memory of earlier requests."""
-        bet, hit = self._copies.get(index, (None, False))
-        return (0, False) if bet is None or bet.guess.remembered else (bet.guess.match_tokens, hit)
+        return self._copies.get(index, (0, False))
 
     def _score_marks(self, prices: Prices) -> None:
         lineup = self.learner.roster.with_model
@@ -90,7 +105,7 @@ class Lesson:
         self._marks = []
 
     def _score_copies(self, prices: Prices) -> None:
-        indices = range(self._copied_to, self.generated)
+        indices = range(self._copied_to or self.generated, self.generated)
         if marks := [Mark(0.0, False, *self._copy(index)) for index in indices]:
             self.learner.record_without_model(self._copy_shadow.play(marks), prices)
             self._copied_to = self.generated

@@ -27,12 +27,20 @@ class Loop:
         self.waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: dict[Request, Job] = {}
         self._stopping = threading.Event()
-        metrics.watch_load(self.waiting.qsize, self._running.__len__)
+        self._busy_since: float | None = None
+        metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the present step has run; 0 while there is no work. Any thread may ask."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def run(self) -> None:
-        while self.admit():
+        while not self._stopping.is_set():
             try:
-                self.turn()
+                if self.admit():
+                    self.turn()
             except Exception as error:  # One request's fault must not cost the others a daemon.
                 _log.exception("a step failed")
                 reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
@@ -57,26 +65,36 @@ class Loop:
 
     def admit(self) -> bool:
         """Waits until there is work, and says whether to do it."""
+        self._busy_since = time.monotonic()
         for request in [each for each in self._running if each.cancelled.is_set()]:
             self._end(request, "cancelled")
         while not self._stopping.is_set() and self.engine.has_free_slot:
             try:
-                job = self.waiting.get(block=not self._running)
+                job = self.waiting.get_nowait() if self._running else self._wait()
             except queue.Empty:
                 break
             if job and job.request.cancelled.is_set():
                 self.metrics.finished(job, "cancelled")
             elif job:
                 job.started_at = time.perf_counter()
-                job.cached_tokens = self.engine.add(job.request)
                 self._running[job.request] = job
+                self.engine.add(job.request)
         return not self._stopping.is_set()
+
+    def _wait(self) -> Job | None:
+        self._busy_since = None
+        job = self.waiting.get()
+        self._busy_since = time.monotonic()
+        return job
 
     def _deliver(self, step: Step) -> None:
         for round_ in step.rounds:
-            job, reply = self._running[round_.request], Reply(round_.text, round_.finish_reason)
-            job.add(round_)
-            if round_.finish_reason:
+            job = self._running[round_.request]
+            job.add(round_, step)
+            reply = Reply(round_.text, round_.finish_reason, round=round_)
+            if round_.error:
+                self._end(round_.request, "error", Reply(error=round_.error))
+            elif round_.finish_reason:
                 self._end(round_.request, round_.finish_reason, reply)
             elif round_.tokens:
                 job.send(reply)

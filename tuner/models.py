@@ -1,5 +1,6 @@
 """Loads the target and its drafters, and puts an engine together from them."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, Config, ModelConfig
 from spectune.tuner.drafting import make_engine
 from spectune.tuner.setup import ModelSetup, Setup, chosen_kernels, default_kernels, find_models
 
+_DRAFT_RAM_SHARE = 0.2
+
 _log = structlog.get_logger()
 
 
@@ -25,10 +28,13 @@ class Models:
     draft: LlamaContext | None
 
     def engine(self, config: Config) -> Engine:
-        model = None
+        model, ram_bytes = None, math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
         if self.draft:
-            model = ModelDrafter(self.draft, time.perf_counter, config.probe_tokens)
-        return make_engine(config, self.target, model)
+            model = ModelDrafter(
+                self.draft, time.perf_counter, config.probe_tokens, ram_bytes * _DRAFT_RAM_SHARE
+            )
+            ram_bytes *= 1 - _DRAFT_RAM_SHARE
+        return make_engine(config, self.target, model, ram_bytes)
 
 
 def settle(config: ModelConfig) -> Setup:
@@ -92,7 +98,9 @@ def _context(
         threads=kernels.threads,
         flash_attention=kernels.flash_attn,
         batch_size=config.ubatch_size,
+        slots=config.parallel,
         shared_tokens=shared,
+        trees=shared is None,
     )
     _log.info(
         "draft model loaded" if shared else "target loaded",

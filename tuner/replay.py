@@ -63,7 +63,7 @@ class Replay:
         self.clock = VirtualClock(noise, seed)
         self.score = Score()
         self._pass_seconds = costs.verify_seconds(1)
-        self._target = RecordedContext(self.clock, cache(costs.verify_seconds))
+        self._target = RecordedContext(self.clock, cache(costs.verify_seconds), branches=63)
         self._draft = RecordedContext(self.clock, cache(costs.draft_seconds))
         drafters: dict[DrafterName, Drafter] = {}
         if costs.draft_ms:
@@ -83,7 +83,7 @@ class Replay:
         longest = max(len(trace.output_tokens) for trace in traces)
         for trace in traces:
             limit = trace.max_tokens or longest
-            self._target.recording = self._draft.recording = _recording(trace, limit)
+            self._target.recordings[0] = self._draft.recordings[0] = _recording(trace, limit)
             self.engine.add(Request(tuple(trace.prompt_tokens), limit, GREEDY))
             while self.engine.sequences:
                 started = self.clock.true_seconds

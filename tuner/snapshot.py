@@ -1,6 +1,6 @@
 """The state's format, and the tuner's way into and out of it.
 
-Arms and settings are stored by name, so the state outlives a change of grid.
+Arms, settings and kinds of guess are stored by name, so the state outlives a change in any.
 """
 
 from dataclasses import replace
@@ -80,8 +80,9 @@ class State(_Stored):
         for learner in self.learners.values():
             fits.append(len(learner.outlook) == odds.outlook.counts.size)
             fits += [
-                kind in learner.calibrators and learner.calibrators[kind].fits(len(each.weights))
+                learner.calibrators[kind].fits(len(each.weights))
                 for kind, each in odds.calibrators.items()
+                if kind in learner.calibrators
             ]
         if not all(fits):
             raise ValueError("an array has the wrong size")
@@ -172,8 +173,8 @@ def _restore_arms(learner: Learner, state: LearnerState) -> None:
 def _restore_text(learner: Learner, state: LearnerState) -> None:
     learner.served = replace(state.served)
     for kind, calibrator in learner.odds.calibrators.items():
-        stored = state.calibrators[kind]
-        calibrator.weights, calibrator.precision = list(stored.mean), np.array(stored.matrix)
+        if stored := state.calibrators.get(kind):
+            calibrator.weights, calibrator.precision = list(stored.mean), np.array(stored.matrix)
     learner.odds.outlook.counts.flat[:] = state.outlook
     learner.rate, learner.gain = Pace(state.rate), Pace(state.gain)
     for answer in state.answers:

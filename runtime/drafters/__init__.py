@@ -1,9 +1,11 @@
 """Sources of guesses, one a file, behind one interface."""
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
+from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import Draft, Graded, Guess, Pass
 
 
 class Drafter(Protocol):
@@ -23,3 +25,11 @@ class Drafter(Protocol):
         """Catches up with a step, and returns the guesses whose truth has become known."""
 
     def finish(self, sequence: Sequence) -> None: ...
+
+
+class Listener(ABC):
+    """A drafter that learns from the target's own logits."""
+
+    @abstractmethod
+    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+        """Takes the rows that followed the first `known` tokens, and then each guess."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from spectune.runtime.model import Context, Feed, shared_prefix
+from spectune.runtime.model import Context, Feed, Row, shared_prefix
+from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import Graded, Guess, Pass
 
@@ -24,14 +25,22 @@ class ModelDrafter:
     is known, so they tell the tuner how drafting would have fared, for the price of a few rows.
     """
 
-    def __init__(self, context: Context, clock: Callable[[], float], hindsight_tokens: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        clock: Callable[[], float],
+        hindsight_tokens: int,
+        ram_bytes: float = 0,
+    ) -> None:
         self._context = context
+        self._prefixes = Prefixes(context, ram_bytes)
         self._clock = clock
         self._hindsight_tokens = hindsight_tokens
         self._progress: dict[int, _Progress] = {}
 
     def start(self, sequence: Sequence) -> None:
-        reusable = shared_prefix(self._context.cached[sequence.slot], sequence.tokens)
+        self._prefixes.claim(sequence.slot, sequence.tokens, self._progress)
+        reusable = len(self._context.cached[sequence.slot])
         self._progress[sequence.slot] = _Progress(reusable, len(sequence.tokens) + 1)
 
     def backlog(self, sequence: Sequence) -> int | None:
@@ -45,7 +54,7 @@ class ModelDrafter:
         start = progress.true_tokens
         if chunk := sequence.tokens[start : min(start + count, self._space(slot))]:
             started = self._clock()
-            self._context.decode([Feed(slot, chunk, 1)])
+            self._decode(Feed(slot, chunk, 1))
             progress.true_tokens += len(chunk)
             passes.append(Pass(len(chunk), self._clock() - started))
 
@@ -67,7 +76,7 @@ class ModelDrafter:
             chunk, unread = unread[:width], unread[width:]
             wanted = 0 if unread else min(max(rows, 1), width)
             started = self._clock()
-            (found,) = self._context.decode([Feed(slot, chunk, wanted)])
+            found = self._decode(Feed(slot, chunk, wanted))
             for at, row in enumerate(found, start=position - wanted + 1):
                 progress.guesses[at] = row.guess(sequence.sampler, at)
             progress.true_tokens = min(len(cached), len(true))
@@ -95,6 +104,10 @@ class ModelDrafter:
         self._rewind(sequence.slot, self._progress[sequence.slot].true_tokens)
         del self._progress[sequence.slot]
 
+    def _decode(self, feed: Feed) -> list[Row]:
+        self._prefixes.make_room(len(feed.tokens), self._progress)
+        return self._context.decode([feed])[0]
+
     def _rewind(self, slot: int, count: int) -> None:
         self._context.keep(slot, count)
         progress = self._progress[slot]
@@ -102,4 +115,6 @@ class ModelDrafter:
 
     def _space(self, slot: int) -> int:
         cached = self._context.cached
-        return self._context.size - sum(map(len, cached)) + len(cached[slot])
+        return self._context.size - sum(
+            len(cached[each]) for each in self._progress if each != slot
+        )

@@ -9,6 +9,7 @@ import numpy as np
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library
+from spectune.runtime.llama.branches import Branches
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import Feed, Row
@@ -28,13 +29,15 @@ class LlamaContext:
         batch_size: int = 512,
         slots: int = 1,
         shared_tokens: int | None = None,
+        trees: bool = False,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
         params.n_batch = params.n_ubatch = batch_size
-        params.n_seq_max = slots
         params.n_outputs_max = min(MAX_DRAFT_TOKENS + 1, batch_size)
+        # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
+        params.n_seq_max = params.n_outputs_max if trees and not _is_recurrent(weights) else slots
         params.n_outputs_max_per_seq = 0
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
@@ -49,10 +52,12 @@ class LlamaContext:
         self.weights = weights
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
+        self.branches: int = params.n_seq_max - slots
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self._handle = handle
         self._memory = llama_cpp.llama_get_memory(handle)
-        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)
+        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
+        self._branches = Branches(self._memory, range(slots, slots + self.branches))
         self._row_size = min(weights.vocabulary.size, shared_tokens or weights.vocabulary.size)
         self.can_roll_back = self._probe_rollback()
 
@@ -64,18 +69,44 @@ class LlamaContext:
             llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
         del self.cached[slot][count:]
 
+    def follow(self, slot: int, node: int) -> None:
+        start, tokens = self._branches.follow(slot, node)
+        self.cached[slot][start:] = tokens
+
+    def copy(self, source: int, slot: int) -> None:
+        self.keep(slot, 0)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+        self.cached[slot] += self.cached[source]
+
+    def state_bytes(self, slot: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self._handle, slot))
+
+    def save(self, slot: int) -> bytearray:
+        state = bytearray(self.state_bytes(slot))
+        llama_cpp.llama_state_seq_get_data(self._handle, _pointer(state), len(state), slot)
+        return state
+
+    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+        self.keep(slot, 0)
+        if llama_cpp.llama_state_seq_set_data(self._handle, _pointer(state), len(state), slot):
+            self.cached[slot] += tokens
+        else:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        self._branches.release()
         wanted = self._fill_batch(feeds)
         status = llama_cpp.llama_decode(self._handle, self._batch)
         if status:
             # Part of a failed batch may have been cached, so nothing in these slots is trusted.
+            self._branches.release()
             for feed in feeds:
                 llama_cpp.llama_memory_seq_rm(self._memory, feed.slot, -1, -1)
                 self.cached[feed.slot].clear()
             raise DecodeError(f"llama_decode returned {status}: {library.take_error()}")
         llama_cpp.llama_synchronize(self._handle)
         for feed in feeds:
-            self.cached[feed.slot] += feed.tokens
+            self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
         return [[self._row(index) for index in indices] for indices in wanted]
 
     def set_threads(self, threads: int) -> None:
@@ -94,12 +125,15 @@ class LlamaContext:
         for feed in feeds:
             end = index + len(feed.tokens)
             wanted.append(range(end - feed.rows, end))
-            for position, token in enumerate(feed.tokens, start=len(self.cached[feed.slot])):
+            places = self._branches.place(feed, len(self.cached[feed.slot]))
+            for token, (position, sequences) in zip(feed.tokens, places, strict=True):
                 # Only a draft model meets an unknown id: one of the target's padding tokens.
                 batch.token[index] = token if token < known else 0
                 batch.pos[index] = position
-                batch.n_seq_id[index] = 1
-                batch.seq_id[index][0] = feed.slot
+                batch.n_seq_id[index] = len(sequences)
+                ids = batch.seq_id[index]
+                for at, sequence in enumerate(sequences):
+                    ids[at] = sequence
                 batch.logits[index] = index >= end - feed.rows
                 index += 1
         batch.n_tokens = width
@@ -118,3 +152,13 @@ class LlamaContext:
         can_roll_back = bool(self.cached[0])
         self.keep(0, 0)
         return can_roll_back
+
+
+def _is_recurrent(weights: Weights) -> bool:
+    model = weights.handle
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+
+
+def _pointer(state: bytearray) -> "ctypes.Array[ctypes.c_uint8]":
+    """An array type of the state's own length would be cached by ctypes for ever."""
+    return (ctypes.c_uint8 * 1).from_buffer(state)

@@ -6,11 +6,13 @@ import zlib
 import numpy as np
 
 from spectune.bandit.shadow import Setting
+from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.logits import LogitRow
-from spectune.runtime.recorded import VirtualClock
+from spectune.runtime.model import path_to
+from spectune.runtime.recorded import ListContext, VirtualClock
 from spectune.runtime.step import Plan
 from spectune.tuner.arms import FixedRule
 
@@ -58,26 +60,27 @@ class Letters:
         return token == END
 
 
-class FixedLogits:
+class FixedLogits(ListContext):
     """Its logits depend on the text and not on the batch. A little of them depends on all of it."""
 
-    def __init__(self, clock, pass_seconds, *, blur=0.0, size=4096, batch_size=64, slots=1):
-        self.size, self.batch_size = size, batch_size
-        self.cached = [[] for _ in range(slots)]
+    def __init__(self, clock, pass_seconds, *, blur=0.0, size=4096, slots=1, branches=0):
+        super().__init__(slots)
+        self.size, self.batch_size, self.branches = size, 64, branches
         self._clock, self._pass_seconds, self._blur = clock, pass_seconds, blur
-
-    def keep(self, slot, count):
-        del self.cached[slot][count:]
 
     def decode(self, feeds):
         assert sum(len(feed.tokens) for feed in feeds) <= self.batch_size
+        forks = sum(len(feed.parents) - len(set(feed.parents)) for feed in feeds)
+        assert forks <= self.branches
         self._clock.spend(self._pass_seconds)
         rows = []
         for feed in feeds:
-            text = self.cached[feed.slot]
-            text += feed.tokens
-            ends = range(len(text) - feed.rows + 1, len(text) + 1)
-            rows.append([LogitRow(self._logits(text[:end])) for end in ends])
+            count, known = len(feed.tokens), list(self.cached[feed.slot])
+            parents = feed.parents or tuple(range(-1, count - 1))
+            paths = [path_to(node, parents) for node in range(count - feed.rows, count)]
+            texts = [known + [feed.tokens[node] for node in path] for path in paths]
+            rows.append([LogitRow(self._logits(text)) for text in texts])
+            self.append(feed)
         assert sum(map(len, self.cached)) <= self.size
         return rows
 
@@ -91,8 +94,13 @@ def _noise(text):
     return np.random.default_rng(zlib.crc32(bytes(text))).normal(size=len(PIECES))
 
 
-def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1):
+def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, ram_bytes=0):
     clock = VirtualClock()
     draft = FixedLogits(clock, 0.001, blur=blur, size=draft_size, slots=slots)
-    drafters = {"model": ModelDrafter(draft, clock, 32), "suffix": SuffixDrafter(1000)}
-    return Engine(FixedLogits(clock, 0.02, size=size, slots=slots), Letters(), drafters, clock)
+    target = FixedLogits(clock, 0.02, size=size, slots=slots, branches=branches)
+    drafters = {
+        "model": ModelDrafter(draft, clock, 32, ram_bytes),
+        "suffix": SuffixDrafter(1000),
+        "grammar": GrammarDrafter(),
+    }
+    return Engine(target, Letters(), drafters, clock, ram_bytes)

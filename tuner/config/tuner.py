@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.tuner.config.fields import (
     Count,
     Length,
@@ -34,6 +35,8 @@ class TunerConfig(Section):
     """The grid's thresholds."""
     adaptive_n_max: Annotated[Length, Field(ge=1)] = 31
     """The adaptive arm's longest draft. Only near-certain copies get this far."""
+    tree_tokens: Length = MAX_DRAFT_TOKENS
+    """The most guesses in one of its trees, all branches together; 0 drafts only chains."""
     memory_tokens: Count = 65536
     """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
     epsilon: Share = 0.15

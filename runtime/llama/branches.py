@@ -1,0 +1,73 @@
+"""A tree in one batch. Each leaf has a sequence id, which all of its ancestors carry too."""
+
+from typing import NamedTuple
+
+import llama_cpp
+
+from spectune.runtime.errors import DecodeError
+from spectune.runtime.model import Feed, path_to
+
+
+class Place(NamedTuple):
+    """Where one token of a feed goes."""
+
+    position: int
+    sequences: list[int]
+
+
+class _Tree(NamedTuple):
+    feed: Feed
+    places: list[Place]
+
+
+class Branches:
+    """The path to a tree's first leaf is written into the slot. The others borrow spare ids."""
+
+    def __init__(self, memory: llama_cpp.llama_memory_t, spare_ids: range) -> None:
+        self._memory = memory
+        self._spare_ids = spare_ids
+        self._borrowed = 0
+        self._trees: dict[int, _Tree] = {}
+
+    def place(self, feed: Feed, depth: int) -> list[Place]:
+        """Lays out a feed that follows `depth` cached tokens."""
+        if not feed.parents:
+            sequences = [feed.slot]
+            return [Place(depth + at, sequences) for at in range(len(feed.tokens))]
+        places: list[Place] = []
+        for parent in feed.parents:
+            places.append(Place(places[parent].position + 1 if parent >= 0 else depth, []))
+        inner = set(feed.parents)
+        for leaf in (node for node in range(len(places)) if node not in inner):
+            sequence = self._borrow(feed.slot) if places[0].sequences else feed.slot
+            for node in path_to(leaf, feed.parents):
+                places[node].sequences.append(sequence)
+        self._trees[feed.slot] = _Tree(feed, places)
+        return places
+
+    def follow(self, slot: int, node: int) -> tuple[int, list[int]]:
+        """Moves the path to `node` into the slot. Returns its first position and its tokens."""
+        feed, places = self._trees.pop(slot)
+        start, (last, sequences) = places[0].position, places[node]
+        if slot in sequences:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, last + 1, -1)
+        else:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1)
+            llama_cpp.llama_memory_seq_cp(self._memory, sequences[0], slot, start, last + 1)
+        if not self._trees:
+            self.release()
+        return start, [feed.tokens[each] for each in path_to(node, feed.parents)]
+
+    def release(self) -> None:
+        for sequence in self._spare_ids[: self._borrowed]:
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        self._borrowed = 0
+        self._trees.clear()
+
+    def _borrow(self, slot: int) -> int:
+        if self._borrowed == len(self._spare_ids):  # llama.cpp would abort the process.
+            raise DecodeError(f"A batch may fork at most {len(self._spare_ids)} times.")
+        sequence = self._spare_ids[self._borrowed]
+        self._borrowed += 1
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, sequence, -1, -1)
+        return sequence

@@ -1,0 +1,75 @@
+"""Which requests have room in the context, and how much of their prompts the next batch reads."""
+
+from collections.abc import Iterable
+
+from spectune.runtime.model import Context, Feed
+from spectune.runtime.prefixes import Prefixes
+from spectune.runtime.sequence import Sequence
+
+_PAUSE_SECONDS = 0.25
+"""About how long a stream waits for its next token while another request's prompt is read."""
+_MIN_CHUNK_TOKENS = 48
+"""A narrower batch reads a prompt much less efficiently."""
+_TILE_TOKENS = 16
+
+
+class Schedule:
+    """Any request may fill the context. When it is full the newest waits, and later goes on."""
+
+    def __init__(self, target: Context, prefixes: Prefixes) -> None:
+        self.running: list[Sequence] = []
+        self._target = target
+        self._prefixes = prefixes
+        self._tokens_a_second = 0.0
+
+    @property
+    def room(self) -> int:
+        """Tokens of context that no running request needs."""
+        return self._target.size - sum(len(each.tokens) for each in self.running)
+
+    @property
+    def readers(self) -> list[Sequence]:
+        """Those that have a prompt to read, or whose text was dropped while they waited."""
+        return [each for each in self.running if not each.generated or self._unread(each) > 1]
+
+    def update(self, sequences: Iterable[Sequence]) -> None:
+        """Takes every request, oldest first."""
+        before, room, self.running = self.running, self._target.size, []
+        for sequence in sequences:
+            if len(sequence.tokens) <= room:
+                self.running.append(sequence)
+                room -= len(sequence.tokens)
+        for sequence in self.running:
+            if sequence not in before:
+                self._prefixes.claim(sequence.slot, sequence.tokens, self._busy())
+
+    def chunks(self, width: int) -> dict[Sequence, Feed]:
+        """What to read in a batch that holds `width` tokens of other requests' answers.
+
+        The shortest prompt goes first, so that a side request does not wait for a long one.
+        """
+        limit = self._target.batch_size
+        if width:
+            paced = int(self._tokens_a_second * _PAUSE_SECONDS) // _TILE_TOKENS * _TILE_TOKENS
+            limit = min(limit, max(paced, _MIN_CHUNK_TOKENS))
+        feeds = {}
+        for sequence in sorted(self.readers, key=self._unread):
+            start = len(self._target.cached[sequence.slot])
+            if chunk := sequence.tokens[start : start + limit - width]:
+                is_last = start + len(chunk) == len(sequence.tokens)
+                feeds[sequence] = Feed(sequence.slot, chunk, int(is_last))
+                width += len(chunk)
+        return feeds
+
+    def make_room(self, width: int) -> None:
+        self._prefixes.make_room(width, self._busy())
+
+    def note_reading(self, width: int, seconds: float) -> None:
+        if width >= _MIN_CHUNK_TOKENS and seconds > 0:
+            self._tokens_a_second = width / seconds
+
+    def _unread(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - len(self._target.cached[sequence.slot])
+
+    def _busy(self) -> set[int]:
+        return {each.slot for each in self.running}

@@ -1,0 +1,100 @@
+"""Shares a batch's width among every guess of every request, the likeliest first."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from spectune.bandit import Floats
+from spectune.runtime.step import Draft, Guess
+from spectune.tuner.odds import Bet
+
+
+@dataclass(slots=True)
+class Tree:
+    """One request's draft as it grows."""
+
+    bets_after: Callable[[list[Guess]], list[Bet]]
+    room: int
+    guesses: list[Guess] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+
+
+class _Bud(NamedTuple):
+    """A guess that could join a tree, or with `is_unexplored` whatever may follow one that has."""
+
+    doubt: float
+    """Minus the chance that the whole path is accepted, so that the likeliest sorts first."""
+    serial: int
+    tree: Tree
+    path: list[Guess]
+    parent: int
+    is_unexplored: bool
+
+
+class Forest:
+    """A guess adds to the expected tokens its chance of being reached and accepted.
+
+    No guess is likelier than its parent, so for any width the likeliest guesses form trees, and
+    are the best that the width can hold.
+    """
+
+    def __init__(self, trees: list[Tree], branches: int) -> None:
+        self._trees = trees
+        self._branches = branches
+        self._serials = itertools.count()
+        self._buds = [_Bud(-1.0, next(self._serials), each, [], -1, True) for each in trees]
+
+    def drafts(self, width_values: Floats) -> list[Draft]:
+        """The drafts that are worth most, where verifying n guesses is worth `width_values[n]`."""
+        counts, grown, expected = np.arange(len(width_values)), list[Tree](), [0.0]
+        best = width_values.item(0)
+        while self._buds and (left := len(width_values) - len(grown)) > 1:
+            reach = -self._buds[0].doubt
+            hopes = reach * counts[1:left] + width_values[len(grown) + 1 :]
+            if expected[-1] + hopes.max() <= best:
+                break
+            if tree := self._grow(heapq.heappop(self._buds)):
+                grown.append(tree)
+                expected.append(expected[-1] + reach)
+                best = max(best, expected[-1] + width_values.item(len(grown)))
+        values = width_values + expected[-1]
+        values[: len(expected)] = width_values[: len(expected)] + expected
+        width = int(values.argmax()) if grown else 0
+        for tree in grown[width:]:
+            del tree.guesses[-1], tree.parents[-1]
+        self._pad(width - len(grown))
+        return [Draft(tuple(each.guesses), tuple(each.parents)) for each in self._trees]
+
+    def _grow(self, bud: _Bud) -> Tree | None:
+        """Returns the tree, if it has gained a guess."""
+        tree, is_fork = bud.tree, bud.parent in bud.tree.parents
+        if len(tree.guesses) >= tree.room or (is_fork and not self._branches):
+            return None
+        if bud.is_unexplored:
+            for guess, chance in tree.bets_after(bud.path):
+                self._offer(bud.doubt * chance, tree, [*bud.path, guess], bud.parent, False)
+            return None
+        self._branches -= is_fork
+        self._offer(bud.doubt, tree, bud.path, len(tree.guesses), True)
+        tree.guesses.append(bud.path[-1])
+        tree.parents.append(bud.parent)
+        return tree
+
+    def _offer(
+        self, doubt: float, tree: Tree, path: list[Guess], parent: int, is_unexplored: bool
+    ) -> None:
+        heapq.heappush(
+            self._buds, _Bud(doubt, next(self._serials), tree, path, parent, is_unexplored)
+        )
+
+    def _pad(self, count: int) -> None:
+        """With no guesses left to make, a wider batch can still be the cheaper one."""
+        for tree in self._trees:
+            while count > 0 and 0 < len(tree.guesses) < tree.room:
+                tree.parents.append(len(tree.guesses) - 1)
+                tree.guesses.append(tree.guesses[-1])
+                count -= 1
