@@ -52,7 +52,7 @@ class RecordedVocabulary:
 class _RecordedRow(NamedTuple):
     recording: Recording
     at: int
-    """The index of the output token that it yields; -1 off the recorded text, where nothing is known."""
+    """The index of the output token that it yields; -1 off the recorded text."""
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]

@@ -130,7 +130,7 @@ class Tuner:
         self.learners = {regime: Learner(self.config, self.roster) for regime in REGIMES}
         self._lessons: dict[Request, Lesson] = {}
         self._crowd_speedup = Pace(1.0).for_request()
-        self._conversation_tokens = 0
+        self._conversation_tokens: int = 0
         self.reprice(0)
 
     def _arm_for_crowd(self, learner: Learner, requests: int) -> int:

@@ -15,10 +15,10 @@ def test_pieces_join_to_the_text_before_the_stop_string_however_they_are_cut(tex
     transcript, data, sent = Transcript(tuple(stops)), text.encode(), ""
     for start in range(0, len(data), size):
         sent += transcript.add(data[start : start + size])
-        if transcript.stopped:
+        if transcript.stop:
             break
     assert sent + transcript.flush() == (text.partition(stops[0])[0] if stops else text)
-    assert transcript.stopped == any(stop in text for stop in stops)
+    assert bool(transcript.stop) == any(stop in text for stop in stops)
 
 
 def test_the_earliest_of_several_stop_strings_wins():
