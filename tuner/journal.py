@@ -5,6 +5,7 @@ from collections import Counter
 import structlog
 
 from spectune.runtime.step import Step
+from spectune.tuner.history import History
 from spectune.tuner.job import Job
 from spectune.tuner.tuner import Tuner, regime_of
 
@@ -13,20 +14,17 @@ _log = structlog.get_logger()
 
 class Journal:
     def __init__(self, summary_steps: int) -> None:
+        self.history = History()
         self._summary_steps = summary_steps
         self._pulls: Counter[str] = Counter()
         self._tokens = 0
         self._seconds = self._target_only_seconds = 0.0
-        self._resets: Counter[str] = Counter()
 
     def observe(self, step: Step, tuner: Tuner) -> None:
+        self.history.observe(step, tuner)
         if step.is_prefill:
             return
-        regime = regime_of(step.rounds[0].request)
-        bandit = tuner.learners[regime].bandit
-        if bandit.resets > self._resets[regime]:
-            self._resets[regime] = bandit.resets
-            _log.info("the task changed: quarantines lifted", regime=regime)
+        bandit = tuner.learners[regime_of(step.rounds[0].request)].bandit
         self._pulls[step.arm] += 1
         self._tokens += step.tokens
         self._seconds += step.seconds

@@ -1,0 +1,264 @@
+"""The page, in a real Chromium, on real daemons."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support import tiny
+from support.daemon import Daemon
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+PATIENCE_MS = 120_000
+KEY = "a-key-for-the-page"
+MARKUP_WORDS = [f"<b/id=said>{number}</b>&amp;<img/src=x>" for number in range(2000)]
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def marked_up(tmp_path_factory):
+    """A model that speaks HTML, has some in its name, and drafts for itself."""
+    folder = tmp_path_factory.mktemp("page")
+    model = tiny.write_llama(folder / "<i id=named>.gguf", words=MARKUP_WORDS)
+    daemon = Daemon(folder, "-m", model, "-md", model, "-t", 1)
+    yield daemon
+    daemon.kill()
+
+
+@pytest.fixture(scope="module")
+def browsers():
+    """Started on first use, since finding the program may skip the test."""
+    with sync_playwright() as playwright:
+        started = {}
+
+        def browser(path):
+            if path not in started:
+                started[path] = playwright.chromium.launch(executable_path=path, args=FLAGS)
+            return started[path]
+
+        yield browser
+
+
+@pytest.fixture
+def page(browsers, program):
+    """A tab that fails its test if a script throws or the policy is broken."""
+    context = browsers(program("chromium")).new_context(viewport={"width": 1280, "height": 900})
+    tab, faults = context.new_page(), []
+    tab.set_default_timeout(PATIENCE_MS)
+    tab.on("pageerror", lambda error: faults.append(str(error)))
+    tab.on("console", lambda said: said.type == "error" and faults.append(said.text))
+    yield tab
+    context.close()
+    assert [each for each in faults if not each.startswith("Failed to load resource")] == []
+
+
+def visit(page, url):
+    page.goto(url)
+    expect(page.locator("#state")).to_have_text("Learning")
+
+
+def compare(page, prompt="Hello"):
+    page.get_by_label("Prompt", exact=True).fill(prompt)
+    page.get_by_role("button", name="Compare").click()
+    finish(page)
+
+
+def finish(page):
+    expect(page.locator("#compare")).to_have_text("Compare")
+
+
+def shown_text(page, mode):
+    return page.locator(f"#{mode} .answer").evaluate(
+        "answer => [...answer.childNodes].filter(n => n.nodeName != 'DEL')"
+        ".map(n => n.textContent).join('')"
+    )
+
+
+def test_a_comparison_fills_the_lanes_and_the_charts(page, marked_up):
+    visit(page, marked_up.url)
+    compare(page)
+    body = {"prompt": "Hello", "max_new_tokens": 96, "K": 4}
+    result = marked_up.post("/generate", mode="speculative", **body)
+    for mode in "baseline", "auto", "speculative":
+        assert shown_text(page, mode) == result["text"]
+    expect(page.locator("#speculative mark")).to_have_count(
+        sum(each["accepted"] for each in result["rounds"])
+    )
+    expect(page.locator("#baseline mark")).to_have_count(0)
+    expect(page.locator("#speculative .columns span")).to_have_count(result["target_calls"])
+    expect(page.get_by_text("same text")).to_have_count(2)
+    expect(page.locator("#positions rect")).to_have_count(4)
+    expect(page.locator("#lengths rect")).to_have_count(5)
+    expect(page.locator("#speedups circle")).to_have_count(1)
+    expect(page.locator("#speedups .legend")).to_contain_text("classic formula")
+    expect(page.locator("#costs rect")).to_have_count(17)
+    expect(page.locator("#arms td")).to_have_count(8 * 6)
+    expect(page.locator("#drafters")).to_contain_text("suffix")
+    assert "NaN" not in page.content()
+
+
+def test_a_sweep_measures_seven_lengths_and_a_new_prompt_drops_them(page, marked_up):
+    visit(page, marked_up.url)
+    page.get_by_label("Answer length").fill("32")
+    page.get_by_role("button", name="Sweep K").click()
+    finish(page)
+    expect(page.locator("#speedups circle")).to_have_count(7)
+    compare(page, "Another")
+    expect(page.locator("#speedups circle")).to_have_count(1)
+
+
+def test_html_in_a_prompt_an_answer_or_a_name_stays_text(page, marked_up):
+    prompt = "</textarea><b id=asked>bold</b><script>document.title = 'ran'</script>"
+    visit(page, marked_up.url)
+    page.get_by_label("Show rejected guesses").check()
+    compare(page, prompt)
+    expect(page.locator("#prompt")).to_have_value(prompt)
+    for place in "#baseline .answer", "#auto .answer", "#speculative .answer":
+        expect(page.locator(place)).to_contain_text("</b>&amp;<img/src=x>")
+    expect(page.locator("#models")).to_contain_text("<i id=named>")
+    expect(page.locator("#asked, #said, #named, main img, main script")).to_have_count(0)
+    assert page.title() == "spectune"
+
+
+def test_nothing_is_asked_of_another_origin_and_nothing_is_missing(page, marked_up):
+    asked, statuses = [], set()
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("response", lambda response: statuses.add(response.status))
+    visit(page, marked_up.url)
+    compare(page)
+    assert f"{marked_up.url}/generate/stream" in asked
+    assert all(url.startswith(f"{marked_up.url}/") for url in asked)
+    assert statuses == {200}
+
+
+def test_the_page_works_behind_a_proxys_prefix(page, marked_up):
+    def proxy(route):
+        if "/tools/llm/" not in route.request.url:
+            return route.abort()
+        return route.fulfill(response=route.fetch(url=route.request.url.replace("/tools/llm", "")))
+
+    page.route("**/*", proxy)
+    visit(page, f"{marked_up.url}/tools/llm/")
+    compare(page)
+    expect(page.get_by_text("same text")).to_have_count(2)
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_the_keyboard_runs_freezes_and_resets(page, marked_up):
+    visit(page, marked_up.url)
+    page.locator("#prompt").press("Control+Enter")
+    expect(page.get_by_text("same text")).to_have_count(2)
+    page.locator("#freeze").press("Enter")
+    expect(page.locator("#state")).to_have_text("Frozen")
+    assert marked_up.http.get("/status").json()["is_frozen"]
+    page.keyboard.press("Enter")
+    expect(page.locator("#events li").first).to_contain_text("Unfrozen")
+
+    for key in "Tab", "Enter", "Enter":
+        page.keyboard.press(key)
+    expect(page.locator("#reset-dialog")).to_be_hidden()
+    assert marked_up.http.get("/status").json()["speed"], "the safe answer comes first"
+    for key in "Enter", "Tab", "Enter":
+        page.keyboard.press(key)
+    expect(page.locator("#events li").first).to_contain_text("everything forgotten")
+    expect(page.locator("#costs")).to_contain_text("not been timed")
+
+
+def test_the_map_shows_the_leader_and_the_quarantined(page, marked_up):
+    marked_up.complete("a", max_tokens=600, ignore_eos=True)
+    greedy = marked_up.http.get("/status").json()["regimes"]["greedy"]
+    visit(page, marked_up.url)
+    held = page.locator(".arm.held").evaluate_all("cells => cells.map(cell => cell.dataset.arm)")
+    assert set(held) == {arm["name"] for arm in greedy["arms"] if arm["is_quarantined"]}
+    expect(page.locator(".arm.leader")).to_have_attribute("data-arm", greedy["leader"])
+    expect(page.locator("#arms tr:nth-of-type(4) td:nth-of-type(6)")).to_have_attribute(
+        "data-arm", "n7-p0.5"
+    )
+
+
+def test_a_refused_prompt_is_explained_in_its_lane(page, marked_up):
+    visit(page, marked_up.url)
+    compare(page, "a" * 9000)
+    expect(page.locator("#baseline [role=alert]")).to_contain_text("context")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_phone_needs_no_sideways_scrolling(page, marked_up, scheme):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme=scheme)
+    visit(page, marked_up.url)
+    compare(page)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (int(re.findall(r"\d+", paper)[0]) < 128) == (scheme == "dark")
+
+
+def test_the_charts_arithmetic_matches_a_worked_example(page, marked_up):
+    visit(page, marked_up.url)
+    found = page.evaluate("""async () => {
+        const theory = await import("./page/theory.js");
+        const rounds = [[0, 0], [2, 0], [2, 1], [2, 2], [1, 1]];
+        const positions = theory.positionsOf(
+            rounds.map(([proposed, accepted]) => ({ proposed, accepted })), 2);
+        const costs = { verify: [1, 1, 1.5], draft: [0.125] };
+        return [positions, theory.acceptance(positions), theory.lengthShares(positions),
+            theory.geometricShares(positions, 0.5), theory.classicSpeedup(0.5, 2, costs),
+            theory.machineSpeedup(0.5, 2, costs), theory.classicSpeedup(1, 2, costs)];
+    }""")
+    positions, alpha, lengths, geometric, *speedups = found
+    assert positions == [{"reached": 4, "accepted": 3}, {"reached": 2, "accepted": 1}]
+    assert (alpha, lengths) == (4 / 6, [0.25, 0.5, 0.25])
+    assert geometric == pytest.approx([1 / 2, 1 / 3, 1 / 6])
+    assert speedups == [1.4, 1, 2.4]
+
+
+def test_the_page_asks_for_the_key_until_it_is_right(page, serve, tiny_model):
+    daemon = serve("-m", tiny_model, "-t", 1, "--api-key", KEY)
+    page.goto(daemon.url)
+    field, refused = page.get_by_label("API key", exact=True), page.get_by_text("was refused")
+    expect(field).to_be_focused()
+    expect(refused).to_be_hidden()
+    field.fill("wrong ключ")
+    field.press("Enter")
+    expect(refused).to_be_visible()
+    field.fill(KEY)
+    field.press("Enter")
+    expect(page.locator("#state")).to_have_text("Learning")
+    visit(page, daemon.url)
+    compare(page)
+    expect(page.get_by_text("same text")).to_have_count(1)
+    assert KEY not in page.url + daemon.log
+
+
+def test_without_a_draft_model_the_page_offers_what_works(page, serve, small_model):
+    daemon = serve("-m", small_model, "-c", 1024, "-t", 1)
+    visit(page, daemon.url)
+    for hidden in "#speculative", "#k", "#sweep":
+        expect(page.locator(hidden)).to_be_hidden()
+    page.get_by_label("Answer length").fill("48")
+    compare(page, "Repeat this list: " + ", ".join(["red, green, blue"] * 12))
+    expect(page.locator("#auto mark.suffix").first).to_be_visible()
+    expect(page.locator("#positions rect").first).to_be_visible()
+    expect(page.locator(".arm")).to_have_count(2)
+
+    page.locator("#prompt").fill("word " * 900)
+    page.get_by_role("button", name="Compare").click()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#baseline .facts")).to_have_text("Stopped.")
+    daemon.kill()
+    expect(page.locator("#state")).to_have_text("Offline")
+
+
+def test_the_files_come_with_a_strict_policy_and_only_they_are_served(marked_up):
+    index, script = marked_up.http.get("/"), marked_up.http.get("/page/main.js")
+    policy = index.headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert "unsafe" not in policy
+    assert script.headers["content-type"] == "text/javascript; charset=utf-8"
+    unchanged = {"If-None-Match": script.headers["etag"]}
+    assert marked_up.http.get("/page/main.js", headers=unchanged).status_code == 304
+    assert marked_up.http.get("/page/..%2Fcli.py").status_code == 404

@@ -1,0 +1,76 @@
+// The daemon's routes. They are relative, so the page also works behind a proxy's prefix.
+
+import { ask, byId } from "./dom.js";
+
+const STORED_KEY = "spectune-api-key";
+
+let key = storage((store) => store.getItem(STORED_KEY));
+let asking = null;
+
+export const getStatus = async () => (await call("status")).json();
+
+export const control = async (route) => (await call(route, { method: "POST" })).json();
+
+/** Yields each event of one generation, up to `done`. */
+export async function* generate(body, signal) {
+  const response = await call("generate/stream", {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify({ ...body, detail: true }),
+    signal,
+  });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const event = JSON.parse(line.slice("data:".length));
+      if (event.type === "error") throw new Error(event.message);
+      yield event;
+      if (event.type === "done") return;
+    }
+  }
+  throw new Error("The connection ended before the answer did.");
+}
+
+async function call(route, options = {}) {
+  for (;;) {
+    const sent = key;
+    // No other site can send this header unasked, so it vouches for us behind a proxy.
+    const headers = { "X-Requested-With": "spectune", ...options.headers };
+    if (sent) headers.Authorization = `Bearer ${bytes(sent)}`;
+    const response = await fetch(route, { ...options, headers, cache: "no-store" });
+    if (response.ok) return response;
+    if (response.status !== 401) throw await failure(response);
+    if (key === sent) await (asking ??= askForKey());
+  }
+}
+
+async function askForKey() {
+  byId("key-fault").hidden = !key;
+  byId("key").value = "";
+  // Nothing works without it, so a dismissed dialog comes back.
+  while (!(await ask(byId("key-dialog"))));
+  key = byId("key").value.trim();
+  storage((store) => store.setItem(STORED_KEY, key));
+  asking = null;
+}
+
+async function failure(response) {
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `The daemon answered ${response.status}.`;
+  return Object.assign(new Error(message), { status: response.status });
+}
+
+/** A header holds bytes, and `fetch` throws on any other character. */
+const bytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+
+/** A browser that blocks site data throws at the first touch. The key then lasts until a reload. */
+function storage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
