@@ -1,10 +1,22 @@
 """structlog on stderr: readable on a terminal, JSON elsewhere. No prompt or answer is logged."""
 
+import io
 import logging
+import os
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import Processor
+
+
+class _Stderr(io.StringIO):
+    """Drops what cannot be written: a log on a full disk must not end the thread that logs."""
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):  # Unbuffered, or the failure would come back at exit.
+            os.write(2, text.encode(errors="backslashreplace"))
+        return len(text)
 
 
 def configure(level: str = "info", style: str = "auto") -> None:
@@ -25,9 +37,9 @@ def configure(level: str = "info", style: str = "auto") -> None:
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(_Stderr()),
     )
-    libraries = logging.StreamHandler(sys.stderr)
+    libraries = logging.StreamHandler(_Stderr())
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
     )

@@ -30,7 +30,7 @@ class Service:
         if self._kept:
             restore(self.tuner, self._kept)
             _log.info("learning restored", path=str(self._file.path), steps=self.tuner.steps)
-        self._saved_steps = self.tuner.steps
+        self._saved_revision = self.tuner.revision
         self._saving = threading.Lock()
         contexts = {"target": self.models.target, "draft": self.models.draft}
         self.devices = {role: each.weights.device for role, each in contexts.items() if each}
@@ -54,11 +54,11 @@ class Service:
         try:
             with self._saving:
                 with self.tuner.lock:
-                    if (steps := self.tuner.steps) == self._saved_steps:
+                    if (revision := self.tuner.revision) == self._saved_revision:
                         return
                     state = snapshot(self.tuner, self.report(), self._kept)
                 self._file.save(state)
-                self._saved_steps = steps
+                self._saved_revision = revision
         except (OSError, ValueError) as error:
             self._metrics.save_failures.inc()
             _log.error("could not save the state", path=str(self._file.path), reason=str(error))

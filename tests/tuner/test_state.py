@@ -1,10 +1,12 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from spectune.tuner.config import TunerConfig
+from spectune.tuner.files import scratch_beside, write_atomically
 from spectune.tuner.replay import Replay
 from spectune.tuner.report import make_report
 from spectune.tuner.snapshot import restore, snapshot
@@ -94,6 +96,53 @@ def test_a_file_from_a_newer_version_is_left_alone(state, tmp_path):
     assert file.path.read_text() == '{"version": 99}'
 
 
+def test_what_another_release_writes_meanwhile_is_left_alone_until_it_is_moved(state, tmp_path):
+    file = StateFile(tmp_path, "key")
+    file.save(state)
+    file.path.write_text('{"version": 99}')
+    with pytest.raises(OSError, match="format 99"):
+        file.save(state)
+    assert file.path.rename(tmp_path / "moved").read_text() == '{"version": 99}'
+    file.save(state)
+    assert file.load() == state
+
+
+def test_a_file_that_is_damaged_meanwhile_is_set_aside_too(state, tmp_path):
+    file = StateFile(tmp_path, "key")
+    file.save(state)
+    file.path.write_bytes(b"\xff\0")
+    file.save(state)
+    (aside,) = tmp_path.glob("*.damaged-*")
+    assert (aside.read_bytes(), file.load()) == (b"\xff\0", state)
+
+
+def test_a_file_that_could_not_be_read_is_not_replaced_by_a_cold_start(state, tmp_path):
+    file = StateFile(tmp_path, "key")
+    file.path.mkdir()
+    assert file.load() is None
+    file.path.rmdir()
+    shutil.copy(VERSION_1, file.path)
+    with pytest.raises(OSError, match="Is a directory"):
+        file.save(state)
+    assert file.path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_a_scratch_file_is_discarded_only_when_its_writer_is_gone(tmp_path):
+    path = tmp_path / "[a].json"
+    abandoned = tmp_path / ".[a].json.0123abcd.part"
+    with scratch_beside(path) as live:
+        abandoned.touch()
+        write_atomically(path, "text")
+        assert (live.exists(), abandoned.exists()) == (True, False)
+
+
+def test_the_contents_reach_the_disk_before_the_name_does(tmp_path, monkeypatch):
+    path, synced = tmp_path / "file", []
+    monkeypatch.setattr("os.fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
+    write_atomically(path, "text")
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
 def test_a_failed_write_leaves_the_last_good_file_and_nothing_else(state, tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
@@ -103,7 +152,7 @@ def test_a_failed_write_leaves_the_last_good_file_and_nothing_else(state, tmp_pa
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
         file.save(state_of(restored(state, tune=False)))
-    assert (list(tmp_path.iterdir()), file.load()) == ([file.path], state)
+    assert (list(tmp_path.glob("*tuner*")), file.load()) == ([file.path], state)
 
 
 def test_the_newest_readable_state_is_chosen(state, tmp_path):

@@ -1,0 +1,34 @@
+"""The real program, with a fault that a test switches on by making a file in its folder.
+
+Run as `python faults.py serve ...`. Each fault lasts as long as its file, and says that it has
+begun by making another, with `.begun` added to the name.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+FAULTY = [sys.executable, "-P", __file__]
+
+
+def hanging(function, name):
+    def wrapper(*arguments, **options):
+        while Path(name).exists():
+            Path(f"{name}.begun").touch()
+            time.sleep(0.02)
+        return function(*arguments, **options)
+
+    return wrapper
+
+
+if __name__ == "__main__":
+    from spectune.tuner.cli import main
+
+    # isort: split
+    from spectune.runtime.engine import Engine
+    from spectune.runtime.llama.vocabulary import LlamaVocabulary
+
+    Engine.step = hanging(Engine.step, "stuck-step")
+    LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
+    Path.replace = hanging(Path.replace, "stuck-write")
+    main()
