@@ -1,14 +1,16 @@
 """The daemon's life: listen, load, serve, drain, save."""
 
 import asyncio
+import ipaddress
 import itertools
 import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from typing import NoReturn, TypeVar
 
 import structlog
 import uvicorn
@@ -24,6 +26,10 @@ from spectune.tuner.service import Service
 
 _TICK_SECONDS, _TICKS_A_HEARTBEAT = 0.05, 100
 _EXTEND_MICROSECONDS = 60 * 10**6
+_LAST_STEP_SECONDS = 10
+"""After the drain, nobody waits for the step that is running. It may be stuck."""
+
+_Result = TypeVar("_Result")
 
 _log = structlog.get_logger()
 
@@ -59,38 +65,37 @@ class Daemon:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         http = asyncio.create_task(self._server.serve([listener]))
         _log.info("listening", url=url)
+        if not (ipaddress.ip_address(host).is_loopback or self._config.api_keys()):
+            _log.warning("anyone who can reach this address may use it: set --api-key", url=url)
         try:
             service = await self._load()
         except BaseException:
             self._server.should_exit = True
             await http
             raise
-        engine = asyncio.create_task(asyncio.to_thread(service.loop.run))
+        engine = _in_thread("engine", service.loop.run)
         engine.add_done_callback(lambda _: self._stopping.set())
         self._front.service = service
         systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
+        watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
         _log.info("ready", url=url)
         try:
             while not await self._stops_within(self._config.save_seconds):
-                await asyncio.to_thread(service.save)
+                await _in_thread("save", service.save)
             await self._drain(http, service)
         finally:
+            watchdog.cancel()
             service.loop.stop()
-            await asyncio.wait([engine])
+            await asyncio.wait([engine], timeout=_LAST_STEP_SECONDS)
             service.save()
+        if not engine.done():
+            _log.warning("stopped in the middle of a step")
+            _exit_now()
         engine.result()
         _log.info("stopped")
 
     async def _load(self) -> Service:
-        loading: Future[Service] = Future()
-
-        def load() -> None:
-            try:
-                loading.set_result(Service(self._config, self._front.metrics))
-            except BaseException as error:
-                loading.set_exception(error)
-
-        threading.Thread(target=load, name="load", daemon=True).start()
+        loading = _in_thread("load", lambda: Service(self._config, self._front.metrics))
         for tick in itertools.count():
             if loading.done():
                 break
@@ -99,14 +104,13 @@ class Daemon:
             if await self._stops_within(_TICK_SECONDS):
                 # A download or a load cannot be interrupted, and there is nothing yet to save.
                 _log.info("stopped while loading")
-                discard_scratch_files()
-                os._exit(0)
+                _exit_now()
         return loading.result()
 
     async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
         systemd.notify("STOPPING=1")
         _log.info("stopping", running=len(self._front.tickets))
-        await asyncio.to_thread(service.save)  # In case the supervisor runs out of patience.
+        await _in_thread("save", service.save)  # In case the supervisor runs out of patience.
         self._server.should_exit = True
         await asyncio.wait([http], timeout=self._config.drain_seconds)
         self._front.abort("The daemon is shutting down.")
@@ -123,6 +127,26 @@ class Daemon:
         if self._stopping.is_set():  # A second signal does not wait for requests.
             self._front.abort("The daemon is shutting down.")
         self._stopping.set()
+
+
+def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    """A thread of its own, which neither queues behind requests nor holds up the exit."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+def _exit_now() -> NoReturn:
+    """Unwinding would free models that another thread is still using."""
+    discard_scratch_files()
+    os._exit(0)
 
 
 def _listen(host: str, port: int) -> socket.socket:

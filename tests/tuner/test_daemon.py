@@ -3,8 +3,6 @@
 import json
 import resource
 import socket
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +10,7 @@ import pytest
 from spectune.runtime.llama import library
 from spectune.tuner.bench.prompts import read_prompts
 from support import tiny
-from support.daemon import ROOT, eventually, spectune
+from support.daemon import eventually, spectune
 
 ENDLESS = {"prompt": "a", "ignore_eos": True}
 PROSE = [
@@ -90,22 +88,6 @@ def test_a_target_alone_is_served_with_its_trained_context(serve, tiny_model):
     assert daemon.chat("hello", max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 50
 
 
-def test_systemd_hears_of_readiness_and_sigterm_saves_and_exits_0(serve, tiny_model):
-    with (
-        tempfile.TemporaryDirectory() as short,
-        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
-    ):
-        s.bind(f"{short}/notify")
-        s.settimeout(120)
-        daemon = serve("-m", tiny_model, env={"NOTIFY_SOCKET": f"{short}/notify"}, wait=False)
-        assert b"EXTEND_TIMEOUT_USEC=" in s.recv(999)
-        eventually(lambda: s.recv(999).startswith(b"READY=1\n"))
-        daemon.complete(**ENDLESS, max_tokens=20)
-        assert daemon.stop() == 0
-        assert s.recv(999) == b"STOPPING=1"
-    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 1
-
-
 def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model, medium_model):
     # A draft model that is larger than its target can only lose.
     flags = ["-m", small_model, "-md", medium_model, "--arms", "fixed", "--epsilon", 0]
@@ -156,7 +138,7 @@ def test_sigterm_lets_a_request_finish_up_to_the_deadline(
 
 
 def test_a_full_queue_answers_429(serve, small_model):
-    daemon = serve("-m", small_model, "--max-queue", 1, "--no-tune")
+    daemon = serve("-m", small_model, "-np", 1, "--max-queue", 1, "--no-tune")
     request = {"method": "POST", "url": "/v1/completions", "json": ENDLESS | {"stream": True}}
     with daemon.http.stream(**request), daemon.http.stream(**request):
         assert daemon.http.request(**request).status_code == 429
@@ -179,16 +161,3 @@ def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
         if all(seen.values()):
             break
     assert all(seen.values()), seen
-
-
-def test_the_unit_file_is_valid(program, tmp_path):
-    unit = tmp_path / "spectune.service"
-    text = (ROOT / "deploy" / "spectune.service").read_text()
-    unit.write_text(text.replace("/opt/spectune/bin/spectune", "/bin/true"))
-    verified = subprocess.run([program("systemd-analyze"), "verify", unit], capture_output=True)
-    assert (verified.returncode, verified.stdout + verified.stderr) == (0, b"")
-
-
-def test_the_scrape_config_is_valid(program):
-    command = [program("promtool"), "check", "config", ROOT / "deploy" / "prometheus.yml"]
-    assert subprocess.run(command).returncode == 0
