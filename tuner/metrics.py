@@ -20,7 +20,25 @@ from spectune.tuner.tuner import Tuner
 
 Outcome = Literal["stop", "length", "cancelled", "error"]
 
-_FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_WAIT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_REQUEST_BUCKETS = (*_WAIT_BUCKETS[2:], 600, 1800)
+_TOKEN_BUCKETS = (
+    0.001,
+    0.002,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+)
+"""Close together, because a speed-up of a third has to show."""
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -31,7 +49,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self._weight = request_speed_weight
         self._speed: float | None = None
-        count, by, gauge = self._counter, self._counters, self._gauge
+        count, by, gauge, timer = self._counter, self._counters, self._gauge, self._histogram
 
         self._requests = by("requests", "Requests ended.", "outcome", get_args(Outcome))
         self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
@@ -41,12 +59,10 @@ class Metrics:
         self._waiting = gauge("requests_waiting", "Requests in the queue.")
         self._running = gauge("requests_running", "Requests being generated.")
         self._busy = gauge("step_running_seconds", "How long the present step has run; 0 if idle.")
-        self._first_token = Histogram(
-            "spectune_time_to_first_token_seconds",
-            "From a request's arrival, queueing included.",
-            registry=self.registry,
-            buckets=_FIRST_TOKEN_BUCKETS,
-        )
+        self._queued = timer("request_queue", "From arrival until there is room.", _WAIT_BUCKETS)
+        self._first_token = timer("time_to_first_token", "From arrival.", _WAIT_BUCKETS)
+        self._token = timer("time_per_output_token", "A request's mean.", _TOKEN_BUCKETS)
+        self._duration = timer("request_duration", "From arrival to the end.", _REQUEST_BUCKETS)
 
     def watch_load(
         self, waiting: Callable[[], int], running: Callable[[], int], busy: Callable[[], float]
@@ -69,9 +85,14 @@ class Metrics:
     def finished(self, job: Job, outcome: Outcome) -> None:
         self._requests[outcome].inc()
         self._cached_tokens.inc(job.cached_tokens)
+        if job.started_at:
+            self._queued.observe(job.started_at - job.queued_at)
+        if outcome in ("stop", "length"):
+            self._duration.observe(job.last_token_at - job.queued_at)
         if job.generated_tokens:
             self._first_token.observe(job.first_token_at - job.queued_at)
         if speed := job.tokens_per_second:
+            self._token.observe(1 / speed)
             before = speed if self._speed is None else self._speed
             self._speed = before + self._weight * (speed - before)
             self._request_speed.set(self._speed)
@@ -87,3 +108,6 @@ class Metrics:
 
     def _gauge(self, name: str, about: str, *labels: str) -> Gauge:
         return Gauge(f"spectune_{name}", about, labels, registry=self.registry)
+
+    def _histogram(self, name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"spectune_{name}_seconds", about, registry=self.registry, buckets=buckets)
