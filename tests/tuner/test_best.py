@@ -1,15 +1,20 @@
 import json
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from spectune.tuner import export
 from spectune.tuner.bench.contender import Contender, running
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.replay import Replay
-from spectune.tuner.report import make_report
+from spectune.tuner.report import Entry, Ngram, Report, make_report
 from spectune.tuner.snapshot import snapshot
 from spectune.tuner.state import StateFile
+from support.commands import served_config
 from support.daemon import free_port, spectune
 from support.traces import CHEAP_WIDTH, DEAR_WIDTH, edits, prose
 
@@ -22,6 +27,33 @@ def learn(folder, costs, traces, draft=AWKWARD_PATH):
     report = make_report(replay.tuner, Path("/models/[red]target.gguf"), draft)
     StateFile(folder, "key").save(snapshot(replay.tuner, report))
     return lambda *flags: spectune("best", "--state-dir", folder, *flags)
+
+
+def report_of(n_max=4, ngram=None, draft=str(AWKWARD_PATH), kind="model"):
+    speeds = dict.fromkeys(["tokens_per_second", "speedup", "speedup_low", "speedup_high"], 2)
+    setting = {"n_max": n_max, "p_min": 0.5 * bool(n_max), "ngram": ngram}
+    winner = Entry(name="a", draft="model" if n_max else "off", steps=300, **setting, **speeds)
+    models = {"target_model": "/models/a.gguf", "draft_model": draft, "draft_kind": kind}
+    rest = {"regime": "greedy", "served_steps": 300, "tuned_speedup": 2, "others": []}
+    return Report(winner=winner, **models, **rest), winner
+
+
+def variables_in(text):
+    """As a shell reads them."""
+    command = ["sh", "-ac", f"{text}\nenv -0"]
+    pairs = subprocess.run(command, capture_output=True, env={}, check=True).stdout.decode()
+    found = dict(pair.split("=", 1) for pair in pairs.split("\0") if pair)
+    return {name: value for name, value in found.items() if name.startswith(("LLAMA", "NGRAM"))}
+
+
+NGRAM = Ngram(size_n=3, size_m=7)
+WINNERS = {
+    "off": report_of(0),
+    "model": report_of(),
+    "mtp": report_of(draft=None, kind="mtp"),
+    "ngram": report_of(0, NGRAM),
+    "both": report_of(ngram=NGRAM),
+}
 
 
 def test_each_format_exports_the_same_winner(tmp_path):
@@ -39,6 +71,72 @@ def test_each_format_exports_the_same_winner(tmp_path):
     ]
     assert f"length {winner['n_max']}, threshold {winner['p_min']:g}" in table.stdout
     assert "[red]target.gguf" in table.stdout
+
+
+@pytest.mark.parametrize(
+    ("winner", "types", "ik_stages"),
+    [
+        ("off", "none", ["none"]),
+        ("model", "draft-simple", ["draft:n_max=4,p_min=0.50,n_min=0"]),
+        ("mtp", "draft-mtp", ["mtp:n_max=4,p_min=0.50,n_min=0"]),
+        (
+            "both",
+            "ngram-simple,draft-simple",
+            [
+                "ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7",
+                "draft:n_max=4,p_min=0.50,n_min=0",
+            ],
+        ),
+    ],
+)
+def test_each_program_is_told_in_its_own_words(winner, types, ik_stages):
+    flags = shlex.split(export.as_flags(*WINNERS[winner]))
+    draft = ["-md", str(AWKWARD_PATH)] if "draft-simple" in types else []
+    assert (flags[:2], "-md" in flags) == (["--spec-type", types], bool(draft))
+    assert variables_in(export.as_environment(*WINNERS[winner]))["LLAMA_ARG_SPEC_TYPE"] == types
+    stages = [word for stage in ik_stages for word in ("--spec-type", stage)]
+    assert shlex.split(export.as_ik_flags(*WINNERS[winner])) == stages + draft
+
+
+@pytest.mark.parametrize("winner", WINNERS)
+def test_spectune_takes_back_what_it_exports(tmp_path, winner):
+    report, entry = WINNERS[winner]
+    (tmp_path / "best.toml").write_text(export.as_toml(report, entry))
+    pinned = served_config("--config", tmp_path / "best.toml")
+    target = "-m", report.target_model
+    by_flags = served_config(*target, *shlex.split(export.as_flags(report, entry)))
+    variables = variables_in(export.as_environment(report, entry))
+    assert by_flags == served_config(
+        *target, *variables.get("NGRAM_FLAGS", "").split(), **variables
+    )
+    for config in pinned, by_flags:
+        assert config.model_draft == (AWKWARD_PATH if winner in ("model", "both") else None)
+        assert (config.spec_draft_n_max or 0, config.spec_draft_p_min or 0) == (
+            entry.n_max,
+            entry.p_min,
+        )
+    assert (pinned.model, pinned.tune) == (by_flags.model, bool(entry.ngram))
+    assert by_flags.tune == (winner != "off")
+
+
+@given(st.text("a é\\\"'`$#;=%\n\t", min_size=1))
+def test_a_files_name_stays_text_in_the_environment_file(name):
+    variables = variables_in(export.as_environment(*report_of(draft=name)))
+    assert variables["LLAMA_ARG_SPEC_DRAFT_MODEL"] == name
+
+
+def test_a_real_llama_server_drafts_with_the_environment_file(tmp_path, llama_server, small_model):
+    (draft := tmp_path / AWKWARD_PATH.name).symlink_to(small_model)
+    (tmp_path / "best.env").write_text(export.as_environment(*report_of(2, draft=str(draft))))
+    command = ["sh", "-ac", '. "$0"; exec "$@"', str(tmp_path / "best.env"), llama_server]
+    command += ["-m", str(small_model), "-c", "512", "-t", "1"]
+    listed = subprocess.run([llama_server, "--help"], capture_output=True, text=True).stdout
+    for name in variables_in((tmp_path / "best.env").read_text()):
+        assert f"(env: {name})" in listed
+    request = {"messages": [{"role": "user", "content": "Count to ten."}], "temperature": 0}
+    contender = Contender(name="peer", command=command, has_draft_model=True)
+    with running(contender, tmp_path / "log") as peer:
+        assert peer.answer(0, "count", request | {"max_tokens": 20}).accepted_tokens > 0
 
 
 def test_off_is_exported_as_no_speculation(tmp_path):

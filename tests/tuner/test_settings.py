@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
 from spectune.tuner.hardware import usable_cores
-from spectune.tuner.settings import with_config
+from spectune.tuner.settings import as_flags, with_config
 from support.daemon import ROOT, spectune
 
 
@@ -62,6 +62,25 @@ def test_a_path_in_the_file_is_relative_to_the_file(toml, tmp_path, encoding):
     assert gather(*toml('model = "é.gguf"\r\n', encoding)).model == tmp_path / "é.gguf"
 
 
+PATH_SETTINGS = [
+    name for name, each in Config.model_fields.items() if "Path" in str(each.annotation)
+]
+
+
+@pytest.mark.parametrize("name", PATH_SETTINGS)
+def test_so_is_every_other_path(toml, tmp_path, name):
+    assert getattr(gather(*toml(f'{name} = "here"')), name) in (
+        tmp_path / "here",
+        (tmp_path / "here",),
+    )
+
+
+def test_what_the_user_set_is_passed_on_unchanged():
+    flags = "--no-tune --draft-lengths 2,9 -ngl all -ts 3/1 -cmoe -dev A --chat-template-kwargs"
+    config = gather(*flags.split(), '{"a": [true]}', "-m", "/a b.gguf")
+    assert gather(*as_flags(config, Config.model_fields)) == config
+
+
 def test_systemds_folders_are_the_defaults():
     config = gather(STATE_DIRECTORY="/state:/other", CACHE_DIRECTORY="/cache")
     assert (config.state_dir, config.cache_dir) == (Path("/state"), Path("/cache"))
@@ -80,6 +99,9 @@ def test_the_example_file_is_valid():
         ([], {}, "spec_draft_n_max = 64", "config.toml: spec_draft_n_max"),
         ([], {}, "epsilom = 1", "unknown setting 'epsilom'. Did you mean epsilon"),
         ([], {}, "port =", "not valid TOML.*line 1|not valid TOML.*end of document"),
+        ([], {}, "[server]\nport = 1", "unknown setting 'server'. Settings stand at the top level"),
+        ([], {}, 'model = ""', "model: that is not a path"),
+        ([], {}, 'model = "a\\u0000"', "model: that is not a path"),
         (["-m", "a", "-hf", "b/c"], {}, "", "model and hf_repo are both set"),
     ],
 )

@@ -1,0 +1,25 @@
+"""The command line in this process, for what needs no model. It never starts a daemon."""
+
+from unittest.mock import AsyncMock, patch
+
+from click.testing import CliRunner
+
+from spectune.tuner.cli import cli
+
+
+def invoke(*words, **variables):
+    """Click's result. Its `config` is what a daemon would have been started with."""
+    with (
+        patch("spectune.tuner.daemon.Daemon", return_value=AsyncMock()) as daemon,
+        patch("spectune.tuner.logs.configure"),
+    ):
+        ended = CliRunner().invoke(cli, list(map(str, words)), env=variables)
+    ended.config = daemon.call_args.args[0] if daemon.called else None
+    return ended
+
+
+def served_config(*words, **variables):
+    ended = invoke(*words, **variables)
+    if ended.exception:
+        raise ended.exception
+    return ended.config
