@@ -1,8 +1,12 @@
 import re
 
-from spectune.tuner.config import Config
+import pytest
+
+from spectune.tuner.commands import COMMANDS
+from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig
+from spectune.tuner.llama_flags import GIVENS, PREFIX, VARIABLES
 from spectune.tuner.metrics import Metrics
-from spectune.tuner.settings import flag
+from spectune.tuner.settings import flag, shown_default, spellings
 from spectune.tuner.tuner import Tuner
 from support.daemon import ROOT
 
@@ -11,9 +15,50 @@ def first_column(page):
     return set(re.findall(r"^\| `([^`{ ]+)", (ROOT / "docs" / page).read_text(), re.M))
 
 
-def test_the_configuration_page_lists_every_setting():
-    listed = {name for name in first_column("configuration.md") if name.startswith("--")}
-    assert listed == set(map(flag, Config.model_fields))
+def code(*words):
+    return ", ".join(f"`{word}`" for word in words if word)
+
+
+def settings_table(section, *earlier):
+    rows = ["| Flag | Default | Meaning | llama-server's variable |", "|---|---|---|---|"]
+    for name, field in section.model_fields.items():
+        if not any(name in each.model_fields for each in earlier):
+            flags = code(flag(name), *spellings(name, field)[1:])
+            meaning = re.sub(
+                r"(?<![\w`])--?[a-z][a-z-]*", r"`\g<0>`", " ".join(field.description.split())
+            )
+            rows.append(
+                f"| {flags} | {shown_default(field)} | {meaning} | {code(VARIABLES.get(name))} |"
+            )
+    return rows
+
+
+def configuration_tables():
+    givens = [
+        f"| {code(*([f'{each.flags} {each.value}'] if each.value else each.flags.split()))} "
+        f"| {code(PREFIX + each.variable)} | {each.fact} |"
+        for each in GIVENS
+    ]
+    return {
+        "Models": settings_table(ModelConfig),
+        "Server": settings_table(ServerConfig),
+        "Requests": settings_table(RequestConfig),
+        "Tuner": settings_table(Config, ModelConfig, ServerConfig, RequestConfig),
+        "Always so": ["| Flag | Variable | Here |", "|---|---|---|", *givens],
+    }
+
+
+@pytest.mark.parametrize(("heading", "rows"), configuration_tables().items())
+def test_the_configuration_page_says_what_the_settings_say(heading, rows):
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    section = page.partition(f"# {heading}\n")[2].partition("\n#")[0]
+    listed = [line for line in section.splitlines() if line.startswith("|")]
+    assert listed == rows, "\n".join([f"The table under {heading} should be:", *rows])
+
+
+def test_the_commands_page_has_every_command():
+    headings = re.findall(r"^## .*", (ROOT / "docs" / "commands.md").read_text(), re.M)
+    assert set(re.findall(r"`([a-z]+)", " ".join(headings))) == {each.name for each in COMMANDS}
 
 
 def test_the_metrics_page_lists_every_metric():

@@ -1,5 +1,6 @@
 """The `spectune` command. Each subcommand imports what it needs late, so --help answers at once."""
 
+import io
 import os
 import signal
 import sys
@@ -57,6 +58,8 @@ def cli() -> None:
 def main() -> None:
     # Unwinding removes scratch files and stops a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # As click does for itself, but not for tables.
     try:
         cli(prog_name="spectune")
     except SpectuneError as error:

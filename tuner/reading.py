@@ -44,7 +44,7 @@ def describe(error: ValidationError, *, quotes_value: bool = True) -> str:
     """The first fault: where it is, what is wrong, and the value if it is short."""
     fault = error.errors()[0]
     place = ".".join(map(str, fault["loc"]))
-    message = fault["msg"].removeprefix("Value error, ")
+    message = fault["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
     if quotes_value and isinstance(fault["input"], str | int | float):
         value = repr(fault["input"])
         message += f" (got {value})" if len(value) <= _MAX_QUOTED_CHARACTERS else ""

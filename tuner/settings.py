@@ -46,7 +46,9 @@ def shown_default(field: FieldInfo) -> str:
     default = field.default
     if isinstance(default, bool):
         return "on" if default else "off"
-    return _as_text(default) if isinstance(default, str | int | float | tuple) else ""
+    if isinstance(default, float):
+        return f"{default:g}"
+    return _as_text(default) if isinstance(default, str | int | tuple) else ""
 
 
 def as_flags(config: Config, names: Iterable[str]) -> list[str]:

@@ -210,6 +210,7 @@ def test_a_bad_trace_is_named_by_its_line(tmp_path, line, message):
     [
         b'\xef\xbb\xbf{"prompt": "caf\xc3\xa9"}\r\n\r\n{"prompt": "b", "source": 1}',
         "café\r\nb\r\n".encode("utf-16"),
+        '[\n  { "prompt": "café" },\n  { "prompt": "b" }\n]'.encode(),
         "  café\rb\rcafé\r".encode(),
     ],
 )

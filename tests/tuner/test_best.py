@@ -144,6 +144,12 @@ def test_off_is_exported_as_no_speculation(tmp_path):
     assert best("--format", "flags").stdout == "--spec-type none\n"
 
 
+def test_the_table_prints_in_an_ascii_locale(tmp_path):
+    learn(tmp_path, CHEAP_WIDTH, prose(1, answer=40))
+    ended = spectune("best", "--state-dir", tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    assert "× target-only" in ended.stdout
+
+
 def test_thin_evidence_is_a_warning_on_stderr(tmp_path):
     ended = learn(tmp_path, CHEAP_WIDTH, prose(1, answer=40))("--format", "flags")
     assert (ended.returncode, ended.stdout[:11]) == (0, "--spec-type")

@@ -27,7 +27,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def _usable_path(value: Any) -> Any:
-    if value == "" or "\0" in str(value):
+    if value == "" or b"\0" in os.fsencode(str(value)):
         raise ValueError("that is not a path")
     return value
 
