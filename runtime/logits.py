@@ -7,13 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.sampler import Floats, Sampler, Tokens, top_tokens
-from spectune.runtime.step import Guess, Logprob
+from spectune.runtime.step import MIN_SHARE, Guess, Logprob
 
 # llama.cpp measures a draft's confidence among this many tokens. Using the same number is what
 # lets an exported threshold carry over to llama-server.
 CONFIDENCE_TOKENS = 10
-MIN_SHARE = 0.02
-"""A rival with less of its drafter's vote is not worth the time to weigh it."""
 
 _RIVALS = 3
 

@@ -64,8 +64,8 @@ class Request:
     max_tokens: int | None = None
     sampling: Sampling = Sampling()
     stops: tuple[str, ...] = field(default=(), repr=False)
-    owner: str = ""
-    """Whose memory of earlier outputs this request may draft from and add to."""
+    owner: str | None = ""
+    """Whose memory of earlier outputs this request may draft from and add to; None for nobody's."""
     constraint: Constraint | None = field(default=None, repr=False)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability."""

@@ -9,6 +9,9 @@ from spectune.runtime.request import Request
 DrafterName = Literal["model", "suffix", "datastore", "recycled", "grammar"]
 FinishReason = Literal["stop", "length"]
 
+MIN_SHARE = 0.02
+"""A rival with less of its drafter's vote is not worth the time to weigh it."""
+
 
 @dataclass(frozen=True, slots=True)
 class Guess:
@@ -17,11 +20,11 @@ class Guess:
     drafter: DrafterName
     token: int
     confidence: float
-    """A model's probability among its ten best tokens; a copy's share of the earlier uses' vote."""
+    """A model's probability among its ten best tokens; otherwise its share of the vote."""
     match_tokens: int = 0
-    """For a copy, how many tokens before it match the text it is copied from."""
+    """For a guess that was looked up, how many tokens before it matched."""
     support: int = 0
-    """For a copy, how many earlier uses went on with this token."""
+    """For the same, how many earlier uses stand behind it."""
     remembered: bool = False
     """For a copy, whether it comes from an earlier request's output."""
     drawn: "Guess | None" = None

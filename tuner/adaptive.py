@@ -11,6 +11,7 @@ from spectune.bandit.lookahead import Lookahead
 from spectune.bandit.pace import Pace
 from spectune.runtime.request import Request
 from spectune.runtime.step import Draft, Drafting, Guess
+from spectune.tuner.config import TunerConfig
 from spectune.tuner.forest import Forest, Tree
 from spectune.tuner.odds import FREE_DRAFTERS, Bet, RequestOdds
 
@@ -91,26 +92,28 @@ class AdaptiveRule:
     """Over target-only at the same load, lately."""
     prices: Prices
     hopeful_prices: Prices
-    max_depth: int
-    max_tree_tokens: int
+    config: TunerConfig
 
     def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
         speedup = max(self.speedup, _MIN_RATE + _CAUTION * max(0.0, 1 - self.speedup))
         rate = speedup * len(load) / self.prices.verify.item(len(load) - 1)
-        branches = load[0].branches if self.max_tree_tokens else 0
-        most = self.max_tree_tokens if branches else self.max_depth
+        config = self.config
+        branches = load[0].branches if config.tree_tokens else 0
+        most = config.tree_tokens if branches else config.adaptive_n_max
         rooms = [min(each.room, most) for each in load]
         widths = slice(width - 1, width + sum(rooms))
         values = -rate * self.prices.verify[widths]
         hopeful = -rate * self.hopeful_prices.verify[widths]
         trees, taken = [], 0
         for drafting, room in zip(load, rooms, strict=True):
-            depth = min(room, self.max_depth, drafting.max_depth)
+            depth = min(room, config.adaptive_n_max, drafting.max_depth)
             scout = _Scout(drafting, self.beliefs[drafting.request], self.prices, depth)
             if drafting.backlog("model") is not None:
                 own = slice(taken, taken + depth + 1)
                 taken += scout.consult_model(_padded(values[own]), _padded(hopeful[own]), rate)
-            trees.append(Tree(scout.bets_after, room))
+            trees.append(
+                Tree(scout.bets_after, room, {"datastore": config.datastore_max_draft_tokens})
+            )
         return Forest(trees, branches).drafts(hopeful)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.runtime.step import Draft, Guess
+from spectune.runtime.step import Draft, DrafterName, Guess
 from spectune.tuner.odds import Bet
 
 
@@ -19,6 +19,8 @@ class Tree:
 
     bets_after: Callable[[list[Guess]], list[Bet]]
     room: int
+    quotas: dict[DrafterName, int]
+    """How many more guesses a drafter may add, for those that have a limit."""
     guesses: list[Guess] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
 
@@ -78,6 +80,10 @@ class Forest:
             for guess, chance in tree.bets_after(bud.path):
                 self._offer(bud.doubt * chance, tree, [*bud.path, guess], bud.parent, False)
             return None
+        if (drafter := bud.path[-1].drafter) in tree.quotas:
+            if not tree.quotas[drafter]:
+                return None
+            tree.quotas[drafter] -= 1
         self._branches -= is_fork
         self._offer(bud.doubt, tree, bud.path, len(tree.guesses), True)
         tree.guesses.append(bud.path[-1])

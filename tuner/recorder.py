@@ -6,29 +6,44 @@ from collections import defaultdict
 from tqdm import tqdm
 
 from spectune.bandit.shadow import Setting
+from spectune.runtime.drafters.recycled import RUNNERS_UP, RecycledDrafter
 from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.model import Feed
+from spectune.runtime.logits import CONFIDENCE_TOKENS
+from spectune.runtime.model import Feed, Row
 from spectune.runtime.request import GREEDY, Request
-from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import Guess, Plan
+from spectune.runtime.sequence import Sequence
+from spectune.runtime.step import Draft, Plan
 from spectune.tuner.arms import FixedRule
 from spectune.tuner.bench.prompts import Prompt
 from spectune.tuner.calibration import fill, time_pass
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.models import Models
-from spectune.tuner.traces import CostTable, Trace
+from spectune.tuner.traces import Choices, CostTable, Trace
 
-_WIDTHS = [*range(1, 18), 20, 24, 32]
+_WIDTHS = [*range(1, 18), 20, 24, 32, 48, 64]
 _BULK_TOKENS = 256
+_MIN_RECORDED_SHARE = 0.005
+
+
+class _Witness(RecycledDrafter):
+    """Writes down what the recycling drafter would hear."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: list[Choices] = []
+
+    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+        self.choices += [_rounded(row.likeliest(RUNNERS_UP)) for row in rows]
 
 
 def record_trace(models: Models, prompt: Prompt, max_tokens: int) -> Trace:
     composer = Composer(RequestConfig(), models.target.weights)
     tokens = composer.prompt([{"role": "user", "content": prompt.prompt}])
-    engine = Engine(models.target, models.target.weights.vocabulary, {})
+    witness = _Witness()
+    engine = Engine(models.target, models.target.weights.vocabulary, {"recycled": witness})
     engine.add(Request(tuple(tokens), max_tokens, GREEDY))
     plan, output, text = Plan("off", FixedRule(Setting())), list[int](), ""
     while engine.sequences:
@@ -43,8 +58,10 @@ def record_trace(models: Models, prompt: Prompt, max_tokens: int) -> Trace:
         max_tokens=max_tokens,
         prompt_tokens=tokens,
         output_tokens=output,
-        draft_tokens=[each.token for each in guesses],
-        draft_confidence=[round(each.confidence, 4) for each in guesses],
+        draft_tokens=[each[0][0] for each in guesses],
+        draft_confidence=[each[0][1] for each in guesses],
+        target_choices=witness.choices,
+        draft_choices=guesses,
     )
 
 
@@ -78,9 +95,9 @@ def measure_costs(models: Models, depth: int, rounds: int) -> CostTable:
     return table
 
 
-def _guesses(draft: LlamaContext, prompt: list[int], output: list[int]) -> list[Guess]:
-    """The draft model's guess at each output token, given the true ones before it."""
-    text, sampler, guesses = prompt + output[:-1], Sampler(GREEDY), list[Guess]()
+def _guesses(draft: LlamaContext, prompt: list[int], output: list[int]) -> list[Choices]:
+    """The draft model's choices at each output token, given the true ones before it."""
+    text, guesses = prompt + output[:-1], list[Choices]()
     if len(text) > draft.size:
         raise ConfigError(f"An answer ran to {len(text)} tokens, beyond the draft's context (-cd).")
     draft.keep(0, 0)
@@ -88,5 +105,9 @@ def _guesses(draft: LlamaContext, prompt: list[int], output: list[int]) -> list[
         chunk = text[start : start + MAX_DRAFT_TOKENS]
         wanted = min(len(chunk), max(0, start + len(chunk) - len(prompt) + 1))
         (rows,) = draft.decode([Feed(0, chunk, wanted)])
-        guesses += [row.guess(sampler, 0) for row in rows]
+        guesses += [_rounded(row.likeliest(CONFIDENCE_TOKENS)) for row in rows]
     return guesses
+
+
+def _rounded(choices: Choices) -> Choices:
+    return [(token, round(share, 4)) for token, share in choices if share >= _MIN_RECORDED_SHARE]

@@ -1,15 +1,14 @@
 """Runs the real engine and the real tuner over recorded answers, on a modelled clock."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 from spectune.bandit.shadow import Setting
-from spectune.runtime.drafters import Drafter
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.suffix import SuffixDrafter
-from spectune.runtime.engine import Engine
+from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
+from spectune.runtime.logits import model_guess
 from spectune.runtime.recorded import (
     END_TOKEN,
     RecordedContext,
@@ -18,9 +17,10 @@ from spectune.runtime.recorded import (
     VirtualClock,
 )
 from spectune.runtime.request import GREEDY, Request
-from spectune.runtime.step import DrafterName, Guess, Plan, Step
+from spectune.runtime.step import Plan, Round, Step
 from spectune.tuner.arms import FixedRule
 from spectune.tuner.config import TunerConfig
+from spectune.tuner.drafting import make_drafters, open_datastore
 from spectune.tuner.traces import CostTable, Trace
 from spectune.tuner.tuner import Tuner
 
@@ -33,19 +33,38 @@ FIXED_CANDIDATES = [
 
 
 @dataclass(slots=True)
-class Score:
-    """Modelled seconds by task, without the timing noise that the tuner saw."""
+class _Tally:
+    seconds: float = 0.0
+    """Modelled, without the timing noise that the tuner saw."""
+    target_only_seconds: float = 0.0
+    steps: int = 0
+    tokens: int = 0
+    steps_accepting_nothing: int = 0
 
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    target_only_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+class Score:
+    def __init__(self) -> None:
+        self.by_task: defaultdict[str, _Tally] = defaultdict(_Tally)
+
+    def add(self, task: str, round_: Round, seconds: float, token_seconds: float) -> None:
+        for tally in (self.by_task[each] for each in {ALL, task}):
+            tally.seconds += seconds
+            tally.target_only_seconds += len(round_.tokens) * token_seconds
+            tally.steps += 1
+            tally.tokens += len(round_.tokens)
+            tally.steps_accepting_nothing += not round_.accepted
 
     def speedups(self) -> dict[str, float]:
-        by_task = {
-            task: self.target_only_seconds[task] / seconds
-            for task, seconds in sorted(self.seconds.items())
-            if seconds and task != ALL
-        }
-        return {ALL: sum(self.target_only_seconds.values()) / sum(self.seconds.values()), **by_task}
+        return {task: each.target_only_seconds / each.seconds for task, each in self._tallies()}
+
+    def tokens_a_step(self) -> dict[str, float]:
+        return {task: each.tokens / each.steps for task, each in self._tallies()}
+
+    def shares_accepting_nothing(self) -> dict[str, float]:
+        return {task: each.steps_accepting_nothing / each.steps for task, each in self._tallies()}
+
+    def _tallies(self) -> list[tuple[str, _Tally]]:
+        return sorted(self.by_task.items(), key=lambda item: (item[0] != ALL, item[0]))
 
 
 class Replay:
@@ -59,19 +78,21 @@ class Replay:
         fixed: Setting | None = None,
         noise: float = 0.1,
         seed: int = 0,
+        clients: int = 1,
     ) -> None:
         self.clock = VirtualClock(noise, seed)
         self.score = Score()
-        self._pass_seconds = costs.verify_seconds(1)
-        self._target = RecordedContext(self.clock, cache(costs.verify_seconds), branches=63)
-        self._draft = RecordedContext(self.clock, cache(costs.draft_seconds))
-        drafters: dict[DrafterName, Drafter] = {}
-        if costs.draft_ms:
-            drafters["model"] = ModelDrafter(self._draft, self.clock, config.probe_tokens)
-        if config.is_adaptive and not fixed:
-            drafters["suffix"] = SuffixDrafter(config.memory_tokens)
+        self._verify_seconds = cache(costs.verify_seconds)
+        self._target = RecordedContext(
+            self.clock, self._verify_seconds, slots=clients, branches=MAX_DRAFT_TOKENS + 1 - clients
+        )
+        draft = RecordedContext(self.clock, cache(costs.draft_seconds), slots=clients)
+        draft.recordings = self._target.recordings
+        model = ModelDrafter(draft, self.clock, config.probe_tokens) if costs.draft_ms else None
+        config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
+        drafters = make_drafters(config, model, open_datastore(config))
         self.engine = Engine(self._target, RecordedVocabulary(), drafters, self.clock)
-        self.tuner = Tuner(config.model_copy(update={"tuner_seed": seed}), set(drafters))
+        self.tuner = Tuner(config, set(drafters))
         self._fixed_plan = Plan(fixed.name, FixedRule(fixed)) if fixed else None
 
     def run(self, traces: list[Trace]) -> Score:
@@ -80,18 +101,26 @@ class Replay:
         return self.score
 
     def steps(self, traces: list[Trace]) -> Iterator[Step]:
-        longest = max(len(trace.output_tokens) for trace in traces)
-        for trace in traces:
-            limit = trace.max_tokens or longest
-            self._target.recordings[0] = self._draft.recordings[0] = _recording(trace, limit)
-            self.engine.add(Request(tuple(trace.prompt_tokens), limit, GREEDY))
-            while self.engine.sequences:
-                started = self.clock.true_seconds
-                step = self._turn()
-                if not step.is_prefill:  # No contender pays for the target's reading of the prompt.
-                    self.score.seconds[trace.task] += self.clock.true_seconds - started
-                    self.score.target_only_seconds[trace.task] += step.tokens * self._pass_seconds
-                yield step
+        longest, waiting = max(len(trace.output_tokens) for trace in traces), deque(traces)
+        tasks: dict[Request, str] = {}
+        while waiting or self.engine.sequences:
+            while waiting and self.engine.has_free_slot:
+                trace = waiting.popleft()
+                tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
+            started = self.clock.true_seconds
+            step = self._turn()
+            if not step.is_prefill:  # No contender pays for the target's reading of the prompt.
+                load, seconds = len(step.rounds), self.clock.true_seconds - started
+                for round_ in step.rounds:
+                    token_seconds = self._verify_seconds(load) / load
+                    self.score.add(tasks[round_.request], round_, seconds / load, token_seconds)
+            yield step
+
+    def _add(self, trace: Trace, limit: int) -> Request:
+        request = Request(tuple(trace.prompt_tokens), limit, GREEDY)
+        self.engine.add(request)
+        self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
+        return request
 
     def _turn(self) -> Step:
         if self._fixed_plan:
@@ -101,10 +130,10 @@ class Replay:
         return step
 
 
-def best_fixed(traces: list[Trace], costs: CostTable) -> tuple[Setting, Score]:
+def best_fixed(traces: list[Trace], costs: CostTable, clients: int = 1) -> tuple[Setting, Score]:
     """The one setting that is fastest over all the traces, in hindsight."""
     scores = {
-        setting: Replay(costs, TunerConfig(tune=False), fixed=setting, noise=0).run(traces)
+        setting: Replay(costs, TunerConfig(), fixed=setting, noise=0, clients=clients).run(traces)
         for setting in [Setting(), *(FIXED_CANDIDATES if costs.draft_ms else [])]
     }
     return max(scores.items(), key=lambda item: item[1].speedups()[ALL])
@@ -117,5 +146,11 @@ def _recording(trace: Trace, limit: int) -> Recording:
         if guessed[-1:] == output[-1:]:
             guessed[-1] = END_TOKEN
         output[-1] = END_TOKEN
-    guesses = (Guess("model", *each) for each in zip(guessed, trace.draft_confidence, strict=True))
-    return Recording(tuple(trace.prompt_tokens), tuple(output), tuple(guesses))
+    favourites = zip(guessed, trace.draft_confidence, strict=True)
+    rivals = [each[1:] for each in trace.draft_choices] or [[]] * len(guessed)
+    guesses = (
+        model_guess([best, *others]) for best, others in zip(favourites, rivals, strict=True)
+    )
+    return Recording(
+        tuple(trace.prompt_tokens), tuple(output), tuple(guesses), tuple(trace.target_choices)
+    )

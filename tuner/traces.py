@@ -10,6 +10,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.tuner.reading import parse_json, parse_json_lines, read_text
 
 Token = Annotated[int, Field(ge=0, lt=2**31 - 1)]
+Choices = Annotated[list[tuple[Token, Annotated[float, Field(gt=0, le=1)]]], Field(min_length=1)]
 Milliseconds = Annotated[float, Field(gt=0)]
 Curve = Annotated[dict[Annotated[int, Field(ge=1)], Milliseconds], Field(min_length=1)]
 
@@ -27,12 +28,18 @@ class Trace(BaseModel):
     output_tokens: Annotated[list[Token], Field(min_length=1)]
     draft_tokens: list[Token] = []
     draft_confidence: list[Annotated[float, Field(ge=0, le=1)]] = []
+    target_choices: list[Choices] = []
+    """The target's likeliest tokens at each output token. Without them, only its own is known."""
+    draft_choices: list[Choices] = []
+    """The same for the draft model, which are its rivals in a tree."""
 
     @model_validator(mode="after")
     def _guesses_line_up(self) -> Self:
         counts = {len(self.draft_tokens), len(self.draft_confidence)}
         if counts not in ({0}, {len(self.output_tokens)}):
             raise ValueError("draft_tokens and draft_confidence need one entry an output token")
+        if {len(self.target_choices), len(self.draft_choices)} - {0, len(self.output_tokens)}:
+            raise ValueError("target_choices and draft_choices need one entry an output token")
         return self
 
 

@@ -41,6 +41,7 @@ class Tuner:
         """Rises whenever there is something new to save."""
         self.lock = threading.RLock()
         """Held by the loop while it chooses and updates, and by any other thread that reads."""
+        self._conversation_tokens = 0
         self._plans = [Plan(each.name, FixedRule(each)) for each in self.roster.fixed]
         self._start_cold()
 
@@ -91,8 +92,7 @@ class Tuner:
             (lesson.rate if len(load) == 1 else self._crowd_speedup).mean,
             self.prices,
             self._hopeful_prices,
-            self.config.adaptive_n_max,
-            self.config.tree_tokens,
+            self.config,
         )
         return Plan(self.roster.names[self.choice.arm], rule)
 
@@ -130,7 +130,6 @@ class Tuner:
         self.learners = {regime: Learner(self.config, self.roster) for regime in REGIMES}
         self._lessons: dict[Request, Lesson] = {}
         self._crowd_speedup = Pace(1.0).for_request()
-        self._conversation_tokens: int = 0
         self.reprice(0)
 
     def _arm_for_crowd(self, learner: Learner, requests: int) -> int:

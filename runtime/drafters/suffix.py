@@ -1,13 +1,11 @@
 """Drafts by copying what followed the same words before: in the prompt, the output or memory."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus
-from spectune.runtime.model import shared_prefix
+from spectune.runtime.drafters.corpus import Corpus
+from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafter
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import MIN_SHARE, Guess
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
@@ -15,7 +13,7 @@ _TRUSTED_MATCH_TOKENS = 6
 """A match this long is followed without searching for rivals, which could only be shorter."""
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
-_MAX_OWNERS = 16
+_RIVALS = 3
 
 
 class _Use(NamedTuple):
@@ -27,85 +25,56 @@ class _Use(NamedTuple):
     token: int
 
 
-class _Node(NamedTuple):
-    token: int
-    uses: list[_Use]
-    guess: Guess | None
-
-
-@dataclass(slots=True)
-class _Search:
+class _Sources(NamedTuple):
     text: Corpus
     memory: Corpus
-    path: list[_Node] = field(default_factory=list)
-    """The last true token, then whatever has been drafted after it."""
 
 
-class SuffixDrafter:
+class SuffixDrafter(SearchingDrafter[list[_Use]]):
     def __init__(self, memory_tokens: int) -> None:
+        super().__init__()
         self._memory_tokens = memory_tokens
-        self._memories: OrderedDict[str, Corpus] = OrderedDict()
-        self._searches: dict[int, _Search] = {}
+        self._memories = Memories(Corpus)
+        self._sources: dict[int, _Sources] = {}
 
     def start(self, sequence: Sequence) -> None:
-        owner = sequence.request.owner
-        memory = self._memories[owner] = self._memories.pop(owner, Corpus())
-        if len(self._memories) > _MAX_OWNERS:
-            self._memories.popitem(last=False)
-        search = self._searches[sequence.slot] = _Search(Corpus(sequence.tokens), memory)
-        search.path.append(_Node(sequence.tokens[-1], [], None))
+        memory = self._memories.of(sequence.request.owner)
+        self._sources[sequence.slot] = _Sources(Corpus(sequence.tokens), memory)
+        super().start(sequence)
 
-    def backlog(self, sequence: Sequence) -> int:
-        return 0
-
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        """It is never behind."""
-
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
-        search = self._searches[sequence.slot]
-        path = search.path
-        known = [node.token for node in path[1 : len(after) + 1]]
-        start = len(known) if known == after[: len(known)] else shared_prefix(known, after)
-        for depth in range(start, len(after)):
-            suffix = sequence.tokens[-MAX_MATCH_TOKENS:] + after[: depth + 1]
-            path[depth + 1 :] = [_follow(search, path[depth], suffix)]
-        return path[len(after)].guess
-
-    def grade(self, sequence: Sequence) -> list[Graded]:
-        search, true = self._searches[sequence.slot], sequence.tokens
-        path, graded = search.path, []
-        for at in range(len(search.text), len(true)):
-            node = path.pop(0)
-            if node.guess:
-                graded.append(Graded(at - len(sequence.request.prompt), node.guess, true[at]))
-            search.text.extend([true[at]])
-            if not path or path[0].token != true[at] or not path[0].guess:
-                path[:] = [_follow(search, node, true[max(0, at - MAX_MATCH_TOKENS) : at + 1])]
-        return graded
-
-    def finish(self, sequence: Sequence) -> None:
-        memory = self._searches.pop(sequence.slot).memory
-        if self._memory_tokens and sequence.generated:
-            memory.add_document(sequence.tokens[-sequence.generated :], self._memory_tokens)
-
-
-def _follow(search: _Search, parent: _Node, suffix: list[int]) -> _Node:
-    """The node for `suffix`, whose last token follows `parent`."""
-    places = [
-        (use.corpus, use.position + 1, use.match_tokens + 1)
-        for use in parent.uses
-        if use.token == suffix[-1]
-    ]
-    uses = _uses(places)
-    if not any(use.match_tokens >= _TRUSTED_MATCH_TOKENS for use in uses):
+    def search(
+        self, sequence: Sequence, suffix: list[int], parent: Place[list[_Use]] | None
+    ) -> Place[list[_Use]]:
+        sources = self._sources[sequence.slot]
         uses = _uses(
             [
-                (corpus, position, match_tokens)
-                for corpus in (search.text, search.memory)
-                for match_tokens, position in corpus.find(suffix, _VOTERS)
+                (use.corpus, use.position + 1, use.match_tokens + 1)
+                for use in (parent.found if parent else [])
+                if use.token == suffix[-1]
             ]
         )
-    return _Node(suffix[-1], uses, _vote(uses, search.memory))
+        if not any(use.match_tokens >= _TRUSTED_MATCH_TOKENS for use in uses):
+            uses = _uses(
+                [
+                    (corpus, position, match_tokens)
+                    for corpus in sources
+                    for match_tokens, position in corpus.find(suffix, _VOTERS)
+                ]
+            )
+        return Place(uses, _vote(uses, sources.memory))
+
+    def advance(
+        self, sequence: Sequence, suffix: list[int], parent: Place[list[_Use]]
+    ) -> Place[list[_Use]]:
+        self._sources[sequence.slot].text.extend(suffix[-1:])
+        drafted = parent.children.get(suffix[-1])
+        return drafted if drafted and drafted.guess else self.search(sequence, suffix, parent)
+
+    def finish(self, sequence: Sequence) -> None:
+        super().finish(sequence)
+        memory = self._sources.pop(sequence.slot).memory
+        if self._memory_tokens and sequence.generated:
+            memory.add_document(sequence.tokens[-sequence.generated :], self._memory_tokens)
 
 
 def _uses(places: list[tuple[Corpus, int, int]]) -> list[_Use]:
@@ -126,13 +95,20 @@ def _vote(uses: list[_Use], memory: Corpus) -> Guess | None:
     for corpus, _, match_tokens, token in uses:
         weight = match_tokens**3 * (_MEMORY_WEIGHT if corpus is memory else 1.0)
         votes[token] = votes.get(token, 0.0) + weight
-    winner = max(votes, key=votes.__getitem__)  # Ties go to the newest use, which is listed first.
-    backers = [use for use in uses if use.token == winner]
-    return Guess(
-        "suffix",
-        winner,
-        votes[winner] / sum(votes.values()),
-        match_tokens=max(use.match_tokens for use in backers),
-        support=len(backers),
-        remembered=all(use.corpus is memory for use in backers),
-    )
+    total = sum(votes.values())
+
+    def guess(token: int, rivals: tuple[Guess, ...] = ()) -> Guess:
+        backers = [use for use in uses if use.token == token]
+        return Guess(
+            "suffix",
+            token,
+            votes[token] / total,
+            match_tokens=max(use.match_tokens for use in backers),
+            support=len(backers),
+            remembered=all(use.corpus is memory for use in backers),
+            rivals=rivals,
+        )
+
+    # Ties go to the newest use, which is listed first.
+    winner, *others = sorted(votes, key=votes.__getitem__, reverse=True)[: 1 + _RIVALS]
+    return guess(winner, tuple(guess(each) for each in others if votes[each] >= MIN_SHARE * total))

@@ -1,4 +1,5 @@
 import json
+import statistics
 from pathlib import Path
 
 import click
@@ -23,6 +24,9 @@ from spectune.tuner.settings import with_config
     show_default=True,
     help="The spread of the log-normal noise on each timing that the tuner sees.",
 )
+@click.option(
+    "--clients", type=click.IntRange(1, 32), default=1, show_default=True, help="Requests at once."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the speed-ups as JSON.")
 @with_config(TunerConfig)
 def replay(
@@ -31,32 +35,38 @@ def replay(
     seed: int,
     runs: int,
     noise: float,
+    clients: int,
     as_json: bool,
     config: Config,
 ) -> None:
     """Run the real loop and tuner over recorded answers, from a cold start, on modelled costs."""
-    import statistics
-
     from spectune.tuner.replay import Replay, best_fixed
     from spectune.tuner.traces import read_costs, read_traces
 
     traces, table = read_traces(traces_file), read_costs(costs)
     if not all(trace.draft_tokens for trace in traces):
         table = table.model_copy(update={"draft_ms": None})
-    results = [
-        Replay(table, config, noise=noise, seed=seed + run).run(traces).speedups()
+    scores = [
+        Replay(table, config, noise=noise, seed=seed + run, clients=clients).run(traces)
         for run in range(runs)
     ]
-    tuned = {task: statistics.fmean(each[task] for each in results) for task in results[0]}
-    setting, score = best_fixed(traces, table)
+    tuned = _means([each.speedups() for each in scores])
+    tokens = _means([each.tokens_a_step() for each in scores])
+    misses = _means([each.shares_accepting_nothing() for each in scores])
+    setting, score = best_fixed(traces, table, clients)
     fixed = score.speedups()
     if as_json:
         chosen = {"n_max": setting.n_max, "p_min": setting.p_min}
-        click.echo(json.dumps({"tuned": tuned, "best_fixed": fixed, "best_setting": chosen}))
+        speeds = {"tuned": tuned, "best_fixed": fixed, "best_setting": chosen}
+        click.echo(json.dumps(speeds | {"tokens_a_step": tokens, "accepting_nothing": misses}))
         return
     click.echo(f"Modelled speed-up over target-only. The best fixed setting is {setting.name}.\n")
     width = max(map(len, ["task", *tuned]))
-    click.echo(f"{'task':{width}}  tuned  best fixed  ratio")
+    click.echo(f"{'task':{width}}  tuned  best fixed  ratio  tokens a step  accepting nothing")
     for task, speedup in tuned.items():
         row = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
-        click.echo(f"{task:{width}}  {row}")
+        click.echo(f"{task:{width}}  {row}  {tokens[task]:13.2f}  {misses[task]:17.0%}")
+
+
+def _means(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {task: statistics.fmean(each[task] for each in runs) for task in runs[0]}

@@ -11,6 +11,7 @@ from spectune.tuner.config.fields import (
     Positive,
     Section,
     Share,
+    UserPath,
     Weight,
     split_commas,
 )
@@ -39,6 +40,16 @@ class TunerConfig(Section):
     """The most guesses in one of its trees, all branches together; 0 drafts only chains."""
     memory_tokens: Count = 65536
     """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
+    recycle: bool = True
+    """Draft from the target's own runner-up tokens."""
+    datastore: UserPath | None = None
+    """A file from `spectune datastore build`, to draft from."""
+    datastore_max_matches: Positive = 5000
+    """The most uses of a suffix that one lookup reads."""
+    datastore_max_draft_tokens: Positive = 64
+    """The most guesses from the datastore in one draft."""
+    datastore_continuation_tokens: Positive = 10
+    """The longest continuation that is drafted from it."""
     epsilon: Share = 0.15
     """The share of steps that explore among the arms that are not quarantined."""
     optimism: Annotated[float, Field(ge=0, le=5)] = 0.75

@@ -1,0 +1,92 @@
+"""Drafts from the target's own runners-up, after Token Recycling (Luo et al., 2024).
+
+Every verified row says what the target finds likely after a token, whether or not the row was
+accepted. That is kept for the next time the token comes up, so this guesses where there is
+nothing to copy.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from spectune.runtime.drafters import Listener
+from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafter
+from spectune.runtime.model import Row
+from spectune.runtime.sequence import Sequence
+from spectune.runtime.step import MIN_SHARE, Draft, Guess
+
+RUNNERS_UP = 8
+
+_KEPT_TOKENS = 12
+_MIN_WEIGHT = 0.2
+"""Of the newest row in an average, so that the table follows the text."""
+_PAIR_WEIGHT = 0.6
+"""What followed the last two tokens says more than what followed the last one."""
+_MAX_REJECTED_ROWS = 8
+"""Reading a row takes a pass over the vocabulary, and the first are the likeliest to recur."""
+_MAX_ENTRIES = 2**15
+
+
+class _Entry(NamedTuple):
+    rows: int
+    shares: dict[int, float]
+
+
+_Table = OrderedDict[tuple[int, ...], _Entry]
+_NOTHING = _Entry(0, {})
+
+
+class RecycledDrafter(SearchingDrafter[None], Listener):
+    def __init__(self) -> None:
+        super().__init__()
+        self._memories = Memories(_Table)
+        self._tables: dict[int, _Table] = {}
+
+    def start(self, sequence: Sequence) -> None:
+        self._tables[sequence.slot] = self._memories.of(sequence.request.owner)
+        super().start(sequence)
+
+    def search(
+        self, sequence: Sequence, suffix: list[int], parent: Place[None] | None
+    ) -> Place[None]:
+        table = self._tables[sequence.slot]
+        single, pair = (table.get(tuple(suffix[-count:]), _NOTHING) for count in (1, 2))
+        shares = _mixed(single.shares, pair.shares, _PAIR_WEIGHT) if pair.rows else single.shares
+        if not shares:
+            return Place(None, None)
+        facts = (2, pair.rows) if pair.rows else (1, single.rows)
+        best, *others = list(shares.items())[:RUNNERS_UP]
+        rivals = tuple(Guess("recycled", *each, *facts) for each in others if each[1] >= MIN_SHARE)
+        return Place(None, Guess("recycled", *best, *facts, rivals=rivals))
+
+    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+        table, true = self._tables[sequence.slot], sequence.tokens
+        endings, depths, rejected = [tuple(true[max(0, known - 2) : known])], [known], 0
+        for parent, guess in zip(draft.parents, draft.guesses, strict=True):
+            endings.append((endings[parent + 1][-1], guess.token))
+            at = depths[parent + 1]
+            depths.append(at + 1 if at and true[at : at + 1] == [guess.token] else 0)
+        for ending, depth, row in zip(endings, depths, rows, strict=True):
+            rejected += not depth
+            if depth or rejected <= _MAX_REJECTED_ROWS:
+                _remember(table, ending, dict(row.likeliest(RUNNERS_UP)))
+        self.search_again(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        super().finish(sequence)
+        del self._tables[sequence.slot]
+
+
+def _remember(table: _Table, ending: tuple[int, ...], shares: dict[int, float]) -> None:
+    for key in {ending, ending[-1:]} if shares else ():
+        rows, before = table.pop(key, _NOTHING)
+        table[key] = _Entry(rows + 1, _mixed(before, shares, max(_MIN_WEIGHT, 1 / (rows + 1))))
+        if len(table) > _MAX_ENTRIES:
+            table.popitem(last=False)
+
+
+def _mixed(old: dict[int, float], new: dict[int, float], weight: float) -> dict[int, float]:
+    """Likeliest first."""
+    shares = {token: share * (1 - weight) for token, share in old.items()}
+    for token, share in new.items():
+        shares[token] = shares.get(token, 0.0) + share * weight
+    return dict(sorted(shares.items(), key=lambda each: -each[1])[:_KEPT_TOKENS])
