@@ -130,13 +130,15 @@ class Datastore:
     def _span(self, chunk: Chunk, at: int, key: bytes) -> tuple[Chunk, int, int]:
         """The entries around `at` whose contexts start with `key`."""
         context, entries = self._context(chunk, len(key)), chunk.entries
-        low, high = at - _NEARBY_ENTRIES, at + _NEARBY_ENTRIES
-        if low < 0 or context(entries[low]) == key:
-            low = 0
-        if high >= len(entries) or context(entries[high]) == key:
-            high = len(entries)
-        start = bisect_left(entries, key, low, at, key=context)
-        return chunk, start, bisect_right(entries, key, at, high, key=context)
+
+        def bounds(edge: int) -> tuple[int, int]:
+            if 0 <= edge < len(entries) and context(entries[edge]) != key:
+                return min(at, edge), max(at, edge)
+            # Starting over retraces the first search, whose entries the CPU still has at hand.
+            return 0, len(entries)
+
+        start = bisect_left(entries, key, *bounds(at - _NEARBY_ENTRIES), key=context)
+        return chunk, start, bisect_right(entries, key, *bounds(at + _NEARBY_ENTRIES), key=context)
 
 
 def _shared_bytes(left: bytes, right: bytes) -> int:

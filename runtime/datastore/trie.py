@@ -1,13 +1,14 @@
 """What followed a match, as a weighted trie that is worked out only where it is walked."""
 
-from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.datastore.layout import SEPARATOR
 
-_FEW_USES = 48
+_VALUE_BITS = 32
+_FEW_USES = 24
 """Up to here, counting in Python takes less time than setting numpy to it."""
 
 
@@ -36,7 +37,7 @@ class Node:
         self._positions = positions
         self._following = text.take(positions)
         self._tokens_left = tokens_left
-        self._ranking: tuple[list[int], list[int]] | None = None
+        self._ranking: Sequence[int] | None = None
         self._children: dict[int, Node | None] = {}
         self.match_tokens = match_tokens
         """The suffix that was found, and the tokens from there to this node."""
@@ -47,8 +48,7 @@ class Node:
         """Up to `n` next tokens with their counts: the most frequent first, then the lowest id."""
         if self._ranking is None:
             self._ranking = self._rank()
-        values, counts = self._ranking
-        return [(value - 1, count) for value, count in zip(values[:n], counts, strict=False)]
+        return [(rank % 2**_VALUE_BITS - 1, -(rank >> _VALUE_BITS)) for rank in self._ranking[:n]]
 
     def child(self, token: int) -> "Node | None":
         """None if no use goes on after `token`, or the continuation is as long as it may be."""
@@ -63,17 +63,14 @@ class Node:
         child = Node(self._text, positions, self.match_tokens + 1, self._tokens_left - 1)
         return child if child.count else None
 
-    def _rank(self) -> tuple[list[int], list[int]]:
-        following = self._following
-        if len(following) == 1:
-            return following.tolist(), [1]
-        if len(following) <= _FEW_USES:
-            tally = Counter(following.tolist())
-            del tally[SEPARATOR]
-            ranked = sorted(sorted(tally), key=tally.__getitem__, reverse=True)
-            return ranked, [tally[value] for value in ranked]
+    def _rank(self) -> Sequence[int]:
+        """Each next value under its negated count, in one number: a plain sort then ranks them."""
+        if len(self._following) <= _FEW_USES:
+            values = self._following.tolist()
+            distinct = set(values) - {SEPARATOR}
+            return sorted([value - (values.count(value) << _VALUE_BITS) for value in distinct])
         # numpy sorts 32-bit numbers with vector instructions on more CPUs than 16-bit ones.
-        going_on = following[following != SEPARATOR].astype(np.uint32)
-        values, counts = np.unique(going_on, return_counts=True)
-        ranks = np.argsort(-counts, kind="stable")
-        return values[ranks].tolist(), counts[ranks].tolist()
+        going_on = np.sort(self._following.astype(np.uint32))[-self.count :]
+        edges = np.concatenate(([True], going_on[1:] != going_on[:-1], [True])).nonzero()[0]
+        starts, stops = edges[:-1], edges[1:]
+        return np.sort(going_on[starts] - ((stops - starts) << _VALUE_BITS)).data
