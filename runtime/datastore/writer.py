@@ -14,7 +14,7 @@ from spectune.runtime.datastore.layout import MAX_MATCH_TOKENS, SEPARATOR, Summa
 from spectune.runtime.datastore.stamp import Pieces, Stamp
 
 CHUNK_TOKENS = 2**24
-"""Sorting takes about 20 bytes of memory a token of one chunk, and a lookup searches each chunk."""
+"""Sorting takes about 24 bytes of memory a token of one chunk, and a lookup searches each chunk."""
 
 _SIFTED_AT_ONCE = 2**18
 

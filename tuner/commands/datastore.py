@@ -84,9 +84,9 @@ def build(
         append=append,
     )
     click.echo(
-        f"Added {built.added_tokens:,} tokens in {built.added_documents:,} documents"
-        + (f", passing over {built.binary_files:,} binary files" if built.binary_files else "")
-        + f". {click.format_filename(output)} holds {built.summary.tokens:,} tokens."
+        f"{click.format_filename(output)} holds {built.summary.tokens:,} tokens. "
+        f"Tokens added: {built.added_tokens:,}; documents added: {built.added_documents:,}; "
+        f"binary files left out: {built.binary_files:,}."
     )
 
 

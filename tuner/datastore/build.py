@@ -1,7 +1,7 @@
 """Tokenizes files into a datastore, which appears whole or not at all."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -85,20 +85,23 @@ class _Reader:
                 bar.update(done_bytes + read_bytes - bar.n)
 
             for source in sources:
-                try:
-                    yield from read_blocks(source.path, self._fields, on_read)
-                except ConfigError as error:
-                    self._pass_over(source, error)
+                yield from self._read(source, on_read)
                 on_read(source.size_bytes)
                 done_bytes += source.size_bytes
 
-    def _pass_over(self, source: Source, error: ConfigError) -> None:
-        if source.is_named:
-            raise error
-        if isinstance(error, BinaryFileError):
-            self.binary_files += 1
-        else:
-            self._skip(str(error))
+    def _read(self, source: Source, on_read: Callable[[int], None]) -> Iterator[Block]:
+        has_begun = False
+        try:
+            for block in read_blocks(source, self._fields, on_read):
+                has_begun = True
+                yield block
+        except ConfigError as error:
+            if source.is_named:
+                raise
+            if isinstance(error, BinaryFileError):
+                self.binary_files += 1
+            else:
+                self._skip(f"{error} What came before that was kept." if has_begun else str(error))
 
 
 def _tokenize(

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from spectune.runtime.errors import ConfigError
+from spectune.tuner.datastore.walk import Source
 
 DEFAULT_FIELDS = ("text", "content")
 BLOCK_CHARACTERS = 2**13
@@ -37,16 +38,19 @@ class Block:
 
 
 def read_blocks(
-    path: Path, fields: tuple[str, ...], on_read: Callable[[int], object]
+    source: Source, fields: tuple[str, ...], on_read: Callable[[int], object]
 ) -> Iterator[Block]:
     """A text file is one document. In JSON lines, each string under one of `fields` is one.
 
     `on_read` hears how many bytes of the file have been read so far.
     """
+    path, suffix = source.path, source.path.suffix.lower()
+    # Data sets often call their lines .json, but in a folder of code such a file is source text.
+    is_json_lines = suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and source.is_named)
     try:
         with path.open("rb") as raw, _decoding(raw, path) as file:
             blocks: Iterator[Block]
-            if path.suffix.lower() in _JSON_LINES_SUFFIXES:
+            if is_json_lines:
                 texts = _json_texts(file, path, fields)
                 blocks = (block for text in texts for block in into_blocks(_slices(text)))
             else:
@@ -101,7 +105,8 @@ def _json_texts(lines: Iterable[str], path: Path, fields: tuple[str, ...]) -> It
         except (ValueError, RecursionError) as error:
             reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
             raise ConfigError(
-                f"{path}, line {number} is not JSON ({reason}): each line must hold one record."
+                f"{path}, line {number} is not JSON ({reason}). Each line must hold one whole "
+                "record, as `jq -c` writes them."
             ) from error
         has_records, has_text = True, has_text or bool(texts)
         yield from texts
