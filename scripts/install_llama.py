@@ -29,6 +29,10 @@ def output_of(*command: str) -> str:
         return ""
 
 
+def has_nvidia_gpu() -> bool:
+    return "GPU" in output_of("nvidia-smi", "-L")
+
+
 def choose_backend() -> str:
     if chosen := os.environ.get("SPECTUNE_BACKEND", "").lower():
         if chosen not in BACKEND_OPTIONS:
@@ -36,11 +40,19 @@ def choose_backend() -> str:
         return chosen
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         return "metal"
-    if "GPU" in output_of("nvidia-smi", "-L"):
+    if has_nvidia_gpu():
         if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
             return "cuda"
         print("Found an NVIDIA GPU but no CUDA toolkit (nvcc): using the CPU.", file=sys.stderr)
     return "cpu"
+
+
+def cmake_options(backend: str) -> str:
+    options = f"-DLLAVA_BUILD=OFF -DGGML_RPC=ON {BACKEND_OPTIONS[backend]}"
+    # llama.cpp compiles for the GPUs that are present, and fails where an image is built with none.
+    if backend == "cuda" and not has_nvidia_gpu():
+        options += " -DCMAKE_CUDA_ARCHITECTURES=all-major"
+    return options
 
 
 def cpu_features() -> str:
@@ -78,7 +90,7 @@ def build(requirement: str, options: str, folder: Path) -> None:
 def main(lock: Path) -> None:
     requirement, backend = locked_requirement(lock), choose_backend()
     extra = os.environ.get("CMAKE_ARGS", "")
-    options = f"-DLLAVA_BUILD=OFF -DGGML_RPC=ON {BACKEND_OPTIONS[backend]} {extra}".strip()
+    options = f"{cmake_options(backend)} {extra}".strip()
     gpus = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv")
     recipe = "\n".join([requirement, options, platform.machine(), cpu_features(), gpus])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -66,13 +66,15 @@ def calibrate(
 ) -> Calibration:
     """Changes one setting at a time, other than those in `chosen`, and keeps it if it wins."""
     best, trials = setup.kernels, []
+    if setup.needs_flash_attn:
+        chosen = chosen | {"flash_attn"}
     with ExitStack() as stack:
         loaded: dict[tuple[bool, str], LlamaContext] = {}
         weights: dict[bool, Weights] = {}
 
         def seconds(kernels: Kernels, width: int) -> float:
             if kernels.repack not in weights:
-                fresh = Weights(setup.path, setup.gpu_layers, kernels.repack)
+                fresh = setup.with_kernels({"repack": kernels.repack}).load()
                 weights[kernels.repack] = stack.enter_context(closing(fresh))
             if (key := (kernels.repack, kernels.flash_attn)) not in loaded:
                 context = LlamaContext(
@@ -80,6 +82,8 @@ def calibrate(
                     size=depth + 64,
                     threads=best.threads,
                     flash_attention=kernels.flash_attn,
+                    cache_types=setup.cache_types,
+                    snapshots=setup.snapshots,
                 )
                 loaded[key] = stack.enter_context(closing(context))
                 fill(context, depth)
@@ -109,11 +113,16 @@ def fill(context: Context, depth: int) -> None:
         context.decode([Feed(0, _filler(min(missing, context.batch_size)), 0)])
 
 
-def time_pass(context: Context, width: int, rows: int | None = None) -> float:
-    depth, started = len(context.cached[0]), time.perf_counter()
+def time_pass(context: LlamaContext, width: int, rows: int | None = None) -> float:
+    before = list(context.cached[0])
+    saved = context.save(0) if context.weights.is_recurrent and before else None
+    started = time.perf_counter()
     context.decode([Feed(0, _filler(width), width if rows is None else rows)])
     seconds = time.perf_counter() - started
-    context.keep(0, depth)
+    if saved:
+        context.load(0, before, saved)
+    else:
+        context.keep(0, len(before))
     return seconds
 
 

@@ -1,10 +1,26 @@
-"""The CPU that this process may really use."""
+"""What this machine has, whatever llama.cpp was built for."""
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 import psutil
+
+_VECTOR_FEATURES = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "asimd": "NEON",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+"""Linux's names, and llama.cpp's."""
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -16,6 +32,22 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     return max(1, math.floor(min([cores, *_quotas(cgroups)])))
+
+
+def vector_features(cpuinfo: Path = Path("/proc/cpuinfo")) -> list[str]:
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", _read(cpuinfo), re.M)
+    flags = found[1].split() if found else []
+    return [name for flag, name in _VECTOR_FEATURES.items() if flag in flags]
+
+
+def installed_gpu(bus: Path = Path("/sys/bus/pci/devices")) -> str | None:
+    """One that `make install` can build for."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return "an Apple GPU"
+    for card in bus.glob("*"):
+        if _read(card / "vendor") == _NVIDIA and _read(card / "class").startswith(_DISPLAY_CLASS):
+            return "an NVIDIA GPU"
+    return None
 
 
 def _quotas(root: Path) -> list[float]:

@@ -3,18 +3,33 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 import structlog
 
+from spectune.runtime.drafters import Drafter
 from spectune.runtime.drafters.model import ModelDrafter
+from spectune.runtime.drafters.mtp import MtpDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.context import LlamaContext
+from spectune.runtime.llama.head import Head
 from spectune.runtime.llama.weights import Weights
+from spectune.tuner import fit
 from spectune.tuner.calibration import read_calibration
-from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, Config, ModelConfig
+from spectune.tuner.config import Config, ModelConfig
+from spectune.tuner.contexts import open_draft, open_head, open_target
 from spectune.tuner.drafting import make_engine
-from spectune.tuner.setup import ModelSetup, Setup, chosen_kernels, default_kernels, find_models
+from spectune.tuner.last_words import exit_on_losing
+from spectune.tuner.placement import summarise
+from spectune.tuner.setup import (
+    ModelSetup,
+    Setup,
+    chosen_kernels,
+    draft_setup,
+    find_models,
+    target_setup,
+)
 
 _DRAFT_RAM_SHARE = 0.2
 
@@ -26,87 +41,82 @@ class Models:
     setup: Setup
     target: LlamaContext
     draft: LlamaContext | None
+    head: Head | None = None
+
+    @property
+    def draft_kind(self) -> Literal["model", "mtp"] | None:
+        """What the engine's "model" drafter is."""
+        return "model" if self.draft else "mtp" if self.head else None
 
     def engine(self, config: Config) -> Engine:
-        model, ram_bytes = None, math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
+        model: Drafter | None = None
+        ram_bytes = math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
         if self.draft:
             model = ModelDrafter(
                 self.draft, time.perf_counter, config.probe_tokens, ram_bytes * _DRAFT_RAM_SHARE
             )
             ram_bytes *= 1 - _DRAFT_RAM_SHARE
+        elif self.head and (hidden := self.target.hidden):
+            model = MtpDrafter(
+                self.target, hidden, self.head, time.perf_counter, config.probe_tokens
+            )
         return make_engine(config, self.target, model, ram_bytes)
 
 
 def settle(config: ModelConfig) -> Setup:
     """The user's own settings come first, then calibration, then the defaults."""
     target, draft = find_models(config)
+    if config.rpc:
+        exit_on_losing(config.rpc)
 
     def settled(setup: ModelSetup, for_draft: bool) -> ModelSetup:
         kernels = read_calibration(config.state_dir, setup) or setup.kernels
-        chosen = chosen_kernels(config, for_draft=for_draft)
-        return setup.model_copy(update={"kernels": kernels.model_copy(update=chosen)})
+        return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
 
-    setups = [
-        ModelSetup(path=path, gpu_layers=layers, kernels=default_kernels(layers))
-        for path, layers in [(target, config.n_gpu_layers), (draft, config.n_gpu_layers_draft)]
-        if path
-    ]
     return Setup(
-        target=settled(setups[0], False), draft=settled(setups[1], True) if draft else None
+        target=settled(target_setup(config, target, has_draft=draft is not None), False),
+        draft=settled(draft_setup(config, draft), True) if draft else None,
     )
 
 
 def load(config: ModelConfig) -> Models:
     setup = settle(config)
-    weights = _weights(setup.target)
-    draft_weights = _weights(setup.draft) if setup.draft else None
-    if draft_weights and (reason := weights.vocabulary.first_difference(draft_weights.vocabulary)):
-        raise ConfigError(
-            f"{draft_weights.path} cannot draft for {weights.path}: {reason}. "
-            "Use a draft model from the target's own family."
-        )
-    size = _context_size(config.ctx_size, weights, DEFAULT_CONTEXT_TOKENS)
-    target, draft = _context(weights, setup.target, size, config), None
+    fit.check(config, setup)
+    weights = setup.target.load()
+    draft_weights = setup.draft.load() if setup.draft else None
+    if draft_weights:
+        check_pair(weights, draft_weights)
+    target, draft = open_target(config, setup.target, weights), None
+    _announce("target loaded", target, setup.target)
     if not target.can_roll_back:
         _log.warning("serving target-only: this model cannot take back a rejected draft")
-    elif draft_weights and setup.draft:
-        size = _context_size(config.ctx_size_draft, draft_weights, target.size)
-        draft = _context(draft_weights, setup.draft, size, config, weights.vocabulary.size)
+        return Models(setup, target, None)
+    if draft_weights and setup.draft:
+        draft = open_draft(config, setup.draft, draft_weights, target)
+        _announce("draft model loaded", draft, setup.draft)
         if not draft.can_roll_back:
             _log.warning("not using the draft model: it cannot take back a rejected draft")
             draft = None
-    return Models(setup, target, draft)
+    if head := open_head(target):
+        _log.info("drafting with the target's MTP head", device=weights.layer_devices[-2])
+    return Models(setup, target, draft, head)
 
 
-def _weights(setup: ModelSetup) -> Weights:
-    return Weights(setup.path, setup.gpu_layers, setup.kernels.repack)
+def check_pair(target: Weights, draft: Weights) -> None:
+    if reason := target.vocabulary.first_difference(draft.vocabulary):
+        raise ConfigError(
+            f"{draft.path} cannot draft for {target.path}: {reason}. "
+            "Use a draft model from the target's own family."
+        )
 
 
-def _context_size(chosen: int | None, weights: Weights, default: int) -> int:
-    if chosen is None:
-        return min(default, weights.trained_context or default)
-    return chosen or weights.trained_context
-
-
-def _context(
-    weights: Weights, setup: ModelSetup, size: int, config: ModelConfig, shared: int | None = None
-) -> LlamaContext:
-    kernels = setup.kernels
-    context = LlamaContext(
-        weights,
-        size=size,
-        threads=kernels.threads,
-        flash_attention=kernels.flash_attn,
-        batch_size=config.ubatch_size,
-        slots=config.parallel,
-        shared_tokens=shared,
-        trees=shared is None,
-    )
+def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
+    weights = context.weights
     _log.info(
-        "draft model loaded" if shared else "target loaded",
+        event,
         path=str(weights.path),
         device=weights.device,
+        layers=summarise(weights),
         context=context.size,
-        **kernels.model_dump(),
+        **setup.kernels.model_dump(),
     )
-    return context

@@ -2,19 +2,28 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
-from spectune.runtime.llama.weights import check_gguf
+from spectune.runtime.llama.devices import local_devices, local_gpus
+from spectune.runtime.llama.head import has_head
+from spectune.runtime.llama.placement import NO_DEVICE, Placement
+from spectune.runtime.llama.tensors import check_gguf
+from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
+from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
 from spectune.tuner.hardware import usable_cores
 from spectune.tuner.hub.pull import pull
 
 _FINGERPRINT_BYTES = 2**16
 _FINGERPRINT_PLACES = 16
+_PLAIN_CACHE = ("f16", "f16")
 
 
 class Kernels(BaseModel):
@@ -29,19 +38,65 @@ class Kernels(BaseModel):
 
 class ModelSetup(BaseModel):
     path: Path
-    gpu_layers: int | None
+    placement: Placement
     kernels: Kernels
+    cache_types: tuple[str, str] = _PLAIN_CACHE
+    """Of the keys, and of the values."""
+    load_mode: str = "auto"
+    with_head: bool = False
+    snapshots: int = DEFAULT_SNAPSHOTS
+
+    @property
+    def gpu_layers(self) -> int | None:
+        return self.placement.gpu_layers
+
+    @property
+    def needs_flash_attn(self) -> bool:
+        return self.cache_types[1] not in ("f32", "f16", "bf16")
+
+    def load(self, *, dry_run: bool = False) -> Weights:
+        return Weights(
+            self.path,
+            self.placement,
+            repack=self.kernels.repack,
+            load_mode=self.load_mode,
+            with_head=self.with_head,
+            dry_run=dry_run,
+        )
+
+    def with_kernels(self, changes: Mapping[str, object]) -> "ModelSetup":
+        return self.model_copy(update={"kernels": self.kernels.model_copy(update=changes)})
+
+    def with_layers(self, gpu_layers: int) -> "ModelSetup":
+        placement = replace(self.placement, gpu_layers=gpu_layers)
+        return self.model_copy(update={"placement": placement})
 
     def key(self, *, with_kernels: bool = True) -> str:
         """Names the model's contents on this machine and build, wherever the file is kept."""
-        machine = [library.build(), str(usable_cores()), *map(str, library.devices())]
+        machine = [library.build(), str(usable_cores()), *map(str, local_devices())]
         kernels = self.kernels.model_dump_json() if with_kernels else ""
-        return digest(_fingerprint(self.path), str(self.gpu_layers), kernels, *machine)
+        placement = self.placement
+        optional = {
+            "devices": placement.device_names,
+            "split": placement.tensor_split,
+            "cpu_moe": placement.cpu_moe,
+            "workers": placement.workers,
+            "cache": self.cache_types != _PLAIN_CACHE and self.cache_types,
+            "snapshots": self.snapshots != DEFAULT_SNAPSHOTS and str(self.snapshots),
+            "head": with_kernels and self.with_head,
+        }
+        # What is not in use adds nothing, so that a new setting leaves old keys as they were.
+        in_use = [f"{name}={value}" for name, value in optional.items() if value]
+        return digest(_fingerprint(self.path), str(self.gpu_layers), kernels, *machine, *in_use)
 
 
 class Setup(BaseModel):
     target: ModelSetup
     draft: ModelSetup | None
+
+    @property
+    def models(self) -> list[ModelSetup]:
+        return [self.target, self.draft] if self.draft else [self.target]
 
     def key(self) -> str:
         return digest(self.target.key(), self.draft.key() if self.draft else "")
@@ -62,13 +117,50 @@ def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
     return locate(target), locate(draft) if draft else None
 
 
-def default_kernels(gpu_layers: int | None) -> Kernels:
+def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
+    placement = Placement(
+        config.n_gpu_layers, config.device, config.tensor_split, config.cpu_moe, config.rpc
+    )
+    setup = ModelSetup(
+        path=path,
+        placement=placement,
+        kernels=default_kernels(placement),
+        cache_types=(config.cache_type_k, config.cache_type_v),
+        load_mode=config.load_mode,
+        with_head=config.mtp and not has_draft and has_head(path),
+        snapshots=config.state_snapshots,
+    )
+    if setup.needs_flash_attn and config.flash_attn == "off":
+        raise ConfigError(
+            f"-ctv {config.cache_type_v} needs flash attention. Leave out -fa off, or use -ctv f16."
+        )
+    return setup.with_kernels({"flash_attn": "on"}) if setup.needs_flash_attn else setup
+
+
+def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
+    """It stays on this machine unless it is sent away: each guess would cost a round trip."""
+    local = {gpu.name for gpu in local_gpus()}
+    names, workers = config.device_draft, config.rpc
+    if not names and config.device:
+        names = tuple(name for name in config.device if name in local) or NO_DEVICE
+    if set(names) <= {*local, *NO_DEVICE}:
+        workers = ()
+    placement = Placement(config.n_gpu_layers_draft, names, workers=workers)
+    return ModelSetup(
+        path=path,
+        placement=placement,
+        kernels=default_kernels(placement),
+        load_mode=config.load_mode,
+    )
+
+
+def default_kernels(placement: Placement) -> Kernels:
     """Until calibration says otherwise.
 
     On a CPU, flash attention works through a narrow batch one row at a time, which makes it the
     slower choice for exactly the passes that decoding and verifying are made of.
     """
-    on_gpu = gpu_layers != 0 and any(device.is_gpu for device in library.devices())
+    on_gpu = placement.is_offloaded
     return Kernels(threads=usable_cores(), flash_attn="auto" if on_gpu else "off", repack=True)
 
 

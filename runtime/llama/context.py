@@ -10,6 +10,8 @@ from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library
 from spectune.runtime.llama.branches import Branches
+from spectune.runtime.llama.hidden import HiddenStates
+from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import Feed, Row
@@ -30,44 +32,53 @@ class LlamaContext:
         slots: int = 1,
         shared_tokens: int | None = None,
         trees: bool = False,
+        cache_types: tuple[str, str] = ("f16", "f16"),
+        snapshots: int = 0,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
+        # A head reads the hidden states of a chain, and a recurrent state cannot fork.
+        forks = trees and not weights.with_head and not weights.is_recurrent
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
         params.n_batch = params.n_ubatch = batch_size
         params.n_outputs_max = min(MAX_DRAFT_TOKENS + 1, batch_size)
         # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
-        params.n_seq_max = params.n_outputs_max if trees and not _is_recurrent(weights) else slots
+        params.n_seq_max = max(slots, params.n_outputs_max) if forks else slots
         params.n_outputs_max_per_seq = 0
+        params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.type_k, params.type_v = map(library.tensor_type, cache_types)
         params.kv_unified = params.swa_full = params.no_perf = True
-        library.take_error()
-        handle = llama_cpp.llama_init_from_model(weights.handle, params)
-        if not handle:
-            raise SpectuneError(
-                f"Could not make a context of {size} tokens for {weights.path}: "
-                f"{library.take_error()}. Try a smaller -c or -cd, or fewer GPU layers."
-            )
+        handle = open_handle(weights, params)
         self.weights = weights
+        self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
         self.branches: int = params.n_seq_max - slots
         self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.hidden = HiddenStates(handle, slots) if weights.with_head else None
         self._handle = handle
-        self._memory = llama_cpp.llama_get_memory(handle)
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
-        self._branches = Branches(self._memory, range(slots, slots + self.branches))
+        self._branches = Branches(
+            llama_cpp.llama_get_memory(handle), range(slots, slots + self.branches)
+        )
         self._row_size = min(weights.vocabulary.size, shared_tokens or weights.vocabulary.size)
-        self.can_roll_back = self._probe_rollback()
+        self._rollback = Rollback(handle, self.cached)
+        if weights.is_recurrent:
+            self._rollback = StateRollback(handle, self.cached, drafts=shared_tokens is not None)
+        self.can_roll_back = weights.is_dry_run or self._probe_rollback(shared_tokens is not None)
 
     def keep(self, slot: int, count: int) -> None:
-        if count >= len(self.cached[slot]):
+        cached = self.cached[slot]
+        if count >= len(cached):
             return
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, count, -1):
-            count = 0
-            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
-        del self.cached[slot][count:]
+        start = self._rollback.starts.get(slot, count)
+        left = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
+        accepted = cached[left:count]
+        self._truncate(slot, left)
+        if accepted and left == start:  # It went back to before the draft.
+            self._run([Feed(slot, accepted, 0)])
 
     def follow(self, slot: int, node: int) -> None:
         start, tokens = self._branches.follow(slot, node)
@@ -75,39 +86,31 @@ class LlamaContext:
 
     def copy(self, source: int, slot: int) -> None:
         self.keep(slot, 0)
-        llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+        if not self._rollback.copy(source, slot):
+            self._rollback.clear(slot)
+            return
         self.cached[slot] += self.cached[source]
+        if self.hidden:
+            self.hidden.slots[slot] += self.hidden.slots[source]
 
     def state_bytes(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._handle, slot))
+        return self._rollback.state_bytes(slot)
 
     def save(self, slot: int) -> bytearray:
-        state = bytearray(self.state_bytes(slot))
-        llama_cpp.llama_state_seq_get_data(self._handle, _pointer(state), len(state), slot)
-        return state
+        return self._rollback.save(slot)
 
     def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
         self.keep(slot, 0)
-        if llama_cpp.llama_state_seq_set_data(self._handle, _pointer(state), len(state), slot):
+        if self._rollback.load(slot, state):
             self.cached[slot] += tokens
         else:
-            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+            self._rollback.clear(slot)
 
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        self._branches.release()
-        wanted = self._fill_batch(feeds)
-        status = llama_cpp.llama_decode(self._handle, self._batch)
-        if status:
-            # Part of a failed batch may have been cached, so nothing in these slots is trusted.
-            self._branches.release()
-            for feed in feeds:
-                llama_cpp.llama_memory_seq_rm(self._memory, feed.slot, -1, -1)
-                self.cached[feed.slot].clear()
-            raise DecodeError(f"llama_decode returned {status}: {library.take_error()}")
-        llama_cpp.llama_synchronize(self._handle)
-        for feed in feeds:
-            self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
-        return [[self._row(index) for index in indices] for indices in wanted]
+        width = sum(len(feed.tokens) for feed in feeds)
+        if width > self.batch_size:  # llama.cpp would abort the process.
+            raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
+        return self._rollback.decode(feeds, self._run)
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
@@ -116,12 +119,30 @@ class LlamaContext:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._handle)
 
+    def _run(self, feeds: list[Feed]) -> list[list[Row]]:
+        self._branches.release()
+        wanted = self._fill_batch(feeds)
+        if status := llama_cpp.llama_decode(self._handle, self._batch):
+            # Part of a failed batch may have been cached, so nothing in these slots is trusted.
+            self._branches.release()
+            for feed in feeds:
+                self._truncate(feed.slot, self._rollback.clear(feed.slot))
+            raise DecodeError(f"llama_decode returned {status}: {library.take_error()}")
+        llama_cpp.llama_synchronize(self._handle)
+        for feed in feeds:
+            self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
+        if self.hidden:
+            self.hidden.record(feeds)
+        return [[read_row(self._handle, at, self._row_size) for at in rows] for rows in wanted]
+
+    def _truncate(self, slot: int, count: int) -> None:
+        if self.hidden:
+            self.hidden.drop(slot, len(self.cached[slot]) - count)
+        del self.cached[slot][count:]
+
     def _fill_batch(self, feeds: list[Feed]) -> list[range]:
         """Returns the batch indices whose logits each feed wants."""
         batch, known, index, wanted = self._batch, self.weights.vocabulary.size, 0, []
-        width = sum(len(feed.tokens) for feed in feeds)
-        if width > self.batch_size:  # llama.cpp would abort the process.
-            raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
         for feed in feeds:
             end = index + len(feed.tokens)
             wanted.append(range(end - feed.rows, end))
@@ -136,29 +157,36 @@ class LlamaContext:
                     ids[at] = sequence
                 batch.logits[index] = index >= end - feed.rows
                 index += 1
-        batch.n_tokens = width
+        batch.n_tokens = index
         return wanted
 
-    def _row(self, index: int) -> LogitRow:
-        # A view, not a copy: the buffer is reused by the next decode.
-        logits = llama_cpp.llama_get_logits_ith(self._handle, index)
-        memory = (ctypes.c_float * self._row_size).from_address(ctypes.addressof(logits.contents))
-        return LogitRow(np.frombuffer(memoryview(memory), np.float32))
-
-    def _probe_rollback(self) -> bool:
-        """Recurrent and hybrid models cannot. This first pass also brings the weights into RAM."""
-        self.decode([Feed(0, [0, 0], 1)])
-        self.keep(0, 1)
-        can_roll_back = bool(self.cached[0])
+    def _probe_rollback(self, drafts: bool) -> bool:
+        """Takes back part of a draft. This first pass also brings the weights into RAM."""
+        self.decode([Feed(0, [0, 0], 2)])
+        self.decode([Feed(0, [0, 0], 2)])
+        self.keep(0, wanted := 2 if drafts else 3)
+        can_roll_back = len(self.cached[0]) == wanted
         self.keep(0, 0)
         return can_roll_back
 
 
-def _is_recurrent(weights: Weights) -> bool:
-    model = weights.handle
-    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+def open_handle(
+    weights: Weights, params: llama_cpp.llama_context_params
+) -> llama_cpp.llama_context_p:
+    library.take_error()
+    handle: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(
+        weights.handle, params
+    )
+    if not handle:
+        raise SpectuneError(
+            f"Could not make a context of {params.n_ctx} tokens for {weights.path}: "
+            f"{library.take_error()}. Try a smaller -c or -cd, or fewer GPU layers."
+        )
+    return handle
 
 
-def _pointer(state: bytearray) -> "ctypes.Array[ctypes.c_uint8]":
-    """An array type of the state's own length would be cached by ctypes for ever."""
-    return (ctypes.c_uint8 * 1).from_buffer(state)
+def read_row(handle: llama_cpp.llama_context_p, index: int, size: int) -> Row:
+    # A view, not a copy: the buffer is reused by the next decode.
+    logits = llama_cpp.llama_get_logits_ith(handle, index)
+    memory = (ctypes.c_float * size).from_address(ctypes.addressof(logits.contents))
+    return LogitRow(np.frombuffer(memoryview(memory), np.float32))

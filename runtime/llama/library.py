@@ -1,10 +1,12 @@
-"""The library as a whole: its log, its build and the devices that it can see."""
+"""The library as a whole: its log, its build, and the C functions that its bindings leave out."""
 
 import ctypes
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 from llama_cpp._ggml import libggml
@@ -12,16 +14,10 @@ from llama_cpp._ggml import libggml
 from spectune.runtime.errors import ConfigError
 
 _LOG_ERROR = 4
-_GPU_TYPES = (1, 2)  # ggml_backend_dev_type: dedicated and integrated.
 
 _errors: deque[str] = deque(maxlen=8)
-
-
-@dataclass(frozen=True, slots=True)
-class Device:
-    name: str
-    description: str
-    is_gpu: bool
+_listeners: list[list[str]] = []
+_abort_callbacks: list[object] = []
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -29,12 +25,20 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     # Only errors are kept: other levels can quote a prompt.
     if level == _LOG_ERROR and (line := text.decode(errors="replace").strip()):
         _errors.append(line)
+    for lines in _listeners:
+        lines.append(text.decode(errors="replace"))
 
 
 @cache
 def initialise() -> None:
     llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """One of ggml's functions, given its C types."""
+    initialise()
+    return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
 
 
 def take_error() -> str:
@@ -44,25 +48,55 @@ def take_error() -> str:
     return reason
 
 
+@contextmanager
+def listening() -> Iterator[list[str]]:
+    """Collects the whole log. Where layers went, and what they need, is told nowhere else in C."""
+    initialise()
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
+
+
+def on_abort(last_words: Callable[[str], None]) -> None:
+    """Hears why llama.cpp is about to abort the process, on whichever thread it gave up."""
+    callback_type = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+    callback = callback_type(lambda reason: last_words(reason.decode(errors="replace")))
+    _abort_callbacks.append(callback)  # C holds only its address.
+    ggml("ggml_set_abort_callback", ctypes.c_void_p, callback_type)(callback)
+
+
+def version() -> str:
+    return str(llama_cpp.__version__)
+
+
 def build() -> str:
     """The version and the compiled-in features, which between them decide what a pass costs."""
     initialise()
     features = " ".join(llama_cpp.llama_print_system_info().decode().split())
-    return f"{llama_cpp.__version__} {features}"
+    return f"{version()} {features}"
 
 
-def devices() -> list[Device]:
-    initialise()
-    pointer, size, text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
-    count = ctypes.CFUNCTYPE(size)(("ggml_backend_dev_count", libggml))
-    get = ctypes.CFUNCTYPE(pointer, size)(("ggml_backend_dev_get", libggml))
-    name = ctypes.CFUNCTYPE(text, pointer)(("ggml_backend_dev_name", libggml))
-    describe = ctypes.CFUNCTYPE(text, pointer)(("ggml_backend_dev_description", libggml))
-    kind = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(("ggml_backend_dev_type", libggml))
-    return [
-        Device(name(each).decode(), describe(each).decode().strip(), kind(each) in _GPU_TYPES)
-        for each in map(get, range(count()))
-    ]
+def backends() -> list[str]:
+    count = ggml("ggml_backend_reg_count", ctypes.c_size_t)
+    get = ggml("ggml_backend_reg_get", ctypes.c_void_p, ctypes.c_size_t)
+    name = ggml("ggml_backend_reg_name", ctypes.c_char_p, ctypes.c_void_p)
+    return [name(get(index)).decode() for index in range(count())]
+
+
+def cpu_features() -> list[str]:
+    """What the CPU backend was compiled to use, such as AVX2."""
+    listed = build().partition("CPU : ")[2].partition(" : ")[0]
+    return [each.partition("=")[0].strip() for each in listed.split("|") if "=" in each]
+
+
+@cache
+def tensor_type(name: str) -> int:
+    """ggml's number for a type such as q8_0."""
+    type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
+    numbers = range(llama_cpp.GGML_TYPE_COUNT + 1)  # The bindings are one type behind.
+    return next(number for number in numbers if type_name(number) == name.encode())
 
 
 def quantisations() -> dict[str, int]:

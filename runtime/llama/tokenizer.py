@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
+from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
-from spectune.runtime.llama.weights import check_gguf
 
 _LEAD = "\n"
 

@@ -1,32 +1,40 @@
 """A GGUF file, loaded."""
 
 import ctypes
+import re
 from pathlib import Path
 
 import llama_cpp
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
+from spectune.runtime.llama.placement import Placement
+from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
-
-ALL_LAYERS = -1
 
 
 class Weights:
-    def __init__(self, path: Path, gpu_layers: int | None = None, repack: bool = True) -> None:
-        """`gpu_layers` defaults to all of them where there is a GPU."""
+    def __init__(
+        self,
+        path: Path,
+        placement: Placement = Placement(),  # noqa: B008  It is frozen.
+        *,
+        repack: bool = True,
+        load_mode: str = "auto",
+        with_head: bool = False,
+        dry_run: bool = False,
+    ) -> None:
+        """A dry run lays the model out, and neither reads nor allocates a tensor."""
         check_gguf(path)
-        gpus = [device.name for device in library.devices() if device.is_gpu]
-        if gpu_layers and not gpus:
-            raise ConfigError(
-                f"GPU layers were asked for {path.name}, but llama.cpp sees no GPU. Leave out "
-                "-ngl and -ngld, or rebuild with SPECTUNE_BACKEND=cuda or metal."
+        with placement.params() as params, library.listening() as log:
+            params.use_extra_bufts = repack
+            params.load_mode = llama_cpp.llama_load_mode_from_str(
+                b"none" if dry_run else load_mode.encode()
             )
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = ALL_LAYERS if gpu_layers is None else gpu_layers
-        params.use_extra_bufts = repack
-        library.take_error()
-        handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
+            params.load_mtp = with_head
+            params.no_alloc = dry_run
+            library.take_error()
+            handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
         if not handle:
             raise ConfigError(
                 f"Could not load {path}: {library.take_error()}. "
@@ -34,13 +42,35 @@ class Weights:
             )
         self.path = path
         self.handle = handle
-        self.device = ",".join(gpus) if gpus and params.n_gpu_layers else "CPU"
+        self.placement = placement
+        self.layer_devices: list[str] = re.findall(
+            r"load_tensors: layer +\d+ assigned to device ([^,]+),", "".join(log)
+        )
+        """The name of each layer's device. As in -ngl, the output counts as a last layer."""
+        self.device = ",".join(dict.fromkeys(self.layer_devices))
+        self.is_dry_run = dry_run
+        self.with_head = with_head
+        self.loaded_layers: int = (
+            len(self.layer_devices) - 1 if with_head else llama_cpp.llama_model_n_layer(handle)
+        )
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         vocabulary = llama_cpp.llama_model_get_vocab(handle)
         if not vocabulary or not llama_cpp.llama_vocab_type(vocabulary) or not self._generates():
             self.close()
             raise ConfigError(f"{path} is not a model that generates text token by token.")
         self.vocabulary = LlamaVocabulary(vocabulary)
+
+    @property
+    def architecture(self) -> str | None:
+        return self.metadata("general.architecture")
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Wholly, or in some layers."""
+        model = self.handle
+        return bool(
+            llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        )
 
     @property
     def chat_template(self) -> str | None:
@@ -58,22 +88,8 @@ class Weights:
         llama_cpp.llama_model_free(self.handle)
 
     def _generates(self) -> bool:
-        architecture = self.metadata("general.architecture")
         return (
             not llama_cpp.llama_model_has_encoder(self.handle)
             and not llama_cpp.llama_model_is_diffusion(self.handle)
-            and self.metadata(f"{architecture}.attention.causal") != "false"
-        )
-
-
-def check_gguf(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise ConfigError(f"Could not read the model {path}: {error.strerror}.") from error
-    if magic != b"GGUF":
-        raise ConfigError(
-            f"{path} is not a GGUF file (it starts with {magic!r}). "
-            "`spectune pull REPO` fetches or converts one."
+            and self.metadata(f"{self.architecture}.attention.causal") != "false"
         )

@@ -108,17 +108,6 @@ def test_a_padded_target_may_write_tokens_that_its_draft_lacks(load, tiny_model,
     assert tokens == tokens_of(run(engine, request, fixed()))
 
 
-def test_a_recurrent_target_runs_without_drafts_and_is_not_corrupted_by_the_last_request(
-    load, tiny_model, tmp_path
-):
-    engine = load(model=tiny.write_mamba(tmp_path / "m.gguf"), model_draft=tiny_model).engine(
-        Config()
-    )
-    request = Request((1, 270, 271), 20, TINY_ENDLESS)
-    assert not engine.drafters
-    assert tokens_of(run(engine, request, fixed(4))) == tokens_of(run(engine, request, fixed(4)))
-
-
 def test_what_would_abort_llama_cpp_is_refused_first(load, tiny_model):
     target = load(model=tiny_model).target
     with pytest.raises(DecodeError, match="over the limit"):

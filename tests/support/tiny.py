@@ -10,7 +10,7 @@ VOCABULARY = 3 + 256 + len(WORDS)
 
 def write_llama(path, *, words=WORDS, padding=0, context=4096, template=None, split=0):
     """Padding tokens get large weights, so that the model would choose them if it were let."""
-    writer = _start(path, "llama", words, padding, context, split)
+    writer = start(path, "llama", words, padding, context, split)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(1)
     writer.add_head_count_kv(1)
@@ -23,14 +23,18 @@ def write_llama(path, *, words=WORDS, padding=0, context=4096, template=None, sp
 
 def write_mamba(path):
     inner, state, rank, kernel = 2 * WIDTH, 16, 4, 4
-    writer = _start(path, "mamba", WORDS, 0, 4096, 0)
+    writer = start(path, "mamba", WORDS)
     writer.add_feed_forward_length(0)
     writer.add_head_count(0)
     writer.add_ssm_conv_kernel(kernel)
     writer.add_ssm_inner_size(inner)
     writer.add_ssm_state_size(state)
     writer.add_ssm_time_step_rank(rank)
-    shapes = {
+    return _finish(path, writer, mamba_shapes(inner, state, rank, kernel), VOCABULARY, 0)
+
+
+def mamba_shapes(inner, state, rank, kernel):
+    return {
         "ssm_in.weight": (2 * inner, WIDTH),
         "ssm_conv1d.weight": (inner, kernel),
         "ssm_conv1d.bias": (inner,),
@@ -41,12 +45,11 @@ def write_mamba(path):
         "ssm_d": (inner,),
         "ssm_out.weight": (WIDTH, inner),
     }
-    return _finish(path, writer, shapes, VOCABULARY, 0)
 
 
-def _start(path, architecture, words, padding, context, split):
+def start(path, architecture, words, padding=0, context=4096, split=0, layers=1):
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
-    writer.add_block_count(1)
+    writer.add_block_count(layers)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -71,6 +74,10 @@ def _finish(path, writer, shapes, vocabulary, padding):
     for name in "token_embd.weight", "output.weight":
         real = random.normal(0, 1, (vocabulary, WIDTH))
         tensors[name] = np.vstack([real, np.random.default_rng(1).normal(0, 9, (padding, WIDTH))])
+    return write(path, writer, tensors)
+
+
+def write(path, writer, tensors):
     for name, values in tensors.items():
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()

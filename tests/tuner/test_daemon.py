@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spectune.runtime.llama import library
+from spectune.runtime.llama.devices import local_gpus
 from spectune.tuner.bench.prompts import read_prompts
 from support import tiny
 from support.daemon import eventually, spectune
@@ -75,7 +75,7 @@ def test_a_busy_port_is_named(tmp_path, tiny_model):
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path, tiny_model):
-    if any(device.is_gpu for device in library.devices()):
+    if local_gpus():
         pytest.skip("this machine has a GPU")
     code, message = refusal(tmp_path, "-m", tiny_model, "-ngl", 99)
     assert (code, "sees no GPU" in message) == (78, True)

@@ -7,11 +7,13 @@ from spectune.tuner.commands import (
     completion,
     control,
     datastore,
+    doctor,
     pull,
     record,
     replay,
     serve,
     status,
+    worker,
 )
 
 COMMANDS = [
@@ -24,6 +26,8 @@ COMMANDS = [
     pull.pull,
     datastore.datastore,
     calibrate.calibrate,
+    doctor.doctor,
+    worker.worker,
     bench.bench,
     record.record,
     replay.replay,

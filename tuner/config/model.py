@@ -10,6 +10,7 @@ from spectune.tuner.config.fields import (
     Also,
     ContextSize,
     Layers,
+    Length,
     Section,
     Switch,
     Threads,
@@ -21,6 +22,7 @@ from spectune.tuner.files import default_cache_dir, default_state_dir
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 DEFAULT_CONTEXT_TOKENS = 8192
+DEFAULT_SNAPSHOTS = 4
 
 
 def _endpoint(text: str) -> str:
@@ -88,6 +90,8 @@ class ModelConfig(StorageConfig):
     """The type of the keys in the target's cache, such as f16, q8_0 or q4_0."""
     cache_type_v: Annotated[CacheType, Also("-ctv")] = "f16"
     """The same for its values. A quantised type turns flash attention on."""
+    state_snapshots: Length = DEFAULT_SNAPSHOTS
+    """The longest draft that a hybrid target takes back for free. Each costs a state per slot."""
     load_mode: Annotated[LoadMode, Also("-lm")] = "auto"
     """How model files are read: auto, none, mmap, mlock, mmap+mlock or dio."""
     n_gpu_layers: Annotated[Layers, Also("-ngl --gpu-layers")] = None

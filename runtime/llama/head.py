@@ -1,0 +1,78 @@
+"""A model's multi-token-prediction head, with a cache of its own."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.errors import DecodeError
+from spectune.runtime.llama import library, tensors
+from spectune.runtime.llama.context import LlamaContext, open_handle, read_row
+from spectune.runtime.llama.hidden import State, read_state
+from spectune.runtime.model import Row
+
+_ARCHITECTURES = frozenset(
+    """bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next
+    hy_v3 mellum mimo2 nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0""".split()  # noqa: SIM905
+)
+"""Those whose head this llama.cpp has a graph for. It would run any other's whole trunk."""
+
+
+def has_head(path: Path) -> bool:
+    """Some files list a head whose weights were left out."""
+    return tensors.architecture(path) in _ARCHITECTURES and any(
+        name.endswith(".nextn.eh_proj.weight") for name in tensors.tensor_bytes(path)
+    )
+
+
+class Head:
+    """At each position it reads a token beside the hidden state of the position before."""
+
+    def __init__(self, target: LlamaContext) -> None:
+        params = llama_cpp.llama_context_params.from_buffer_copy(target.params)
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        params.n_ctx += MAX_DRAFT_TOKENS + 1  # Guesses that have been rejected but not yet cut.
+        params.n_rs_seq = 0
+        self.width: int = llama_cpp.llama_model_n_embd_out(target.weights.handle)
+        self._handle = open_handle(target.weights, params)
+        self._memory = llama_cpp.llama_get_memory(self._handle)
+        self._row_size = target.weights.vocabulary.size
+        self._batch = llama_cpp.llama_batch_init(target.batch_size, 0, 1)
+        llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
+
+    def cut(self, slot: int, position: int) -> None:
+        """Forgets from there on. An empty slot may go on at any position."""
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1):
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
+    def decode(
+        self, slot: int, position: int, tokens: list[int], states: list[State], rows: int
+    ) -> list[Row]:
+        batch: Any = llama_cpp.llama_batch.from_buffer_copy(self._batch)
+        beside = np.ascontiguousarray(states, np.float32)
+        batch.embd = ctypes.cast(beside.ctypes.data, ctypes.POINTER(ctypes.c_float))
+        batch.n_tokens, first_row = len(tokens), len(tokens) - rows
+        for index, token in enumerate(tokens):
+            batch.token[index], batch.pos[index] = token, position + index
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
+            batch.logits[index] = index >= first_row
+        if status := llama_cpp.llama_decode(self._handle, batch):
+            self.cut(slot, 0)
+            raise DecodeError(f"The MTP head's decode returned {status}: {library.take_error()}")
+        llama_cpp.llama_synchronize(self._handle)
+        return [read_row(self._handle, at, self._row_size) for at in range(first_row, len(tokens))]
+
+    def last_state(self) -> State:
+        """The head's own, which stands in for the target's beyond the true text.
+
+        Every token of the last pass must have had a row: some architectures give these states by
+        token and others by row, and llama.cpp takes it that they are by row.
+        """
+        return read_state(self._handle, -1, self.width)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._handle)

@@ -1,0 +1,70 @@
+"""What is in a GGUF file, without loading it."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama.library import ggml
+
+_POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
+_TEXT = 8  # gguf_type
+
+
+class _ReadParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+def check_gguf(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise ConfigError(f"Could not read the model {path}: {error.strerror}.") from error
+    if magic != b"GGUF":
+        raise ConfigError(
+            f"{path} is not a GGUF file (it starts with {magic!r}). "
+            "`spectune pull REPO` fetches or converts one."
+        )
+
+
+def tensor_bytes(path: Path) -> dict[str, int]:
+    """By name, over all parts. A damaged part adds nothing: loading it says what is wrong."""
+    count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
+    name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
+    size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
+    sizes = {}
+    for part in _parts(path):
+        with _opened(part) as file:
+            for each in range(count(file) if file else 0):
+                sizes[name(file, each).decode(errors="replace")] = size(file, each)
+    return sizes
+
+
+def architecture(path: Path) -> str | None:
+    with _opened(path) as file:
+        find = ggml("gguf_find_key", _INDEX, _POINTER, ctypes.c_char_p)
+        key = find(file, b"general.architecture") if file else -1
+        if key < 0 or ggml("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)(file, key) != _TEXT:
+            return None
+        name: bytes = ggml("gguf_get_val_str", ctypes.c_char_p, _POINTER, _INDEX)(file, key)
+        return name.decode(errors="replace")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int | None]:
+    read = ggml("gguf_init_from_file", _POINTER, ctypes.c_char_p, _ReadParams)
+    file = read(bytes(path), _ReadParams(no_alloc=True))
+    try:
+        yield file
+    finally:
+        ggml("gguf_free", None, _POINTER)(file)
+
+
+def _parts(path: Path) -> list[Path]:
+    if not (split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    numbers = range(1, int(split[2]) + 1)
+    return [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]

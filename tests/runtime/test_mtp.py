@@ -1,0 +1,134 @@
+"""The head inside a model. A wrong one still gives the right text, so these check its guesses."""
+
+import re
+import subprocess
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from spectune.runtime.request import GREEDY, Request
+from spectune.tuner import models
+from spectune.tuner.config import Config
+from spectune.tuner.tuner import Tuner
+from support import families
+from support.daemon import eventually, free_port
+from support.engines import fixed, run, run_tuned, tokens_of
+
+ENDLESS = replace(GREEDY, logit_bias={2: -100})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return families.write_qwen(tmp_path_factory.mktemp("mtp") / "mtp.gguf", head=True)
+
+
+@pytest.fixture
+def load(tmp_path, model):
+    defaults = {"model": model, "ctx_size": 512, "ubatch_size": 64, "threads": 1}
+    return lambda **settings: models.load(Config(state_dir=tmp_path, **defaults | settings))
+
+
+def request(length=90, max_tokens=60, step=7):
+    return Request((1, *(3 + step * at % 311 for at in range(length))), max_tokens, ENDLESS)
+
+
+def drafts_of(rounds):
+    """By the position in the answer at which each was made."""
+    return {each.index: each.draft.guesses for each in rounds if each.draft.guesses}
+
+
+def assert_guess_alike(ours, theirs):
+    both = ours.keys() & theirs.keys()
+    assert len(both) >= 5
+    for index in both:
+        for mine, yours in zip(ours[index], theirs[index], strict=False):
+            assert mine.confidence == pytest.approx(yours.confidence, abs=0.002)
+            assert mine.token == yours.token
+
+
+def test_it_is_on_when_the_file_has_a_head_and_no_draft_model_is_named(load, tmp_path, tiny_model):
+    listed = families.write_qwen(tmp_path / "listed.gguf", lists_head=True)
+    assert load().draft_kind == "mtp"
+    assert load(model_draft=tiny_model).draft_kind == "model"
+    assert load(mtp=False).draft_kind is load(model=listed).draft_kind is None
+    assert load().setup.key() != load(mtp=False).setup.key()
+
+
+@pytest.mark.parametrize("n_max", [1, 3, 8])
+def test_its_guesses_are_accepted_and_the_text_is_the_targets_own(load, n_max):
+    rounds = run(load().engine(Config()), request(), fixed(n_max))
+    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.guesses) for r in rounds)
+    assert tokens_of(rounds) == tokens_of(run(load(mtp=False).engine(Config()), request(), fixed()))
+
+
+def test_the_tuner_uses_it_as_it_would_a_draft_model(load):
+    engine = load().engine(Config())
+    tuner = Tuner(Config(tuner_seed=0, arms="fixed"), set(engine.drafters))
+    rounds = run_tuned(engine, request(), tuner)
+    assert any(graded.guess.drafter == "model" for each in rounds for graded in each.graded)
+    assert tokens_of(rounds) == tokens_of(run(engine, request(), fixed()))
+
+
+def test_it_guesses_the_same_after_sleeping_and_on_a_reused_prefix(load):
+    engine = load().engine(Config())
+    awake = drafts_of(run(engine, request(), fixed(3)))
+    assert_guess_alike(awake, drafts_of(run(engine, request(), fixed(3))))
+    sleepy = run(load().engine(Config()), request(), fixed(), fixed(), fixed(3))
+    assert_guess_alike(awake, drafts_of(sleepy))
+
+
+def test_it_guesses_the_same_for_each_of_several_requests(load):
+    engine, requests = load().engine(Config()), [request(10 + 9 * n, step=n) for n in (3, 5, 11)]
+    for each in requests:
+        engine.add(each)
+    rounds = []
+    while engine.sequences:
+        rounds += engine.step(fixed(3, 0.5)).rounds
+    for each in requests:
+        alone = drafts_of(run(load().engine(Config()), each, fixed(3, 0.5)))
+        assert_guess_alike(alone, drafts_of(one for one in rounds if one.request is each))
+
+
+def test_it_goes_on_when_conversations_are_parked_and_fill_the_context(load):
+    engine, plain = load(ctx_size=256).engine(Config()), load(mtp=False).engine(Config())
+    for asked in [request(150, 90, step) for step in (7, 5, 7, 3, 5)]:
+        rounds = run(engine, asked, fixed(4))
+        assert sum(each.accepted for each in rounds) > 10
+        assert tokens_of(rounds) == tokens_of(run(plain, asked, fixed()))
+
+
+def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
+    asked, port, log = request(), free_port(), tmp_path / "server.log"
+    flags = "-c 512 -np 1 -t 1 -fa off -v --spec-type draft-mtp --spec-draft-n-max 3"
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [llama_server, "-m", model, "--port", str(port), *flags.split()],
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120
+        ) as http:
+            eventually(lambda: server.poll() is not None or _is_up(http))
+            body = {"prompt": asked.prompt, "n_predict": asked.max_tokens, "temperature": 0}
+            # As JSON's text, a random model's bytes would be refused.
+            http.post("/completion", json=body | {"ignore_eos": True, "stream": True})
+    finally:
+        server.terminate()
+        server.wait()
+    pattern = rb"draft candidate +0, pos +\d+: +(\d+) \( *([\d.]+)\)"
+    theirs = [(int(token), float(p)) for token, p in re.findall(pattern, log.read_bytes())]
+    rounds = run(load().engine(Config()), asked, fixed(3))
+    ours = [(guess.token, guess.confidence) for each in rounds for guess in each.draft.guesses]
+    assert min(len(ours), len(theirs)) > 45
+    for mine, yours in zip(ours[:45], theirs, strict=False):
+        assert mine == pytest.approx(yours, abs=0.002)
+
+
+def _is_up(http):
+    try:
+        return http.get("/health").status_code == 200
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,133 @@
+"""Tiny models of each kind of memory. They share the vocabulary of `tiny`."""
+
+import gguf
+import numpy as np
+
+from support import tiny
+from support.tiny import VOCABULARY, WIDTH, WORDS
+
+WINDOW = 8
+SQUARE, LINE = (WIDTH, WIDTH), (WIDTH,)
+DENSE = {f"ffn_{name}.weight": SQUARE for name in ("gate", "up", "down")}
+NORMED_HEADS = {"attn_q_norm.weight": LINE, "attn_k_norm.weight": LINE}
+
+
+def attention(head=WIDTH):
+    shapes = {f"attn_{name}.weight": (head, WIDTH) for name in "qkv"}
+    return shapes | {"attn_output.weight": (WIDTH, head), "attn_norm.weight": LINE}
+
+
+def write_deep(path, layers=4, head=WIDTH):
+    """Enough layers to share out. A wide head makes the cache large and leaves the file small."""
+    writer = _start(path, "llama", layers)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    return _finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
+
+
+def write_sliding(path):
+    writer = _start(path, "gemma3", 2)
+    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window_pattern(2)
+    norms = {f"{name}_norm.weight": LINE for name in ("post_attention", "ffn", "post_ffw")}
+    return _finish(path, writer, [attention() | NORMED_HEADS | DENSE | norms] * 2)
+
+
+def write_experts(path, experts=4):
+    writer = _start(path, "llama", 2)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(2)
+    shapes = {f"ffn_{name}_exps.weight": (experts, *SQUARE) for name in ("gate", "up", "down")}
+    shapes |= {"ffn_gate_inp.weight": (experts, WIDTH), "ffn_norm.weight": LINE}
+    return _finish(path, writer, [attention() | shapes] * 2)
+
+
+def write_jamba(path):
+    """A hybrid that llama.cpp keeps no snapshots for."""
+    inner, state, rank, kernel = 2 * WIDTH, 16, 4, 4
+    writer = _start(path, "jamba", 2, cache_heads=[0, 1])
+    _add_state(writer, kernel, inner, state, rank)
+    recurrent = tiny.mamba_shapes(inner, state, rank, kernel) | {
+        "attn_norm.weight": LINE,
+        "ssm_dt_norm.weight": (rank,),
+        "ssm_b_norm.weight": (state,),
+        "ssm_c_norm.weight": (state,),
+    }
+    common = DENSE | {"ffn_norm.weight": LINE}
+    return _finish(path, writer, [recurrent | common, attention() | common])
+
+
+def write_qwen(path, *, head=False, lists_head=False):
+    """A hybrid that it does keep snapshots for, with a multi-token-prediction head if asked."""
+    state, heads, kernel = 16, 2, 4
+    inner, convolved = state * heads, state * (2 + heads)
+    writer = _start(path, "qwen35", 2 + (head or lists_head))
+    _add_state(writer, kernel, inner, state, heads)
+    writer.add_ssm_group_count(1)
+    writer.add_full_attention_interval(2)
+    writer.add_rope_dimension_sections([6, 5, 5, 0])
+    if head or lists_head:
+        writer.add_nextn_predict_layers(1)
+    common = DENSE | {"attn_norm.weight": LINE, "post_attention_norm.weight": LINE}
+    recurrent = common | {
+        "attn_qkv.weight": (convolved, WIDTH),
+        "attn_gate.weight": (inner, WIDTH),
+        "ssm_conv1d.weight": (convolved, kernel),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads,),
+        "ssm_beta.weight": (heads, WIDTH),
+        "ssm_alpha.weight": (heads, WIDTH),
+        "ssm_norm.weight": (state,),
+        "ssm_out.weight": (WIDTH, inner),
+    }
+    gated = common | attention() | NORMED_HEADS | {"attn_q.weight": (2 * WIDTH, WIDTH)}
+    predictor = gated | {
+        "nextn.eh_proj.weight": (WIDTH, 2 * WIDTH),
+        "nextn.enorm.weight": LINE,
+        "nextn.hnorm.weight": LINE,
+    }
+    # Small layers leave the next token mostly to the last one, which a head can then foresee.
+    return _finish(path, writer, [recurrent, gated, *[predictor] * head], spread=0.1)
+
+
+WRITERS = {
+    "sliding-window": write_sliding,
+    "recurrent": tiny.write_mamba,
+    "hybrid": write_jamba,
+    "hybrid-with-snapshots": write_qwen,
+    "experts": write_experts,
+}
+
+
+def _start(path, architecture, layers, cache_heads=1):
+    writer = tiny.start(path, architecture, WORDS, layers=layers)
+    writer.add_feed_forward_length(WIDTH)
+    writer.add_head_count(1)
+    writer.add_head_count_kv(cache_heads)
+    return writer
+
+
+def _add_state(writer: gguf.GGUFWriter, kernel, inner, state, rank):
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+
+
+def _finish(path, writer, layers, spread=0.2):
+    random = np.random.default_rng(0)
+    names = ["token_embd.weight", "output.weight"]
+    tensors = {name: random.normal(0, 1, (VOCABULARY, WIDTH)) for name in names}
+    tensors["output.weight"][:3] = 0  # So that no answer ends early.
+    tensors["output_norm.weight"] = np.ones(WIDTH)
+    for number, shapes in enumerate(layers):
+        for name, shape in shapes.items():
+            values = random.normal(0, spread, shape)
+            if "norm" in name:
+                values = np.ones(shape)
+            elif name == "ssm_a":  # A state that does not decay would overflow.
+                values = -abs(values)
+            elif "eh_proj" in name:
+                values = values / 4 + np.eye(*shape)
+            tensors[f"blk.{number}.{name}"] = values
+    return tiny.write(path, writer, tensors)
