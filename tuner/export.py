@@ -69,6 +69,8 @@ def as_toml(report: Report, winner: Entry) -> str:
     settings |= {"tune": bool(winner.ngram), "spec_draft_n_max": winner.n_max}
     if winner.n_max:
         settings["spec_draft_p_min"] = winner.p_min
+    elif report.draft_kind == "mtp":
+        settings["mtp"] = False
     note = "With tune = false, this is the only arm."
     if winner.ngram:
         note = "Only the tuner copies from earlier text, so it stays on."

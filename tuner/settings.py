@@ -71,9 +71,12 @@ def llama_variables(name: str) -> list[str]:
 
 
 def with_config(
-    *sections: type[BaseModel], only: tuple[str, ...] = ()
+    *sections: type[BaseModel], only: tuple[str, ...] = (), **about: str
 ) -> Callable[[Command], Command]:
-    """Gives a command a flag for each setting in `sections`, and passes it one `config`."""
+    """Gives a command a flag for each setting in `sections`, and passes it one `config`.
+
+    `about` replaces the help of a setting that means something else to this command.
+    """
     fields = {
         name: field
         for section in sections
@@ -88,7 +91,7 @@ def with_config(
             command(config=_gather(config_file, given), **arguments)
 
         for name, field in reversed(fields.items()):
-            _option(name, field)(run)
+            _option(name, field, about.get(name, field.description))(run)
         return click.option(
             "--config",
             "config_file",
@@ -130,7 +133,7 @@ def _as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
-def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command], Command]:
     declared, default = spellings(name, field), "" if _is_switch(field) else shown_default(field)
     literals = (each for each in _parts(field.annotation) if get_origin(each) is Literal)
     choices = [str(choice) for each in literals for choice in get_args(each)]
@@ -148,7 +151,7 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
         # llama-server adds a repeated list to the one before.
         multiple=name in VARIABLES and _holds(field, tuple),
         metavar=None if _is_switch(field) else (place or "value").upper(),
-        help=f"{field.description}  [default: {default}]" if default else field.description,
+        help=f"{about}  [default: {default}]" if default else about,
         shell_complete=complete,
     )
 

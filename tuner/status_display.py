@@ -13,7 +13,7 @@ from spectune.tuner.status import Event, RegimeStatus, Speed, Status
 _ARMS_SHOWN = 5
 _EVENTS_SHOWN = 4
 _NAMES_SHOWN = 3
-_POSITIONS_SHOWN = 8
+_POSITIONS_SHOWN = 6
 
 
 def render(status: Status) -> RenderableType:
@@ -63,7 +63,8 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _arms(name: str, regime: RegimeStatus) -> RenderableType:
-    ranked = sorted(regime.arms, key=lambda arm: (arm.name != regime.leader, -(arm.speedup or 0)))
+    known = [arm for arm in regime.arms if arm.speedup or arm.pulls or arm.name == regime.leader]
+    ranked = sorted(known, key=lambda arm: (arm.name != regime.leader, -(arm.speedup or 0)))
     table = _table(f"{name} arms", "speed-up", "steps", "")
     table.show_edge = False
     for arm in ranked[:_ARMS_SHOWN]:

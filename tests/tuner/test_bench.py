@@ -14,7 +14,9 @@ from spectune.tuner.bench.prompts import Prompt, read_prompts
 from spectune.tuner.bench.race import Heat, Race
 from spectune.tuner.bench.standings import tally
 from spectune.tuner.traces import CostTable, read_costs, read_traces
-from support.daemon import spectune
+from support.commands import invoke
+from support.daemon import free_port, spectune
+from support.families import write_qwen
 from support.traces import RECORDED
 
 
@@ -155,6 +157,23 @@ def test_clients_race_in_full_heats_and_every_contender_gets_the_settings(tmp_pa
         accepted = sum(work["accepted_tokens"] for work in each["drafters"].values())
         assert accepted == each["accepted_tokens"]
     assert contenders["n3-p0"]["drafters"]["model"]["accepted_tokens"] > 0
+
+
+def test_an_mtp_head_races_as_a_draft_model_does(tmp_path):
+    target = write_qwen(tmp_path / "target.gguf", head=True)
+    (tmp_path / "one").write_text("Count.")
+    flags = ["-m", target, "-t", 1, "--prompts", tmp_path / "one", "--max-tokens", 8, "--alone"]
+    raced = spectune("bench", *flags, "-o", tmp_path, "--json")
+    contenders = json.loads(raced.stdout)["contenders"]
+    assert list(contenders) == ["target-only", "n3-p0", "tuned-alone", "tuned"]
+    assert (contenders["target-only"]["drafted_tokens"], contenders["n3-p0"]["same_text"]) == (0, 1)
+    assert contenders["n3-p0"]["drafters"]["model"]["drafted_tokens"] > 0
+    assert "model" not in contenders["tuned-alone"]["drafters"]
+
+
+def test_workers_cannot_be_raced():
+    refused = invoke("bench", "--rpc", f"127.0.0.1:{free_port()}").exception
+    assert "one daemon at a time" in str(refused)
 
 
 @pytest.mark.parametrize("clients", [1, 2])

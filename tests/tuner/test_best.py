@@ -16,6 +16,7 @@ from spectune.tuner.snapshot import snapshot
 from spectune.tuner.state import StateFile
 from support.commands import served_config
 from support.daemon import free_port, spectune
+from support.families import write_qwen
 from support.traces import CHEAP_WIDTH, DEAR_WIDTH, edits, prose
 
 AWKWARD_PATH = Path("/models/it's [bold]$(a draft);.gguf")
@@ -101,6 +102,8 @@ def test_each_program_is_told_in_its_own_words(winner, types, ik_stages):
 @pytest.mark.parametrize("winner", WINNERS)
 def test_spectune_takes_back_what_it_exports(tmp_path, winner):
     report, entry = WINNERS[winner]
+    with_head = write_qwen(tmp_path / "target.gguf", head=True)
+    report = report.model_copy(update={"target_model": str(with_head)})
     (tmp_path / "best.toml").write_text(export.as_toml(report, entry))
     pinned = served_config("--config", tmp_path / "best.toml")
     target = "-m", report.target_model

@@ -117,12 +117,18 @@ def test_a_flag_that_we_lack_is_refused_by_name(words, message):
         ("serve", {"LLAMA_ARG_PORT": "x"}, "from LLAMA_ARG_PORT"),
         ("--spec-type draft-eagle3", {}, "--spec-type.*draft-eagle3"),
         ("-m a --spec-type draft-simple", {}, "needs a draft model"),
+        ("-m a -md b --spec-type draft-mtp", {}, "cannot go with a draft model"),
         ("--spec-type ngram-mod --no-tune", {}, "needs the tuner"),
     ],
 )
 def test_a_variable_or_a_type_that_would_not_take_effect_is_refused(words, variables, message):
     with pytest.raises(ConfigError, match=message):
         served_config(*words.split(), **variables)
+
+
+def test_draft_mtp_needs_a_head(tiny_model):
+    with pytest.raises(ConfigError, match="has no MTP head"):
+        served_config("-m", tiny_model, "--spec-type", "draft-mtp")
 
 
 def test_other_commands_leave_a_llama_servers_variables_alone(tmp_path):

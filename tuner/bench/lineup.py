@@ -20,6 +20,7 @@ from spectune.tuner.setup import ModelSetup, Setup
 TARGET_ONLY = "target-only"
 TUNED = "tuned"
 
+_LLAMA_SERVER_DEFAULT = Setting(3, 0)
 _SETTLED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
 _SETTLED |= {"threads", "flash_attn", "repack"}
 """These, and their twins for the draft model, are passed as settled rather than as set."""
@@ -34,10 +35,13 @@ _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
 
 def own_contenders(
-    config: Config, setup: Setup, fixed: list[Setting], alone: bool, state_dir: Path
+    config: Config, setup: Setup, fixed: list[Setting] | None, alone: bool, state_dir: Path
 ) -> list[Contender]:
     """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
-    if fixed and not setup.draft:
+    has_draft = bool(setup.draft) or setup.target.with_head
+    if fixed is None:
+        fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
+    if fixed and not has_draft:
         raise ConfigError("--fixed needs a draft model: name one with -md or -hfd.")
     target = [*SERVE, *_shared_flags(config, setup.target), *as_flags(config, _FOR_TARGET)]
     kernels = setup.target.kernels
@@ -48,14 +52,14 @@ def own_contenders(
     for each in fixed:
         pinned = ["--spec-draft-n-max", str(each.n_max), "--spec-draft-p-min", str(each.p_min)]
         entries[each.name] = [*draft, "--no-tune", *pinned]
-    if alone and setup.draft:
-        entries["tuned-alone"] = tuner
+    if alone and has_draft:
+        entries["tuned-alone"] = [*tuner, "--no-mtp"]
     entries[TUNED] = draft + tuner
     return [
         Contender(
             name=name,
             command=[*target, *flags, "--state-dir", str(state_dir / name)],
-            has_draft_model="-md" in flags,
+            has_draft_model=has_draft and "--no-mtp" not in flags,
         )
         for name, flags in entries.items()
     ]

@@ -99,8 +99,6 @@ def bench(
         config = config.model_copy(update={"parallel": clients})
     setup = settle(config)
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
-    if fixed is None:
-        fixed = [Setting(3, 0)] if setup.draft else []
     contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
     if peer:
         contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])

@@ -8,6 +8,13 @@ import click
 from spectune.tuner.config import Config
 from spectune.tuner.settings import Command, with_config
 
+_REACHING = {
+    "host": "The daemon's host.",
+    "port": "The daemon's port.",
+    "api_key": "One of the daemon's keys.",
+    "api_key_file": "A file whose first key is sent.",
+}
+
 prompts_option = click.option(
     "--prompts",
     type=click.Path(path_type=Path),
@@ -18,7 +25,7 @@ prompts_option = click.option(
 def with_daemon(*settings: str) -> Callable[[Command], Command]:
     """For a command that talks to a daemon. It is passed `url` and `config`."""
     url = click.option("--url", help="The daemon's address. By default, this machine's service.")
-    config = with_config(Config, only=("host", "port", "api_key", "api_key_file", *settings))
+    config = with_config(Config, only=(*_REACHING, *settings), **_REACHING)
     return lambda command: url(config(command))
 
 

@@ -1,8 +1,10 @@
 import asyncio
+from pathlib import Path
 
 import click
 import structlog
 
+from spectune.runtime.errors import ConfigError
 from spectune.tuner import logs
 from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
 from spectune.tuner.settings import with_config
@@ -27,6 +29,17 @@ def serve(config: Config) -> None:
     from spectune.tuner.daemon import Daemon
 
     logs.configure(config.log_level, config.log_format)
+    if "draft-mtp" in config.spec_type and config.model:
+        _check_head(config.model)
     if flags := self_tuned_flags(click.get_current_context()):
         structlog.get_logger().warning("the tuner chooses these sizes itself", unused=flags)
     asyncio.run(Daemon(config).run())
+
+
+def _check_head(target: Path) -> None:
+    from spectune.runtime.llama.head import has_head
+    from spectune.runtime.llama.tensors import check_gguf
+
+    check_gguf(target)
+    if not has_head(target):
+        raise ConfigError(f"{target} has no MTP head. Leave out --spec-type draft-mtp.")

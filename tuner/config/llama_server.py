@@ -30,7 +30,7 @@ class DraftingConfig(TunerConfig, ModelConfig):
         if values.get("parallel") in (-1, "-1"):
             values = {name: value for name, value in values.items() if name != "parallel"}
         if split_commas(values.get("spec_type")) in (["none"], ("none",)):
-            return values | {"tune": False, "spec_draft_n_max": 0}
+            return values | {"tune": False, "spec_draft_n_max": 0, "mtp": False}
         return values
 
     @model_validator(mode="after")
@@ -40,6 +40,8 @@ class DraftingConfig(TunerConfig, ModelConfig):
         for kind in self.spec_type:
             if kind == "draft-simple" and not has_draft_model:
                 raise ValueError(f"spec_type {kind} needs a draft model: name one with -md or -hfd")
+            if kind == "draft-mtp" and (has_draft_model or not self.mtp):
+                raise ValueError(f"spec_type {kind} cannot go with a draft model or --no-mtp")
             if kind.startswith("ngram") and not self.is_adaptive:
                 raise ValueError(f"spec_type {kind} needs the tuner, and all its arms")
         return self
