@@ -1,6 +1,7 @@
 """The daemon's life: listen, load, serve, drain, save."""
 
 import asyncio
+import gc
 import ipaddress
 import itertools
 import os
@@ -73,6 +74,9 @@ class Daemon:
             self._server.should_exit = True
             await http
             raise
+        # A full collection stops every thread, for some 50 ms if it walks all that is loaded.
+        gc.collect()
+        gc.freeze()
         engine = _in_thread("engine", service.loop.run)
         engine.add_done_callback(lambda _: self._stopping.set())
         self._front.service = service
