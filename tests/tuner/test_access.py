@@ -68,7 +68,7 @@ def test_every_route_but_the_page_asks_for_a_key(locked):
             assert refused.json()["error"]["type"] == "authentication_error"
 
 
-@pytest.mark.parametrize("path", ["/health", "/v1/health", "/metrics", "/"])
+@pytest.mark.parametrize("path", ["/health", "/v1/health", "/metrics", "/", "/page/main.js"])
 def test_what_is_open_is_open_for_reading_only(locked, path):
     assert (locked.http.get(path).status_code, locked.http.post(path).status_code) == (200, 401)
 
@@ -174,6 +174,11 @@ def test_an_allowed_origin_can_ask_first_and_can_read_a_refusal(locked):
 )
 def test_a_page_gets_in_only_from_the_address_that_it_calls(keyless, headers, status):
     assert keyless.http.post("/v1/completions", json=REQUEST, headers=headers).status_code == status
+
+
+def test_the_pages_scripts_load_behind_a_proxy_that_hides_its_address(locked):
+    assert locked.http.get("/page/main.js", headers={"Origin": "http://llm.lan"}).status_code == 200
+    assert locked.http.get("/page/%2e%2e/best").status_code == 404
 
 
 def test_in_a_browser_a_foreign_pages_simple_post_does_no_work(keyless, site, program):

@@ -14,7 +14,7 @@ from spectune.tuner.api.errors import error_body
 from spectune.tuner.config import ServerConfig
 
 _OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
-_PAGE_FILES = "/page/"
+_READS = ("GET", "HEAD")
 
 
 def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
@@ -49,7 +49,7 @@ class _KeyGuard:
         if key := next(filter(self._opens, _presented(headers)), None):
             # The key that was checked decides whose memory the request uses, and no other header.
             headers["authorization"] = f"Bearer {key}"
-        elif not self._is_open(scope["method"], scope["path"]):
+        elif not self._is_open(scope):
             message = "Invalid API Key. Send one as a bearer token, or in X-Api-Key."
             body = error_body(401, message, type="authentication_error")
             app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
@@ -60,9 +60,10 @@ class _KeyGuard:
         digest = _digest(key)
         return sum(hmac.compare_digest(digest, each) for each in self.digests) > 0
 
-    def _is_open(self, method: str, path: str) -> bool:
-        is_listed = path in self.open_paths or path.startswith(_PAGE_FILES)
-        return is_listed and method in ("GET", "HEAD")
+    def _is_open(self, scope: Scope) -> bool:
+        return _is_page_file(scope) or (
+            scope["method"] in _READS and scope["path"] in self.open_paths
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +75,16 @@ class _OriginGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self.app
-        origin = headers.get("origin")
+        # A module script is fetched with an Origin, and with no header of the page's choosing.
+        origin = None if _is_page_file(scope) else headers.get("origin")
         if origin is not None and origin not in self.origins and not _is_own(origin, headers):
             message = f"A page from {origin!r} may not call this daemon: see --cors-origins."
             app = JSONResponse(error_body(403, message, type="permission_error"), 403)
         await app(scope, receive, send)
+
+
+def _is_page_file(scope: Scope) -> bool:
+    return scope["method"] in _READS and str(scope["path"]).startswith("/page/")
 
 
 def _is_own(origin: str, headers: Headers) -> bool:
