@@ -68,6 +68,27 @@ def test_nested_ignore_files_are_obeyed_as_git_obeys_them(tmp_path):
     assert found(tmp_path, obeys_ignore_files=False) == sorted(names.split())
 
 
+TREE = ["a.py", "a.log", "s/a.py", "s/k.log", "s/t/a.py", "s/t/b.log", "t/c.py"]
+GLOBS = "* ** */ /* *.py *.log s s/ s/* s/** s/**/ t t/ /t **/t s/t s/k.log t/** **/a.py [ab].* #t"
+RULES = st.lists(
+    st.tuples(st.sampled_from(["", "!"]), st.sampled_from(GLOBS.split())).map("".join), max_size=4
+)
+
+
+def test_any_ignore_rules_leave_the_files_that_git_lists(tmp_path, program):
+    git = [program("git"), "-C", lay_out(tmp_path, dict.fromkeys(TREE, "x"))]
+    subprocess.run([*git, "init", "-q"], check=True)
+
+    @given(RULES, RULES)
+    def check(outer, inner):
+        lay_out(tmp_path, {".gitignore": "\n".join(outer), "s/.gitignore": " \n".join(inner)})
+        listing = [*git, "ls-files", "--others", "--exclude-per-directory=.gitignore"]
+        listed = subprocess.check_output(listing, text=True).split()
+        assert set(found(tmp_path)) == set(listed) & set(TREE)
+
+    check()
+
+
 def test_a_repositorys_rules_reach_a_folder_in_it_unless_they_ignore_that_folder(tmp_path):
     files = dict.fromkeys([".git/HEAD", "src/a.py", "src/a.log", "vendor/lib/b.py"], "x")
     lay_out(tmp_path, files | {".gitignore": "*.log\n/vendor\n", "vendor/.gitignore": "*"})
@@ -81,6 +102,8 @@ def test_hidden_files_and_links_are_left_out_and_patterns_choose_among_the_rest(
     (tmp_path / "twin.py").symlink_to(tmp_path / "a.py")
     assert found(tmp_path) == ["a.md", "a.py", "b/c.py", "t/d.py"]
     assert found(tmp_path, include=("*.py",), exclude=("t/",)) == ["a.py", "b/c.py"]
+    assert found(tmp_path, include=("b/", "*.md")) == ["a.md", "b/c.py"]
+    assert found(tmp_path, exclude=("*.py",)) == ["a.md"]
 
 
 def test_a_named_file_is_read_once_whatever_ignores_it(tmp_path):

@@ -12,6 +12,8 @@ from spectune.tuner.reading import read_text
 
 _IGNORE_FILES = (".gitignore", ".ignore")
 """The later one wins."""
+_END = "\0"
+"""A last part for paths and patterns, which no file's name can hold."""
 
 Skip = Callable[[str], None]
 """Hears why something in a folder was left out."""
@@ -39,8 +41,8 @@ class _Rules:
 
     def verdict(self, path: Path, is_folder: bool) -> bool | None:
         """Whether the last pattern to match is a plain one, and not one that starts with `!`."""
-        relative = path.relative_to(self.folder).as_posix() + "/" * is_folder
-        return self.patterns.check_file(relative).include
+        relative = path.relative_to(self.folder).as_posix()
+        return self.patterns.check_file(f"{relative}/{_END}{'folder' * is_folder}").include
 
 
 def find_sources(paths: Sequence[Path], selection: Selection, skip: Skip) -> list[Source]:
@@ -104,8 +106,9 @@ class _Walk:
         if not self._selection.obeys_ignore_files:
             return []
         files = [folder / name for name in _IGNORE_FILES if (folder / name).is_file()]
-        lines = [line for file in files for line in read_text(file).split("\n") if _is_valid(line)]
-        return [_Rules(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
+        lines = [line for file in files for line in read_text(file).split("\n")]
+        patterns = [_whole_path(line) for line in lines if _is_pattern(line)]
+        return [_Rules(folder, GitIgnoreSpec.from_lines(patterns))] if patterns else []
 
 
 def _is_ignored(rules: list[_Rules], path: Path, is_folder: bool) -> bool:
@@ -113,17 +116,30 @@ def _is_ignored(rules: list[_Rules], path: Path, is_folder: bool) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
-def _is_valid(pattern: str) -> bool:
+def _is_pattern(line: str) -> bool:
     """git passes over a malformed line, where pathspec would refuse the whole file."""
     try:
-        GitIgnoreSpec.from_lines([pattern])
+        return any(each.include is not None for each in GitIgnoreSpec.from_lines([line]).patterns)
     except ValueError:
         return False
-    return True
+
+
+def _whole_path(pattern: str) -> str:
+    """Makes a pattern speak of a path itself, as git's do. pathspec's also take in all below it.
+
+    So `!src/` would bring back every ignored file in `src`, and `data/**` would take `data` itself.
+    """
+    negation = "!" * pattern.startswith("!")
+    glob = pattern.removeprefix("!")
+    glob = glob if glob.endswith("\\ ") else glob.rstrip()
+    kind = "folder" if glob.endswith("/") else "*"
+    glob = glob.removesuffix("/")
+    glob = glob if "/" in glob else f"**/{glob}"
+    return f"{negation}{glob}{'/*' * glob.endswith('/**')}/{_END}{kind}"
 
 
 def _from_flag(flag: str, patterns: tuple[str, ...], root: Path) -> _Rules:
     for pattern in patterns:
-        if not _is_valid(pattern):
+        if not _is_pattern(pattern):
             raise ConfigError(f"{flag} {pattern!r} is not a pattern as .gitignore has them.")
     return _Rules(root, GitIgnoreSpec.from_lines(patterns))
