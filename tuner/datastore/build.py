@@ -1,5 +1,6 @@
 """Tokenizes files into a datastore, which appears whole or not at all."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,7 +65,9 @@ def build(
                 f"Found no text, so {path} was not written. In a folder, files that are hidden, "
                 "binary, linked or ignored are left out: see --no-ignore and --include."
             )
-        summary = writer.finish(partial(tqdm, desc="Sorting", unit="chunk"))
+        summary = writer.finish(
+            partial(tqdm, desc="Sorting", unit="chunk", mininterval=_redraw_seconds())
+        )
         if _edition(path) != edition:
             raise SpectuneError(f"Something else wrote {path} meanwhile, and was left alone.")
     added = summary.tokens - tokens_before, summary.documents - documents_before
@@ -79,7 +82,14 @@ class _Reader:
 
     def blocks(self, sources: Sequence[Source]) -> Iterator[Block]:
         total_bytes, done_bytes = sum(source.size_bytes for source in sources), 0
-        with tqdm(total=total_bytes, desc="Tokenizing", unit="B", unit_scale=True) as bar:
+        bar = tqdm(
+            total=total_bytes,
+            desc="Tokenizing",
+            unit="B",
+            unit_scale=True,
+            mininterval=_redraw_seconds(),
+        )
+        with bar:
 
             def on_read(read_bytes: int) -> None:
                 bar.update(done_bytes + read_bytes - bar.n)
@@ -145,6 +155,11 @@ def _edition(path: Path) -> tuple[int, int] | None:
     except FileNotFoundError:
         return None
     return status.st_ino, status.st_mtime_ns
+
+
+def _redraw_seconds() -> float:
+    """A log keeps every drawing of a progress bar."""
+    return 0.1 if sys.stderr.isatty() else 10
 
 
 def _printable(name: str) -> str:
