@@ -39,8 +39,9 @@ class Service:
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft
+        kind = self.models.draft_kind or "model"
         with self.tuner.lock:
-            return make_report(self.tuner, target.path, draft.path if draft else None)
+            return make_report(self.tuner, target.path, draft.path if draft else None, kind)
 
     def reset(self) -> None:
         """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""
