@@ -11,6 +11,7 @@ from spectune.runtime.llama.devices import local_gpus
 from spectune.tuner.bench.prompts import read_prompts
 from support import tiny
 from support.daemon import eventually, spectune
+from support.families import write_qwen
 
 ENDLESS = {"prompt": "a", "ignore_eos": True}
 PROSE = [
@@ -86,6 +87,11 @@ def test_a_target_alone_is_served_with_its_trained_context(serve, tiny_model):
     assert daemon.http.get("/health").json()["draft_model"] is None
     assert daemon.http.get("/v1/models").json()["data"][0]["meta"]["n_ctx"] == 4096
     assert daemon.chat("hello", max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 50
+
+
+def test_the_report_says_when_an_mtp_head_drafts(serve, tmp_path):
+    report = serve("-m", write_qwen(tmp_path / "head.gguf", head=True)).http.get("/best").json()
+    assert (report["draft_kind"], report["draft_model"]) == ("mtp", None)
 
 
 def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model, medium_model):
