@@ -1,4 +1,6 @@
 # make serve ARGS="-m model.gguf"    install, then start the daemon
+# make worker ARGS="--port 50052"    install, then hold layers for a daemon's --rpc
+# make gpu-check                     the exactness tests and a benchmark, on this machine's GPU
 # make test                          install, then run the tests
 # SPECTUNE_BACKEND=cpu|cuda|metal    overrides the backend that the build detects
 
@@ -6,12 +8,21 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint lock llama
+.PHONY: install serve worker gpu-check test lint lock llama
 
 install: $(VENV)/.installed
 
 serve: install
 	@exec $(BIN)/spectune serve $(ARGS)
+
+worker: install
+	@exec $(BIN)/spectune worker $(ARGS)
+
+# Models go on the GPU by default. The first line stops here if there is none.
+gpu-check: install
+	$(BIN)/spectune doctor -ngl all
+	$(BIN)/pytest tests/runtime/test_llama.py tests/runtime/test_families.py tests/runtime/test_mtp.py
+	$(BIN)/spectune bench -ngl all -ngld all $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

@@ -14,7 +14,7 @@ from spectune.runtime.llama.footprint import HOST, MIB
 from spectune.tuner import fit, hardware, models
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.placement import summarise
-from spectune.tuner.setup import ModelSetup, Setup
+from spectune.tuner.setup import ModelSetup, Setup, target_placement
 
 _REBUILD = "Run `make install`, or reinstall llama-cpp-python with pip's --no-cache-dir"
 
@@ -31,6 +31,7 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
     try:
         for worker in config.rpc:
             yield from map(_device, rpc.connect(worker))
+        target_placement(config).devices()  # With no model named, the flags can still be wrong.
         if config.model or config.hf_repo:
             yield from _models(config, models.settle(config))
     except SpectuneError as error:

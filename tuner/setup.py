@@ -117,10 +117,14 @@ def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
     return locate(target), locate(draft) if draft else None
 
 
-def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
-    placement = Placement(
+def target_placement(config: ModelConfig) -> Placement:
+    return Placement(
         config.n_gpu_layers, config.device, config.tensor_split, config.cpu_moe, config.rpc
     )
+
+
+def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
+    placement = target_placement(config)
     setup = ModelSetup(
         path=path,
         placement=placement,

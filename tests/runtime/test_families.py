@@ -72,7 +72,7 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, s
     for _ in range(120):
         slot, other = rng.sample(range(4), 2)
         cached = context.cached[slot]
-        match rng.choice(["verify"] * 4 + ["prompt", "keep", "copy", "save", "load"]):
+        match rng.choice(["verify"] * 4 + ["tree", "prompt", "keep", "copy", "save", "load"]):
             case _ if len(cached) > 40:
                 context.keep(slot, rng.randrange(len(cached)))
             case "verify":
@@ -87,6 +87,10 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, s
                     count = len(context.cached[feed.slot]) - rng.randrange(feed.rows)
                     context.keep(feed.slot, count)
                     assert len(context.cached[feed.slot]) == count
+            case "tree" if context.branches:
+                parents = (-1, *(rng.randrange(node) for node in range(1, 12)))
+                context.decode([Feed(slot, words(rng.random(), 12), 12, parents)])
+                context.follow(slot, rng.randrange(12))
             case "prompt":
                 context.decode([Feed(slot, words(rng.random(), rng.randint(2, 20)), 1)])
             case "keep":

@@ -7,6 +7,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.request import GREEDY, Request
 from spectune.tuner import models
 from spectune.tuner.config import Config
@@ -16,6 +17,8 @@ from support.daemon import eventually, free_port
 from support.engines import fixed, run, run_tuned, tokens_of
 
 ENDLESS = replace(GREEDY, logit_bias={2: -100})
+ROUNDING = 0.03 if local_gpus() else 0.002
+"""In a confidence. A GPU multiplies in half precision."""
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +46,7 @@ def assert_guess_alike(ours, theirs):
     assert len(both) >= 5
     for index in both:
         for mine, yours in zip(ours[index], theirs[index], strict=False):
-            assert mine.confidence == pytest.approx(yours.confidence, abs=0.002)
+            assert mine.confidence == pytest.approx(yours.confidence, abs=ROUNDING)
             assert mine.token == yours.token
 
 
@@ -70,12 +73,16 @@ def test_the_tuner_uses_it_as_it_would_a_draft_model(load):
     assert tokens_of(rounds) == tokens_of(run(engine, request(), fixed()))
 
 
-def test_it_guesses_the_same_after_sleeping_and_on_a_reused_prefix(load):
-    engine = load().engine(Config())
-    awake = drafts_of(run(engine, request(), fixed(3)))
-    assert_guess_alike(awake, drafts_of(run(engine, request(), fixed(3))))
-    sleepy = run(load().engine(Config()), request(), fixed(), fixed(), fixed(3))
-    assert_guess_alike(awake, drafts_of(sleepy))
+@pytest.mark.parametrize("idle_steps", [0, 2, 10])
+def test_it_guesses_as_a_fresh_head_would_after_sleeping_and_on_a_reused_prefix(load, idle_steps):
+    engine, asked = load().engine(Config()), request(max_tokens=90)
+    run(engine, replace(asked, prompt=asked.prompt[:-20]), fixed(3))
+    rounds = run(engine, asked, *[fixed()] * idle_steps, fixed(3))
+    ours, answer, fresh = drafts_of(rounds), tokens_of(rounds), {}
+    for index in list(ours)[:6]:
+        so_far = Request((*asked.prompt, *answer[: index - 1]), 5, ENDLESS)
+        fresh[index] = drafts_of(run(load().engine(Config()), so_far, fixed(3)))[1]
+    assert_guess_alike(ours, fresh)
 
 
 def test_it_guesses_the_same_for_each_of_several_requests(load):
@@ -113,7 +120,6 @@ def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
         ) as http:
             eventually(lambda: server.poll() is not None or _is_up(http))
             body = {"prompt": asked.prompt, "n_predict": asked.max_tokens, "temperature": 0}
-            # As JSON's text, a random model's bytes would be refused.
             http.post("/completion", json=body | {"ignore_eos": True, "stream": True})
     finally:
         server.terminate()
@@ -124,7 +130,7 @@ def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
     ours = [(guess.token, guess.confidence) for each in rounds for guess in each.draft.guesses]
     assert min(len(ours), len(theirs)) > 45
     for mine, yours in zip(ours[:45], theirs, strict=False):
-        assert mine == pytest.approx(yours, abs=0.002)
+        assert mine == pytest.approx(yours, abs=ROUNDING)
 
 
 def _is_up(http):

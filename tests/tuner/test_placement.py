@@ -247,6 +247,10 @@ def test_doctor_names_the_first_difference_in_a_pair(tmp_path, deep):
     assert "token 259 is '▁w0' in the target and 'x' in the draft" in report
 
 
+def test_doctor_fails_on_a_gpu_that_is_not_there_with_no_model_named(tmp_path):
+    assert ("sees no GPU" in findings(tmp_path, "-ngl", "all")) == (not local_gpus())
+
+
 def test_doctor_warns_of_an_unused_gpu_and_unused_vector_instructions(tmp_path, monkeypatch):
     (cpuinfo := tmp_path / "cpuinfo").write_text("flags\t: fpu avx2 i8mm\n")
     (card := tmp_path / "0000:01:00.0").mkdir()

@@ -1,7 +1,7 @@
 import ipaddress
+import os
 import signal
 import socket
-import sys
 from pathlib import Path
 
 import click
@@ -40,7 +40,8 @@ def worker(host: str, port: int, device: str, threads: int | None, cache: bool) 
     devices = devices or [each for each in local_devices() if each.name == "CPU"]
     if not ipaddress.ip_address(address).is_loopback:
         _log.warning("no authentication: whoever can reach this port can run code", host=address)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # It has nothing to save, and unloading the library under a running pass would crash.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     folder = _tensor_cache() if cache else None
     server = rpc.serve(address, port, devices, threads or usable_cores(), folder)
     systemd.notify("READY=1")
