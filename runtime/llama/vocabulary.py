@@ -41,13 +41,12 @@ class LlamaVocabulary:
     def piece(self, token: int) -> bytes:
         """The token's bytes in an answer, where control tokens are empty."""
         if token not in self._pieces:
-            size = -llama_cpp.llama_token_to_piece(
-                self._handle, self.check(token), b"", 0, 0, False
-            )
-            buffer = ctypes.create_string_buffer(size)
-            llama_cpp.llama_token_to_piece(self._handle, token, buffer, size, 0, False)
-            self._pieces[token] = buffer.raw
+            self._pieces[token] = self._to_piece(token, special=False)
         return self._pieces[token]
+
+    def spelled_out(self, token: int) -> bytes:
+        """The token's bytes in a prompt, where control tokens are written."""
+        return self.piece(token) or self._to_piece(token, special=True)
 
     def spelling(self, token: int) -> str:
         """The token as the GGUF spells it; empty for a special token that the model lacks."""
@@ -56,14 +55,14 @@ class LlamaVocabulary:
         text: bytes = llama_cpp.llama_vocab_get_text(self._handle, token)
         return text.decode(errors="replace")
 
-    def tokenize(self, text: str, *, add_special: bool) -> list[int]:
+    def tokenize(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (len(data) + 8))()
-        arguments = (self._handle, data, len(data))
-        count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), add_special, True)
+        arguments, switches = (self._handle, data, len(data)), (add_special, parse_special)
+        count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), *switches)
         if count < 0:
             buffer = (llama_cpp.llama_token * -count)()
-            count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), add_special, True)
+            count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), *switches)
         return list(buffer[:count])
 
     def first_difference(self, other: "LlamaVocabulary") -> str | None:
@@ -78,6 +77,12 @@ class LlamaVocabulary:
         if abs(self.size - other.size) > _MAX_SIZE_DIFFERENCE:
             return f"the target has {self.size} tokens and the draft has {other.size}"
         return None
+
+    def _to_piece(self, token: int, special: bool) -> bytes:
+        size = -llama_cpp.llama_token_to_piece(self._handle, self.check(token), b"", 0, 0, special)
+        buffer = ctypes.create_string_buffer(size)
+        llama_cpp.llama_token_to_piece(self._handle, token, buffer, size, 0, special)
+        return buffer.raw
 
     def _traits(self) -> dict[str, int | None]:
         return {

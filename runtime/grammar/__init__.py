@@ -1,0 +1,1 @@
+"""Grammars and JSON schemas as constraints on tokens, through llguidance."""

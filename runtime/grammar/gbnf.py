@@ -1,0 +1,104 @@
+"""llama.cpp's GBNF as Lark rules for the same language.
+
+llguidance's own converter makes a lexeme of each rule that it can, and lexemes match greedily: in
+`root ::= word "s"`, the word would take the "s" and the text could never end. So only its parser
+is used. A grammar without recursion becomes one lexeme, which is exact and fast. In any other,
+each character is a lexeme, which is exact.
+"""
+
+import graphlib
+import re
+from collections.abc import Iterator, Mapping
+
+from llguidance import gbnf_to_lark as syntax
+
+from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar.source import MAX_DEPTH, Rules, check_limit
+
+MAX_GBNF_BYTES = 2**16
+"""Compiling takes worse than linear time. llama.cpp's sample grammar of C is under 2 kB."""
+
+_CHARACTER = re.compile(r"\\u\{\w+\}|.")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+class _Parser(syntax.GrammarParser):
+    """Spells every character as a regular expression does, so that none needs quoting later."""
+
+    def _parse_char(self, pos: syntax.Position) -> tuple[str, syntax.Position]:
+        if pos.peek(2) == r"\-":
+            return _spelled("-"), pos.advance(2)
+        _, after = super()._parse_char(pos)
+        written = pos.text[pos.pos : after.pos]
+        if len(written) > 2:
+            return _spelled(chr(int(written[2:], 16))), after
+        if len(written) == 2:
+            return _spelled(_ESCAPED.get(written[1], written[1])), after
+        return written if written in '"]^-' else _spelled(written), after
+
+
+def from_gbnf(text: str) -> Rules:
+    check_limit("The size of the grammar in bytes", len(text.encode()), MAX_GBNF_BYTES)
+    try:
+        rules = {name: rule.alternatives for name, rule in _Parser().parse(text).items()}
+        return Rules(_lark(rules))
+    except (syntax.GbnfToLarkError, ValueError, OverflowError) as error:
+        raise RequestError(f"The grammar is not valid GBNF: {error}") from error
+    except IndexError as error:
+        raise RequestError("The grammar is not valid GBNF: it ends in a backslash.") from error
+    except RecursionError as error:
+        raise RequestError("The grammar is nested too deeply.") from error
+
+
+def _lark(rules: Mapping[str, syntax.ASTNode]) -> str:
+    check_limit("The depth of the grammar's rules", sum(map(_depth, rules.values())), MAX_DEPTH)
+    uses = {name: set(_references(node)) for name, node in rules.items()}
+    if missing := {"root"}.union(*uses.values()) - rules.keys():
+        raise ValueError(f"it has no rule named {min(missing)}")
+    try:
+        graphlib.TopologicalSorter(uses).prepare()
+        prefix = "LEXEME"
+    except graphlib.CycleError:
+        prefix = "rule"
+    names = {name: f"{prefix}_{number}" for number, name in enumerate(rules)}
+    lines = [f"{names[name]}: {_expression(node, names)}" for name, node in rules.items()]
+    return "\n".join([f"start: {names['root']}", *lines])
+
+
+def _depth(node: syntax.ASTNode) -> int:
+    is_level = isinstance(node, syntax.AlternativeNode | syntax.RepetitionNode)
+    return is_level + max(map(_depth, node.children()), default=0)
+
+
+def _references(node: syntax.ASTNode) -> Iterator[str]:
+    if isinstance(node, syntax.RuleRefNode):
+        yield node.name
+    for child in node.children():
+        yield from _references(child)
+
+
+def _expression(node: syntax.ASTNode, names: Mapping[str, str]) -> str:
+    inner = [_expression(child, names) for child in node.children()]
+    match node:
+        case syntax.RuleRefNode(name):
+            return names[name]
+        case syntax.LiteralNode(value):
+            spelled = _CHARACTER.findall(value)
+            characters = [_spelled(each) if len(each) == 1 else each for each in spelled]
+            return " ".join(f"/{each}/" for each in characters) or '""'
+        case syntax.RegexNode("."):
+            return "/(?s:.)/"
+        case syntax.RegexNode(members):
+            return f"/{members}/"
+        case syntax.RepetitionNode(_, _, 0):
+            return '""'
+        case syntax.RepetitionNode(repeated, least, most):
+            is_grouped = isinstance(repeated, syntax.AlternativeNode)
+            return f"{inner[0] if is_grouped else f'({inner[0]})'}{{{least},{most or ''}}}"
+        case syntax.AlternativeNode():
+            return f"({' | '.join(inner)})"
+    return " ".join(inner) or '""'
+
+
+def _spelled(character: str) -> str:
+    return f"\\u{{{ord(character):x}}}"
