@@ -1,31 +1,138 @@
-"""Makes prompts and sampling defaults for one model."""
+"""Makes prompts, constraints and sampling defaults for one model."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from spectune.runtime.errors import ConfigError, RequestError
+from spectune.runtime.grammar.compiler import Compiler
+from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.chat import ChatTemplate
+from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.request import Sampling
+from spectune.tuner.chat.abilities import abilities_of, without_system_role
+from spectune.tuner.chat.conversation import Conversation, Message
+from spectune.tuner.chat.formats import FORMATS
+from spectune.tuner.chat.reader import Reader
+from spectune.tuner.chat.reasoning import Thinking, continued
+from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
+from spectune.tuner.reading import read_text
 
 _SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
+@dataclass(frozen=True, slots=True)
+class Composition:
+    """A prompt, what its answer must obey, and how to read that answer."""
+
+    tokens: list[int]
+    grammar: Grammar | None = None
+    begun: str = ""
+    """The end of the prompt that is already the start of the grammar's text."""
+    reader: Reader = field(default_factory=Reader)
+
+
 class Composer:
+    """Rendering, tokenizing and compiling all take time, so they belong on a worker thread."""
+
     def __init__(self, config: RequestConfig, weights: Weights) -> None:
+        self._config = config
+        self.model_name = config.alias or weights.path.name
         self.vocabulary = weights.vocabulary
-        self.sampling = _default_sampling(weights)
-        """The defaults: llama-server's, under any that the GGUF recommends."""
-        self._template = ChatTemplate(weights.chat_template, weights.vocabulary)
+        self.sampling = _default_sampling(config, weights)
+        """The defaults: llama-server's, under any that the GGUF recommends, under the settings."""
+        self.template, self._tool_template = _templates(config, weights)
+        tool_format = abilities_of(self._tool_template).tool_format
+        self.abilities = replace(abilities_of(self.template), tool_format=tool_format)
+        tags = self.abilities.thinking_tags
+        markers = [
+            *(tool_format.markers if tool_format else ()),
+            *((tags.opening, tags.closing) if tags else ()),
+        ]
+        self.shown_tokens = _control_tokens(markers, self.vocabulary)
+        self.compiler = Compiler(self.vocabulary, self.shown_tokens)
 
-    def prompt(self, messages: list[Mapping[str, Any]]) -> list[int]:
-        return self._template.prompt(messages)
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        return self.compose(Conversation(messages)).tokens
+
+    def text(self, conversation: Conversation) -> str:
+        return self._render(conversation)[0]
+
+    def compose(self, conversation: Conversation) -> Composition:
+        calling = self._calling(conversation)
+        text, begun, thinking = self._render(conversation)
+        splits = conversation.splits_thinking
+        splits = self._config.reasoning_format != "none" if splits is None else splits
+        grammar = calling.grammar() if calling else conversation.grammar
+        if thinking and not (splits or thinking.is_open or calling):
+            thinking = None  # It would be part of the content, where a schema forbids it.
+        if grammar and thinking:
+            grammar = thinking.before(grammar)
+        reader = Reader(thinking if splits or calling else None, calling, splits)
+        return Composition(self.template.tokenize(text), grammar, "" if calling else begun, reader)
+
+    def _calling(self, conversation: Conversation) -> Calling | None:
+        if not (tools := conversation.callable()):
+            return None
+        if not (form := self.abilities.tool_format):
+            known = " or ".join(each.name for each in FORMATS)
+            raise RequestError(
+                "tools is not supported with this chat template, which writes no tool call in "
+                f"the {known} format. Start the daemon with a --chat-template-file that does."
+            )
+        if conversation.grammar and not isinstance(conversation.grammar, Schema):
+            raise RequestError("grammar and tools cannot be used together.")
+        is_named = conversation.named_tool is not None
+        is_required = is_named or conversation.tool_choice == "required"
+        is_parallel = conversation.parallel_calls and not is_named
+        return Calling(form, tools, is_required, is_parallel, conversation.grammar)
+
+    def _render(self, conversation: Conversation) -> tuple[str, str, Thinking | None]:
+        """The prompt, the part of the answer that it holds, and whether a thought may follow."""
+        messages, last = conversation.split()
+        if not self.abilities.has_system_role:
+            messages = without_system_role(messages)
+        variables = {**(self._config.chat_template_kwargs or {}), **conversation.variables}
+        if last:
+            variables["add_generation_prompt"] = True
+        template = self.template
+        if tools := [each.for_template() for each in conversation.offered]:
+            template, variables["tools"] = self._tool_template, tools
+        text, content = template.render(messages, variables), last["content"] if last else ""
+        if not (tags := self.abilities.thinking_tags):
+            return text + content, content, None
+        return continued(text, tags, (last or {}).get("reasoning_content", ""), content)
 
 
-def _default_sampling(weights: Weights) -> Sampling:
-    recommended: dict[str, Any] = {}
-    for field, key in _SAMPLING_METADATA.items():
+def _templates(config: RequestConfig, weights: Weights) -> tuple[ChatTemplate, ChatTemplate]:
+    """For chat without tools and with them. Some GGUFs carry one for each."""
+    if path := config.chat_template_file:
+        source = read_text(path)
+        template = ChatTemplate(source, weights.vocabulary)
+        if fault := template.fault if source.strip() else "it is empty":
+            raise ConfigError(f"{path} is not a Jinja chat template: {fault}")
+        return template, template
+    template = ChatTemplate(weights.chat_template, weights.vocabulary)
+    for_tools = weights.metadata("tokenizer.chat_template.tool_use")
+    return template, ChatTemplate(for_tools, weights.vocabulary) if for_tools else template
+
+
+def _control_tokens(markers: list[str], vocabulary: LlamaVocabulary) -> Mapping[int, bytes]:
+    return {
+        token: marker.encode()
+        for marker in markers
+        for token in vocabulary.tokenize(marker, add_special=False)
+        if vocabulary.spelling(token) == marker and not vocabulary.piece(token)
+    }
+
+
+def _default_sampling(config: RequestConfig, weights: Weights) -> Sampling:
+    chosen: dict[str, Any] = {}
+    for name, key in _SAMPLING_METADATA.items():
         if value := weights.metadata(f"general.sampling.{key}"):
-            recommended[field] = int(float(value)) if field == "top_k" else float(value)
-    return replace(Sampling(), **recommended)
+            chosen[name] = int(float(value)) if name == "top_k" else float(value)
+    chosen |= config.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True)
+    chosen["seed"] = None if config.seed == -1 else config.seed
+    return Sampling(**chosen)

@@ -1,0 +1,38 @@
+"""Takes an answer's text apart as it arrives."""
+
+from collections.abc import Sequence
+
+from spectune.tuner.chat.parts import Content, Part, Thought
+from spectune.tuner.chat.reasoning import Thinking, ThoughtReader
+from spectune.tuner.chat.tools import Calling, CallReader
+
+
+class Reader:
+    """However the text is cut into pieces, the parts join to the same answer."""
+
+    def __init__(
+        self,
+        thinking: Thinking | None = None,
+        calling: Calling | None = None,
+        splits_thinking: bool = True,
+    ) -> None:
+        self._splits_thinking = splits_thinking
+        self._stages: list[ThoughtReader | CallReader] = []
+        if thinking:
+            self._stages.append(ThoughtReader(thinking, is_verbatim=not splits_thinking))
+        if calling:
+            self._stages.append(CallReader(calling))
+
+    def feed(self, text: str, *, is_last: bool) -> list[Part]:
+        parts: list[Part] = [Content(text)] if text else []
+        for stage in self._stages:
+            parts = [each for part in parts for each in _through(stage, part)]
+            if is_last:
+                parts += stage.flush()
+        if self._splits_thinking:
+            return parts
+        return [Content(each.text) if isinstance(each, Thought) else each for each in parts]
+
+
+def _through(stage: ThoughtReader | CallReader, part: Part) -> Sequence[Part]:
+    return stage.feed(part.text) if isinstance(part, Content) else [part]
