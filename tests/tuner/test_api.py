@@ -1,6 +1,7 @@
 """One real daemon, with the 360M model as its target and the 135M as its draft."""
 
 import json
+import re
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.chat import tool
 from support.daemon import Daemon, eventually
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -165,7 +167,7 @@ def test_generation_ends_when_the_client_goes_away(daemon, prompt, counter, limi
         (CHAT, {"messages": HELLO, "max_tokens": -5}, 400, "max_tokens"),
         (CHAT, {"messages": HELLO, "top_p": 7}, 400, "top_p"),
         (CHAT, {"messages": HELLO, "n": 2}, 400, "n is not supported"),
-        (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools is not supported"),
+        (CHAT, {"messages": HELLO, "tools": [tool("a", {})]}, 400, "tools is not supported"),
         (CHAT, {"messages": HELLO, "logit_bias": {"999999": 1}}, 400, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": ""}, 400, "empty"),
         (COMPLETIONS, {"prompt": [-1]}, 400, "outside the vocabulary"),
@@ -173,12 +175,15 @@ def test_generation_ends_when_the_client_goes_away(daemon, prompt, counter, limi
         (COMPLETIONS, {"prompt": "a" * 500_000}, 400, "exceeds the available context size"),
         (COMPLETIONS, {"prompt": " " * 500_000}, 400, "exceeds the available context size"),
         (COMPLETIONS, {"prompt": "a" * 2**20}, 413, "over the limit"),
+        ("/v1/embeddings", {"input": "a"}, 501, "not supported"),
+        ("/v1/responses", {"input": "a"}, 501, "not supported"),
+        ("/infill", {}, 501, "not supported"),
         ("/v1/nothing", {}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_bad_request_gets_a_4xx_in_openais_shape(daemon, route, body, status, words):
+def test_a_bad_request_gets_an_error_in_openais_shape(daemon, route, body, status, words):
     response = daemon.http.post(
         route, content=body if isinstance(body, bytes) else json.dumps(body)
     )
@@ -238,3 +243,94 @@ def test_the_log_is_json_and_holds_no_text(daemon):
     assert all(json.loads(line)["event"] for line in daemon.log.splitlines())
     assert "request finished" in daemon.log
     assert "Zanzibar" not in daemon.log + daemon.http.get("/metrics").text
+
+
+def test_tokens_come_back_as_the_text_and_a_templates_prompt_is_what_chat_reads(daemon):
+    prompt = daemon.post("/apply-template", messages=HELLO)["prompt"] + "🦊"
+    tokens = daemon.post("/tokenize", content=prompt)["tokens"]
+    pieces = daemon.post("/tokenize", content="a🦊", with_pieces=True)["tokens"]
+    counted = daemon.post("/v1/messages/count_tokens", messages=HELLO)["input_tokens"]
+    assert daemon.post("/detokenize", tokens=tokens)["content"] == prompt
+    assert [type(each["piece"]) for each in pieces[:2]] == [str, list]
+    assert daemon.chat(HELLO, max_tokens=1)["usage"]["prompt_tokens"] == counted
+    assert counted == len(tokens) - len(pieces[1:])
+
+
+def test_the_native_route_says_why_it_stopped_streamed_or_not(daemon):
+    request = {"prompt": COUNTING, "stop": ["11"], "temperature": 0, "return_tokens": True}
+    whole = daemon.post("/completion", **request)
+    lines = daemon.http.post("/completion", json=request | {"stream": True}).text.split("\n\n")
+    *chunks, last = [json.loads(each[6:]) for each in lines if each.startswith("data: ")]
+    assert whole["content"] == "".join(each["content"] for each in chunks) == " 9, 10, "
+    assert whole["tokens"] == [token for each in chunks for token in each["tokens"]]
+    for each in whole, last:
+        assert (each["stop"], each["stop_type"], each["stopping_word"]) == (True, "word", "11")
+    assert daemon.post("/completion", prompt=COUNTING, n_predict=2)["stop_type"] == "limit"
+
+
+def test_a_last_assistant_message_is_continued(daemon):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    begun = {"role": "assistant", "content": "The capital of France is"}
+    answer = daemon.chat([question, begun], max_tokens=1)
+    assert answer["choices"][0]["message"]["content"] == " Paris"
+
+
+@pytest.mark.parametrize(
+    ("fields", "drafted"),
+    [
+        ({"speculative.n_max": 0}, 0),
+        ({"speculative": {"n_max": 0}}, 0),
+        ({"speculative.n_max": 1}, 3),
+        ({"speculative": {"n_max": 2, "p_min": 0}}, 4),
+    ],
+)
+def test_a_request_pins_its_own_draft(daemon, fields, drafted):
+    answer = daemon.complete(COUNTING + " 9, 10, 11,", max_tokens=7, **fields)
+    assert answer["choices"][0]["text"] == " 12, 13"
+    assert answer["timings"]["draft_n"] == drafted
+
+
+def test_accepted_draft_tokens_report_the_targets_own_logprobs(daemon):
+    request = {"prompt": "1, 2, 3,", "max_tokens": 9, "logprobs": 2}
+    drafted, alone = (
+        daemon.complete(**request),
+        daemon.complete(**request, speculative={"n_max": 0}),
+    )
+    ours, its = (each["choices"][0]["logprobs"] for each in (drafted, alone))
+    chunks = [each["choices"][0]["logprobs"] for each in daemon.stream(COMPLETIONS, **request)]
+    assert drafted["timings"]["draft_n_accepted"] >= 5
+    assert ours["tokens"] == its["tokens"] == [t for each in chunks if each for t in each["tokens"]]
+    assert ours["token_logprobs"] == pytest.approx(its["token_logprobs"], rel=0.3)
+    assert all(each < 0 for each in ours["token_logprobs"])
+    assert ours["token_logprobs"] == [max(each.values()) for each in ours["top_logprobs"]]
+    assert ours["text_offset"] == list(range(9))
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_a_drafted_token_cannot_skip_the_grammar(daemon, temperature):
+    """Both models would count on, and the grammar forbids every 1."""
+    grammar = 'root ::= (" " [02-9]{1,2} ","){5}'
+    answer = daemon.complete(COUNTING, grammar=grammar, temperature=temperature, seed=3)
+    assert re.fullmatch("( [02-9]{1,2},){5}", answer["choices"][0]["text"])
+    assert answer["choices"][0]["finish_reason"] == "stop"
+    assert answer["timings"]["draft_n_accepted"] > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"grammar": "root ::= ("}, "not valid GBNF"),
+        ({"grammar": "root ::= missing"}, "no rule named missing"),
+        ({"grammar": 'root ::= "a" root'}, "Too many items"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "cannot be used together"),
+        ({"json_schema": {"type": "nonsense"}}, "nonsense"),
+        ({"json_schema": {"$ref": "#/missing"}}, "missing"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    ],
+)
+def test_a_bad_grammar_or_schema_is_a_400_and_the_next_request_works(daemon, fields, words):
+    response = daemon.http.post(CHAT, json={"messages": HELLO, "max_tokens": 9, **fields})
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+    assert daemon.complete(COUNTING, max_tokens=2)["choices"][0]["text"] == " 9"

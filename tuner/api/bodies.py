@@ -1,16 +1,28 @@
-"""The bodies of OpenAI's two completion requests. Unknown fields are ignored."""
+"""The fields that every generating route takes. Unknown fields are ignored."""
 
-import math
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from spectune.runtime.request import Request, Sampling
-from spectune.tuner.chat.composer import Composer
+from spectune.runtime.grammar.gbnf import from_gbnf
+from spectune.runtime.grammar.source import Grammar, Schema
+from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.request import Pinned, Request, Sampling
+from spectune.tuner.api.answer import Answer, Writer
+from spectune.tuner.chat.composer import Composer, Composition
+from spectune.tuner.chat.reader import Reader
+from spectune.tuner.config import Config
+from spectune.tuner.config.fields import Length, Share
+from spectune.tuner.config.requests import Limit, Penalty, RepeatPenalty, Temperature
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
+_MAX_ALTERNATIVES = 100
 _SAMPLING_FIELDS = set(Sampling.__dataclass_fields__) - {"logit_bias", "seed"}
+_BANNED = -1e9
+"""Finite, so that a grammar which allows nothing else can still have the token."""
+_PINNED_LENGTH = 3
+"""llama-server's draft length, for a request that pins only the threshold."""
 
 
 def _listed(value: Any) -> Any:
@@ -22,74 +34,37 @@ def _bias(value: Any) -> Any:
     if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
         value = {str(token): bias for token, bias in value}
     if isinstance(value, dict):
-        return {token: -1e9 if bias is False else bias for token, bias in value.items()}
+        return {token: _BANNED if bias is False else bias for token, bias in value.items()}
     return value
-
-
-def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("content parts other than text are not supported")
-    return "\n".join(map(str, texts))
 
 
 def _only_prompt(value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
+    """A list that holds a token id is one prompt. Any other list is a list of prompts."""
+    if isinstance(value, list) and value and all(isinstance(each, str | list) for each in value):
         if len(value) > 1:
             raise ValueError("several prompts in one request are not supported")
-        return value[0]
-    return value
+        return _listed(value[0])
+    return _listed(value)
 
 
-Limit = Annotated[int, Field(ge=-1)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
+Bias = Annotated[float, Field(ge=_BANNED, le=-_BANNED)]
+Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+Pieces = Annotated[list[str | StrictInt], BeforeValidator(_listed)]
+"""Text, token ids, or both in turn."""
+Prompt = Annotated[list[str | StrictInt], BeforeValidator(_only_prompt)]
+Json = dict[str, Any]
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = False
+class Shape(BaseModel):
+    """An object in a body, where `null` means the default."""
 
-
-class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    # Ignoring one of these would give an answer that looks right and is not what was asked for.
-    # Each is listed with the values that ask for nothing.
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "n": [1],
-        "best_of": [1],
-        "echo": [False],
-        "suffix": [""],
-        "logprobs": [False],
-        "tools": [[]],
-        "functions": [[]],
-        "grammar": [""],
-        "json_schema": [],
-        "response_format": [{}, {"type": "text"}],
-    }
-
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
-    n_predict: Limit | None = None
-    stop: Annotated[list[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)] = []
-    ignore_eos: bool = False
-    seed: int | None = None
-    temperature: Annotated[float, Field(ge=0, le=1000)] | None = None
-    top_k: int | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    repeat_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
-    repeat_last_n: Limit | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]], BeforeValidator(_bias)
-    ] = {}
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {}
+    """Fields that cannot be ignored, because the answer would look right and not be what was
+    asked for. Each is listed with the values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
@@ -98,58 +73,141 @@ class Body(BaseModel):
             return body
         body = {name: value for name, value in body.items() if value is not None}
         for name, harmless in cls.UNSUPPORTED.items():
-            is_switched_off = name == "tools" and body.get("tool_choice") == "none"
-            if name in body and body[name] not in harmless and not is_switched_off:
+            if name in body and body[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
         return body
 
-    def to_request(self, composer: Composer, owner: str) -> Request:
-        """Tokenizes, so it belongs on a worker thread."""
-        vocabulary = composer.vocabulary
-        prompt = self._prompt(composer)
-        bias = {vocabulary.check(token): value for token, value in self.logit_bias.items()}
-        if self.ignore_eos:
-            bias |= dict.fromkeys(vocabulary.end_tokens, -math.inf)
-        chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-        seed = None if self.seed == -1 else self.seed
-        sampling = replace(composer.sampling, logit_bias=bias, seed=seed, **chosen)
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
-        limit = next((each for each in limits if each is not None and each >= 0), None)
-        return Request(tuple(prompt), limit, sampling, tuple(self.stop), owner)
 
-    def _prompt(self, composer: Composer) -> list[int]:
-        raise NotImplementedError
+class Speculative(Shape):
+    n_max: Length | None = None
+    p_min: Share | None = None
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Body(Shape):
+    """A dialect says what its prompt is, and how its answer is written."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_text_of)] = None
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
+        "n": [1],
+        "n_cmpl": [1],
+        "best_of": [1],
+        "echo": [False],
+        "suffix": [""],
+        "functions": [[]],
+        "lora": [[]],
+        "post_sampling_probs": [False],
+    }
+
+    stream: bool = False
+    timings_per_token: bool = False
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    stop: Stops = []
+    ignore_eos: bool = False
+    seed: int | None = None
+    temperature: Temperature | None = None
+    top_k: int | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repeat_penalty: RepeatPenalty | None = None
+    repeat_last_n: Limit | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_bias)] = {}
+    n_probs: Alternatives = 0
+    grammar: str = ""
+    json_schema: Json | None = None
+    speculative: Speculative = Speculative()
+    n_max: Annotated[Length | None, Field(alias="speculative.n_max")] = None
+    p_min: Annotated[Share | None, Field(alias="speculative.p_min")] = None
 
     @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
+    def _has_one_grammar(self) -> Self:
+        if self.grammar and self.answer_schema():
+            raise ValueError("grammar and a JSON schema cannot be used together")
         return self
 
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": self.content or ""}
+    def compose(self, composer: Composer) -> Composition:
+        raise NotImplementedError
 
+    def writer(self, answer: Answer) -> Writer:
+        raise NotImplementedError
 
-class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    def answer_schema(self) -> Schema | None:
+        return None if self.json_schema is None else schema_of(self.json_schema)
 
-    def _prompt(self, composer: Composer) -> list[int]:
-        return composer.prompt([each.for_template() for each in self.messages])
+    def answer_grammar(self) -> Grammar | None:
+        return from_gbnf(self.grammar) if self.grammar else self.answer_schema()
 
+    def alternatives(self) -> int | None:
+        """How many other tokens to give with each log-probability, if those are wanted."""
+        return self.n_probs or None
 
-class CompletionBody(Body):
-    prompt: Annotated[str | list[StrictInt], BeforeValidator(_only_prompt)]
+    def prepare(self, composer: Composer, config: Config, owner: str) -> tuple[Request, Reader]:
+        """Tokenizes and compiles, so it belongs on a worker thread."""
+        composed = self.compose(composer)
+        grammar = composed.grammar
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
+        request = Request(
+            prompt=tuple(composed.tokens),
+            max_tokens=next((each for each in limits if each is not None and each >= 0), None),
+            sampling=self._sampling(composer),
+            stops=tuple(self.stop),
+            owner=owner,
+            constraint=composer.compiler.compile(grammar, composed.begun) if grammar else None,
+            logprobs=self.alternatives(),
+            pinned=self._pinned(config),
+            shown_tokens=composer.shown_tokens,
+        )
+        return request, composed.reader
 
-    def _prompt(self, composer: Composer) -> list[int]:
+    def _sampling(self, composer: Composer) -> Sampling:
         vocabulary = composer.vocabulary
-        if isinstance(self.prompt, str):
-            return vocabulary.tokenize(self.prompt, add_special=True)
-        return [vocabulary.check(token) for token in self.prompt]
+        bias = {
+            token: value
+            for key, value in self.logit_bias.items()
+            for token in _biased_tokens(key, vocabulary)
+        }
+        if self.ignore_eos:
+            bias |= dict.fromkeys(vocabulary.end_tokens, _BANNED)
+        chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        if self.seed is not None:
+            chosen["seed"] = None if self.seed == -1 else self.seed
+        return replace(composer.sampling, logit_bias=bias, **chosen)
+
+    def _pinned(self, config: Config) -> Pinned | None:
+        n_max = self.speculative.n_max if self.n_max is None else self.n_max
+        p_min = self.speculative.p_min if self.p_min is None else self.p_min
+        if n_max is None and p_min is None:
+            return None
+        return Pinned(
+            n_max=(config.spec_draft_n_max or _PINNED_LENGTH) if n_max is None else n_max,
+            p_min=(config.spec_draft_p_min or 0.0) if p_min is None else p_min,
+        )
+
+
+def schema_of(document: Json, is_strict: bool = False) -> Schema:
+    """As in llama-server, an empty schema asks for any object."""
+    return Schema(document or {"type": "object"}, is_strict)
+
+
+def tokens_of(
+    pieces: list[str | int], vocabulary: LlamaVocabulary, add_special: bool, parse: bool = True
+) -> list[int]:
+    tokens: list[int] = []
+    for at, piece in enumerate(pieces):
+        if isinstance(piece, int):
+            tokens.append(vocabulary.check(piece))
+        else:
+            adds = add_special and at == 0
+            tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse)
+    return tokens
+
+
+def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
+    """A key is a token's id, or else text, all of whose tokens are meant."""
+    try:
+        token = int(key)
+    except ValueError:
+        return vocabulary.tokenize(key, add_special=False)
+    return [vocabulary.check(token)]

@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -49,6 +51,11 @@ async def read_body(front: Front, http: HttpRequest, shape: type[Model]) -> Mode
         raise RequestError("The body ended early.") from None
     except ValidationError as error:
         raise RequestError(describe(error)) from None
+
+
+def json_response(payload: Any) -> Response:
+    """A number too large for a float, which a model may write in a call, becomes null."""
+    return Response(to_json(payload, inf_nan_mode="null"), media_type="application/json")
 
 
 def event_stream(events: AsyncIterator[str]) -> Response:

@@ -23,6 +23,8 @@ class Ticket:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
         self.job = Job(request, self._send)
+        self.is_generated = False
+        """Whether the loop is done with it, however far behind its client is."""
 
     def cancel(self, reason: str) -> None:
         self.job.request.cancelled.set()
@@ -39,7 +41,11 @@ class Ticket:
                 reply = None
             yield reply
 
+    def status_of(self, failure: Reply) -> int:
+        return 503 if self.job.request.cancelled.is_set() else 500
+
     def _send(self, reply: Reply) -> None:
+        self.is_generated = reply.is_last
         self._event_loop.call_soon_threadsafe(self._replies.put_nowait, reply)
 
 
@@ -55,13 +61,17 @@ class Front:
             raise HTTPException(503, "The models are still loading.")
         return self.service
 
+    def check_room(self) -> None:
+        unfinished = sum(not ticket.is_generated for ticket in self.tickets)
+        if unfinished >= self.config.parallel + self.config.max_queue:
+            message = f"{self.config.max_queue} requests are waiting already. Try again later."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+
     @contextmanager
     def submit(self, request: Request) -> Iterator[Ticket]:
         """However the block is left, the loop spends no more than one more step on the request."""
         self.ready().loop.engine.check(request)
-        if len(self.tickets) > self.config.max_queue:
-            message = f"{self.config.max_queue} requests are waiting already. Try again later."
-            raise HTTPException(429, message, {"Retry-After": "1"})
+        self.check_room()
         ticket = Ticket(request)
         self.tickets.add(ticket)
         self.ready().loop.waiting.put(ticket.job)

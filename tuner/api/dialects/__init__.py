@@ -1,0 +1,1 @@
+"""Each API's request body and answer, one a file."""
