@@ -59,7 +59,7 @@ class MtpDrafter:
         return max(1, len(sequence.tokens) - start)
 
     def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        if count := min(count, self._unread(sequence) - 1, self._target.batch_size):
+        if (count := min(count, self._unread(sequence) - 1, self._target.batch_size)) > 0:
             self._read(sequence, count, 1, passes)
             self._progress[sequence.slot].guesses.clear()
 
@@ -99,6 +99,8 @@ class MtpDrafter:
 
     def _catch_up(self, sequence: Sequence, passes: list[Pass]) -> None:
         progress, unread = self._progress[sequence.slot], self._unread(sequence)
+        if not unread:  # It has just come back from RAM, and the target has no state for it yet.
+            return
         wanted = min(len(sequence.tokens) - progress.graded_to + 1, self._hindsight_tokens)
         last = unread if unread <= _ONE_PASS_TOKENS else min(max(wanted, 1), unread)
         for left in range(unread - last, 0, -self._target.batch_size):
@@ -109,7 +111,7 @@ class MtpDrafter:
         progress.own_states.append(self._head.last_state())
 
     def _unread(self, sequence: Sequence) -> int:
-        """Gets ready to read, which for the last true token is always still to do."""
+        """Gets ready to read. The last true token is always read again."""
         slot, true = sequence.slot, sequence.tokens
         for other, cached in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.

@@ -1,5 +1,6 @@
 """The head inside a model. A wrong one still gives the right text, so these check its guesses."""
 
+import json
 import re
 import subprocess
 from dataclasses import replace
@@ -13,7 +14,7 @@ from spectune.tuner import models
 from spectune.tuner.config import Config
 from spectune.tuner.tuner import Tuner
 from support import families
-from support.daemon import eventually, free_port
+from support.daemon import eventually, free_port, spectune
 from support.engines import fixed, run, run_tuned, tokens_of
 
 ENDLESS = replace(GREEDY, logit_bias={2: -100})
@@ -138,3 +139,25 @@ def _is_up(http):
         return http.get("/health").status_code == 200
     except httpx.TransportError:
         return False
+
+
+def test_the_daemon_drafts_with_it_and_best_exports_it(serve, model):
+    daemon = serve("-m", model, "-t", 1, "--no-tune")
+    answer = daemon.complete("w1 w2 w3", max_tokens=300, ignore_eos=True)
+    assert answer["timings"]["draft_n_accepted"] > 30
+    daemon.stop()
+    exported = spectune("best", "--state-dir", daemon.state_dir, "--format", "json")
+    assert json.loads(exported.stdout)["draft_kind"] == "mtp"
+
+
+def test_it_goes_on_for_a_request_that_had_to_wait_for_room(load):
+    engine, plain = load(ctx_size=256).engine(Config()), load(mtp=False).engine(Config())
+    requests, rounds = [request(30, 150, step) for step in (3, 5, 7)], []
+    for each in requests:
+        engine.add(each)
+    while engine.sequences:
+        rounds += engine.step(fixed(20)).rounds
+    for each in requests:
+        own = [one for one in rounds if one.request is each]
+        assert sum(one.accepted for one in own[-15:]) > 0
+        assert tokens_of(own) == tokens_of(run(plain, each, fixed()))
