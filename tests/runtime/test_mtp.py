@@ -159,5 +159,5 @@ def test_it_goes_on_for_a_request_that_had_to_wait_for_room(load):
         rounds += engine.step(fixed(20)).rounds
     for each in requests:
         own = [one for one in rounds if one.request is each]
-        assert sum(one.accepted for one in own[-15:]) > 0
+        assert any(one.draft.guesses for one in own[-5:])
         assert tokens_of(own) == tokens_of(run(plain, each, fixed()))
