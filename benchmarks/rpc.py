@@ -18,7 +18,6 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from spectune.runtime.llama.rpc import is_listening
 from spectune.tuner.bench.contender import SERVE, Contender, Server, running
 from spectune.tuner.bench.prompts import Prompt, read_prompts
 
@@ -78,6 +77,11 @@ class Answer:
     steps: int
 
 
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
 @contextmanager
 def worker() -> Iterator[Link]:
     with socket.create_server((LOOPBACK, 0)) as vacant:
@@ -85,7 +89,7 @@ def worker() -> Iterator[Link]:
     command = [*SERVE[:-1], "worker", "--port", str(port)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            while not is_listening(f"{LOOPBACK}:{port}"):
+            while not _is_listening(port):
                 if process.poll() is not None:
                     raise click.ClickException(f"A worker did not start: {' '.join(command)}")
                 time.sleep(0.1)

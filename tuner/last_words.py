@@ -20,7 +20,7 @@ def exit_on_losing(workers: tuple[str, ...]) -> None:
     def last_words(reason: str) -> None:
         try:
             if "RPC" in reason:
-                lost = [worker for worker in workers if not rpc.is_listening(worker)]
+                lost = [worker for worker in workers if not rpc.is_connected(worker)]
                 _log.error("lost a worker", worker=" or ".join(lost or workers), reason=reason)
             else:
                 _log.error("llama.cpp gave up", reason=reason)

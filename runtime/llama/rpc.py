@@ -23,6 +23,8 @@ _SILENCE_SECONDS = 60
 
 _POINTER, _SIZE, _TEXT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 
+_links: dict[str, int] = {}
+
 
 @cache
 def connect(endpoint: str) -> tuple[Device, ...]:
@@ -52,17 +54,15 @@ def connect(endpoint: str) -> tuple[Device, ...]:
     # A backend that is never freed holds the one connection open, and the worker ours.
     ggml("ggml_backend_dev_init", _POINTER, _POINTER, _TEXT)(devices[0].handle, None)
     port = int(endpoint.rpartition(":")[2])
-    for connection in psutil.Process().net_connections("tcp4"):
-        if connection.raddr and connection.raddr.port == port:
-            _notice_silence(connection.fd)
+    for descriptor, remote_port in _established().items():
+        if remote_port == port and descriptor not in _links.values():
+            _links[endpoint] = descriptor
+            _notice_silence(descriptor)
     return devices
 
 
-def is_listening(endpoint: str) -> bool:
-    host, _, port = endpoint.rpartition(":")
-    with suppress(OSError), socket.create_connection((host, int(port)), timeout=1):
-        return True
-    return False
+def is_connected(endpoint: str) -> bool:
+    return _links.get(endpoint) in _established()
 
 
 def serve(
@@ -84,6 +84,16 @@ def serve(
     raise SpectuneError(
         f"Cannot listen on {endpoint}: {library.take_error()}. Choose another --port or --host."
     )
+
+
+def _established() -> dict[int, int]:
+    """The remote port of each of this process's open connections, by descriptor."""
+    connections = psutil.Process().net_connections("tcp4")
+    return {
+        each.fd: each.raddr.port
+        for each in connections
+        if each.raddr and each.status == psutil.CONN_ESTABLISHED
+    }
 
 
 def _function(name: str, *types: Any) -> Any:
