@@ -6,6 +6,7 @@ from spectune.runtime.llama.context import LlamaContext
 from spectune.tuner import status
 from spectune.tuner.history import Counts, Recent
 from spectune.tuner.learner import Served
+from spectune.tuner.models import Models
 from spectune.tuner.service import Service
 from spectune.tuner.tuner import Regime, Tuner
 
@@ -19,7 +20,7 @@ def survey(service: Service) -> status.Status:
         counts = history.counts
         return status.Status(
             target=_model(models.target),
-            draft=_model(models.draft) if models.draft else None,
+            draft=_draft(models),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
             load=status.Load(
@@ -30,7 +31,7 @@ def survey(service: Service) -> status.Status:
             speed=_speed(*(learner.served for learner in tuner.learners.values())),
             recent_speed=_speed(counts.recent),
             regimes={regime: _regime(tuner, regime, counts) for regime in tuner.learners},
-            costs=_costs(tuner, has_draft=models.draft is not None),
+            costs=_costs(tuner, has_draft=models.draft_kind is not None),
             positions=[
                 status.PositionStatus(reached=counts.reached[at], accepted=counts.accepted[at])
                 for at in range(len(counts.reached))
@@ -50,6 +51,12 @@ def survey(service: Service) -> status.Status:
 
 def _model(context: LlamaContext) -> status.ModelStatus:
     return status.ModelStatus(name=context.weights.path.name, device=context.weights.device)
+
+
+def _draft(models: Models) -> status.ModelStatus | None:
+    if models.draft_kind == "mtp":
+        return status.ModelStatus(name="MTP head", device=models.target.weights.device)
+    return _model(models.draft) if models.draft else None
 
 
 def _speed(*sums: Served | Recent) -> status.Speed | None:

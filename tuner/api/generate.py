@@ -16,7 +16,7 @@ from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request
 from spectune.tuner.api.account import Account, Json, Mode
-from spectune.tuner.api.exchange import Generation, event_stream, owner_of, read_body
+from spectune.tuner.api.exchange import Generation, event_stream, read_body
 from spectune.tuner.api.front import Front, Ticket
 
 
@@ -55,11 +55,10 @@ async def _generate(front: Front, form: Literal["whole", "stream"], http: HttpRe
             "mode: speculative needs a draft model, and this daemon is using none. "
             "Start it with --model-draft, or ask for baseline or auto."
         )
-    messages = [{"role": "user", "content": body.prompt}]
-    prompt = await asyncio.to_thread(service.composer.prompt, messages)
-    request = Request(
-        tuple(prompt), body.max_new_tokens, GREEDY, owner=owner_of(http), pinned=body.pinned
-    )
+    message = {"role": "user", "content": body.prompt}
+    prompt = await asyncio.to_thread(service.composer.prompt, [message])
+    # No owner, so no memory: in a comparison, the tuner would copy its answer of the run before.
+    request = Request(tuple(prompt), body.max_new_tokens, GREEDY, owner=None, pinned=body.pinned)
 
     async def respond(ticket: Ticket) -> Response:
         vocabulary = service.composer.vocabulary if body.detail else None
