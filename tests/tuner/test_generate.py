@@ -142,11 +142,8 @@ def test_detail_splits_each_round_into_its_tokens(pair, prompt):
 
 def test_the_tuner_cannot_copy_the_answer_of_an_earlier_run(serve, small_model):
     daemon = serve("-m", small_model, "-c", 512, "-t", 1)
-    daemon.chat(STORY, max_tokens=32)
-    generate(daemon, "baseline", STORY, max_new_tokens=32)
-    generate(daemon, "auto", STORY, max_new_tokens=32)
-    result = generate(daemon, "auto", STORY, max_new_tokens=32)
-    assert result["target_calls"] > 0.7 * result["tokens_generated"]
+    runs = [generate(daemon, "auto", STORY, max_new_tokens=48) for _ in range(4)]
+    assert all(each["target_calls"] > 0.7 * each["tokens_generated"] for each in runs)
 
 
 @pytest.mark.parametrize("route", ["/generate", "/generate/stream"])

@@ -58,7 +58,7 @@ def page(browsers, program):
 
 def visit(page, url):
     page.goto(url)
-    expect(page.locator("#state")).to_have_text("Learning")
+    expect(page.locator("#state")).to_have_text("Live")
 
 
 def compare(page, prompt="Hello"):
@@ -227,7 +227,7 @@ def test_the_page_asks_for_the_key_until_it_is_right(page, serve, tiny_model):
     expect(refused).to_be_visible()
     field.fill(KEY)
     field.press("Enter")
-    expect(page.locator("#state")).to_have_text("Learning")
+    expect(page.locator("#state")).to_have_text("Live")
     visit(page, daemon.url)
     compare(page)
     expect(page.get_by_text("same text")).to_have_count(1)
@@ -235,17 +235,16 @@ def test_the_page_asks_for_the_key_until_it_is_right(page, serve, tiny_model):
 
 
 def test_without_a_draft_model_the_page_offers_what_works(page, serve, small_model):
-    daemon = serve("-m", small_model, "-c", 1024, "-t", 1)
+    daemon = serve("-m", small_model, "-t", 1)
     visit(page, daemon.url)
     for hidden in "#speculative", "#k", "#sweep":
         expect(page.locator(hidden)).to_be_hidden()
-    page.get_by_label("Answer length").fill("48")
-    compare(page, "Repeat this list: " + ", ".join(["red, green, blue"] * 12))
+    compare(page, "Write the word 'apple' forty times.")
     expect(page.locator("#auto mark.suffix").first).to_be_visible()
     expect(page.locator("#positions rect").first).to_be_visible()
     expect(page.locator(".arm")).to_have_count(2)
 
-    page.locator("#prompt").fill("word " * 900)
+    page.locator("#prompt").fill("word " * 3000)
     page.get_by_role("button", name="Compare").click()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#baseline .facts")).to_have_text("Stopped.")

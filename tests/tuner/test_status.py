@@ -8,6 +8,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.history import History
 from spectune.tuner.status import Status
 from spectune.tuner.tuner import Tuner
+from support import families
 from support.daemon import Daemon
 from support.engines import letter_engine
 
@@ -61,6 +62,15 @@ def test_the_status_agrees_with_what_was_served(daemon):
     assert sum(each.accepted for each in status.positions) == answer["timings"]["draft_n_accepted"]
     assert status.speed.speedup == pytest.approx(daemon.metric("speedup_ratio"))
     assert status.costs.verify[0] == 1
+
+
+def test_a_head_in_the_targets_file_is_shown_as_the_draft(serve, tmp_path):
+    daemon = serve("-m", families.write_qwen(tmp_path / "headed.gguf", head=True), "-t", 1)
+    result = daemon.post("/generate", prompt="a", mode="speculative", max_new_tokens=16)
+    status = ask(daemon)
+    assert any(each["proposed"] for each in result["rounds"])
+    assert status.draft.name == "MTP head"
+    assert status.costs.draft
 
 
 def test_freeze_and_unfreeze_answer_with_the_status_and_are_noted_once(daemon):

@@ -34,7 +34,9 @@ export function drawArms(status, regimeName) {
 }
 
 function layOut(arms) {
-  cells = new Map(arms.map((arm) => [arm.name, html(arm.n_max ? "td" : "b", { "data-arm": arm.name })]));
+  cells = new Map(
+    arms.map((arm) => [arm.name, html(arm.n_max ? "td" : "b", { "data-arm": arm.name })]),
+  );
   const grid = arms.filter((arm) => arm.n_max);
   const distinct = (name) => [...new Set(grid.map((arm) => arm[name]))];
   const cell = (length, threshold) =>
@@ -46,13 +48,20 @@ function layOut(arms) {
     html("caption", {}, "Draft length across, confidence threshold down"),
     html("tr", {}, html("th", {}), distinct("n_max").map(header("col"))),
     distinct("p_min").map((threshold) =>
-      html("tr", {}, header("row")(threshold), distinct("n_max").map((each) => cell(each, threshold))),
+      html(
+        "tr",
+        {},
+        header("row")(threshold),
+        distinct("n_max").map((each) => cell(each, threshold)),
+      ),
     ),
   );
   const others = arms
     .filter((arm) => !arm.n_max)
     .reverse()
-    .map(({ name }) => html("li", {}, cells.get(name), html("span", {}, name), html("small", {}, ABOUT[name])));
+    .map(({ name }) =>
+      html("li", {}, cells.get(name), html("span", {}, name), html("small", {}, ABOUT[name])),
+    );
   byId("arms").replaceChildren(html("ul", {}, others), grid.length ? html("div", {}, table) : "");
 }
 
@@ -72,7 +81,9 @@ function flash({ kind, arms }) {
   const isTotal = kind === "reset" || kind === "forget";
   const colour = `var(--${kind === "probe" || isTotal ? "amber" : kind === "quarantine" ? "red" : "green"})`;
   for (const name of isTotal ? cells.keys() : arms) {
-    cells.get(name)?.animate([{ backgroundColor: colour }, {}], { duration: 1600, easing: "ease-out" });
+    cells
+      .get(name)
+      ?.animate([{ backgroundColor: colour }, {}], { duration: 1600, easing: "ease-out" });
   }
 }
 

@@ -30,7 +30,9 @@ function drawPositions(positions, tone) {
     const tip = `Position ${at + 1}: ${count(accepted)} of ${count(reached)} accepted`;
     return reached ? [{ x: at + 1, y: accepted / reached, tip, faint: reached < THIN_DRAFTS }] : [];
   });
-  const name = points.some((each) => each.faint) ? `measured (pale: under ${THIN_DRAFTS} drafts)` : "measured";
+  const name = points.some((each) => each.faint)
+    ? `measured (pale: under ${THIN_DRAFTS} drafts)`
+    : "measured";
   plot(byId("positions"), {
     first: 1,
     last,
@@ -40,7 +42,12 @@ function drawPositions(positions, tone) {
     about: tips(points),
     series: [
       { shape: "bars", tone, name, points },
-      { shape: "dashes", tone: "ink", name: `α = ${alpha.toFixed(2)}`, points: level(alpha, 1, last) },
+      {
+        shape: "dashes",
+        tone: "ink",
+        name: `α = ${alpha.toFixed(2)}`,
+        points: level(alpha, 1, last),
+      },
     ],
   });
 }
@@ -73,7 +80,9 @@ function drawSpeedups(race, costs) {
     return empty(byId("speedups"), "Compare to measure one K, or sweep to measure seven.");
   }
   const curve = (speedup) =>
-    costs?.draft ? theory.range(MAX_LENGTH + 1).map((x) => ({ x, y: speedup(alpha, x, costs) })) : [];
+    costs?.draft
+      ? theory.range(MAX_LENGTH + 1).map((x) => ({ x, y: speedup(alpha, x, costs) }))
+      : [];
   const points = race.speedupsByLength().map(([x, y]) => ({ x, y, tip: `K = ${x}: ${times(y)}` }));
   const tuner = race.tunerSpeedup();
   plot(byId("speedups"), {
@@ -84,9 +93,24 @@ function drawSpeedups(race, costs) {
     about: tips(points) || "Nothing is measured without a baseline.",
     series: [
       { shape: "line", tone: "baseline", points: level(1, 0, MAX_LENGTH) },
-      { shape: "dashes", tone: "ink", name: "classic formula", points: curve(theory.classicSpeedup) },
-      { shape: "line", tone: "speculative", name: "cost curve", points: curve(theory.machineSpeedup) },
-      { shape: "line", tone: "auto", name: "tuner", points: tuner ? level(tuner, 0, MAX_LENGTH) : [] },
+      {
+        shape: "dashes",
+        tone: "ink",
+        name: "classic formula",
+        points: curve(theory.classicSpeedup),
+      },
+      {
+        shape: "line",
+        tone: "speculative",
+        name: "cost curve",
+        points: curve(theory.machineSpeedup),
+      },
+      {
+        shape: "line",
+        tone: "auto",
+        name: "tuner",
+        points: tuner ? level(tuner, 0, MAX_LENGTH) : [],
+      },
       { shape: "dots", tone: "speculative", name: "measured", points },
     ],
   });
@@ -107,7 +131,12 @@ function drawCosts(costs) {
     about: tips(points),
     series: [
       { shape: "bars", tone: "baseline", name, points },
-      { shape: "dashes", tone: "ink", name: "the classic formula’s", points: level(1, 0, MAX_LENGTH) },
+      {
+        shape: "dashes",
+        tone: "ink",
+        name: "as the classic formula assumes",
+        points: level(1, 0, MAX_LENGTH),
+      },
     ],
   });
 }

@@ -1,7 +1,7 @@
 // Prompts that speculation treats very differently: copying, code, arithmetic and free prose.
 
 export const EXAMPLES = {
-  Edit: `Add type hints and a docstring to this function. Reply with the code only.
+  Edit: `Add type hints to this function, and raise ValueError if window < 1. Reply with the code only.
 def moving_average(values, window):
     totals = [sum(values[i : i + window]) for i in range(len(values) - window + 1)]
     return [total / window for total in totals]`,

@@ -2,10 +2,12 @@
 
 import { generate } from "./api.js";
 import { NONE, count, html, percent, plural, rate, show, times } from "./dom.js";
-import { sum } from "./theory.js";
+import { range, sum } from "./theory.js";
 
 const FULL_COLUMN_TOKENS = 12;
 const FOLLOW_PIXELS = 48;
+/** The browser may share its cores with the models, so it draws at one pace whatever theirs. */
+const DRAW_MS = 125;
 
 export class Lane {
   /** The result of the latest run, if it finished, with its `tokensPerSecond`. */
@@ -46,20 +48,22 @@ export class Lane {
     this.clear();
     this.element.setAttribute("aria-busy", true);
     show(this.facts, "Reading the prompt…");
-    const live = { tokens: 0, passes: 0 };
+    const [undrawn, live] = [[], { tokens: 0, passes: 0 }];
+    const draw = () => {
+      if (!undrawn.length) return;
+      this.#draw(undrawn.splice(0), live);
+      onProgress();
+    };
+    const timer = setInterval(draw, DRAW_MS);
+    let fault = null;
     try {
-      for await (const event of generate({ ...body, mode: this.mode }, signal)) {
-        if (event.type === "tokens") this.#add(event, live);
-        if (event.type === "round") this.#addRejected(event.proposed - event.accepted);
-        if (event.type === "done") {
-          this.result = { ...event, tokensPerSecond: this.#liveSpeed };
-        }
-        onProgress();
-      }
+      for await (const event of generate({ ...body, mode: this.mode }, signal)) undrawn.push(event);
     } catch (error) {
-      const words = signal.aborted ? "Stopped." : error.message;
-      show(this.facts, html("span", signal.aborted ? {} : { class: "fault", role: "alert" }, words));
+      fault = html("span", { class: "fault", role: "alert" }, error.message);
     }
+    clearInterval(timer);
+    draw();
+    if (fault) show(this.facts, signal.aborted ? "Stopped." : fault);
     this.element.removeAttribute("aria-busy");
   }
 
@@ -77,15 +81,23 @@ export class Lane {
     if (this.result) show(this.facts, this.#facts(this !== baseline && baseline.result));
   }
 
-  #add({ count: tokens, pieces, rejected, decode_time_ms }, live) {
+  #draw(events, live) {
     const { text } = this;
     const isFollowing = text.scrollHeight - text.scrollTop - text.clientHeight < FOLLOW_PIXELS;
-    for (const { text: piece, drafter } of pieces) {
-      if (drafter) text.append(html("mark", { class: drafter, title: `Drafted by ${drafter}` }, piece));
-      else text.append(rejected ? html("del", {}, rejected.replaceAll("\n", "↵")) : "", piece);
+    for (const event of events) {
+      if (event.type === "tokens") this.#addTokens(event, live);
+      if (event.type === "round") this.#addRejected(event.proposed - event.accepted);
+      if (event.type === "done") this.result = { ...event, tokensPerSecond: this.#liveSpeed };
     }
     if (isFollowing) text.scrollTop = text.scrollHeight;
+  }
 
+  #addTokens({ count: tokens, pieces, rejected, decode_time_ms }, live) {
+    const dropped = rejected && html("del", {}, rejected.replaceAll("\n", "↵"));
+    for (const { text, drafter } of pieces) {
+      const marked = { class: drafter, title: `Drafted by ${drafter}` };
+      this.text.append(...(drafter ? [html("mark", marked, text)] : [dropped, text]));
+    }
     const blocks = pieces.map(({ drafter }) => html("i", { class: drafter ?? "target" }));
     this.columns.append(html("span", {}, blocks.slice(0, FULL_COLUMN_TOKENS)));
     live.tokens += tokens;
@@ -97,16 +109,17 @@ export class Lane {
 
   #addRejected(guesses) {
     const column = this.columns.lastElementChild;
-    for (let left = Math.min(guesses, FULL_COLUMN_TOKENS - column.children.length); left > 0; left--) {
-      column.append(html("i", { class: "rejected" }));
-    }
+    const shown = Math.min(guesses, FULL_COLUMN_TOKENS - column.children.length);
+    column.append(...range(shown).map(() => html("i", { class: "rejected" })));
   }
 
   #facts(baseline) {
     const { rounds, text, tokens_generated, target_calls, predicted_speedup } = this.result;
-    const [accepted, proposed] = ["accepted", "proposed"].map((name) => sum(rounds.map((r) => r[name])));
+    const [accepted, proposed] = ["accepted", "proposed"].map((name) =>
+      sum(rounds.map((r) => r[name])),
+    );
     const guesses = `${count(accepted)} of ${plural(proposed, "guess", "guesses")} accepted`;
-    const formula = `The classic formula, on this run's accepted share and timings: ${times(predicted_speedup)}`;
+    const formula = `From this share, the classic formula predicts ${times(predicted_speedup)}`;
     const tie = "llama.cpp’s logits vary slightly with a batch’s width, which can tip a near tie.";
     return [
       html("span", {}, progress(tokens_generated, target_calls)),
@@ -122,4 +135,5 @@ export class Lane {
   }
 }
 
-const progress = (tokens, passes) => `${plural(tokens, "token")} in ${plural(passes, "pass", "passes")}`;
+const progress = (tokens, passes) =>
+  `${plural(tokens, "token")} in ${plural(passes, "pass", "passes")}`;

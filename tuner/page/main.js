@@ -35,14 +35,14 @@ function take(latest) {
   status = latest;
   race.hasDraft = Boolean(status.draft);
   show(byId("freeze"), status.is_frozen ? "Unfreeze" : "Freeze");
-  setState(status.is_frozen ? "Frozen" : "Learning");
+  setState(status.is_frozen ? "Frozen" : "Live");
   draw();
 }
 
 function setState(state) {
   show(byId("state"), state);
   document.body.dataset.state = state.toLowerCase();
-  byId("freeze").disabled = byId("reset").disabled = !["Frozen", "Learning"].includes(state);
+  byId("freeze").disabled = byId("reset").disabled = !["Frozen", "Live"].includes(state);
 }
 
 async function command(route) {

@@ -5,7 +5,7 @@ import { NONE, byId, count, duration, html, percent, plural, rate, show, times }
 const DRAFTERS = {
   model: "The draft model",
   suffix: "Copies from the prompt and earlier answers",
-  datastore: "Copies from your indexed files",
+  datastore: "Copies from your datastore",
   recycled: "Reuses the target’s runners-up",
   grammar: "Tokens that a schema forces",
 };
@@ -39,11 +39,17 @@ const model = (role, loaded) =>
 function figures({ speed, recent_speed, regimes, load }, regimeName) {
   const { leader, arms } = regimes[regimeName];
   const held = arms.filter((arm) => arm.is_quarantined).length;
-  const figure = (name, value, note) =>
-    html("div", {}, html("dt", {}, name), html("dd", { class: "value" }, value), html("dd", {}, note));
+  const figure = (name, value, note, tone = "") =>
+    html(
+      "div",
+      {},
+      html("dt", {}, name),
+      html("dd", { class: `value ${tone}` }, value),
+      html("dd", {}, note),
+    );
   const lately = recent_speed ? `${times(recent_speed.speedup)} lately` : "over no draft";
   return [
-    figure("Speed-up", times(speed?.speedup), lately),
+    figure("Speed-up", times(speed?.speedup), lately, speed?.speedup > 1 ? "faster" : ""),
     figure("Speed", rate((recent_speed ?? speed)?.tokens_per_second), "tokens a second"),
     figure("Leading arm", leader, `${held} of ${arms.length} quarantined`),
     figure("Load", `${load.running} / ${load.slots}`, `${plural(load.waiting, "request")} waiting`),
@@ -54,10 +60,21 @@ function drafterRow({ name, drafted_tokens, accepted_tokens, seconds }) {
   const share = accepted_tokens / drafted_tokens;
   return html(
     "tr",
-    { class: name },
-    html("th", { scope: "row" }, html("i", { class: "swatch" }), name, html("small", {}, DRAFTERS[name])),
+    { class: drafted_tokens ? name : `${name} idle` },
+    html(
+      "th",
+      { scope: "row" },
+      html("i", { class: "swatch" }),
+      name,
+      html("small", {}, DRAFTERS[name]),
+    ),
     html("td", {}, count(drafted_tokens)),
-    html("td", {}, html("span", { class: "meter", "--share": share || 0 }), html("span", {}, percent(share))),
+    html(
+      "td",
+      {},
+      html("span", { class: "meter", "--share": share || 0 }),
+      html("span", {}, percent(share)),
+    ),
     html("td", {}, seconds ? duration(seconds) : NONE),
     html("td", {}, duration(seconds / accepted_tokens)),
   );

@@ -15,7 +15,9 @@ const MAX_BAR_PIXELS = 34;
 export function plot(holder, { first, last, top, xTitle, yLabel, series, about }) {
   const width = holder.clientWidth;
   if (!width) return;
-  const ticks = ticksUpTo(top ?? Math.max(...series.flatMap((each) => each.points.map((p) => p.y))));
+  const ticks = ticksUpTo(
+    top ?? Math.max(...series.flatMap((each) => each.points.map((p) => p.y))),
+  );
   const floor = HEIGHT - MARGIN.bottom;
   const band = (width - MARGIN.left - MARGIN.right) / (last - first + 1);
   const scale = {
@@ -23,12 +25,17 @@ export function plot(holder, { first, last, top, xTitle, yLabel, series, about }
     x: (value) => tidy(MARGIN.left + (value - first + 0.5) * band),
     y: (value) => tidy(floor - (value / ticks.at(-1)) * (floor - MARGIN.top)),
   };
-  const labelled = range(last - first + 1).filter((at) => at % Math.ceil(LABEL_PIXELS / band) === 0);
+  const labelled = range(last - first + 1).filter(
+    (at) => at % Math.ceil(LABEL_PIXELS / band) === 0,
+  );
   const picture = svg(
     "svg",
     { width, height: HEIGHT, role: "img", "aria-label": about },
     ticks.flatMap((tick) => [
-      svg("path", { class: "grid", d: `M${MARGIN.left} ${Math.round(scale.y(tick)) + 0.5}H${width}` }),
+      svg("path", {
+        class: "grid",
+        d: `M${MARGIN.left} ${Math.round(scale.y(tick)) + 0.5}H${width}`,
+      }),
       svg("text", { class: "end", x: MARGIN.left - 6, y: scale.y(tick) + 4 }, yLabel(tick)),
     ]),
     labelled.map((at) => svg("text", { x: scale.x(first + at), y: floor + 16 }, first + at)),
@@ -39,7 +46,9 @@ export function plot(holder, { first, last, top, xTitle, yLabel, series, about }
   );
   const keys = series
     .filter((each) => each.name && each.points.length)
-    .map(({ shape, tone, name }) => html("li", {}, html("i", { class: `swatch ${shape} ${tone}` }), name));
+    .map(({ shape, tone, name }) =>
+      html("li", {}, html("i", { class: `swatch ${shape} ${tone}` }), name),
+    );
   show(holder, picture, html("ul", { class: "legend" }, keys));
 }
 
@@ -48,7 +57,10 @@ export const empty = (holder, words) => show(holder, html("p", { class: "empty" 
 const SHAPES = {
   bars: (points, scale) => points.map((point) => bar(point, scale)),
   dots: (points, scale) => points.map((point) => dot(point, scale, 4.5)),
-  beads: (points, scale) => [line(points, scale), ...points.map((point) => dot(point, scale, 2.75))],
+  beads: (points, scale) => [
+    line(points, scale),
+    ...points.map((point) => dot(point, scale, 2.75)),
+  ],
   line: (points, scale) => [line(points, scale)],
   dashes: (points, scale) => [line(points, scale)],
 };

@@ -38,7 +38,9 @@ export class Race {
   }
 
   speedupsByLength() {
-    return [...this.#byLength].map(([k, each]) => [k, this.#speedup(each)]).filter(([, ratio]) => ratio);
+    return [...this.#byLength]
+      .map(([k, each]) => [k, this.#speedup(each)])
+      .filter(([, ratio]) => ratio);
   }
 
   tunerSpeedup() {
@@ -66,11 +68,13 @@ export class Race {
     byId("compare").addEventListener("click", (event) => {
       event.preventDefault();
       if (this.#running) return this.#running.abort();
-      // The tuner goes before the fixed K, which would leave it a draft model that had read the prompt.
+      // After the fixed K, the tuner would find that the draft model had read the prompt for it.
       this.#run([["baseline"], ["auto"], ...(this.hasDraft ? [["speculative"]] : [])]);
     });
     byId("sweep").addEventListener("click", () => {
-      this.#run([["baseline"], ...SWEPT_LENGTHS.map((k) => ["speculative", k])]);
+      // The first length runs twice, since the first run pays for the draft model's reading.
+      const lengths = [SWEPT_LENGTHS[0], ...SWEPT_LENGTHS];
+      this.#run([["baseline"], ...lengths.map((k) => ["speculative", k])]);
     });
     byId("show-rejected").addEventListener("change", (event) => {
       byId("lanes").classList.toggle("with-rejected", event.target.checked);
