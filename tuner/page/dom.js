@@ -28,7 +28,8 @@ export function ask(dialog) {
   dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true });
+    // The event comes late, so it may belong to the time before.
+    dialog.onclose = () => dialog.open || resolve(dialog.returnValue);
   });
 }
 
