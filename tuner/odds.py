@@ -15,9 +15,10 @@ FREE_DRAFTERS: tuple[DrafterName, ...] = ("suffix", "datastore", "recycled")
 _PRIORS = {
     "copy": [-0.7, 0.75, 1.2, 0.6, -1.0, 1.2, 0.4],
     "copy rival": [-0.8, 0.8, 0.0, -0.5],
-    "datastore": [-1.2, 0.7, 0.3, 0.0],
-    "recycled": [-1.0, 0.7, 0.3, 0.0],
-    "pooled": [0.0, 1.0, 0.5, 1.5, 0.7],
+    "datastore": [-1.2, 0.8, 0.3, 0.0, 0.0],
+    "recycled": [-0.6, 0.9, 0.7, -0.7, -0.3],
+    "pooled": [-0.2, 1.0, 0.0, 1.0, 1.0],
+    "pooled copy": [-0.2, 1.0, 0.0, 1.0, 0.5],
     "both": [0.7, 0.8, 0.2],
     "model": [-0.2, 0.9, -0.1],
     "model rival": [0.0, 0.9],
@@ -25,6 +26,8 @@ _PRIORS = {
 }
 _SHIFT_RATE = 0.3
 """How far one surprise moves this request's log odds for that kind of guess."""
+_SHIFT_RATES = {"copy rival": 0.1, "model rival": 0.1, "datastore": 0.1, "recycled": 0.1, "pooled": 0, "pooled copy": 0}
+"""Less for the kinds that are bet on several times at each position."""
 _SHIFT_KEPT = 0.99
 _MIN_CHANCE = 0.01
 
@@ -53,22 +56,22 @@ class RequestOdds:
         self._calibrators = odds.calibrators
         # Long shots and likely guesses apart: the many long shots say little about the rest.
         self._shifts = {kind: [0.0, 0.0] for kind in _PRIORS}
+        self._open_bets: list[tuple[str, list[float], float, Bet]] = []
 
     def free(self, guesses: list[Guess], truth: int | None = None) -> list[Bet]:
         """One bet for each token that the free drafters offer at a position, likeliest first."""
         offers = [
-            [
-                self._bet(*_free_kind(each, each is not guess), truth)
-                for each in (guess, *guess.rivals)
-            ]
+            [self._bet(*_free_kind(each, each is not guess)) for each in (guess, *guess.rivals)]
             for guess in guesses
         ]
-        return _ranked(offers[0] if len(offers) == 1 else self._pooled(offers, truth))
+        bets = offers[0] if len(offers) == 1 else self._pooled(offers)
+        self._settle(truth)
+        return _ranked(bets)
 
     def with_model(self, model: Guess, free: list[Bet], truth: int | None = None) -> list[Bet]:
         """The same, now that the draft model's guess is known too."""
         guess, copy = model.drawn or model, free[0] if free else None
-        bets = [self._bet(*each, truth) for each in _model_kinds(guess, copy)]
+        bets = [self._bet(*each) for each in _model_kinds(guess, copy)]
         if truth is not None:
             best = max(bets, key=lambda bet: bet.chance)
             self.outlook.observe(
@@ -78,12 +81,13 @@ class RequestOdds:
         left = max(0.0, 1 - sum(bet.chance for bet in bets))
         others = {each.token: Bet(each, chance * left) for each, chance in free[1:]}
         for rival in guess.rivals:
-            bet = self._bet("model rival", rival, [1.0, logit(rival.confidence)], truth)
+            bet = self._bet("model rival", rival, [1.0, logit(rival.confidence)])
             also = others[rival.token].chance if rival.token in others else 0.0
             others[rival.token] = Bet(rival, min(left, bet.chance + also))
+        self._settle(truth)
         return _ranked(list((others | {bet.guess.token: bet for bet in bets}).values()))
 
-    def _pooled(self, offers: list[list[Bet]], truth: int | None) -> list[Bet]:
+    def _pooled(self, offers: list[list[Bet]]) -> list[Bet]:
         """Each token's best offer, raised where drafters agree and lowered where they differ."""
         backers: dict[int, list[Bet]] = {}
         for offer in offers:
@@ -100,19 +104,24 @@ class RequestOdds:
                 default=0.0,
             )
             backing = sum(each.chance for each in rest)
-            features = [1.0, logit(best.chance), bool(rest), backing, math.log(1.01 - doubt)]
-            bets.append(self._bet("pooled", best.guess, features, truth))
+            features = [1.0, logit(best.chance), bool(rest), math.sqrt(backing), math.log(1.01 - doubt)]
+            bets.append(self._bet("pooled copy" if best.guess.drafter == "suffix" else "pooled", best.guess, features))
         return bets
 
-    def _bet(self, kind: str, guess: Guess, features: list[float], truth: int | None) -> Bet:
-        log_odds, shifts = self._calibrators[kind].log_odds(features), self._shifts[kind]
-        shift = shifts[log_odds > 0]
-        chance = logistic(log_odds + shift)
-        if truth is not None:
-            accepted = guess.token == truth
+    def _bet(self, kind: str, guess: Guess, features: list[float]) -> Bet:
+        log_odds = self._calibrators[kind].log_odds(features)
+        bet = Bet(guess, logistic(log_odds + self._shifts[kind][log_odds > 0]))
+        self._open_bets.append((kind, features, log_odds, bet))
+        return bet
+
+    def _settle(self, truth: int | None) -> None:
+        """Only once all of a position's bets are made, or the first would give the rest away."""
+        bets, self._open_bets = self._open_bets, []
+        for kind, features, log_odds, (guess, chance) in bets if truth is not None else ():
+            shifts, accepted = self._shifts[kind], guess.token == truth
+            shift = shifts[log_odds > 0]
             self._calibrators[kind].observe(features, shift, accepted)
-            shifts[log_odds > 0] = shift * _SHIFT_KEPT + _SHIFT_RATE * (accepted - chance)
-        return Bet(guess, chance)
+            shifts[log_odds > 0] = shift * _SHIFT_KEPT + _SHIFT_RATES.get(kind, _SHIFT_RATE) * (accepted - chance)
 
 
 def _by_chance(bets: list[Bet]) -> list[Bet]:
@@ -133,9 +142,8 @@ def _free_kind(guess: Guess, is_rival: bool) -> tuple[str, Guess, list[float]]:
     match_tokens, share = min(guess.match_tokens, MAX_MATCH_TOKENS), guess.confidence
     length = math.log(match_tokens)
     if guess.drafter != "suffix":
-        # A share of few uses is pulled towards nothing: they may be a fluke.
-        vote = logit(share * guess.support / (guess.support + share))
-        return guess.drafter, guess, [1.0, vote, length, vote * length]
+        vote, doubt = logit(share), 1 / guess.support
+        return guess.drafter, guess, [1.0, vote, length, doubt, vote * doubt]
     if is_rival:
         return "copy rival", guess, [1.0, math.log(share), length, guess.remembered]
     features = [1.0, length, math.log(share), math.log(guess.support), guess.remembered]

@@ -1,21 +1,32 @@
 """Drafts what has followed the same words in a corpus, after REST (He et al., 2023)."""
 
-from spectune.runtime.datastore import Datastore, Node
-from spectune.runtime.drafters.searching import Place, SearchingDrafter
-from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, Guess, Pass
+from functools import lru_cache
 
-_RIVALS = 5
+from spectune.runtime.datastore import Datastore, Node
+from spectune.runtime.drafters.searching import Place, SearchingDrafter, Shares, mixed, offer
+from spectune.runtime.sequence import Sequence
+from spectune.runtime.step import Guess, Pass
+
+_CHOICES = 8
+_SHORT_MATCH_TOKENS = 3
+_DOUBT_USES = 10.0
+"""A match with this many uses gets half the vote, and shorter matches share the rest."""
+_CACHED_MATCHES = 2**13
 
 
 class DatastoreDrafter(SearchingDrafter[Node | None]):
-    """Walks the trie of the longest match, and looks again after a token that it lacks."""
+    """Walks the trie of the longest match, and looks again after a token that it lacks.
+
+    The longest match often has a single use, so what follows shorter ones is mixed in. Those are
+    few and keep coming back, so they are cached.
+    """
 
     def __init__(self, store: Datastore, max_matches: int, continuation_tokens: int) -> None:
         super().__init__()
         self._store = store
         self._max_matches = max_matches
         self._continuation_tokens = continuation_tokens
+        self._after_short = lru_cache(_CACHED_MATCHES)(self._shares_after)
 
     def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
         is_near = len(after) < self._continuation_tokens
@@ -25,15 +36,23 @@ class DatastoreDrafter(SearchingDrafter[Node | None]):
         self, sequence: Sequence, suffix: list[int], parent: Place[Node | None] | None
     ) -> Place[Node | None]:
         node = parent.found.child(suffix[-1]) if parent and parent.found else None
-        node = node or self._store.lookup(
+        if not (node := node or self._lookup(suffix)):
+            return Place(None, None)
+        shares = self._after_short(tuple(suffix[-min(node.match_tokens, _SHORT_MATCH_TOKENS) :]))
+        if node.match_tokens > _SHORT_MATCH_TOKENS:
+            shares = _with_match(shares, node)
+        return Place(node, offer("datastore", shares, _CHOICES, node.match_tokens, node.count))
+
+    def _lookup(self, suffix: list[int]) -> Node | None:
+        return self._store.lookup(
             suffix, max_matches=self._max_matches, continuation_tokens=self._continuation_tokens
         )
-        if node is None:
-            return Place(None, None)
-        (token, uses), *others = node.likeliest(1 + _RIVALS)
-        rivals = tuple(_guess(node, *each) for each in others if each[1] >= MIN_SHARE * node.count)
-        return Place(node, _guess(node, token, uses, rivals))
+
+    def _shares_after(self, suffix: tuple[int, ...]) -> Shares:
+        node = self._lookup(list(suffix)) if suffix else None
+        return _with_match(self._after_short(suffix[1:]), node) if node else {}
 
 
-def _guess(node: Node, token: int, uses: int, rivals: tuple[Guess, ...] = ()) -> Guess:
-    return Guess("datastore", token, uses / node.count, node.match_tokens, uses, rivals=rivals)
+def _with_match(shorter: Shares, node: Node) -> Shares:
+    shares = {token: uses / node.count for token, uses in node.likeliest(_CHOICES)}
+    return mixed(shorter, shares, node.count / (node.count + _DOUBT_USES))

@@ -9,14 +9,20 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from spectune.runtime.drafters import Listener
-from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafter
+from spectune.runtime.drafters.searching import (
+    Memories,
+    Place,
+    SearchingDrafter,
+    Shares,
+    mixed,
+    offer,
+)
 from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, Draft, Guess
+from spectune.runtime.step import Draft
 
 RUNNERS_UP = 8
 
-_KEPT_TOKENS = 12
 _MIN_WEIGHT = 0.2
 """Of the newest row in an average, so that the table follows the text."""
 _PAIR_WEIGHT = 0.6
@@ -28,7 +34,7 @@ _MAX_ENTRIES = 2**15
 
 class _Entry(NamedTuple):
     rows: int
-    shares: dict[int, float]
+    shares: Shares
 
 
 _Table = OrderedDict[tuple[int, ...], _Entry]
@@ -50,13 +56,9 @@ class RecycledDrafter(SearchingDrafter[None], Listener):
     ) -> Place[None]:
         table = self._tables[sequence.slot]
         single, pair = (table.get(tuple(suffix[-count:]), _NOTHING) for count in (1, 2))
-        shares = _mixed(single.shares, pair.shares, _PAIR_WEIGHT) if pair.rows else single.shares
-        if not shares:
-            return Place(None, None)
+        shares = mixed(single.shares, pair.shares, _PAIR_WEIGHT) if pair.rows else single.shares
         facts = (2, pair.rows) if pair.rows else (1, single.rows)
-        best, *others = list(shares.items())[:RUNNERS_UP]
-        rivals = tuple(Guess("recycled", *each, *facts) for each in others if each[1] >= MIN_SHARE)
-        return Place(None, Guess("recycled", *best, *facts, rivals=rivals))
+        return Place(None, offer("recycled", shares, RUNNERS_UP, *facts))
 
     def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
         table, true = self._tables[sequence.slot], sequence.tokens
@@ -76,17 +78,9 @@ class RecycledDrafter(SearchingDrafter[None], Listener):
         del self._tables[sequence.slot]
 
 
-def _remember(table: _Table, ending: tuple[int, ...], shares: dict[int, float]) -> None:
+def _remember(table: _Table, ending: tuple[int, ...], shares: Shares) -> None:
     for key in {ending, ending[-1:]} if shares else ():
         rows, before = table.pop(key, _NOTHING)
-        table[key] = _Entry(rows + 1, _mixed(before, shares, max(_MIN_WEIGHT, 1 / (rows + 1))))
+        table[key] = _Entry(rows + 1, mixed(before, shares, max(_MIN_WEIGHT, 1 / (rows + 1))))
         if len(table) > _MAX_ENTRIES:
             table.popitem(last=False)
-
-
-def _mixed(old: dict[int, float], new: dict[int, float], weight: float) -> dict[int, float]:
-    """Likeliest first."""
-    shares = {token: share * (1 - weight) for token, share in old.items()}
-    for token, share in new.items():
-        shares[token] = shares.get(token, 0.0) + share * weight
-    return dict(sorted(shares.items(), key=lambda each: -each[1])[:_KEPT_TOKENS])

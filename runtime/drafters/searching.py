@@ -4,16 +4,22 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import MIN_SHARE, DrafterName, Graded, Guess, Pass
 
 Found = TypeVar("Found")
 Memory = TypeVar("Memory")
 
+Shares = dict[int, float]
+"""Of the vote, by token, the largest first."""
+
 _MAX_OWNERS = 16
+_KEPT_TOKENS = 12
 
 
 @dataclass(slots=True)
@@ -96,3 +102,22 @@ class Memories(Generic[Memory]):
         if len(self._by_owner) > _MAX_OWNERS:
             self._by_owner.popitem(last=False)
         return self._by_owner[owner]
+
+
+def mixed(old: Shares, new: Shares, weight: float) -> Shares:
+    shares = {token: share * (1 - weight) for token, share in old.items()}
+    for token, share in new.items():
+        shares[token] = shares.get(token, 0.0) + share * weight
+    return dict(sorted(shares.items(), key=itemgetter(1), reverse=True)[:_KEPT_TOKENS])
+
+
+def offer(
+    drafter: DrafterName, shares: Shares, choices: int, match_tokens: int, support: int
+) -> Guess | None:
+    if not shares:
+        return None
+    best, *others = islice(shares.items(), choices)
+    rivals = (
+        Guess(drafter, *each, match_tokens, support) for each in others if each[1] >= MIN_SHARE
+    )
+    return Guess(drafter, *best, match_tokens, support, rivals=tuple(rivals))
