@@ -112,7 +112,9 @@ class AdaptiveRule:
                 own = slice(taken, taken + depth + 1)
                 taken += scout.consult_model(_padded(values[own]), _padded(hopeful[own]), rate)
             trees.append(
-                Tree(scout.bets_after, room, {"datastore": config.datastore_max_draft_tokens})
+                Tree(
+                    scout.bets_after, room, depth, {"datastore": config.datastore_max_draft_tokens}
+                )
             )
         return Forest(trees, branches).drafts(hopeful)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectune.bandit import Floats
+from spectune.runtime.model import path_to
 from spectune.runtime.step import Draft, DrafterName, Guess
 from spectune.tuner.odds import Bet
 
@@ -19,6 +20,7 @@ class Tree:
 
     bets_after: Callable[[list[Guess]], list[Bet]]
     room: int
+    max_depth: int
     quotas: dict[DrafterName, int]
     """How many more guesses a drafter may add, for those that have a limit."""
     guesses: list[Guess] = field(default_factory=list)
@@ -100,7 +102,9 @@ class Forest:
     def _pad(self, count: int) -> None:
         """With no guesses left to make, a wider batch can still be the cheaper one."""
         for tree in self._trees:
-            while count > 0 and 0 < len(tree.guesses) < tree.room:
+            depth = len(path_to(len(tree.guesses) - 1, tuple(tree.parents)))
+            spare = min(count, tree.room - len(tree.guesses), tree.max_depth - depth)
+            for _ in range(spare if depth else 0):
                 tree.parents.append(len(tree.guesses) - 1)
                 tree.guesses.append(tree.guesses[-1])
                 count -= 1

@@ -14,6 +14,8 @@ class Reply:
     finish_reason: FinishReason | None = None
     error: str | None = None
     round: Round | None = None
+    is_refusal: bool = False
+    """Whether the error is the request's own fault, such as a grammar that cannot go on."""
 
     @property
     def is_last(self) -> bool:

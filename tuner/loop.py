@@ -93,7 +93,7 @@ class Loop:
             job.add(round_, step)
             reply = Reply(round_.text, round_.finish_reason, round=round_)
             if round_.error:
-                self._end(round_.request, "error", Reply(error=round_.error))
+                self._end(round_.request, "error", Reply(error=round_.error, is_refusal=True))
             elif round_.finish_reason:
                 self._end(round_.request, round_.finish_reason, reply)
             elif round_.tokens:

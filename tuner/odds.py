@@ -26,7 +26,14 @@ _PRIORS = {
 }
 _SHIFT_RATE = 0.3
 """How far one surprise moves this request's log odds for that kind of guess."""
-_SHIFT_RATES = {"copy rival": 0.1, "model rival": 0.1, "datastore": 0.1, "recycled": 0.1, "pooled": 0, "pooled copy": 0}
+_SHIFT_RATES = {
+    "copy rival": 0.1,
+    "model rival": 0.1,
+    "datastore": 0.1,
+    "recycled": 0.1,
+    "pooled": 0,
+    "pooled copy": 0,
+}
 """Less for the kinds that are bet on several times at each position."""
 _SHIFT_KEPT = 0.99
 _MIN_CHANCE = 0.01
@@ -104,8 +111,20 @@ class RequestOdds:
                 default=0.0,
             )
             backing = sum(each.chance for each in rest)
-            features = [1.0, logit(best.chance), bool(rest), math.sqrt(backing), math.log(1.01 - doubt)]
-            bets.append(self._bet("pooled copy" if best.guess.drafter == "suffix" else "pooled", best.guess, features))
+            features = [
+                1.0,
+                logit(best.chance),
+                bool(rest),
+                math.sqrt(backing),
+                math.log(1.01 - doubt),
+            ]
+            bets.append(
+                self._bet(
+                    "pooled copy" if best.guess.drafter == "suffix" else "pooled",
+                    best.guess,
+                    features,
+                )
+            )
         return bets
 
     def _bet(self, kind: str, guess: Guess, features: list[float]) -> Bet:
@@ -121,7 +140,9 @@ class RequestOdds:
             shifts, accepted = self._shifts[kind], guess.token == truth
             shift = shifts[log_odds > 0]
             self._calibrators[kind].observe(features, shift, accepted)
-            shifts[log_odds > 0] = shift * _SHIFT_KEPT + _SHIFT_RATES.get(kind, _SHIFT_RATE) * (accepted - chance)
+            shifts[log_odds > 0] = shift * _SHIFT_KEPT + _SHIFT_RATES.get(kind, _SHIFT_RATE) * (
+                accepted - chance
+            )
 
 
 def _by_chance(bets: list[Bet]) -> list[Bet]:

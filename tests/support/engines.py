@@ -8,16 +8,19 @@ import numpy as np
 from spectune.bandit.shadow import Setting
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
+from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import path_to
 from spectune.runtime.recorded import ListContext, VirtualClock
-from spectune.runtime.step import Plan
+from spectune.runtime.step import Draft, Plan
 from spectune.tuner.arms import FixedRule
+from spectune.tuner.odds import FREE_DRAFTERS
 
 PIECES = [b"", *(bytes([letter]) for letter in b"abcdefgh "), b"\xe6\x97", b"\xa5"]
 END = 0
+_NOISE = np.random.default_rng(0).normal(size=(2**16 + 1, len(PIECES)))
 
 
 def fixed(n_max=0, p_min=0.0):
@@ -42,6 +45,52 @@ def run_tuned(engine, request, tuner):
         tuner.update(step)
         rounds += step.rounds
     return rounds
+
+
+def run_together(engine, requests, choose, update=lambda step: None, every=1):
+    """Each request's rounds. A new one arrives every few steps, as slots come free."""
+    waiting, rounds = list(requests), {each: [] for each in requests}
+    numbers = itertools.count()
+    while waiting or engine.sequences:
+        if next(numbers) % every == 0 and waiting and engine.has_free_slot:
+            engine.add(waiting.pop(0))
+        if engine.sequences:
+            step = engine.step(choose(engine.load))
+            update(step)
+            for each in step.rounds:
+                rounds[each.request].append(each)
+    return rounds
+
+
+class Bushy:
+    """Drafts every drafter's every choice, breadth first, as far as there is room."""
+
+    def draft(self, load, width):
+        branches, drafts = load[0].branches // len(load), []
+        for drafting in load:
+            guesses, parents, forks, paths = [], [], 0, {-1: []}
+            for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
+                offers = [
+                    drafting.guess(each, paths[parent]) for each in ("grammar", *FREE_DRAFTERS)
+                ]
+                offers += [drafting.guess("model", paths[parent])] * (parent < 1)
+                choices = {g.token: g for each in offers if each for g in (each, *each.rivals)}
+                # Unlikeliest first, so that the path that is accepted is seldom the first one.
+                for number, guess in enumerate(list(choices.values())[:3][::-1]):
+                    if len(guesses) < min(drafting.room, 12) and (not number or forks < branches):
+                        forks += bool(number)
+                        paths[len(guesses)] = [*paths[parent], guess]
+                        guesses.append(guess)
+                        parents.append(parent)
+            drafts.append(Draft(tuple(guesses), tuple(parents)))
+        return drafts
+
+
+BUSHY = Plan("bushy", Bushy())
+
+
+def depth_of(draft):
+    return max((len(path_to(node, draft.parents)) for node in range(len(draft.parents))), default=0)
 
 
 def tokens_of(rounds):
@@ -91,7 +140,7 @@ class FixedLogits(ListContext):
 
 
 def _noise(text):
-    return np.random.default_rng(zlib.crc32(bytes(text))).normal(size=len(PIECES))
+    return _NOISE[zlib.crc32(bytes(text)) % len(_NOISE)]
 
 
 def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, ram_bytes=0):
@@ -101,6 +150,7 @@ def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, 
     drafters = {
         "model": ModelDrafter(draft, clock, 32, ram_bytes),
         "suffix": SuffixDrafter(1000),
+        "recycled": RecycledDrafter(),
         "grammar": GrammarDrafter(),
     }
     return Engine(target, Letters(), drafters, clock, ram_bytes)

@@ -13,7 +13,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.replay import Replay, best_fixed
 from spectune.tuner.report import make_report
 from spectune.tuner.tuner import Tuner
-from support.engines import END, letter_engine, run_tuned
+from support.engines import END, depth_of, letter_engine, run_tuned
 from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
 
 CURVES = {"cheap width": CHEAP_WIDTH, "jagged": JAGGED, "dear width": DEAR_WIDTH}
@@ -182,7 +182,7 @@ def test_fixed_arms_leave_out_the_adaptive_arm_and_the_suffix_drafter():
 
 def test_no_draft_goes_beyond_the_tokens_that_a_request_has_left():
     rounds = [each for step in start(CHEAP_WIDTH).steps(edits(3)) for each in step.rounds]
-    assert max(each.index + len(each.draft.guesses) + 1 for each in rounds) == 160
+    assert max(each.index + depth_of(each.draft) + 1 for each in rounds) == 160
 
 
 def test_greedy_and_sampled_requests_are_learned_apart():
@@ -200,7 +200,7 @@ def test_a_seed_makes_a_replay_repeatable():
 
 
 def test_nothing_is_kept_from_a_request_once_the_bounded_caches_are_full():
-    replay, sizes = start(JAGGED, memory_tokens=200), []
+    replay, sizes = start(JAGGED, memory_tokens=200, recycle=False), []
     tracemalloc.start()
     for seed in range(3):
         replay.run(prose(100, seed=seed, prompt=20, answer=8))
