@@ -100,10 +100,10 @@ def worker() -> Iterator[Link]:
 
 @contextmanager
 def daemon(links: list[Link], round_trip_ms: float) -> Iterator[Server]:
-    """With nothing learned. The weights are sent before the delay is turned on."""
+    """With nothing learned. It starts up before the delay is turned on."""
     with TemporaryDirectory() as folder:
         flags = ["-hf", TARGET, "-hfd", DRAFT, "-c", "2048", "-np", "1", "--state-dir", folder]
-        flags += ["--rpc", ",".join(each.endpoint for each in links), "-ts", "1,1", "-fa", "off"]
+        flags += ["--rpc", ",".join(each.endpoint for each in links), "-ts", "1,1"]
         contender = Contender(name="spectune", command=[*SERVE, *flags], has_draft_model=True)
         with running(contender, Path(folder, "log")) as server:
             for link in links:

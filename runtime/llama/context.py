@@ -8,7 +8,7 @@ import numpy as np
 
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
-from spectune.runtime.llama import library
+from spectune.runtime.llama import library, rpc
 from spectune.runtime.llama.branches import Branches
 from spectune.runtime.llama.hidden import HiddenStates
 from spectune.runtime.llama.rollback import Rollback, StateRollback
@@ -67,6 +67,8 @@ class LlamaContext:
         self._rollback = Rollback(handle, self.cached)
         if weights.is_recurrent:
             self._rollback = StateRollback(handle, self.cached, drafts=shared_tokens is not None)
+        if weights.placement.workers and not weights.is_dry_run:
+            rpc.rehearse(handle, min(params.n_outputs_max, self.batch_size))
         self.can_roll_back = weights.is_dry_run or self._probe_rollback(shared_tokens is not None)
 
     def keep(self, slot: int, count: int) -> None:

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llama_cpp
 import psutil
 
 from spectune.runtime.errors import ConfigError, SpectuneError
@@ -63,6 +64,20 @@ def connect(endpoint: str) -> tuple[Device, ...]:
 
 def is_connected(endpoint: str) -> bool:
     return _links.get(endpoint) in _established()
+
+
+def rehearse(context: llama_cpp.llama_context_p, rows: int) -> None:
+    """Lays out a pass of every width up to `rows`, and runs none.
+
+    llama.cpp asks a worker about each tensor shape that it has not met, a round trip at a time. A
+    width's first pass would take several times as long, and the tuner would never try it again.
+    """
+    types = (_POINTER, _POINTER, *[ctypes.c_uint32] * 3)
+    name = "_Z19llama_graph_reserveP13llama_contextjjj"  # It is exported only as C++.
+    reserve = ctypes.CFUNCTYPE(*types)((name, llama_cpp.llama_cpp._lib))
+    # The widest goes last, so that every later pass fits the layout that is left.
+    for width in [*range(1, rows + 1), llama_cpp.llama_n_ubatch(context)]:
+        reserve(context, width, 1, min(width, rows))
 
 
 def serve(

@@ -1,9 +1,11 @@
 """Devices, workers and `doctor`. An RPC worker is a real second device."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
+import sys
 
 import httpx
 import psutil
@@ -12,6 +14,7 @@ import pytest
 from spectune.runtime.errors import SpectuneError
 from spectune.runtime.llama import library, rpc
 from spectune.runtime.llama.devices import local_devices, local_gpus
+from spectune.runtime.model import Feed
 from spectune.tuner import doctor, hardware, models
 from spectune.tuner.calibration import fill
 from spectune.tuner.config import Config
@@ -87,6 +90,27 @@ def test_a_hybrid_target_rolls_back_on_a_worker(serve, folder, deep, workers):
     daemon = serve(*flags, "-md", deep, "--rpc", ",".join(workers), "-ts", "1,1")
     assert text(daemon) == text(serve(*flags))
     assert daemon.metric("spec_decode_num_draft_tokens_total") > 60
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's TCP counters")
+def test_a_widths_first_pass_asks_a_worker_no_more_than_its_second(tmp_path, deep):
+    worker = Worker(tmp_path).wait()
+
+    def bytes_received():
+        with socket.socket(fileno=os.dup(rpc._links[worker.endpoint])) as link:
+            counters = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+        return int.from_bytes(counters[128:], sys.byteorder)
+
+    try:
+        target = models.load(Config(model=deep, rpc=worker.endpoint, state_dir=tmp_path)).target
+        for width in 3, 17, 64:
+            marks = [bytes_received()]
+            for _ in range(2):
+                target.decode([Feed(0, [5] * width, width)])
+                marks.append(bytes_received())
+            assert marks[1] - marks[0] == marks[2] - marks[1] > 0
+    finally:
+        worker.kill()
 
 
 def test_the_draft_is_placed_apart_from_the_target(tmp_path, deep, workers):
