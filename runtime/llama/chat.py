@@ -25,10 +25,16 @@ _TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 class ChatTemplate:
     """Runs in Jinja's sandbox. A template that does not compile leaves plain completions usable."""
 
-    def __init__(self, source: str | None, vocabulary: LlamaVocabulary) -> None:
+    def __init__(
+        self,
+        source: str | None,
+        vocabulary: LlamaVocabulary,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         self.source = source or _CHATML
         self.fault: str | None = None
         self._vocabulary = vocabulary
+        self._defaults = {"add_generation_prompt": True, **(defaults or {})}
         try:
             self._template = _compile(self.source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
@@ -45,7 +51,7 @@ class ChatTemplate:
             raise RequestError(f"This model's chat template does not compile: {self.fault}")
         vocabulary = self._vocabulary
         known = {
-            "add_generation_prompt": True,
+            **self._defaults,
             **(variables or {}),
             "messages": messages,
             "bos_token": vocabulary.spelling(vocabulary.bos),

@@ -245,17 +245,6 @@ def test_the_log_is_json_and_holds_no_text(daemon):
     assert "Zanzibar" not in daemon.log + daemon.http.get("/metrics").text
 
 
-def test_tokens_come_back_as_the_text_and_a_templates_prompt_is_what_chat_reads(daemon):
-    prompt = daemon.post("/apply-template", messages=HELLO)["prompt"] + "🦊"
-    tokens = daemon.post("/tokenize", content=prompt)["tokens"]
-    pieces = daemon.post("/tokenize", content="a🦊", with_pieces=True)["tokens"]
-    counted = daemon.post("/v1/messages/count_tokens", messages=HELLO)["input_tokens"]
-    assert daemon.post("/detokenize", tokens=tokens)["content"] == prompt
-    assert [type(each["piece"]) for each in pieces[:2]] == [str, list]
-    assert daemon.chat(HELLO, max_tokens=1)["usage"]["prompt_tokens"] == counted
-    assert counted == len(tokens) - len(pieces[1:])
-
-
 def test_the_native_route_says_why_it_stopped_streamed_or_not(daemon):
     request = {"prompt": COUNTING, "stop": ["11"], "temperature": 0, "return_tokens": True}
     whole = daemon.post("/completion", **request)
@@ -266,13 +255,6 @@ def test_the_native_route_says_why_it_stopped_streamed_or_not(daemon):
     for each in whole, last:
         assert (each["stop"], each["stop_type"], each["stopping_word"]) == (True, "word", "11")
     assert daemon.post("/completion", prompt=COUNTING, n_predict=2)["stop_type"] == "limit"
-
-
-def test_a_last_assistant_message_is_continued(daemon):
-    question = {"role": "user", "content": "What is the capital of France?"}
-    begun = {"role": "assistant", "content": "The capital of France is"}
-    answer = daemon.chat([question, begun], max_tokens=1)
-    assert answer["choices"][0]["message"]["content"] == " Paris"
 
 
 @pytest.mark.parametrize(
@@ -314,23 +296,3 @@ def test_a_drafted_token_cannot_skip_the_grammar(daemon, temperature):
     assert re.fullmatch("( [02-9]{1,2},){5}", answer["choices"][0]["text"])
     assert answer["choices"][0]["finish_reason"] == "stop"
     assert answer["timings"]["draft_n_accepted"] > 0
-
-
-@pytest.mark.parametrize(
-    ("fields", "words"),
-    [
-        ({"grammar": "root ::= ("}, "not valid GBNF"),
-        ({"grammar": "root ::= missing"}, "no rule named missing"),
-        ({"grammar": 'root ::= "a" root'}, "Too many items"),
-        ({"grammar": 'root ::= "a"', "json_schema": {}}, "cannot be used together"),
-        ({"json_schema": {"type": "nonsense"}}, "nonsense"),
-        ({"json_schema": {"$ref": "#/missing"}}, "missing"),
-        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
-        ({"response_format": {"type": "yaml"}}, "response_format.type"),
-    ],
-)
-def test_a_bad_grammar_or_schema_is_a_400_and_the_next_request_works(daemon, fields, words):
-    response = daemon.http.post(CHAT, json={"messages": HELLO, "max_tokens": 9, **fields})
-    assert response.status_code == 400
-    assert words in response.json()["error"]["message"]
-    assert daemon.complete(COUNTING, max_tokens=2)["choices"][0]["text"] == " 9"

@@ -47,7 +47,8 @@ def read(reader, pieces):
     parts = [part for piece in pieces for part in reader.feed(piece, is_last=False)]
     joined = []
     for kind, run in groupby(parts + reader.feed("", is_last=True), type):
-        joined += list(run) if kind is Call else [kind("".join(part.text for part in run))]
+        same = list(run)
+        joined += same if kind is Call else [kind("".join(part.text for part in same))]
     return joined
 
 

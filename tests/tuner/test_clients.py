@@ -14,6 +14,8 @@ from support.daemon import Daemon
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 OSLO = [{"role": "user", "content": "What is the weather in Oslo for 2 days?"}]
+# This model was not trained for tools, and left to itself it would only call again.
+BEGUN = {"role": "assistant", "content": "The temperature in Oslo is"}
 FORECAST = "In Oslo it is 17 degrees and sunny."
 
 
@@ -85,7 +87,7 @@ def test_openai_calls_a_tool_and_reads_its_result(ask_openai):
     assert json.loads(call.function.arguments) == {"city": "Oslo", "days": 2}
     said = {"role": "assistant", "content": None, "tool_calls": [call.model_dump()]}
     result = {"role": "tool", "tool_call_id": call.id, "content": FORECAST}
-    (choice,) = ask_openai(messages=[*OSLO, said, result], tools=tools, tool_choice="none").choices
+    (choice,) = ask_openai(messages=[*OSLO, said, result, BEGUN], tools=tools).choices
     assert "17" in choice.message.content
 
 
@@ -112,7 +114,7 @@ def test_anthropic_calls_a_tool_and_reads_its_result(ask_anthropic):
     assert use.input == {"city": "Oslo", "days": 2}
     result = {"type": "tool_result", "tool_use_id": use.id, "content": FORECAST}
     turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
-    answer = ask_anthropic(messages=[*OSLO, *turns], tools=tools, tool_choice={"type": "none"})
+    answer = ask_anthropic(messages=[*OSLO, *turns, BEGUN], tools=tools)
     assert "17" in answer.content[0].text
 
 
@@ -149,3 +151,21 @@ def test_the_flags_are_the_defaults_that_props_reports(daemon):
     assert (props["model_alias"], props["tool_format"]) == ("mine", "Hermes")
     assert props["chat_template"] == chat.HERMES
     assert daemon.complete("1, 2, 3,", ignore_eos=True)["usage"]["completion_tokens"] == 60
+
+
+def test_tokens_come_back_as_the_text_and_a_templates_prompt_is_what_chat_reads(daemon):
+    prompt = daemon.post("/apply-template", messages=FRANCE)["prompt"] + "🦊"
+    tokens = daemon.post("/tokenize", content=prompt)["tokens"]
+    pieces = daemon.post("/tokenize", content="a🦊", with_pieces=True)["tokens"]
+    counted = daemon.post("/v1/messages/count_tokens", messages=FRANCE)["input_tokens"]
+    assert daemon.post("/detokenize", tokens=tokens)["content"] == prompt
+    assert [type(each["piece"]) for each in pieces[:2]] == [str, list]
+    assert daemon.chat(FRANCE, max_tokens=1)["usage"]["prompt_tokens"] == counted
+    assert counted == len(tokens) - len(pieces[1:])
+
+
+def test_a_last_assistant_message_is_continued(daemon):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    begun = {"role": "assistant", "content": "The capital of France is"}
+    answer = daemon.chat([question, begun], max_tokens=1)
+    assert answer["choices"][0]["message"]["content"] == " Paris"

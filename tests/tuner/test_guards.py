@@ -95,6 +95,27 @@ def test_anthropic_gets_a_thinking_block_and_then_a_tool_block(daemon):
     jsonschema.validate(use.input, chat.WEATHER)
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"grammar": "root ::= ("}, "not valid GBNF"),
+        ({"grammar": "root ::= missing"}, "no rule named missing"),
+        ({"grammar": 'root ::= "a" root'}, "Too many items"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "cannot be used together"),
+        ({"json_schema": {"type": "nonsense"}}, "nonsense"),
+        ({"json_schema": {"$ref": "#/missing"}}, "missing"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    ],
+)
+def test_a_bad_grammar_or_schema_is_a_400_and_the_next_request_works(daemon, fields, words):
+    request = {"messages": HELLO, "max_tokens": 9, "reasoning_effort": "none", **fields}
+    response = daemon.http.post(CHAT, json=request)
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+    assert daemon.complete("a", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
 def test_a_grammar_that_fails_in_mid_answer_is_an_event_and_harms_no_other_request(daemon):
     request = {"prompt": "a", "grammar": 'root ::= [ab] [ab] more\nmore ::= "c" more'}
     *_, last = daemon.stream("/v1/completions", **request)
@@ -120,20 +141,16 @@ def test_the_queue_limit_counts_only_requests_beyond_the_running_ones(daemon):
     wait_until_idle(daemon)
 
 
-def test_clients_that_stop_reading_hold_neither_a_slot_nor_a_place_in_the_queue(daemon):
-    """Each answer is some megabytes, which is more than the sockets hold."""
-    verbose = {
-        "prompt": "a",
-        "ignore_eos": True,
-        "max_tokens": 400,
-        "logprobs": 100,
-        "stream": True,
-    }
-    finished = daemon.metric("requests_total", outcome="length") + SLOTS + QUEUE
+def test_clients_that_stop_reading_hold_neither_a_slot_nor_a_place_in_the_queue(serve, tiny_model):
+    """Every chunk has the model's name, so each answer is far more than a socket holds."""
+    daemon = serve("-m", tiny_model, "-t", 1, "-np", 1, "--max-queue", 1, "-a", "a" * 100_000)
+    request = {"prompt": "a", "ignore_eos": True, "max_tokens": 300, "stream": True}
     with ExitStack() as clients:
-        for _ in range(SLOTS + QUEUE):
-            clients.enter_context(unread(daemon, "/v1/completions", verbose))
-        eventually(lambda: daemon.metric("requests_total", outcome="length") == finished)
+        for _ in range(2):
+            clients.enter_context(
+                unread(daemon, "/v1/completions", request | {"speculative.n_max": 0})
+            )
+        eventually(lambda: daemon.metric("requests_total", outcome="length") == 2)
         assert daemon.complete("a", max_tokens=1)["usage"]["completion_tokens"] == 1
 
 

@@ -42,6 +42,8 @@ class Ticket:
             yield reply
 
     def status_of(self, failure: Reply) -> int:
+        if failure.is_refusal:
+            return 400
         return 503 if self.job.request.cancelled.is_set() else 500
 
     def _send(self, reply: Reply) -> None:

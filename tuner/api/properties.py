@@ -68,4 +68,5 @@ def _model(service: Service) -> Json:
         "n_vocab": target.weights.vocabulary.size,
     }
     owned = {"object": "model", "created": _STARTED, "owned_by": "spectune"}
-    return {"id": name, "aliases": [name], **owned, "meta": meta}
+    modalities = {"input_modalities": ["text"], "output_modalities": ["text"]}
+    return {"id": name, "aliases": [name], **owned, "architecture": modalities, "meta": meta}

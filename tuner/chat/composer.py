@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from spectune.runtime.errors import ConfigError, RequestError
@@ -94,7 +95,7 @@ class Composer:
         messages, last = conversation.split()
         if not self.abilities.has_system_role:
             messages = without_system_role(messages)
-        variables = {**(self._config.chat_template_kwargs or {}), **conversation.variables}
+        variables = dict(conversation.variables)
         if last:
             variables["add_generation_prompt"] = True
         template = self.template
@@ -108,15 +109,18 @@ class Composer:
 
 def _templates(config: RequestConfig, weights: Weights) -> tuple[ChatTemplate, ChatTemplate]:
     """For chat without tools and with them. Some GGUFs carry one for each."""
+    make = partial(
+        ChatTemplate, vocabulary=weights.vocabulary, defaults=config.chat_template_kwargs
+    )
     if path := config.chat_template_file:
         source = read_text(path)
-        template = ChatTemplate(source, weights.vocabulary)
+        template = make(source)
         if fault := template.fault if source.strip() else "it is empty":
             raise ConfigError(f"{path} is not a Jinja chat template: {fault}")
         return template, template
-    template = ChatTemplate(weights.chat_template, weights.vocabulary)
+    template = make(weights.chat_template)
     for_tools = weights.metadata("tokenizer.chat_template.tool_use")
-    return template, ChatTemplate(for_tools, weights.vocabulary) if for_tools else template
+    return template, make(for_tools) if for_tools else template
 
 
 def _control_tokens(markers: list[str], vocabulary: LlamaVocabulary) -> Mapping[int, bytes]:

@@ -43,6 +43,8 @@ class OpenAiBody(Body):
 
 class OpenAiWriter(Writer):
     END = "data: [DONE]\n\n"
+    ALWAYS_COUNTS = False
+    """Whether a stream ends with `usage` unasked, as llama-server's text completions do."""
     ID_PREFIX: str
     WHOLE_KIND: str
     CHUNK_KIND: str
@@ -84,9 +86,12 @@ class OpenAiWriter(Writer):
         for each in additions:
             yield self._chunk(self._choice(each, round_.logprobs if each is additions[-1] else ()))
         if self.answer.finish_reason:
-            yield self._chunk(self._choice(self.nothing(), (), self._finish_reason()))
+            last = self._chunk(self._choice(self.nothing(), (), self._finish_reason()))
+            usage = {"usage": self._usage()}
             if self._includes_usage:
-                yield self._chunk() | {"usage": self._usage()}
+                yield from (last, self._chunk() | usage)
+            else:
+                yield last | usage if self.ALWAYS_COUNTS else last
 
     def _chunk(self, *choices: Json) -> Json:
         return {**self._head, "object": self.CHUNK_KIND, "choices": choices}
@@ -128,6 +133,7 @@ class TextBody(OpenAiBody):
 
 
 class TextWriter(OpenAiWriter):
+    ALWAYS_COUNTS = True
     ID_PREFIX = "cmpl-"
     WHOLE_KIND = CHUNK_KIND = "text_completion"
     _offset = 0
