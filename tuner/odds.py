@@ -16,7 +16,7 @@ _PRIORS = {
     "copy": [-0.7, 0.75, 1.2, 0.6, -1.0, 1.2, 0.4],
     "copy rival": [-0.8, 0.8, 0.0, -0.5],
     "datastore": [-1.2, 0.8, 0.3, 0.0, 0.0],
-    "recycled": [-0.6, 0.9, 0.7, -0.7, -0.3],
+    "recycled": [-1.0, 0.8, 0.8, -0.8, -0.2],
     "pooled": [-0.2, 1.0, 0.0, 1.0, 1.0],
     "pooled copy": [-0.2, 1.0, 0.0, 1.0, 0.5],
     "both": [0.7, 0.8, 0.2],
@@ -37,6 +37,8 @@ _SHIFT_RATES = {
 """Less for the kinds that are bet on several times at each position."""
 _SHIFT_KEPT = 0.99
 _MIN_CHANCE = 0.01
+_MAX_SHARE = 0.95
+"""A few tokens of context are never proof, however unanimous the vote."""
 
 
 class Bet(NamedTuple):
@@ -163,7 +165,7 @@ def _free_kind(guess: Guess, is_rival: bool) -> tuple[str, Guess, list[float]]:
     match_tokens, share = min(guess.match_tokens, MAX_MATCH_TOKENS), guess.confidence
     length = math.log(match_tokens)
     if guess.drafter != "suffix":
-        vote, doubt = logit(share), 1 / guess.support
+        vote, doubt = logit(_MAX_SHARE * share), 1 / guess.support
         return guess.drafter, guess, [1.0, vote, length, doubt, vote * doubt]
     if is_rival:
         return "copy rival", guess, [1.0, math.log(share), length, guess.remembered]
