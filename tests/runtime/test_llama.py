@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from spectune.runtime.errors import DecodeError, RequestError
+from spectune.runtime.grammar.compiler import Compiler
+from spectune.runtime.grammar.source import Schema
 from spectune.runtime.llama.chat import ChatTemplate
-from spectune.runtime.model import Feed
+from spectune.runtime.model import Feed, path_to
 from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.runtime.sampler import Sampler
 from spectune.tuner import models
@@ -15,7 +20,7 @@ from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.tuner import Tuner
 from support import tiny
-from support.engines import fixed, run, run_tuned, tokens_of
+from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
 
 NEAR_TIE_LOGITS = 0.5
 """llama.cpp's logits move by up to about this much with the width of the batch."""
@@ -34,15 +39,20 @@ def pair(load, medium_model, small_model):
     return load(model=medium_model, model_draft=small_model)
 
 
+@pytest.fixture(scope="module")
+def tiny_target(load, tiny_model):
+    return load(model=tiny_model, threads=1).target
+
+
 def ask(loaded, prompt, max_tokens, sampling):
     tokens = Composer(Config(), loaded.target.weights).prompt([{"role": "user", "content": prompt}])
     ends = dict.fromkeys(loaded.target.weights.vocabulary.end_tokens, -100)
     return Request(tuple(tokens), max_tokens, replace(sampling, logit_bias=ends))
 
 
-def assert_is_the_targets_own(target, request, output):
+def assert_is_the_targets_own(target, request, output, constraint=None):
     """Each token is what target-only draws after the same text, or is within a near-tie of it."""
-    sampler, history, differences = Sampler(request.sampling), list(request.prompt), 0
+    sampler, history, differences = Sampler(request.sampling, constraint), list(request.prompt), 0
     target.keep(0, 0)
     for token in output:
         ((row,),) = target.decode([Feed(0, history[len(target.cached[0]) :], 1)])
@@ -53,6 +63,8 @@ def assert_is_the_targets_own(target, request, output):
             assert sampler.sample(nudged, history) == token, f"at {len(history)}"
             differences += 1
         history.append(token)
+        if constraint:
+            constraint.accept(token)
     assert differences <= len(output) // 10
 
 
@@ -75,6 +87,48 @@ def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
     rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), set(engine.drafters)))
     assert sum(each.accepted for each in rounds) > 0
     assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
+
+
+def test_trees_give_the_targets_own_text_under_a_grammar_and_beside_other_requests(pair):
+    compiler = Compiler(pair.target.weights.vocabulary, {})
+    fields = {"city": {"type": "string"}, "population": {"type": "integer"}}
+    schema = Schema({"type": "object", "properties": fields, "required": list(fields)})
+    structured = ask(pair, "Describe a large city in JSON.", 30, GREEDY)
+    batch = [
+        ask(pair, LIST_PROMPT, 30, GREEDY),
+        replace(structured, constraint=compiler.compile(schema)),
+        ask(pair, "Invent a proverb.", 30, Sampling(seed=13)),
+    ]
+    rounds = run_together(pair.engine(Config()), batch, lambda _: BUSHY)
+    for request, own in rounds.items():
+        assert any(each.path and not each.draft.is_chain for each in own)
+        constraint = compiler.compile(schema) if request.constraint else None
+        assert_is_the_targets_own(pair.target, request, tokens_of(own), constraint)
+    assert any(each.path[:1] > (0,) for own in rounds.values() for each in own)
+
+
+@given(st.lists(st.integers(0, 99), min_size=1, max_size=20), st.integers(0, 99))
+def test_each_row_of_a_tree_is_its_own_paths_and_only_the_path_that_is_followed_stays(
+    tiny_target, choices, followed
+):
+    def logits_after(tokens):
+        tiny_target.keep(1, 0)
+        return tiny_target.decode([Feed(1, tokens, 1)])[0][0].logits
+
+    parents = (-1, *(choice % (node + 1) for node, choice in enumerate(choices)))
+    prompt, tokens = [1, 270, 271], list(range(280, 280 + len(parents)))
+    texts = [
+        prompt + [tokens[each] for each in path_to(node, parents)] for node in range(len(tokens))
+    ]
+    tiny_target.keep(0, 0)
+    tiny_target.decode([Feed(0, prompt, 0)])
+    (rows,) = tiny_target.decode([Feed(0, tokens, len(tokens), parents)])
+    found, node = [row.logits.copy() for row in rows], followed % len(tokens)
+    tiny_target.follow(0, node)
+    assert tiny_target.cached[0] == texts[node]
+    found.append(tiny_target.decode([Feed(0, [300], 1)])[0][0].logits.copy())
+    for logits, text in zip(found, [*texts, [*texts[node], 300]], strict=True):
+        np.testing.assert_allclose(logits, logits_after(text), atol=0.05)
 
 
 def test_a_model_that_drafts_for_itself_has_its_confident_guesses_accepted(load, small_model):
