@@ -13,6 +13,8 @@ from spectune.runtime.model import path_to
 from spectune.runtime.step import Draft, DrafterName, Guess
 from spectune.tuner.odds import Bet
 
+_HOPE = 0.5
+
 
 @dataclass(slots=True)
 class Tree:
@@ -31,11 +33,13 @@ class _Bud(NamedTuple):
     """A guess that could join a tree, or with `is_unexplored` whatever may follow one that has."""
 
     doubt: float
-    """Minus the chance that the whole path is accepted, so that the likeliest sorts first."""
+    """Minus what it may add to the expected tokens, so that the likeliest sorts first."""
     serial: int
     tree: Tree
     path: list[Guess]
     parent: int
+    reach: float
+    """The chance that the whole path is accepted."""
     is_unexplored: bool
 
 
@@ -50,7 +54,7 @@ class Forest:
         self._trees = trees
         self._branches = branches
         self._serials = itertools.count()
-        self._buds = [_Bud(-1.0, next(self._serials), each, [], -1, True) for each in trees]
+        self._buds = [_Bud(-1.0, next(self._serials), each, [], -1, 1.0, True) for each in trees]
 
     def drafts(self, width_values: Floats) -> list[Draft]:
         """The drafts that are worth most, where verifying n guesses is worth `width_values[n]`."""
@@ -80,24 +84,27 @@ class Forest:
             return None
         if bud.is_unexplored:
             for guess, chance in tree.bets_after(bud.path):
-                self._offer(bud.doubt * chance, tree, [*bud.path, guess], bud.parent, False)
+                reach = bud.reach * chance
+                self._offer(
+                    bud._replace(
+                        doubt=-reach, path=[*bud.path, guess], reach=reach, is_unexplored=False
+                    )
+                )
             return None
         if (drafter := bud.path[-1].drafter) in tree.quotas:
             if not tree.quotas[drafter]:
                 return None
             tree.quotas[drafter] -= 1
         self._branches -= is_fork
-        self._offer(bud.doubt, tree, bud.path, len(tree.guesses), True)
+        # Searching takes time, and what follows a long shot is seldom a sure thing.
+        hope = bud.reach * min(1.0, _HOPE + bud.reach)
+        self._offer(bud._replace(doubt=-hope, parent=len(tree.guesses), is_unexplored=True))
         tree.guesses.append(bud.path[-1])
         tree.parents.append(bud.parent)
         return tree
 
-    def _offer(
-        self, doubt: float, tree: Tree, path: list[Guess], parent: int, is_unexplored: bool
-    ) -> None:
-        heapq.heappush(
-            self._buds, _Bud(doubt, next(self._serials), tree, path, parent, is_unexplored)
-        )
+    def _offer(self, bud: _Bud) -> None:
+        heapq.heappush(self._buds, bud._replace(serial=next(self._serials)))
 
     def _pad(self, count: int) -> None:
         """With no guesses left to make, a wider batch can still be the cheaper one."""

@@ -7,13 +7,13 @@ from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafte
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import MIN_SHARE, Guess
 
-_VOTERS = 12
+_VOTERS = 24
 """Earlier uses that get a vote, from each corpus."""
 _TRUSTED_MATCH_TOKENS = 6
 """A match this long is followed without searching for rivals, which could only be shorter."""
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
-_RIVALS = 3
+_RIVALS = 5
 
 
 class _Use(NamedTuple):

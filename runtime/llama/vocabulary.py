@@ -1,7 +1,9 @@
 """A model's tokenizer."""
 
 import ctypes
+import re
 from functools import cached_property
+from itertools import pairwise
 
 import llama_cpp
 
@@ -10,6 +12,11 @@ from spectune.runtime.errors import RequestError
 # llama.cpp's own limits for a pair of models: padding may differ, and so may the first few ids.
 _MAX_SIZE_DIFFERENCE = 128
 _FIRST_COMPARED_TOKEN = 5
+
+_MAX_RUN_CHARACTERS = 4096
+"""Some vocabularies split words with std::regex, whose stack overflows on a far longer one."""
+_KINDS = (r"A-Za-z\x80-\U0010ffff", r"\d", r"\s", r"!-/:-@\[-`{-~\x00-\x1f\x7f-\U0010ffff")
+_LONG_RUNS = [re.compile(f"(?<![{kind}])[{kind}]{{{_MAX_RUN_CHARACTERS + 1},}}") for kind in _KINDS]
 
 
 class LlamaVocabulary:
@@ -56,6 +63,15 @@ class LlamaVocabulary:
         return text.decode(errors="replace")
 
     def tokenize(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
+        is_bpe = llama_cpp.llama_vocab_type(self._handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        if not (is_bpe and (cuts := _cuts(text))):
+            return self._tokenize(text, add_special, parse_special)
+        tokens = [self.bos] * (add_special and self.adds_bos)
+        for start, end in pairwise([0, *cuts, len(text)]):
+            tokens += self._tokenize(text[start:end], False, parse_special)
+        return tokens + [self.eos] * (add_special and self.adds_eos)
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (len(data) + 8))()
         arguments, switches = (self._handle, data, len(data)), (add_special, parse_special)
@@ -90,3 +106,10 @@ class LlamaVocabulary:
             "BOS token added": self.bos if self.adds_bos else None,
             "EOS token added": self.eos if self.adds_eos else None,
         }
+
+
+def _cuts(text: str) -> list[int]:
+    """Places within long runs of one kind of character, clear of any special token after them."""
+    runs = (run for each in _LONG_RUNS for run in each.finditer(text))
+    size = _MAX_RUN_CHARACTERS
+    return sorted({at for run in runs for at in range(run.start() + size, run.end() - 8, size)})

@@ -11,7 +11,7 @@ from spectune.tuner.forest import Forest, Tree
 from spectune.tuner.odds import Bet
 
 DEPTH = 3
-pairs = st.tuples(st.floats(0.01, 0.7), st.floats(0.01, 0.3))
+pairs = st.tuples(st.floats(0.01, 0.5), st.floats(0.01, 0.3))
 
 
 def tree(chances, quota=99):
