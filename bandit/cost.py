@@ -15,6 +15,7 @@ PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
 
 _BULK = DRAFT_WIDTHS + 1
 _FIRST_GUESS_DRAFT_PASSES = 0.1
+_WARM_UP_RATIO = 1.6
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +42,14 @@ class Costs:
         # In passes, so that it stays true while it sits idle and the machine changes pace.
         self.draft = CostCurve(_BULK, _FIRST_GUESS_DRAFT_PASSES, first_guess_sd=1.0)
         self.draft.doubt(_BULK, 0.7)
+        self._widths_run: set[int] = set()
 
     def observe(
         self, depth: int, width: int, seconds: float, draft_passes: list[tuple[int, float]]
     ) -> None:
         """Takes one step's timings. `seconds` is all of the step but the draft model's passes."""
-        self.verify.observe(width, depth, seconds)
+        if not self._is_warming_up(depth, width, seconds):
+            self.verify.observe(width, depth, seconds)
         if not draft_passes:
             return
         pass_seconds = self.verify.estimate(depth).item(0)
@@ -67,3 +70,11 @@ class Costs:
         """Takes so many spreads off each verify width, so that the doubtful ones get timed."""
         verify = prices.verify * np.exp(-optimism * self.verify.spread(depth))
         return Prices(prices.pass_seconds, verify, prices.draft, prices.bulk_token)
+
+    def _is_warming_up(self, depth: int, width: int, seconds: float) -> bool:
+        """A backend may load kernels for a new width. If believed, that would be its last try."""
+        if width in self._widths_run:
+            return False
+        self._widths_run.add(width)
+        expected_seconds = self.verify.estimate(depth).item(width - 1)
+        return self.verify.is_timed and seconds > _WARM_UP_RATIO * expected_seconds

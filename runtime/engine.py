@@ -1,7 +1,7 @@
 """The one decode loop. Plain decoding is an empty draft, and one request is a batch of one."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from spectune.runtime.desk import Desk, Ledger
@@ -44,6 +44,8 @@ class Engine:
         self.drafters = drafters
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
+        self._crews: dict[Request, dict[DrafterName, Drafter]] = {}
+        """Each request's drafters."""
         self._prefixes = Prefixes(target, ram_bytes)
         self._schedule = Schedule(target, self._prefixes)
 
@@ -63,20 +65,26 @@ class Engine:
         if len(request.prompt) >= self.target.size:
             raise ContextOverflowError(len(request.prompt), self.target.size)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, without: Collection[DrafterName] = ()) -> None:
         """Starts a request in a free slot, from as much of its prompt as is cached anywhere."""
         self.check(request)
         free = set(range(len(self.target.cached))) - {each.slot for each in self.sequences.values()}
         slot = self._prefixes.best_slot(free, list(request.prompt))
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
-        for drafter in self._drafters_of(request).values():
+        is_pinned = self._is_pinned(request)
+        self._crews[request] = {
+            name: each
+            for name, each in self.drafters.items()
+            if name not in without and (name == "model" or not is_pinned)
+        }
+        for drafter in self._crews[request].values():
             drafter.start(sequence)
         self.sequences[request] = sequence
         self._schedule.update(self.sequences.values())
 
     def remove(self, request: Request) -> None:
         sequence = self.sequences.pop(request)
-        for drafter in self._drafters_of(request).values():
+        for drafter in self._crews.pop(request).values():
             drafter.finish(sequence)
         self._schedule.update(self.sequences.values())
 
@@ -114,11 +122,6 @@ class Engine:
         pinned = request.pinned
         return pinned is not None and (not pinned.n_max or "model" in self.drafters)
 
-    def _drafters_of(self, request: Request) -> Mapping[DrafterName, Drafter]:
-        if not self._is_pinned(request):
-            return self.drafters
-        return {name: each for name, each in self.drafters.items() if name == "model"}
-
     def _desks(self, ledger: Ledger) -> list[Desk]:
         running, target = self._schedule.running, self.target
         rows = min(MAX_DRAFT_TOKENS + 1, target.batch_size) - len(running)
@@ -127,7 +130,7 @@ class Engine:
         return [
             Desk(
                 each,
-                self._drafters_of(each.request),
+                self._crews[each.request],
                 min(share, each.request.pinned.n_max) if each.request.pinned else share,
                 target.branches,
                 self._is_pinned(each.request),

@@ -78,7 +78,7 @@ class Loop:
             elif job:
                 job.started_at = time.perf_counter()
                 self._running[job.request] = job
-                self.engine.add(job.request)
+                self.engine.add(job.request, self.tuner.thrift.resting)
         return not self._stopping.is_set()
 
     def _wait(self) -> Job | None:

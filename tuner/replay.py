@@ -118,7 +118,7 @@ class Replay:
 
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, GREEDY)
-        self.engine.add(request)
+        self.engine.add(request, self.tuner.thrift.resting)
         self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
 

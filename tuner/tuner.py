@@ -15,6 +15,7 @@ from spectune.tuner.arms import FixedRule, Roster, SoundingRule
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.learner import Learner
 from spectune.tuner.lesson import Lesson
+from spectune.tuner.thrift import Thrift
 
 Regime = Literal["greedy", "sampled"]
 REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
@@ -41,6 +42,7 @@ class Tuner:
         """Rises whenever there is something new to save."""
         self.lock = threading.RLock()
         """Held by the loop while it chooses and updates, and by any other thread that reads."""
+        self.thrift = Thrift(drafters)
         self._conversation_tokens = 0
         self._plans = [Plan(each.name, FixedRule(each)) for each in self.roster.fixed]
         self._start_cold()
@@ -163,6 +165,7 @@ class Tuner:
         self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
         self.reprice(step.depth)
         self.revision += 1
+        self.thrift.observe(step, self.target_only_seconds(step) / max(1, step.tokens))
 
     def _settle(self, step: Step) -> tuple[int, float] | None:
         """Books a step's time. Returns its arm and cost in passes, if one request had it alone."""

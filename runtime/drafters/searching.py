@@ -46,7 +46,8 @@ class SearchingDrafter(ABC, Generic[Found]):
 
     def advance(self, sequence: Sequence, suffix: list[int], parent: Place[Found]) -> Place[Found]:
         """The same, for a last token that has come true."""
-        return self.search(sequence, suffix, None)
+        drafted = parent.children.get(suffix[-1])
+        return drafted if drafted and drafted.guess else self.search(sequence, suffix, parent)
 
     def start(self, sequence: Sequence) -> None:
         self._graded_to[sequence.slot] = len(sequence.tokens)

@@ -67,8 +67,7 @@ class SuffixDrafter(SearchingDrafter[list[_Use]]):
         self, sequence: Sequence, suffix: list[int], parent: Place[list[_Use]]
     ) -> Place[list[_Use]]:
         self._sources[sequence.slot].text.extend(suffix[-1:])
-        drafted = parent.children.get(suffix[-1])
-        return drafted if drafted and drafted.guess else self.search(sequence, suffix, parent)
+        return super().advance(sequence, suffix, parent)
 
     def finish(self, sequence: Sequence) -> None:
         super().finish(sequence)

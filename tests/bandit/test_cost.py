@@ -74,3 +74,14 @@ def test_the_filter_stays_sound_over_many_wild_timings():
         curve.observe(generator.randint(1, 64), generator.randrange(10**5), seconds)
     assert np.linalg.eigvalsh(curve.covariance).min() > 0
     assert np.isfinite(curve.estimate(10**5)).all()
+
+
+def test_a_slow_first_pass_at_a_width_is_not_believed_but_a_second_is():
+    costs = Costs()
+    for _ in range(20):
+        costs.observe(0, 1, 0.1, [])
+    before = costs.prices(0).verify[3]
+    costs.observe(0, 4, 2.0, [])
+    assert costs.prices(0).verify[3] == before
+    costs.observe(0, 4, 2.0, [])
+    assert costs.prices(0).verify[3] > 1.5 * before

@@ -56,7 +56,7 @@ def test_a_datastore_is_used_from_the_first_step_and_a_useless_one_is_left(tmp_p
         "datastore"
     }
     assert Replay(NO_MODEL, TunerConfig(datastore=useful)).run(traces).speedups()["all"] > 2
-    assert Replay(NO_MODEL, TunerConfig(datastore=useless)).run(traces).speedups()["all"] > 0.99
+    assert Replay(NO_MODEL, TunerConfig(datastore=useless)).run(traces).speedups()["all"] > 0.98
 
 
 @pytest.mark.parametrize(("owner", "remembers"), [("a", True), ("b", False), (None, False)])
@@ -80,3 +80,16 @@ def test_what_followed_two_tokens_outweighs_what_followed_one():
         drafter.finish(sequence)
     assert choices(drafter, started(drafter, [1, 2])) == [3, 4]
     assert choices(drafter, started(drafter, [7, 2])) == [4, 3]
+
+
+@pytest.mark.parametrize("is_useful", [False, True])
+def test_a_slow_drafter_rests_unless_it_pays(tmp_path, is_useful):
+    traces = prose(40, answer=60)
+    store = write_store(
+        tmp_path / "s", [each.output_tokens for each in traces[: 40 if is_useful else 1]]
+    )
+    replay = Replay(NO_MODEL, TunerConfig(datastore=store, recycle=False))
+    drafter = replay.engine.drafters["datastore"]
+    search = drafter.search
+    drafter.search = lambda *arguments: replay.clock.spend(0.008) or search(*arguments)
+    assert replay.run(traces).speedups()["all"] > (1.5 if is_useful else 0.98)

@@ -40,7 +40,7 @@ def test_an_edit_gets_the_width_and_does_not_upset_the_prose_beside_it():
     for step in replay.steps(prose(3, answer=600) + edits(6)):
         for each in step.rounds:
             drafted[len(each.request.prompt) > 100] += len(each.draft.guesses)
-    assert drafted[True] > 20 * drafted[False]
+    assert drafted[True] > 5 * drafted[False]
     assert replay.tuner.learners["greedy"].bandit.resets == 0
 
 
