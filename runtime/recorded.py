@@ -63,14 +63,8 @@ class _RecordedRow(NamedTuple):
         return guesses[index] if index < len(guesses) else Guess("model", END_TOKEN, 0.0)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        recording, at = self.recording, self.at
-        if not 0 <= at < len(recording.output):
-            return []
-        return (
-            recording.runners_up[at][:count]
-            if recording.runners_up
-            else [(recording.output[at], 1.0)]
-        )
+        runners_up = self.recording.runners_up
+        return runners_up[self.at][:count] if 0 <= self.at < len(runners_up) else []
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         """A recording is greedy, so its tokens were certain to be drawn."""

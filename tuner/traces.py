@@ -29,7 +29,7 @@ class Trace(BaseModel):
     draft_tokens: list[Token] = []
     draft_confidence: list[Annotated[float, Field(ge=0, le=1)]] = []
     target_choices: list[Choices] = []
-    """The target's likeliest tokens at each output token. Without them, only its own is known."""
+    """The target's likeliest tokens at each output token. Without them, nothing is recycled."""
     draft_choices: list[Choices] = []
     """The same for the draft model, which are its rivals in a tree."""
 
