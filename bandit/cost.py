@@ -16,6 +16,7 @@ PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
 _BULK = DRAFT_WIDTHS + 1
 _FIRST_GUESS_DRAFT_PASSES = 0.1
 _WARM_UP_RATIO = 1.6
+_SAMPLE_SECONDS = 0.06
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,15 @@ class Costs:
         self.draft = CostCurve(_BULK, _FIRST_GUESS_DRAFT_PASSES, first_guess_sd=1.0)
         self.draft.doubt(_BULK, 0.7)
         self._widths_run: set[int] = set()
+        self._last_width, self._unheard_seconds = 0, 0.0
+
+    def is_news(self, width: int, seconds: float) -> bool:
+        """A run of quick passes at one width is only sampled, because learning takes time too."""
+        self._unheard_seconds += seconds
+        is_repeat = width == self._last_width and self._unheard_seconds < _SAMPLE_SECONDS
+        if not is_repeat:
+            self._last_width, self._unheard_seconds = width, 0.0
+        return not is_repeat
 
     def observe(
         self, depth: int, width: int, seconds: float, draft_passes: list[tuple[int, float]]

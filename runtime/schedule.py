@@ -8,9 +8,10 @@ from spectune.runtime.sequence import Sequence
 
 _PAUSE_SECONDS = 0.25
 """About how long a stream waits for its next token while another request's prompt is read."""
-_MIN_CHUNK_TOKENS = 48
+_TILE_TOKENS = 64
+"""The CPU's flash attention works in tiles of this many."""
+_MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
 """A narrower batch reads a prompt much less efficiently."""
-_TILE_TOKENS = 16
 
 
 class Schedule:
@@ -65,7 +66,7 @@ class Schedule:
         self._prefixes.make_room(width, self._busy())
 
     def note_reading(self, width: int, seconds: float) -> None:
-        if width >= _MIN_CHUNK_TOKENS and seconds > 0:
+        if width >= _TILE_TOKENS and seconds > 0:
             self._tokens_a_second = width / seconds
 
     def _unread(self, sequence: Sequence) -> int:

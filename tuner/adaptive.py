@@ -10,10 +10,11 @@ from spectune.bandit.cost import Prices
 from spectune.bandit.lookahead import Lookahead
 from spectune.bandit.pace import Pace
 from spectune.runtime.request import Request
-from spectune.runtime.step import Draft, Drafting, Guess
+from spectune.runtime.step import Draft, DrafterName, Drafting, Guess
 from spectune.tuner.config import TunerConfig
+from spectune.tuner.evidence import Bet
 from spectune.tuner.forest import Forest, Tree
-from spectune.tuner.odds import FREE_DRAFTERS, Bet, RequestOdds
+from spectune.tuner.odds import FREE_DRAFTERS, RequestOdds
 
 _GOOD_CHANCE, _RISE = 0.7, 0.3
 """A chain is given up when it would not pay even with guesses this good, and getting better."""
@@ -102,21 +103,18 @@ class AdaptiveRule:
         most = config.tree_tokens if branches else config.adaptive_n_max
         rooms = [min(each.room, most) for each in load]
         widths = slice(width - 1, width + sum(rooms))
-        values = -rate * self.prices.verify[widths]
-        hopeful = -rate * self.hopeful_prices.verify[widths]
+        prices, hopeful = self.prices.verify[widths], -rate * self.hopeful_prices.verify[widths]
         trees, taken = [], 0
         for drafting, room in zip(load, rooms, strict=True):
             depth = min(room, config.adaptive_n_max, drafting.max_depth)
             scout = _Scout(drafting, self.beliefs[drafting.request], self.prices, depth)
             if drafting.backlog("model") is not None:
                 own = slice(taken, taken + depth + 1)
-                taken += scout.consult_model(_padded(values[own]), _padded(hopeful[own]), rate)
-            trees.append(
-                Tree(
-                    scout.bets_after, room, depth, {"datastore": config.datastore_max_draft_tokens}
-                )
-            )
-        return Forest(trees, branches).drafts(hopeful)
+                values = _padded(-rate * prices[own])
+                taken += scout.consult_model(values, _padded(hopeful[own]), rate)
+            quotas: dict[DrafterName, int] = {"datastore": config.datastore_max_draft_tokens}
+            trees.append(Tree(scout.bets_after, room, depth, quotas))
+        return Forest(trees, branches).drafts(hopeful.tolist())
 
 
 class _Scout:

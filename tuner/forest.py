@@ -6,14 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from spectune.bandit import Floats
 from spectune.runtime.model import path_to
 from spectune.runtime.step import Draft, DrafterName, Guess
-from spectune.tuner.odds import Bet
+from spectune.tuner.evidence import Bet
 
 _HOPE = 0.5
+"""The best that the guess after a long shot is expected to be. Searching for it takes time."""
 
 
 @dataclass(slots=True)
@@ -56,22 +54,21 @@ class Forest:
         self._serials = itertools.count()
         self._buds = [_Bud(-1.0, next(self._serials), each, [], -1, 1.0, True) for each in trees]
 
-    def drafts(self, width_values: Floats) -> list[Draft]:
+    def drafts(self, width_values: list[float]) -> list[Draft]:
         """The drafts that are worth most, where verifying n guesses is worth `width_values[n]`."""
-        counts, grown, expected = np.arange(len(width_values)), list[Tree](), [0.0]
-        best = width_values.item(0)
-        while self._buds and (left := len(width_values) - len(grown)) > 1:
-            reach = -self._buds[0].doubt
-            hopes = reach * counts[1:left] + width_values[len(grown) + 1 :]
-            if expected[-1] + hopes.max() <= best:
+        grown, expected, values = list[Tree](), 0.0, width_values[:1]
+        while self._buds:
+            reach, shortfall = -self._buds[0].doubt, max(values) - expected
+            wider = enumerate(width_values[len(values) :], start=1)
+            if not any(reach * count + value > shortfall for count, value in wider):
                 break
             if tree := self._grow(heapq.heappop(self._buds)):
                 grown.append(tree)
-                expected.append(expected[-1] + reach)
-                best = max(best, expected[-1] + width_values.item(len(grown)))
-        values = width_values + expected[-1]
-        values[: len(expected)] = width_values[: len(expected)] + expected
-        width = int(values.argmax()) if grown else 0
+                expected += reach
+                values.append(expected + width_values[len(grown)])
+        if grown:
+            values += [expected + each for each in width_values[len(values) :]]
+        width = values.index(max(values))
         for tree in grown[width:]:
             del tree.guesses[-1], tree.parents[-1]
         self._pad(width - len(grown))
@@ -96,7 +93,6 @@ class Forest:
                 return None
             tree.quotas[drafter] -= 1
         self._branches -= is_fork
-        # Searching takes time, and what follows a long shot is seldom a sure thing.
         hope = bud.reach * min(1.0, _HOPE + bud.reach)
         self._offer(bud._replace(doubt=-hope, parent=len(tree.guesses), is_unexplored=True))
         tree.guesses.append(bud.path[-1])

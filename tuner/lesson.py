@@ -4,8 +4,9 @@ from spectune.bandit.cost import Prices
 from spectune.bandit.policy import OFF
 from spectune.bandit.shadow import Mark, Shadow
 from spectune.runtime.step import Graded, Guess, Round
+from spectune.tuner.evidence import Bet
 from spectune.tuner.learner import Learner
-from spectune.tuner.odds import FREE_DRAFTERS, Bet, RequestOdds
+from spectune.tuner.odds import FREE_DRAFTERS, RequestOdds
 
 _COPY_BATCH_TOKENS = 64
 _HINDSIGHT_TOKENS = 128

@@ -162,8 +162,9 @@ class Tuner:
     def _learn_costs(self, step: Step) -> None:
         draft_passes = [(each.width, each.seconds) for each in step.draft_passes]
         other_seconds = step.seconds - sum(seconds for _, seconds in draft_passes)
-        self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
-        self.reprice(step.depth)
+        if self.costs.is_news(step.width, other_seconds) or draft_passes:
+            self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
+            self.reprice(step.depth)
         self.revision += 1
         self.thrift.observe(step, self.target_only_seconds(step) / max(1, step.tokens))
 

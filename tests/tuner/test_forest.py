@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from spectune.runtime.model import path_to
 from spectune.runtime.step import Guess
+from spectune.tuner.evidence import Bet
 from spectune.tuner.forest import Forest, Tree
-from spectune.tuner.odds import Bet
 
 DEPTH = 3
 pairs = st.tuples(st.floats(0.01, 0.5), st.floats(0.01, 0.3))
@@ -31,7 +31,7 @@ def expected_tokens(draft, chances):
 )
 def test_the_drafts_are_worth_as_much_as_any_that_a_full_search_finds(requests, steps):
     values = -np.cumsum([1.0, *steps])
-    drafts = Forest([tree(each) for each in requests], branches=99).drafts(values)
+    drafts = Forest([tree(each) for each in requests], branches=99).drafts(values.tolist())
     worth = (
         sum(map(expected_tokens, drafts, requests)) + values[sum(len(d.guesses) for d in drafts)]
     )
@@ -46,16 +46,16 @@ def test_the_drafts_are_worth_as_much_as_any_that_a_full_search_finds(requests, 
 
 
 def test_width_goes_to_the_request_whose_guesses_are_likeliest():
-    sure, unsure = Forest([tree([0.9]), tree([0.4])], 0).drafts(np.array([0, 0, 0, 0, -9.0]))
+    sure, unsure = Forest([tree([0.9]), tree([0.4])], 0).drafts([0, 0, 0, 0, -9.0])
     assert (len(sure.guesses), len(unsure.guesses)) == (3, 0)
 
 
 @pytest.mark.parametrize("branches", [0, 1, 4])
 def test_drafts_fork_no_more_than_the_context_allows(branches):
-    drafts = Forest([tree([0.5, 0.4]), tree([0.6, 0.3])], branches).drafts(np.zeros(30))
+    drafts = Forest([tree([0.5, 0.4]), tree([0.6, 0.3])], branches).drafts([0.0] * 30)
     assert sum(len(each.parents) - len(set(each.parents)) for each in drafts) == branches
 
 
 def test_a_drafter_keeps_to_its_quota():
-    (draft,) = Forest([tree([0.5, 0.4], quota=5)], 9).drafts(-0.01 * np.arange(15))
+    (draft,) = Forest([tree([0.5, 0.4], quota=5)], 9).drafts([-0.01 * each for each in range(15)])
     assert len(draft.guesses) == 5

@@ -1,6 +1,7 @@
 """The handlers' side of the queue: hands a request to the loop, and reads its replies."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,8 @@ from spectune.tuner.service import Service
 
 _PING_SECONDS = 10.0
 """A quiet stream gets a comment this often, or a proxy would hang up during a long prefill."""
+_GATHER_SECONDS = 0.03
+"""Replies that come sooner than this wait for the next. Waking a handler slows a fast model."""
 
 
 class Ticket:
@@ -22,6 +25,8 @@ class Ticket:
     def __init__(self, request: Request) -> None:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
+        self._gathered: list[Reply] = []
+        self._sent_at = 0.0
         self.job = Job(request, self._send)
         self.is_generated = False
         """Whether the loop is done with it, however far behind its client is."""
@@ -48,7 +53,14 @@ class Ticket:
 
     def _send(self, reply: Reply) -> None:
         self.is_generated = reply.is_last
-        self._event_loop.call_soon_threadsafe(self._replies.put_nowait, reply)
+        self._gathered.append(reply)
+        if (now := time.monotonic()) - self._sent_at >= _GATHER_SECONDS or reply.is_last:
+            self._event_loop.call_soon_threadsafe(self._receive, self._gathered)
+            self._gathered, self._sent_at = [], now
+
+    def _receive(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            self._replies.put_nowait(reply)
 
 
 class Front:

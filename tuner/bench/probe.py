@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 WATCHED_ROUTES = ("/health", "/metrics")
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 5.0
 """Only our own contenders are polled, and on a small machine each answer takes a core from them."""
 _SERIES = {
     "spectune_drafter_draft_tokens_total": "drafted_tokens",

@@ -113,7 +113,7 @@ class ModelConfig(StorageConfig):
     threads_draft: Annotated[Threads, Also("-td --spec-draft-threads")] = None
     """The same for the draft model, which otherwise follows -t."""
     flash_attn: Annotated[Switch, Also("-fa")] = "auto"
-    """Flash attention: on, off or auto, which is as calibrated."""
+    """Flash attention: on, off or auto, which is on if you set -np above 1, else as calibrated."""
     flash_attn_draft: Annotated[Switch, Also("-fad")] = "auto"
     """The same for the draft model, which otherwise follows -fa."""
     repack: bool | None = None
@@ -124,6 +124,11 @@ class ModelConfig(StorageConfig):
     @property
     def pass_tokens(self) -> int:
         return min(self.ubatch_size, self.batch_size or self.ubatch_size)
+
+    @property
+    def expects_crowds(self) -> bool:
+        """The default of four slots is there for side requests, and says no such thing."""
+        return "parallel" in self.model_fields_set and self.parallel > 1
 
     @model_validator(mode="before")
     @classmethod
