@@ -1,13 +1,10 @@
 """Prometheus metrics. Every series exists from the start, and no label holds a user's text."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal, get_args
 
 from prometheus_client import (
     CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
 )
@@ -15,6 +12,7 @@ from prometheus_client import (
 from spectune.runtime.step import Step
 from spectune.tuner.arm_metrics import ArmCollector
 from spectune.tuner.job import Job
+from spectune.tuner.series import Series
 from spectune.tuner.step_metrics import StepMetrics
 from spectune.tuner.tuner import Tuner
 
@@ -49,11 +47,12 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self._weight = request_speed_weight
         self._speed: float | None = None
-        count, by, gauge, timer = self._counter, self._counters, self._gauge, self._histogram
+        series = self._series = Series(self.registry)
+        count, by, gauge, timer = series.counter, series.counters, series.gauge, series.histogram
 
         self._requests = by("requests", "Requests ended.", "outcome", get_args(Outcome))
         self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
-        self._steps = StepMetrics(self.registry)
+        self._steps = StepMetrics(series)
         self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
         self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
         self._waiting = gauge("requests_waiting", "Requests in the queue.")
@@ -74,7 +73,7 @@ class Metrics:
     def watch_tuner(self, tuner: Tuner, devices: dict[str, str]) -> None:
         """Adds the series that depend on the models, once they are loaded."""
         self._steps.watch(tuner)
-        placed = self._gauge("model_info", "Where each model runs.", "role", "device")
+        placed = self._series.gauge("model_info", "Where each model runs.", "role", "device")
         for role, device in devices.items():
             placed.labels(role, device).set(1)
         self.registry.register(ArmCollector(tuner))
@@ -96,18 +95,3 @@ class Metrics:
             before = speed if self._speed is None else self._speed
             self._speed = before + self._weight * (speed - before)
             self._request_speed.set(self._speed)
-
-    def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(f"spectune_{name}", about, labels, registry=self.registry)
-
-    def _counters(
-        self, name: str, about: str, label: str, values: Iterable[str]
-    ) -> dict[str, Counter]:
-        family = self._counter(name, about, label)
-        return {value: family.labels(value) for value in values}
-
-    def _gauge(self, name: str, about: str, *labels: str) -> Gauge:
-        return Gauge(f"spectune_{name}", about, labels, registry=self.registry)
-
-    def _histogram(self, name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"spectune_{name}_seconds", about, registry=self.registry, buckets=buckets)

@@ -1,11 +1,9 @@
 """The counters that each `Step` adds to."""
 
-from collections.abc import Iterable
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter
-
 from spectune.runtime.step import DrafterName, Round, Step
+from spectune.tuner.series import Series
 from spectune.tuner.tuner import Tuner
 
 _PHASES = ("prefill", "draft", "verify", "accept")
@@ -13,9 +11,9 @@ _KINDS = ("target_only", "draft", "exploratory", "probe")
 
 
 class StepMetrics:
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self._registry = registry
-        count, by, drafters = self._counter, self._counters, get_args(DrafterName)
+    def __init__(self, series: Series) -> None:
+        self._series = series
+        count, by, drafters = series.counter, series.counters, get_args(DrafterName)
         self._prompt_tokens = count("prompt_tokens", "Prompt tokens that the target read.")
         self._tokens = count("generation_tokens", "Tokens generated.")
         self._drafts = count("spec_decode_num_drafts", "Drafts verified.")
@@ -35,7 +33,7 @@ class StepMetrics:
 
     def watch(self, tuner: Tuner) -> None:
         """Adds the series that depend on the arms."""
-        arms, by = tuner.roster.names, self._counters
+        arms, by = tuner.roster.names, self._series.counters
         positions = list(map(str, range(tuner.roster.max_length)))
         self._accepted_at = by(
             "spec_decode_num_accepted_tokens_per_pos",
@@ -96,12 +94,3 @@ class StepMetrics:
         else:
             self._arm_tokens[step.arm].inc(step.tokens)
             self._arm_seconds[step.arm].inc(step.seconds)
-
-    def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(f"spectune_{name}", about, labels, registry=self._registry)
-
-    def _counters(
-        self, name: str, about: str, label: str, values: Iterable[str]
-    ) -> dict[str, Counter]:
-        family = self._counter(name, about, label)
-        return {value: family.labels(value) for value in values}

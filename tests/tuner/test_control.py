@@ -6,6 +6,7 @@ import pty
 import select
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,9 @@ def test_a_watch_redraws_a_terminal_until_it_is_interrupted(daemon):
             drawn.extend(os.read(screen, 2**16))
         return drawn
 
-    watch = subprocess.Popen(command, stdout=terminal, env=variables)
+    # A shell starts its background jobs, which a test run may be, with SIGINT ignored.
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    watch = subprocess.Popen(command, stdout=terminal, env=variables, preexec_fn=hear)
     try:
         eventually(lambda: read().count(b"slots busy") > 2)
         watch.send_signal(signal.SIGINT)
