@@ -166,7 +166,7 @@ class Tuner:
             self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
             self.reprice(step.depth)
         self.revision += 1
-        self.thrift.observe(step, self.target_only_seconds(step) / max(1, step.tokens))
+        self.thrift.observe(step, self.prices)
 
     def _settle(self, step: Step) -> tuple[int, float] | None:
         """Books a step's time. Returns its arm and cost in passes, if one request had it alone."""
