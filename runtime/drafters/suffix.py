@@ -7,7 +7,7 @@ from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafte
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import MIN_SHARE, Guess
 
-_VOTERS = 24
+_VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
 _TRUSTED_MATCH_TOKENS = 6
 """A match this long is followed without searching for rivals, which could only be shorter."""
