@@ -22,6 +22,8 @@ class Thrift:
         return frozenset(name for name, each in self._allowances.items() if each.is_spent)
 
     def observe(self, step: Step, prices: Prices) -> None:
+        if not self._allowances:
+            return
         requests, guesses = len(step.rounds), step.width - len(step.rounds)
         plain, drafted = prices.verify.item(requests - 1), prices.verify.item(step.width - 1)
         saved_passes: defaultdict[DrafterName, float] = defaultdict(float)

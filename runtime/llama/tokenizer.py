@@ -11,6 +11,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
 from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.llama.weights import open_model
 
 _LEAD = "\n"
 
@@ -23,13 +24,7 @@ class Tokenizer:
         library.initialise()
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = True
-        library.take_error()
-        model = llama_cpp.llama_model_load_from_file(bytes(path), params)
-        if not model:
-            raise ConfigError(
-                f"Could not load the vocabulary of {path}: {library.take_error()}. "
-                "If the file is damaged or incomplete, download it again."
-            )
+        model = open_model(path, params)
         self.path = path
         self._model = model
         handle = llama_cpp.llama_model_get_vocab(model)

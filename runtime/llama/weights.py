@@ -33,13 +33,7 @@ class Weights:
             )
             params.load_mtp = with_head
             params.no_alloc = dry_run
-            library.take_error()
-            handle = llama_cpp.llama_model_load_from_file(bytes(path), params)
-        if not handle:
-            raise ConfigError(
-                f"Could not load {path}: {library.take_error()}. "
-                "If the file is damaged or incomplete, download it again."
-            )
+            handle = open_model(path, params)
         self.path = path
         self.handle = handle
         self.placement = placement
@@ -93,3 +87,16 @@ class Weights:
             and not llama_cpp.llama_model_is_diffusion(self.handle)
             and self.metadata(f"{self.architecture}.attention.causal") != "false"
         )
+
+
+def open_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
+    library.take_error()
+    handle: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
+        bytes(path), params
+    )
+    if not handle:
+        raise ConfigError(
+            f"Could not load {path}: {library.take_error()}. "
+            "If the file is damaged or incomplete, download it again."
+        )
+    return handle
