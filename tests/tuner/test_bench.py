@@ -33,7 +33,10 @@ def race_of(has_draft_model, **timings):
     fixed = {"prompt": 0, "task": "chat", "tokens": 100, "drafted_tokens": 0, "accepted_tokens": 0}
     names = {name.replace("_", "-"): each for name, each in timings.items()}
     return Race(
-        contenders=[Contender(name=n, command=[], has_draft_model=has_draft_model) for n in names],
+        contenders=[
+            Contender(name=n, command=[], has_draft_model=has_draft_model and n != "target-only")
+            for n in names
+        ],
         prompts=[Prompt(prompt="a", task="chat")],
         max_tokens=100,
         temperature=0,

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,9 @@ from spectune.runtime.errors import SpectuneError
 SERVE = [sys.executable, "-m", "spectune.tuner", "serve"]
 
 _STOP_SECONDS = 30
+_HEALTH_POLL_SECONDS = 0.05
+_QUIET_SECONDS = 0.05
+_MAX_QUIET_WAITS = 20
 
 
 class Contender(BaseModel):
@@ -29,10 +32,20 @@ class Contender(BaseModel):
     command: list[str]
     """Without --host and --port."""
     has_draft_model: bool
+    is_ik: bool = False
+    """Whether it is ik_llama.cpp's server, which has kernels of its own."""
 
     @property
     def is_own(self) -> bool:
         return self.command[1 : len(SERVE)] == SERVE[1:]
+
+    @property
+    def is_target_only(self) -> bool:
+        if self.has_draft_model:
+            return False
+        if self.is_own:
+            return "--no-tune" in self.command
+        return not re.search(r"--spec-type[ =](?!none)|--spec-default", " ".join(self.command))
 
 
 class Result(BaseModel):
@@ -48,6 +61,8 @@ class Result(BaseModel):
     drafted_tokens: int
     accepted_tokens: int
     peak_memory_bytes: int
+    prompt_tokens: int | None = None
+    """As the server counted them, with the template's and any that it had cached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,16 +71,20 @@ class Server:
     process: subprocess.Popen[bytes]
     client: httpx.Client
     log: Path
+    load_seconds: float
+    """From the start of the process until /health succeeded."""
 
     def answer(self, number: int, task: str, request: dict[str, object]) -> Result:
-        body = request | {"stream": True}
+        body = request | {"stream": True, "stream_options": {"include_usage": True}}
         timings: dict[str, int] = {}
+        usage: dict[str, int] = {}
         text, first_token_at, started = "", 0.0, time.perf_counter()
         try:
             for chunk in self._chunks(body):
                 first_token_at = first_token_at or time.perf_counter()
                 text += "".join(each["delta"].get("content") or "" for each in chunk["choices"])
                 timings = chunk.get("timings", timings)
+                usage = chunk.get("usage") or usage
             return Result(
                 contender=self.name,
                 prompt=number,
@@ -77,54 +96,94 @@ class Server:
                 drafted_tokens=timings.get("draft_n", 0),
                 accepted_tokens=timings.get("draft_n_accepted", 0),
                 peak_memory_bytes=_peak_memory_bytes(self.process.pid),
+                prompt_tokens=usage.get("prompt_tokens"),
             )
         except (httpx.HTTPError, KeyError, ValueError) as error:
             raise SpectuneError(
                 f"{self.name} failed on prompt {number + 1}: {error!r}. See {self.log}."
             ) from error
 
+    def resident_memory_bytes(self) -> int:
+        return int(psutil.Process(self.process.pid).memory_info().rss)
+
+    def suspend(self) -> None:
+        """First lets it finish tidying up, which would otherwise delay its next answer."""
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.process.pid)
+            for _ in range(_MAX_QUIET_WAITS):
+                before = process.cpu_times()
+                time.sleep(_QUIET_SECONDS)
+                if process.cpu_times() == before:
+                    break
+            process.suspend()
+
+    def resume(self) -> None:
+        _resume(self.process)
+
     def _chunks(self, body: dict[str, object]) -> Iterator[dict[str, Any]]:
         with self.client.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.is_error:
                 raise ValueError(response.read().decode(errors="replace"))
             for line in response.iter_lines():
+                if line.startswith(('data: {"error"', "error: ")):
+                    raise ValueError(line.partition(": ")[2])
                 if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))
 
 
 @contextmanager
-def running(contender: Contender, log: Path) -> Iterator[Server]:
+def running(
+    contender: Contender, log: Path, variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
     command = [*contender.command, "--host", "127.0.0.1", "--port", str(port)]
     # The command says everything, so that it can be saved with the results and run again.
-    variables = {k: v for k, v in os.environ.items() if not k.startswith(("SPECTUNE_", "LLAMA_"))}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SPECTUNE_", "LLAMA_"))}
+    # A resumed server may close an old connection just as a request arrives on it.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    url = f"http://127.0.0.1:{port}"
     with (
         log.open("ab") as output,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
+        httpx.Client(base_url=url, timeout=None, trust_env=False, limits=limits) as client,
     ):
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
-        )
+        started = time.perf_counter()
         try:
-            server = Server(contender.name, process, client, log)
-            _wait_until_ready(server)
-            yield server
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**inherited, **(variables or {})},
+            )
+        except OSError as error:
+            raise SpectuneError(f"Could not run {command[0]}: {error.strerror}.") from error
+        try:
+            if not _becomes_healthy(process, client):
+                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise SpectuneError(f"{contender.name} did not start: {last} (see {log})")
+            yield Server(contender.name, process, client, log, time.perf_counter() - started)
         finally:
             process.terminate()
+            _resume(process)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             process.kill()
 
 
-def _wait_until_ready(server: Server) -> None:
-    while server.process.poll() is None:
+def _becomes_healthy(process: subprocess.Popen[bytes], client: httpx.Client) -> bool:
+    while process.poll() is None:
         with suppress(httpx.TransportError):
-            if server.client.get("/health").is_success:
-                return
-        time.sleep(0.2)
-    last = server.log.read_text(errors="replace").strip().rpartition("\n")[2]
-    raise SpectuneError(f"{server.name} did not start: {last} (see {server.log})")
+            if client.get("/health").is_success:
+                return True
+        time.sleep(_HEALTH_POLL_SECONDS)
+    return False
+
+
+def _resume(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(process.pid).resume()
 
 
 def _peak_memory_bytes(pid: int) -> int:

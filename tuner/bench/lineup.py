@@ -1,11 +1,13 @@
 """Who races: target-only, fixed settings, the tuner and any llama-servers."""
 
 import shlex
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.bench.contender import SERVE, Contender
+from spectune.tuner.bench.probe import STOCK
 from spectune.tuner.config import (
     DEFAULT_CONTEXT_TOKENS,
     Config,
@@ -35,9 +37,18 @@ _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
 
 def own_contenders(
-    config: Config, setup: Setup, fixed: list[Setting] | None, alone: bool, state_dir: Path
+    config: Config,
+    setup: Setup,
+    fixed: list[Setting] | None,
+    state_dir: Path,
+    *,
+    alone: bool,
+    stock: bool,
 ) -> list[Contender]:
-    """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
+    """Each starts cold, in a state folder of its own, on the kernels that `serve` would use.
+
+    With `stock`, target-only and the tuner each race on llama.cpp's kernels as well.
+    """
     has_draft = bool(setup.draft) or setup.target.with_head
     if fixed is None:
         fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
@@ -55,6 +66,8 @@ def own_contenders(
     if alone and has_draft:
         entries["tuned-alone"] = [*tuner, "--no-mtp"]
     entries[TUNED] = draft + tuner
+    for name in (TARGET_ONLY, TUNED) if stock else ():
+        entries[f"{name}-{STOCK}"] = [*entries[name], "--kernels", STOCK]
     return [
         Contender(
             name=name,
@@ -73,10 +86,7 @@ def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> 
     shared += _peer_flags(config, _FOR_TARGET)
     contenders = []
     for number, text in enumerate(flag_sets, start=1):
-        try:
-            flags = shlex.split(text)
-        except ValueError as error:
-            raise ConfigError(f"Cannot split --peer-flags {text!r}: {error}.") from error
+        flags = _split(text, "--peer-flags")
         drafts = any(kind in each for each in flags for kind in ("draft-simple", "draft-mtp"))
         if setup.draft and any("draft-simple" in each for each in flags):
             placed = _layers("-ngld", setup.draft) + _peer_flags(config, _FOR_DRAFT)
@@ -86,16 +96,64 @@ def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> 
     return contenders
 
 
+def with_extra_flags(contenders: list[Contender], additions: list[str]) -> list[Contender]:
+    """Each addition is PATTERN=FLAGS. The flags come last, and win."""
+    commands = {each.name: list(each.command) for each in contenders}
+    for addition in additions:
+        pattern, equals, text = addition.partition("=")
+        if not equals:
+            raise ConfigError(f"--extra-flags takes NAME=FLAGS, and {addition!r} has no '='.")
+        for name in _matching(contenders, pattern, "--extra-flags"):
+            commands[name] += _split(text, "--extra-flags")
+    return [each.model_copy(update={"command": commands[each.name]}) for each in contenders]
+
+
+def picked(contenders: list[Contender], patterns: list[str]) -> list[Contender]:
+    """In the lineup's order. With no patterns, all."""
+    names = {name for each in patterns for name in _matching(contenders, each, "--only")}
+    return [each for each in contenders if each.name in names or not patterns]
+
+
+def baseline(contenders: list[Contender], name: str | None) -> str:
+    """By default the first, which is target-only unless that was left out."""
+    names = [each.name for each in contenders]
+    if name is not None and name not in names:
+        raise _no_such_contender(contenders, name, "--baseline")
+    return name or names[0]
+
+
+def _matching(contenders: list[Contender], pattern: str, option: str) -> list[str]:
+    if names := [each.name for each in contenders if fnmatchcase(each.name, pattern)]:
+        return names
+    raise _no_such_contender(contenders, pattern, option)
+
+
+def _no_such_contender(contenders: list[Contender], name: str, option: str) -> ConfigError:
+    names = ", ".join(each.name for each in contenders)
+    return ConfigError(f"{option} {name!r} names no contender. This race has {names}.")
+
+
+def _split(text: str, option: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ConfigError(f"Cannot split {option} {text!r}: {error}.") from error
+
+
 def _peer_flags(config: Config, names: set[str]) -> list[str]:
     """llama-server has no way to spell that such a switch is off, as it is by default."""
     return as_flags(config, {name for name in names & SHARED if getattr(config, name) is not False})
 
 
-def _shared_flags(config: Config, target: ModelSetup) -> list[str]:
+def common_flags(config: Config, target: ModelSetup) -> list[str]:
+    """Those that every kind of server spells alike."""
     size = DEFAULT_CONTEXT_TOKENS if config.ctx_size is None else config.ctx_size
     flags = ["-m", str(target.path), "-c", str(size), "-t", str(target.kernels.threads)]
-    flags += ["-ub", str(config.ubatch_size), *_layers("-ngl", target)]
-    return [*flags, "-np", str(config.parallel)]
+    return [*flags, "-ub", str(config.ubatch_size)]
+
+
+def _shared_flags(config: Config, target: ModelSetup) -> list[str]:
+    return [*common_flags(config, target), *_layers("-ngl", target), "-np", str(config.parallel)]
 
 
 def _draft_flags(config: Config, draft: ModelSetup) -> list[str]:

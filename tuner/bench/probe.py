@@ -1,4 +1,4 @@
-"""What one of our own contenders says of itself: its drafters' work, and how soon it answers."""
+"""What one of our own contenders says of itself: its kernels, its drafters' work, its latency."""
 
 import threading
 import time
@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 WATCHED_ROUTES = ("/health", "/metrics")
+STOCK = "stock"
 
 _POLL_SECONDS = 5.0
 """Only our own contenders are polled, and on a small machine each answer takes a core from them."""
@@ -20,6 +21,14 @@ _SERIES = {
     "spectune_drafter_accepted_tokens_total": "accepted_tokens",
     "spectune_drafter_seconds_total": "seconds",
 }
+
+
+class KernelSet(BaseModel):
+    """The code that multiplies a contender's matrices."""
+
+    name: str = STOCK
+    """llama.cpp's are "stock", spectune's "own", and ik_llama.cpp's "ik"."""
+    instructions: str | None = None
 
 
 class Work(BaseModel):
@@ -40,6 +49,11 @@ class Findings(BaseModel):
     drafters: dict[str, Work] = {}
     worst_latency_seconds: dict[str, float] = {}
     """By route."""
+
+
+def kernels_in_use(client: httpx.Client) -> KernelSet:
+    status = client.get("/status").raise_for_status().json()
+    return KernelSet.model_validate(status.get("kernels", {}))
 
 
 @contextmanager

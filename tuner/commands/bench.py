@@ -10,6 +10,8 @@ from spectune.tuner.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
 from spectune.tuner.settings import with_config
 
+_PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
+
 
 def _settings(
     _: click.Context, __: click.Parameter, values: tuple[str, ...]
@@ -53,11 +55,32 @@ def _whole_heats(prompts: list[Prompt], clients: int) -> list[Prompt]:
 )
 @click.option("--alone", is_flag=True, help="Also race the tuner without the draft model.")
 @click.option(
-    "--peer",
-    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
-    help="A llama-server to race.",
+    "--stock", is_flag=True, help="Also race target-only and the tuner on llama.cpp's kernels."
 )
+@click.option("--peer", type=_PROGRAM, help="A llama-server to race.")
 @click.option("--peer-flags", multiple=True, help="Its flags. Repeat to race it several ways.")
+@click.option(
+    "--ik-llama-server",
+    type=_PROGRAM,
+    help="ik_llama.cpp's llama-server, to race with each drafter, with and without its tuner.",
+)
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME,NAME",
+    help="Race only these contenders. A name may have wildcards, as in 'ik*'.",
+)
+@click.option(
+    "--extra-flags",
+    multiple=True,
+    metavar="NAME=FLAGS",
+    help="More flags for the contenders of that name, which may have wildcards. Repeatable.",
+)
+@click.option(
+    "--baseline",
+    metavar="NAME",
+    help="The contender that speeds are given over. By default target-only, or else the first.",
+)
 @click.option(
     "--output",
     "-o",
@@ -73,8 +96,13 @@ def bench(
     clients: int,
     fixed: list[Setting] | None,
     alone: bool,
+    stock: bool,
     peer: Path | None,
     peer_flags: tuple[str, ...],
+    ik_llama_server: Path | None,
+    only: tuple[str, ...],
+    extra_flags: tuple[str, ...],
+    baseline: str | None,
     output: Path | None,
     as_json: bool,
     config: Config,
@@ -84,7 +112,7 @@ def bench(
 
     import rich
 
-    from spectune.tuner.bench import display, lineup, race, standings
+    from spectune.tuner.bench import display, ik, lineup, race, runner
     from spectune.tuner.models import settle
 
     if peer_flags and not peer:
@@ -99,9 +127,16 @@ def bench(
         config = config.model_copy(update={"parallel": clients})
     setup = settle(config)
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
-    contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
+    contenders = lineup.own_contenders(
+        config, setup, fixed, folder / "state", alone=alone, stock=stock
+    )
     if peer:
         contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
+    if ik_llama_server:
+        contenders += ik.contenders(config, setup, ik_llama_server, fixed)
+    contenders = lineup.with_extra_flags(contenders, list(extra_flags))
+    contenders = lineup.picked(contenders, [n.strip() for each in only for n in each.split(",")])
+    baseline = lineup.baseline(contenders, baseline)
     click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
     planned = race.Race(
         contenders=contenders,
@@ -110,7 +145,7 @@ def bench(
         temperature=temperature,
         clients=clients,
     )
-    result = standings.tally(race.run(planned, folder))
+    result = runner.run(planned, folder, baseline)
     if as_json:
         click.echo(result.model_dump_json(indent=2))
     else:
