@@ -15,6 +15,7 @@ _TIMING_SD = 0.1
 # How far the machine's pace, and any one width, may move between two timings.
 _PACE_DRIFT_SD, _WIDTH_DRIFT_SD = 0.02, 0.001
 _OUTLIER_SDS = 2.5
+_REFUTING_RATIO = 1.5
 _PACE, _DEPTH, _DEPTH_WIDTH = -3, -2, -1
 
 
@@ -67,6 +68,10 @@ class CostCurve:
             # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
             variances[_PACE] += min(surprise**2, 0.25)
             variances[width - 1] += _JAG_SD**2 / 4
+
+    def is_refuted(self, width: int, depth: int, cost: float) -> bool:
+        """A busy machine can make a timing too slow, but hardly this much too quick."""
+        return cost * _REFUTING_RATIO < self.estimate(depth).item(width - 1)
 
     def doubt(self, width: int, sd: float) -> None:
         """Frees one width from its neighbours."""

@@ -61,6 +61,11 @@ class Scoreboard:
     def forget_arm(self, arm: int) -> None:
         self.tokens[:, arm] = self.passes[:, arm] = 0
 
+    def speed(self, arm: int) -> float:
+        """Tokens a pass, for an arm that has been scored."""
+        weights = self._weights[:, 0]
+        return float(weights @ self.tokens[:, arm] / (weights @ self.passes[:, arm]))
+
     def compare(self, against: int) -> Comparison:
         shared = (self.tokens > 0) & (self.tokens[:, [against]] > 0)
         weights = self._weights * shared

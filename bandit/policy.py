@@ -13,7 +13,7 @@ from spectune.bandit.probe import ProbeSchedule
 from spectune.bandit.quarantine import Quarantine
 
 OFF = 0
-"""Target-only is always the first arm."""
+"""The arm that drafts nothing is always the first."""
 
 _HOPED_SPEEDUP = 1.5
 """What the first arm is credited with until it is scored, so that it gets tried."""
@@ -94,7 +94,8 @@ class Bandit:
         """Reads the scoreboard: who leads, and who is quarantined."""
         against_off = self.board.compare(OFF)
         scored = against_off.samples > 0
-        self.speedups[scored] = against_off.ratio[scored]
+        if scored.any():  # Even that arm is slower than target-only, by the drafters' upkeep.
+            self.speedups[scored] = against_off.ratio[scored] * self.board.speed(OFF)
         self.is_scored |= scored
         if not self.is_choosing:
             return

@@ -20,9 +20,12 @@ class Ledger:
     clock: Callable[[], float]
     passes: list[Pass] = field(default_factory=list)
     seconds: defaultdict[DrafterName, float] = field(default_factory=lambda: defaultdict(float))
+    grading_seconds: float = 0.0
 
-    def charge(self, drafter: DrafterName, started: float) -> None:
-        self.seconds[drafter] += self.clock() - started
+    def charge(self, drafter: DrafterName, started: float) -> float:
+        seconds = self.clock() - started
+        self.seconds[drafter] += seconds
+        return seconds
 
 
 @dataclass(slots=True)
@@ -69,10 +72,16 @@ class Desk:
             graded += drafter.grade(self.sequence)
             if rows and isinstance(drafter, Listener):
                 drafter.hear(self.sequence, known, draft, rows)
-            self.ledger.charge(name, started)
+            self.ledger.grading_seconds += self.ledger.charge(name, started)
         return tuple(graded)
 
     def _within_grammar(self, guess: Guess, after: list[int]) -> Guess | None:
+        """A rule may draft the guess or the one that was shown the draw, so both are filtered."""
+        drawn = self._allowed(guess.drawn, after) if guess.drawn else None
+        plain = self._allowed(guess, after) or drawn
+        return replace(plain, drawn=drawn) if plain else None
+
+    def _allowed(self, guess: Guess, after: list[int]) -> Guess | None:
         """The drafter's best choices among those that could be accepted."""
         constraint = self.request.constraint
         with suppress(RequestError):  # If the grammar has failed, verifying will say so.

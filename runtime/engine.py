@@ -46,6 +46,8 @@ class Engine:
         self.sequences: dict[Request, Sequence] = {}
         self._crews: dict[Request, dict[DrafterName, Drafter]] = {}
         """Each request's drafters."""
+        self._starts: dict[Request, Ledger] = {}
+        """What the drafters spent on taking a request on, until a decoding step reports it."""
         self._prefixes = Prefixes(target, ram_bytes)
         self._schedule = Schedule(target, self._prefixes)
 
@@ -77,13 +79,17 @@ class Engine:
             for name, each in self.drafters.items()
             if name not in without and (name == "model" or not is_pinned)
         }
-        for drafter in self._crews[request].values():
+        ledger = self._starts[request] = Ledger(self.clock)
+        for name, drafter in self._crews[request].items():
+            started = self.clock()
             drafter.start(sequence)
+            ledger.charge(name, started)
         self.sequences[request] = sequence
         self._schedule.update(self.sequences.values())
 
     def remove(self, request: Request) -> None:
         sequence = self.sequences.pop(request)
+        self._starts.pop(request, None)
         for drafter in self._crews.pop(request).values():
             drafter.finish(sequence)
         self._schedule.update(self.sequences.values())
@@ -111,11 +117,20 @@ class Engine:
         if is_prefill:
             phases = {"prefill": ended - started}
             self._schedule.note_reading(width, ended - started)
+        aside_seconds = 0.0 if is_prefill else self._book_starts(ledger)
         for round_ in rounds:
             if round_.finish_reason or round_.error:
                 self.remove(round_.request)
         self._schedule.update(self.sequences.values())
-        return Step(plan.arm, rounds, depth, tuple(ledger.passes), phases, ledger.seconds)
+        spent = phases, ledger.seconds, ledger.grading_seconds, aside_seconds
+        return Step(plan.arm, rounds, depth, tuple(ledger.passes), *spent)
+
+    def _book_starts(self, ledger: Ledger) -> float:
+        spent = [each for start in self._starts.values() for each in start.seconds.items()]
+        self._starts.clear()
+        for name, seconds in spent:
+            ledger.seconds[name] += seconds
+        return sum(seconds for _, seconds in spent)
 
     def _is_pinned(self, request: Request) -> bool:
         """With no draft model, a request's own length is only a limit on the plan's drafts."""

@@ -174,6 +174,10 @@ class Step:
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     drafter_seconds: Mapping[DrafterName, float] = field(default_factory=dict)
     """Each drafter's part of those: guessing, catching up and being graded."""
+    grading_seconds: float = 0.0
+    """The drafters' part of the accept phase."""
+    aside_seconds: float = 0.0
+    """In no phase: the tuner's own time, and the drafters' taking on of new requests."""
 
     @property
     def is_prefill(self) -> bool:
@@ -190,4 +194,10 @@ class Step:
 
     @property
     def seconds(self) -> float:
-        return sum(self.phase_seconds.values())
+        return sum(self.phase_seconds.values()) + self.aside_seconds
+
+    @property
+    def target_seconds(self) -> float:
+        """Verifying, sampling and rolling back. All the rest is the price of drafting."""
+        phases = self.phase_seconds
+        return sum(phases.values()) - phases.get("draft", 0.0) - self.grading_seconds

@@ -90,14 +90,14 @@ class AdaptiveRule:
 
     beliefs: Mapping[Request, Beliefs]
     speedup: float
-    """Over target-only at the same load, lately."""
+    """Over drafting nothing at the same load, lately."""
     prices: Prices
     hopeful_prices: Prices
     config: TunerConfig
 
     def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
         speedup = max(self.speedup, _MIN_RATE + _CAUTION * max(0.0, 1 - self.speedup))
-        rate = speedup * len(load) / self.prices.verify.item(len(load) - 1)
+        rate = speedup / (self.prices.verify.item(len(load) - 1) / len(load) + self.prices.overhead)
         config = self.config
         branches = load[0].branches if config.tree_tokens else 0
         most = config.tree_tokens if branches else config.adaptive_n_max

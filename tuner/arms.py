@@ -8,7 +8,7 @@ import numpy as np
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import OFF, Arms
 from spectune.bandit.shadow import Lineup, Setting
-from spectune.runtime.step import Draft, DrafterName, Drafting, fixed_draft
+from spectune.runtime.step import Draft, DrafterName, Drafting, Guess, Rule, fixed_draft
 from spectune.tuner.config import TunerConfig
 
 ADAPTIVE = "adaptive"
@@ -40,6 +40,24 @@ class SoundingRule:
         for count in 1, 1, 1, 2, DRAFT_WIDTHS + 1:
             load[0].read("model", count)
         return [Draft()] * len(load)
+
+
+@dataclass(frozen=True, slots=True)
+class PaddedRule:
+    """Fills another rule's drafts out to `length`, to time that width."""
+
+    rule: Rule
+    length: int
+    drafter: DrafterName
+    """Answers for the padding, which repeats a token of the prompt."""
+
+    def draft(self, load: Sequence[Drafting], width: int) -> list[Draft]:
+        return list(map(self._padded, load, self.rule.draft(load, width)))
+
+    def _padded(self, drafting: Drafting, draft: Draft) -> Draft:
+        parents = range(len(draft.guesses) - 1, self.length - 1)
+        filler = Guess(self.drafter, drafting.request.prompt[-1], 0.0)
+        return Draft((*draft.guesses, *[filler] * len(parents)), (*draft.parents, *parents))
 
 
 class Roster:

@@ -85,7 +85,7 @@ class History:
         if step.is_prefill or not tuned:
             return
         counts = self.counts
-        if tuner.choice.motive == "probe":
+        if tuner.choice.motive == "probe" and tuner.retry is None:
             self._note("probe", regime_of(tuned[0].request), [step.arm])
         for round_ in tuned:
             counts.add(step.arm, round_)

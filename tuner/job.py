@@ -53,11 +53,10 @@ class Job:
             self.cached_tokens = round_.depth
         self.last_token_at = time.perf_counter()
         if self.generated_tokens:
-            draft_seconds = step.phase_seconds.get("draft", 0.0)
             self.target_calls += 1
-            self.target_seconds += step.seconds - draft_seconds
+            self.target_seconds += step.target_seconds
             self.draft_passes += len(step.draft_passes)
-            self.draft_seconds += draft_seconds
+            self.draft_seconds += step.seconds - step.target_seconds
         else:
             self.first_token_at = self.last_token_at
         self.generated_tokens += len(round_.tokens)

@@ -36,6 +36,8 @@ class Served:
     """The context's depth, summed over the steps."""
     prompt_tokens: int = 0
     """Not found in the cache. A fixed setting's draft model has to read these too."""
+    suffix_seconds: float = 0.0
+    """Spent in the suffix drafter. A fixed setting that copies has to search too."""
 
 
 class Learner:
@@ -56,13 +58,15 @@ class Learner:
         grid = self.totals.speedups_at(requests, prices)[first : first + len(self.roster.fixed) - 1]
         return int(np.append(_MIN_CROWDED_SPEEDUP, grid).argmax())
 
-    def record_play(self, sample: int, arm: int, tokens: int, passes: float) -> None:
-        """Scores target-only, whose cost is the unit, and the adaptive arm if it played."""
+    def record_play(
+        self, sample: int, arm: int, tokens: int, passes: float, prices: Prices
+    ) -> None:
+        """Scores `off`, whose cost is known, and the adaptive arm if it played."""
         scores = np.zeros((2, len(self.roster.names)))
-        scores[:, OFF] = tokens
+        scores[:, OFF] = tokens, tokens * (1 + prices.upkeep)
         self._unscored_tokens += tokens
         if arm == self.roster.adaptive:
-            scores[:, arm] = tokens, passes
+            scores[:, arm] = tokens, passes + prices.overhead
             self.bandit.watch(tokens, passes)
         self.bandit.board.add(sample, *scores)
 
@@ -81,6 +85,7 @@ class Learner:
         grid = len(roster.fixed) - 1
         scores = np.zeros((2, len(roster.names)))
         scores[:, 1 : grid + 1] = tally.tokens[:grid], passes[:grid]
+        scores[1, 1 : grid + 1] += tally.steps[:grid] * prices.upkeep
         bandit.board.add(sample, *scores)
         if bandit.leader != roster.adaptive:
             watched = int(bandit.speedups[1 : grid + 1].argmax())

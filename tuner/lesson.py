@@ -39,9 +39,9 @@ class Lesson:
         self.generated = round_.index + tokens
         self._copied_to = self._copied_to or round_.index  # No arm drafts the first token.
         arm, passes = played or (OFF, tokens)
-        learner.record_play(self._sample(self.generated - 1), arm, tokens, passes)
+        learner.record_play(self._sample(self.generated - 1), arm, tokens, passes, prices)
         if arm == learner.roster.adaptive:
-            self.rate.observe(tokens, passes, tokens)
+            self.rate.observe(tokens * (1 + prices.overhead), passes + prices.overhead, tokens)
         # Free guesses first, because the model's are judged beside them.
         self._grade_free(round_)
         for graded in round_.graded:

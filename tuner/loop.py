@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from dataclasses import replace
 
 import structlog
 
@@ -28,6 +29,8 @@ class Loop:
         self._running: dict[Request, Job] = {}
         self._stopping = threading.Event()
         self._busy_since: float | None = None
+        self._learning_seconds = 0.0
+        """A step cannot hold the time of learning from it, so the next one does."""
         metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
 
     @property
@@ -48,14 +51,20 @@ class Loop:
                     self._end(request, "error", Reply(error=f"Generation failed. {reason}"))
 
     def turn(self) -> None:
-        started = time.perf_counter()
+        clock = self.engine.clock
+        started = clock()
         with self.tuner.lock:
             plan = self.tuner.choose(self.engine.load)
         step = self.engine.step(plan)
+        stepped = clock()
+        choosing_seconds = max(0.0, stepped - started - sum(step.phase_seconds.values()))
+        tuner_seconds = choosing_seconds + self._learning_seconds
+        step = replace(step, aside_seconds=step.aside_seconds + tuner_seconds)
         with self.tuner.lock:
             self.tuner.update(step)
-            self.metrics.observe(step, self.tuner, time.perf_counter() - started - step.seconds)
+            self.metrics.observe(step, self.tuner, tuner_seconds)
             self.journal.observe(step, self.tuner)
+        self._learning_seconds = clock() - stepped
         self._deliver(step)
 
     def stop(self) -> None:

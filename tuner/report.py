@@ -93,7 +93,9 @@ def _entries(tuner: Tuner, learner: Learner) -> list[Entry]:
     prices = tuner.costs.prices(depth)
     # A fixed setting's draft model reads every prompt, whether or not that pays.
     reading = served.prompt_tokens * prices.bulk_token / served.tokens
-    passes = totals.passes_a_token(prices) + [reading * bool(each.n_max) for each in settings]
+    searching = served.suffix_seconds / served.target_only_seconds
+    passes = totals.passes_a_token(prices)
+    passes += [reading * bool(each.n_max) + searching * bool(each.ngram_n) for each in settings]
     errors = np.hypot(totals.errors(), _cost_errors(tuner, totals.usage, prices))
     drafts = np.array([each != Setting() for each in settings])
     errors = np.hypot(errors, drafts * _STEP_SD / np.sqrt(np.maximum(totals.steps, 1)))

@@ -67,7 +67,7 @@ class StepMetrics:
         # A request's own setting says nothing of how well the tuner is doing.
         if not all(each.is_pinned for each in step.rounds):
             self._observe_choice(step, tuner)
-            self._decode_seconds.inc(step.seconds + tuner_seconds)
+            self._decode_seconds.inc(step.seconds)
             self._target_only_seconds.inc(tuner.target_only_seconds(step))
 
     def _observe_draft(self, round_: Round) -> None:

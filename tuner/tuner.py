@@ -3,25 +3,30 @@
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from spectune.bandit.cost import Costs
+import numpy as np
+
+from spectune.bandit.cost import DRAFT_WIDTHS, Costs
 from spectune.bandit.pace import Pace
 from spectune.bandit.policy import OFF, Choice, Situation
+from spectune.bandit.retry import DRAFT_MODEL, RetrySchedule
 from spectune.runtime.request import Request
 from spectune.runtime.step import DrafterName, Drafting, Plan, Round, Step
 from spectune.tuner.adaptive import AdaptiveRule, Beliefs
-from spectune.tuner.arms import FixedRule, Roster, SoundingRule
+from spectune.tuner.arms import FixedRule, PaddedRule, Roster, SoundingRule
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.learner import Learner
 from spectune.tuner.lesson import Lesson
+from spectune.tuner.overhead import STALL_RATIO, Overhead
 from spectune.tuner.thrift import Thrift
 
 Regime = Literal["greedy", "sampled"]
 REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
 
-_STALL_RATIO = 10
-"""A step counts as at most this many times its price: a suspended laptop is not a slow arm."""
+_RETRIED_LENGTHS = (0, 1, 3, 7, 15)
+"""The curve infers the other widths from these."""
 _CAUGHT_UP_TOKENS = 4
 """A draft model this close to the text is awake: playing it is no investment."""
 
@@ -38,6 +43,8 @@ class Tuner:
         self.roster = Roster(config, drafters)
         self.choice = Choice(OFF, "exploit")
         """The choice behind the latest plan."""
+        self.retry: int | None = None
+        """The width that the latest plan is there to time, or `DRAFT_MODEL`."""
         self.revision = 0
         """Rises whenever there is something new to save."""
         self.lock = threading.RLock()
@@ -72,31 +79,27 @@ class Tuner:
         self.revision += 1
 
     def reprice(self, depth: int) -> None:
-        self.prices = self.costs.prices(depth)
+        self.prices = self.costs.prices(depth, self._overhead.upkeep, self._overhead.asking)
         self._hopeful_prices = self.costs.discounted(self.prices, depth, self.config.optimism)
 
     def choose(self, load: Sequence[Drafting]) -> Plan:
-        self.choice = Choice(OFF, "exploit")
+        self.choice, self.retry = Choice(OFF, "exploit"), None
         if not load:
             return self._plans[OFF]
         lesson, situation = self._lesson(load[0].request), self._situation(load[0])
         if self.config.tune and not self.costs.draft.is_timed and situation.toll_passes < math.inf:
             self.choice = Choice(OFF, "explore")
             return Plan(self.roster.names[OFF], SoundingRule())
+        may_retry = lesson.learner.bandit.is_choosing and self._retries.is_due
+        if may_retry and (plan := self._retry_plan(load, situation)):
+            return plan
         if len(load) == 1:
             self.choice = lesson.learner.bandit.choose(situation)
         else:
             self.choice = Choice(self._arm_for_crowd(lesson.learner, len(load)), "exploit")
         if self.choice.arm != self.roster.adaptive:
             return self._plans[self.choice.arm]
-        rule = AdaptiveRule(
-            {each.request: self._beliefs(each.request) for each in load},
-            (lesson.rate if len(load) == 1 else self._crowd_speedup).mean,
-            self.prices,
-            self._hopeful_prices,
-            self.config,
-        )
-        return Plan(self.roster.names[self.choice.arm], rule)
+        return Plan(self.roster.names[self.choice.arm], self._adaptive_rule(load))
 
     def update(self, step: Step) -> None:
         """A pinned request teaches only what its steps cost."""
@@ -129,10 +132,46 @@ class Tuner:
 
     def _start_cold(self) -> None:
         self.costs = Costs()
+        self._overhead = Overhead()
+        self._retries = RetrySchedule()
         self.learners = {regime: Learner(self.config, self.roster) for regime in REGIMES}
         self._lessons: dict[Request, Lesson] = {}
         self._crowd_speedup = Pace(1.0).for_request()
         self.reprice(0)
+
+    def _adaptive_rule(self, load: Sequence[Drafting]) -> AdaptiveRule:
+        beliefs = {each.request: self._beliefs(each.request) for each in load}
+        speedup = self._speedup([each.request for each in load])
+        return AdaptiveRule(beliefs, speedup, self.prices, self._hopeful_prices, self.config)
+
+    def _speedup(self, requests: list[Request]) -> float:
+        return (self._lesson(requests[0]).rate if len(requests) == 1 else self._crowd_speedup).mean
+
+    def _retry_plan(self, load: Sequence[Drafting], situation: Situation) -> Plan | None:
+        """A step that times what has gone unused for longest, whatever it is believed to cost."""
+        prices, names = self.prices, self.roster.names
+        longest = min(self.roster.max_length, *(each.max_depth for each in load))
+        widths = [len(load) * (1 + each) for each in _RETRIED_LENGTHS if each <= longest]
+        dearness = {width: prices.measured.item(width - 1) / width for width in widths}
+        if 0 < situation.toll_passes < math.inf:
+            dearness[DRAFT_MODEL] = prices.read(1) + prices.read(DRAFT_WIDTHS + 1)
+        self.retry = self._retries.pick(dearness) if longest else None
+        if self.retry is None:
+            return None
+        self.choice, length = Choice(OFF, "probe"), self.retry // len(load) - 1
+        if self.retry == DRAFT_MODEL:
+            return Plan(names[OFF], SoundingRule())
+        if self.roster.adaptive is None or not length:
+            return Plan(names[OFF], PaddedRule(self._plans[OFF].rule, length, "model"))
+        # The width is paid for anyway, so the best guesses ride for nothing.
+        self.choice, config = Choice(self.roster.adaptive, "probe"), self.config
+        limits = {"adaptive_n_max": length, "tree_tokens": min(length, config.tree_tokens)}
+        rule = replace(
+            self._adaptive_rule(load),
+            hopeful_prices=replace(prices, verify=np.ones_like(prices.verify)),
+            config=config.model_copy(update=limits),
+        )
+        return Plan(names[self.choice.arm], PaddedRule(rule, length, "suffix"))
 
     def _arm_for_crowd(self, learner: Learner, requests: int) -> int:
         """The bandit's scores are for one request, so an arm that knows the load takes over."""
@@ -161,42 +200,64 @@ class Tuner:
 
     def _learn_costs(self, step: Step) -> None:
         draft_passes = [(each.width, each.seconds) for each in step.draft_passes]
-        other_seconds = step.seconds - sum(seconds for _, seconds in draft_passes)
-        if self.costs.is_news(step.width, other_seconds) or draft_passes:
-            self.costs.observe(step.depth, step.width, other_seconds, draft_passes)
+        is_adaptive = self.choice.arm == self.roster.adaptive
+        seconds = self._overhead.verify_seconds(step, is_adaptive, self.prices.pass_seconds)
+        if self.costs.is_news(step.width, seconds) or draft_passes or self.retry is not None:
+            self.costs.observe(step.depth, step.width, seconds, draft_passes, self.retry)
             self.reprice(step.depth)
+        self._overhead.observe(step, is_adaptive, self.prices.pass_seconds)
         self.revision += 1
         self.thrift.observe(step, self.prices)
 
     def _settle(self, step: Step) -> tuple[int, float] | None:
         """Books a step's time. Returns its arm and cost in passes, if one request had it alone."""
         prices, reads = self.prices, [each.width for each in step.draft_passes]
-        passes = prices.verify.item(step.width - 1) + sum(map(prices.read, reads))
-        seconds = min(step.seconds, _STALL_RATIO * passes * prices.pass_seconds)
-        tuned, tokens = [each for each in step.rounds if not each.is_pinned], max(1, step.tokens)
+        passes = prices.measured.item(step.width - 1) + sum(map(prices.read, reads))
+        tuned = [each for each in step.rounds if not each.is_pinned]
+        if not tuned:
+            return None
+        overhead = prices.overhead * len(step.rounds)
+        self._book_served(step, tuned, STALL_RATIO * (passes + overhead) * prices.pass_seconds)
+        self._book_probing(step, tuned, passes)
+        if len(tuned) < len(step.rounds) or not step.tokens or self.retry is not None:
+            return None
+        # Reading a backlog is paid for by the rest of the request, not by this one step.
+        cost = passes - sum(self._toll(each) for each in reads if each > self.config.probe_tokens)
+        if len(tuned) > 1:
+            undrafted = self._target_only_passes(step) + step.tokens * prices.overhead
+            self._crowd_speedup.observe(undrafted, cost + overhead, step.tokens / len(tuned))
+            return None
+        return self.choice.arm, cost
+
+    def _book_served(self, step: Step, tuned: list[Round], max_seconds: float) -> None:
+        seconds, tokens = min(step.seconds, max_seconds), max(1, step.tokens)
+        suffix_seconds = min(step.drafter_seconds.get("suffix", 0.0), seconds)
         for round_ in tuned:
             served, share = self._lesson(round_.request).learner.served, len(round_.tokens) / tokens
+            served.suffix_seconds += share * suffix_seconds
             served.steps += 1
             served.tokens += len(round_.tokens)
             served.seconds += share * seconds
             served.target_only_seconds += share * self.target_only_seconds(step)
             served.depth_tokens += step.depth
-        if len(tuned) < len(step.rounds) or not step.tokens:
-            return None
-        # Reading a backlog is paid for by the rest of the request, not by this one step.
-        cost = passes - sum(self._toll(each) for each in reads if each > self.config.probe_tokens)
-        if len(tuned) > 1:
-            self._crowd_speedup.observe(self._target_only_passes(step), cost, tokens / len(tuned))
-            return None
-        probes = self._lesson(tuned[0].request).learner.bandit.probes
-        if self.choice.motive == "probe":
-            probes.probed(max(0.0, passes - tokens))
-        else:
-            probes.served(passes)
-        return self.choice.arm, cost
+
+    def _book_probing(self, step: Step, tuned: list[Round], passes: float) -> None:
+        """Probes and retries move on with every step, whichever requests share it."""
+        yielded = self._target_only_passes(step)
+        has_read_bulk = any(each.width > DRAFT_WIDTHS for each in step.draft_passes)
+        self._retries.served(passes, [step.width, *[DRAFT_MODEL] * has_read_bulk])
+        if self.retry is not None:
+            speedup = max(1.0, self._speedup([each.request for each in tuned]))
+            self._retries.retried(self.retry, passes - yielded / speedup)
+        elif len(tuned) == 1:
+            probes = self._lesson(tuned[0].request).learner.bandit.probes
+            if self.choice.motive == "probe":
+                probes.probed(max(0.0, passes - yielded))
+            else:
+                probes.served(passes / len(step.rounds))
 
     def _target_only_passes(self, step: Step) -> float:
-        return step.tokens * self.prices.verify.item(len(step.rounds) - 1) / len(step.rounds)
+        return step.tokens * self.prices.measured.item(len(step.rounds) - 1) / len(step.rounds)
 
     def _lesson(self, request: Request) -> Lesson:
         if request not in self._lessons:

@@ -76,6 +76,25 @@ def test_the_filter_stays_sound_over_many_wild_timings():
     assert np.isfinite(curve.estimate(10**5)).all()
 
 
+def test_no_width_is_priced_far_above_that_many_single_passes():
+    costs = Costs()
+    for width, seconds in [(1, 0.1), (4, 3.0)] * 20:
+        costs.observe(0, width, seconds, [])
+    prices = costs.prices(0)
+    for each in prices, costs.discounted(prices, 0, 0.75):
+        assert (each.verify <= np.arange(2, 66)).all()
+    assert prices.measured[3] > 20
+
+
+@pytest.mark.parametrize(("seconds", "passes"), [(0.8, 8), (4.0, 40), (400.0, 45)])
+def test_one_quick_retry_outweighs_many_slow_timings_and_a_slow_one_does_not(seconds, passes):
+    costs = Costs()
+    for width, slow_seconds in [(1, 0.1), (16, 4.0)] * 50:
+        costs.observe(0, width, slow_seconds, [])
+    costs.observe(0, 16, seconds, [], retry=16)
+    assert costs.prices(0).measured[15] == pytest.approx(passes, rel=0.1)
+
+
 def test_a_slow_first_pass_at_a_width_is_not_believed_but_a_second_is():
     costs = Costs()
     for _ in range(20):

@@ -176,6 +176,38 @@ def test_every_token_obeys_the_grammar_and_the_forced_ones_are_drafted(sampling)
     assert sum(forced) >= 20
 
 
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=3), Sampling(temperature=2, seed=4)])
+def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
+    engine, grammar, offered = letter_engine(), Rhythm(), []
+    request = Request((1, 2, 3), 80, sampling, constraint=grammar)
+    engine.add(request)
+    while engine.sequences:
+        for desk in engine.load:
+            guesses = [desk.guess(name, []) for name in engine.drafters]
+            guesses += [each.drawn for each in guesses if each]
+            choices = [choice for each in guesses if each for choice in (each, *each.rivals)]
+            offered += [grammar.allows([each.token]) for each in choices]
+        engine.step(fixed())
+    assert len(offered) > 80
+    assert all(offered)
+
+
+def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
+    engine, grammar, drafted = letter_engine(), Rhythm(), []
+    tuner = Tuner(TunerConfig(tuner_seed=0), set(engine.drafters))
+    engine.add(Request((1, 2, 3), 150, Sampling(seed=3), constraint=grammar))
+    while engine.sequences:
+        plan = tuner.choose(engine.load)
+        allowed = [token for token in range(len(PIECES)) if grammar.allows([token])]
+        step = engine.step(plan)
+        draft = step.rounds[0].draft
+        for guess, parent in zip(draft.guesses, draft.parents, strict=True):
+            drafted += [guess.token in allowed] * (parent < 0 and tuner.retry is None)
+        tuner.update(step)
+    assert len(drafted) > 10
+    assert all(drafted)
+
+
 def test_a_grammar_that_fails_ends_its_own_request_alone():
     failing, other = Request((1,), 40, GREEDY, constraint=Rhythm(9)), Request((2,), 40, ENDLESS)
     rounds = tuned_together(letter_engine(slots=2), [failing, other])
