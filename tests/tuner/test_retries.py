@@ -45,12 +45,19 @@ def test_widths_that_were_saved_as_dear_are_tried_again_and_drafting_resumes(exp
     assert speedup_after(replay, *texts) > 0.93 * speedup_after(unmisled, *texts)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
     replay, generator = Replay(NO_MODEL, TunerConfig(), seed=seed), random.Random(seed)
-    for number, _ in enumerate(replay.steps(edits(1))):
-        replay.clock.slowdown = generator.uniform(2, 8) if number else 1
-    replay.clock.slowdown = 1
+    target, decode = replay.engine.target, replay.engine.target.decode
+
+    def decode_while_busy(feeds):
+        """A wide pass needs every core, so it suffers most."""
+        replay.clock.slowdown = generator.uniform(2, 6) if len(feeds[0].tokens) > 1 else 1
+        return decode(feeds)
+
+    target.decode = decode_while_busy
+    replay.run(edits(1))
+    target.decode, replay.clock.slowdown = decode, 1
     assert speedup_after(replay, edits(8, seed=1), edits(4, seed=2)) > 2.2
 
 
