@@ -1,7 +1,7 @@
 """Times again what is no longer used. A cost that looks dear would otherwise never be checked."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
 
 DRAFT_MODEL = 0
 """Stands for the draft model's costs among the target's batch widths."""
@@ -14,12 +14,16 @@ _SHARE = 0.005
 class RetrySchedule:
     """One retry at a time: the next waits until serving has paid for the last.
 
+    A width that looks dearer than that many single passes was probably timed on a busy machine,
+    where retries run up the largest debts. So such a suspect waits at most until the run has
+    doubled in length, which is ever rarer if it really is that dear.
+
     >>> retries = RetrySchedule()
     >>> for _ in range(100):
     ...     retries.served(1.0, timed=[1])
-    >>> retries.pick({1: 1.0, 4: 0.5, 16: 3.0})
-    16
-    >>> retries.retried(16, passes=8.0)
+    >>> retries.pick([1, 4, 16], suspects=[])
+    4
+    >>> retries.retried(4, passes=1.5)
     >>> retries.is_due
     False
     """
@@ -27,17 +31,19 @@ class RetrySchedule:
     def __init__(self) -> None:
         self._steps = 0
         self._timed_at: defaultdict[int, int] = defaultdict(int)
+        self._retried_at = 0
         self._debt_passes = 0.0
 
     @property
     def is_due(self) -> bool:
-        return not self._debt_passes
+        return not self._debt_passes or self._steps >= 2 * self._retried_at
 
-    def pick(self, dearness: Mapping[int, float]) -> int | None:
-        """Of the stale widths, the one that has looked dearest for longest."""
-        ages = {width: self._steps - self._timed_at[width] for width in dearness}
+    def pick(self, widths: list[int], suspects: list[int]) -> int | None:
+        """The stalest, favouring narrow ones: they expose a wrong curve too, and for less."""
+        widths = suspects if self._debt_passes else widths
+        ages = {width: self._steps - self._timed_at[width] for width in widths}
         stale = [width for width, age in ages.items() if age >= _STALE_STEPS]
-        return max(stale, key=lambda width: ages[width] * dearness[width], default=None)
+        return max(stale, key=lambda each: ages[each] / math.sqrt(max(each, 1)), default=None)
 
     def served(self, passes: float, timed: list[int]) -> None:
         self._steps += 1
@@ -46,5 +52,5 @@ class RetrySchedule:
 
     def retried(self, width: int, passes: float) -> None:
         """`passes` is what the retry cost beyond an ordinary step."""
-        self._timed_at[width] = self._steps
+        self._timed_at[width] = self._retried_at = self._steps
         self._debt_passes += max(0.0, passes)

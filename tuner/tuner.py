@@ -152,10 +152,10 @@ class Tuner:
         prices, names = self.prices, self.roster.names
         longest = min(self.roster.max_length, *(each.max_depth for each in load))
         widths = [len(load) * (1 + each) for each in _RETRIED_LENGTHS if each <= longest]
-        dearness = {width: prices.measured.item(width - 1) / width for width in widths}
+        suspects = [width for width in widths if prices.measured.item(width - 1) > width]
         if 0 < situation.toll_passes < math.inf:
-            dearness[DRAFT_MODEL] = prices.read(1) + prices.read(DRAFT_WIDTHS + 1)
-        self.retry = self._retries.pick(dearness) if longest else None
+            widths.append(DRAFT_MODEL)
+        self.retry = self._retries.pick(widths, suspects) if longest else None
         if self.retry is None:
             return None
         self.choice, length = Choice(OFF, "probe"), self.retry // len(load) - 1

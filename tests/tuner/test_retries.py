@@ -13,8 +13,8 @@ from spectune.tuner.replay import Replay
 from spectune.tuner.report import make_report
 from spectune.tuner.snapshot import restore, snapshot
 from spectune.tuner.tuner import Tuner
-from support.engines import END, letter_engine, run_together
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose
+from support.engines import END, letter_engine
+from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
 
 NO_MODEL = JAGGED.model_copy(update={"draft_ms": None})
 
@@ -45,7 +45,7 @@ def test_widths_that_were_saved_as_dear_are_tried_again_and_drafting_resumes(exp
     assert speedup_after(replay, *texts) > 0.93 * speedup_after(unmisled, *texts)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
     replay, generator = Replay(NO_MODEL, TunerConfig(), seed=seed), random.Random(seed)
     target, decode = replay.engine.target, replay.engine.target.decode
@@ -56,9 +56,10 @@ def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
         return decode(feeds)
 
     target.decode = decode_while_busy
-    replay.run(edits(1))
+    replay.run(recorded()[:2])
     target.decode, replay.clock.slowdown = decode, 1
     assert speedup_after(replay, edits(8, seed=1), edits(4, seed=2)) > 2.2
+    assert replay.tuner.prices.verify[15] < 10
 
 
 @pytest.mark.parametrize("arms", ["all", "fixed"])
@@ -80,18 +81,24 @@ def test_retrying_widths_that_really_are_dear_costs_under_a_hundredth(clients):
     assert replay.score.speedups()["all"] > 0.99
 
 
-def test_probes_advance_beside_a_pinned_request():
+@pytest.mark.parametrize("is_due", [False, True])
+def test_probes_advance_beside_a_pinned_request(is_due):
     engine, motives = letter_engine(slots=2, blur=9), []
     config = TunerConfig(arms="fixed", probe_steps=40, probe_share=0.5, tuner_seed=0)
     tuner, endless = Tuner(config, {"model"}), Sampling(GREEDY.temperature, logit_bias={END: -100})
+
+    probes, waiting = tuner.learners["greedy"].bandit.probes, [Pinned(0)]
 
     def update(step):
         if len(step.rounds) == 2:
             motives.append(tuner.choice.motive if tuner.retry is None else "retry")
         tuner.update(step)
+        if waiting and tuner.steps > 100 and probes.is_due == is_due:
+            engine.add(Request((3,), 700, endless, pinned=waiting.pop()))
 
-    requests = [Request((1, 2), 700, endless), Request((3,), 700, endless, pinned=Pinned(0))]
-    run_together(engine, requests, tuner.choose, update, every=200)
-    probes = [number for number, motive in enumerate(motives) if motive == "probe"]
-    assert len(probes) > 3
-    assert min(later - earlier for earlier, later in pairwise(probes)) >= 40
+    engine.add(Request((1, 2), 700, endless))
+    while engine.sequences:
+        update(engine.step(tuner.choose(engine.load)))
+    probed = [number for number, motive in enumerate(motives) if motive == "probe"]
+    assert len(probed) > 3
+    assert min(later - earlier for earlier, later in pairwise(probed)) >= 40
