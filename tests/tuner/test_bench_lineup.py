@@ -80,10 +80,15 @@ def lineup(short_race, tiny_model):
     return plan
 
 
-def test_stock_adds_twins_that_differ_only_in_their_kernels(lineup):
-    commands = {n: c.partition(" --state-dir")[0] for n, c in lineup("--stock").items()}
-    for name in "target-only", "tuned":
-        assert commands[f"{name}-stock"] == f"{commands[name]} --kernels stock"
+def test_stock_contenders_get_the_settings_that_suit_stock_kernels(short_race, small_model):
+    raced = spectune(*short_race, "-m", small_model, "-c", 512, "-ngl", 0, "--stock", "--json")
+    contenders = json.loads(raced.stdout)["contenders"]
+    assert list(contenders) == ["target-only", "tuned", "target-only-stock", "tuned-stock"]
+    for name in "target-only-stock", "tuned-stock":
+        assert contenders[name]["kernels"]["name"] == "stock"
+        assert "-fa off" in " ".join(contenders[name]["command"])
+    is_own = contenders["tuned"]["kernels"]["name"] == "own"
+    assert contenders["tuned-stock"]["reference"] == "target-only" + "-stock" * is_own
 
 
 def test_ik_gets_the_same_sizes_and_one_slot_when_it_drafts(lineup, fake_server):
@@ -150,15 +155,17 @@ def test_a_race_does_not_resume_on_other_kernels(tmp_path, fake_race):
 
 
 def test_a_race_saved_without_its_servers_opens_whole_and_resumes_on_stock_kernels(
-    tmp_path, short_race, tiny_model
+    tmp_path, short_race, small_model
 ):
-    spectune(*short_race, "-m", tiny_model)
+    flags = [*short_race, "-m", small_model, "-c", 512]
+    spectune(*flags, "--kernels", "stock")
     saved = json.loads((tmp_path / "race.json").read_text())
     del saved["processes"], saved["standings"], saved["results"][2:], saved["heats"][2:]
     for contender, result in zip(saved["contenders"], saved["results"], strict=True):
         del contender["is_ik"], result["prompt_tokens"]
+        contender["command"] = [w for w in contender["command"] if w not in ("--kernels", "stock")]
     (tmp_path / "race.json").write_text(json.dumps(saved))
-    resumed = json.loads(spectune(*short_race, "-m", tiny_model, "--json").stdout)["contenders"]
+    resumed = json.loads(spectune(*flags, "--json").stdout)["contenders"]
     assert [each["kernels"]["name"] for each in resumed.values()] == ["stock", "stock"]
     now = json.loads((tmp_path / "race.json").read_text())
     assert now["results"][:2] == [each | {"prompt_tokens": None} for each in saved["results"]]

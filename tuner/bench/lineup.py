@@ -16,6 +16,7 @@ from spectune.tuner.config import (
     TunerConfig,
 )
 from spectune.tuner.llama_flags import SHARED
+from spectune.tuner.models import settle
 from spectune.tuner.settings import as_flags
 from spectune.tuner.setup import ModelSetup, Setup
 
@@ -37,18 +38,9 @@ _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
 
 def own_contenders(
-    config: Config,
-    setup: Setup,
-    fixed: list[Setting] | None,
-    state_dir: Path,
-    *,
-    alone: bool,
-    stock: bool,
+    config: Config, setup: Setup, fixed: list[Setting] | None, alone: bool, state_dir: Path
 ) -> list[Contender]:
-    """Each starts cold, in a state folder of its own, on the kernels that `serve` would use.
-
-    With `stock`, target-only and the tuner each race on llama.cpp's kernels as well.
-    """
+    """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
     has_draft = bool(setup.draft) or setup.target.with_head
     if fixed is None:
         fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
@@ -66,8 +58,6 @@ def own_contenders(
     if alone and has_draft:
         entries["tuned-alone"] = [*tuner, "--no-mtp"]
     entries[TUNED] = draft + tuner
-    for name in (TARGET_ONLY, TUNED) if stock else ():
-        entries[f"{name}-{STOCK}"] = [*entries[name], "--kernels", STOCK]
     return [
         Contender(
             name=name,
@@ -76,6 +66,17 @@ def own_contenders(
         )
         for name, flags in entries.items()
     ]
+
+
+def on_stock(config: Config) -> Config:
+    return config.model_copy(update={"kernels": STOCK})
+
+
+def stock_contenders(config: Config, state_dir: Path) -> list[Contender]:
+    """Target-only and the tuner, settled afresh: other settings suit llama.cpp's kernels."""
+    config = on_stock(config)
+    contenders = own_contenders(config, settle(config), [], False, state_dir / STOCK)
+    return [each.model_copy(update={"name": f"{each.name}-{STOCK}"}) for each in contenders]
 
 
 def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> list[Contender]:

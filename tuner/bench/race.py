@@ -7,9 +7,11 @@ from pydantic import BaseModel
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.bench.contender import Contender, Result
-from spectune.tuner.bench.probe import Findings, KernelSet
+from spectune.tuner.bench.probe import STOCK, Findings, KernelSet
 from spectune.tuner.bench.prompts import Prompt
 from spectune.tuner.reading import parse_json, read_text
+
+FILE_NAME = "race.json"
 
 
 class Heat(Findings):
@@ -62,6 +64,15 @@ class Race(BaseModel):
         kernels = self.process(contender).kernels
         plain = (each.name for each in self.contenders if each.is_target_only)
         return next((name for name in plain if self.process(name).kernels == kernels), None)
+
+
+def began_on_stock(folder: Path) -> bool:
+    """Whether the folder holds a race in which spectune has only llama.cpp's kernels."""
+    if not (path := folder / FILE_NAME).exists():
+        return False
+    saved = parse_json(Race, read_text(path), str(path))
+    own = (saved.process(each.name) for each in saved.contenders if each.is_own)
+    return {each.kernels.name for each in own} == {STOCK}
 
 
 def resumed(race: Race, path: Path) -> Race:

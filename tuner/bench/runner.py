@@ -13,7 +13,7 @@ from tqdm import tqdm
 from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.bench.contender import Contender, Result, Server, running
 from spectune.tuner.bench.probe import Findings, KernelSet, kernels_in_use, probing
-from spectune.tuner.bench.race import Heat, Process, Race, resumed
+from spectune.tuner.bench.race import FILE_NAME, Heat, Process, Race, resumed
 from spectune.tuner.bench.standings import Standings, tally
 from spectune.tuner.files import write_atomically
 
@@ -28,7 +28,7 @@ class _Finished(Race):
 
 def run(race: Race, folder: Path, baseline: str) -> Standings:
     """Runs whatever of `race` the folder does not hold yet."""
-    path = folder / "race.json"
+    path = folder / FILE_NAME
     if path.exists():
         race = resumed(race, path)
     done = {(each.prompt, each.contender) for each in race.results}
@@ -63,14 +63,13 @@ def _take_turns(race: Race, waiting: list[tuple[int, Contender]], total: int, pa
 
 
 def _start(race: Race, contender: Contender, folder: Path, stack: ExitStack) -> Server:
-    """One that has results already goes on with the kernels that gave them."""
+    """In a race that has results already, it goes on with the kernels that it began with."""
     name, before = contender.name, race.process(contender.name)
-    has_results = any(each.contender == name for each in race.results)
-    variables = {"SPECTUNE_KERNELS": before.kernels.name} if has_results else {}
+    variables = {"SPECTUNE_KERNELS": before.kernels.name} if race.results else {}
     _cache_models(contender)
     server = stack.enter_context(running(contender, folder / f"{name}.log", variables))
     kernels = _kernels(contender, server)
-    if has_results and kernels.name != before.kernels.name:
+    if race.results and kernels.name != before.kernels.name:
         raise ConfigError(
             f"{name} began this race on {before.kernels.name} kernels, and now has "
             f"{kernels.name} ones. Choose another --output."

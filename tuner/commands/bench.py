@@ -125,11 +125,11 @@ def bench(
     asked = _whole_heats(read_prompts(prompts), clients)
     if "parallel" not in config.model_fields_set:
         config = config.model_copy(update={"parallel": clients})
-    setup = settle(config)
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
-    contenders = lineup.own_contenders(
-        config, setup, fixed, folder / "state", alone=alone, stock=stock
-    )
+    setup = settle(lineup.on_stock(config) if race.began_on_stock(folder) else config)
+    contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
+    if stock:
+        contenders += lineup.stock_contenders(config, folder / "state")
     if peer:
         contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
     if ik_llama_server:
