@@ -7,6 +7,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
+NATIVE := setup.py $(shell find native -name "*.cpp" -o -name "*.h" -o -name "*.py")
 
 .PHONY: install serve worker gpu-check test lint lock llama
 
@@ -31,7 +32,8 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy scripts benchmarks
+	$(BIN)/mypy scripts benchmarks native setup.py
+	$(BIN)/clang-format --dry-run --Werror $$(find native benchmarks tests -name "*.cpp" -o -name "*.h")
 	$(BIN)/lint-imports
 
 # Needs uv on PATH.
@@ -47,7 +49,7 @@ $(BIN)/python:
 llama: | $(BIN)/python
 	@$(BIN)/python scripts/install_llama.py requirements.lock
 
-$(VENV)/.installed: requirements.lock pyproject.toml | llama
+$(VENV)/.installed: requirements.lock pyproject.toml $(NATIVE) | llama
 	$(BIN)/python -m pip install --quiet --require-hashes -r requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@

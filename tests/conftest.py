@@ -1,9 +1,11 @@
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
 
+from spectune.runtime.llama import native
 from spectune.tuner.files import default_cache_dir
 from spectune.tuner.hub.pull import pull
 from support import tiny
@@ -12,10 +14,18 @@ from support.daemon import Daemon
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+with suppress(native.KernelsError):
+    native.instruction_sets()  # Before any test loads a model on stock kernels.
+
 
 @pytest.fixture(scope="session")
 def small_model():
     return pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", default_cache_dir())
+
+
+@pytest.fixture(scope="session")
+def small_q4_model():
+    return pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M", default_cache_dir())
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +52,7 @@ def serve(tmp_path):
         daemon.kill()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def program():
     def find(name):
         path = shutil.which(name)

@@ -68,6 +68,8 @@ def calibrate(
     best, trials = setup.kernels, []
     if setup.needs_flash_attn:
         chosen = chosen | {"flash_attn"}
+    if setup.kernel_set.instructions:  # Without either, they would not be our kernels.
+        chosen = chosen | {"flash_attn", "repack"}
     with ExitStack() as stack:
         loaded: dict[tuple[bool, str], LlamaContext] = {}
         weights: dict[bool, Weights] = {}

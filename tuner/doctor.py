@@ -11,10 +11,13 @@ from spectune.runtime.errors import SpectuneError
 from spectune.runtime.llama import library, rpc
 from spectune.runtime.llama.devices import Device, local_devices, local_gpus
 from spectune.runtime.llama.footprint import HOST, MIB
+from spectune.runtime.llama.placement import Placement
 from spectune.tuner import fit, hardware, models
 from spectune.tuner.config import ModelConfig
+from spectune.tuner.kernel_set import choose_kernel_set
 from spectune.tuner.placement import summarise
 from spectune.tuner.setup import ModelSetup, Setup, target_placement
+from spectune.tuner.status import KernelSet
 
 _REBUILD = "Run `make install`, or reinstall llama-cpp-python with pip's --no-cache-dir"
 
@@ -31,9 +34,15 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
     try:
         for worker in config.rpc:
             yield from map(_device, rpc.connect(worker))
-        target_placement(config).devices()  # With no model named, the flags can still be wrong.
+        placement = target_placement(config)
+        placement.devices()  # With no model named, the flags can still be wrong.
         if config.model or config.hf_repo:
-            yield from _models(config, models.settle(config))
+            setup = models.settle(config)
+            yield _kernels(config, placement, setup.target.kernel_set)
+            yield from _models(config, setup)
+        else:
+            kernels = choose_kernel_set(config.kernels, None, placement, config.repack)
+            yield _kernels(config, placement, kernels)
     except SpectuneError as error:
         yield Finding(level="error", topic="set-up", text=str(error))
 
@@ -53,6 +62,13 @@ def _build() -> Iterator[Finding]:
             "CUDA_VISIBLE_DEVICES does not hide it. To build for it, run `make install` with "
             "SPECTUNE_BACKEND=cuda or metal.",
         )
+
+
+def _kernels(config: ModelConfig, placement: Placement, kernels: KernelSet) -> Finding:
+    if kernels.instructions:
+        return _ok("kernels", f"{kernels}, which passed the self-test against stock")
+    is_meant = config.kernels == "stock" or config.repack is False or placement.is_offloaded
+    return (_ok if is_meant else _warning)("kernels", str(kernels))
 
 
 def _device(device: Device) -> Finding:

@@ -63,6 +63,7 @@ def as_ik_flags(report: Report, winner: Entry) -> str:
 
 
 def as_toml(report: Report, winner: Entry) -> str:
+    winner = report.own_winner or winner  # This form is for spectune.
     settings: dict[str, object] = {"model": report.target_model}
     if path := _draft_file(report, winner):
         settings["model_draft"] = path
@@ -115,9 +116,21 @@ def as_table(report: Report, winner: Entry) -> RenderableType:
         Text(f"{Path(report.target_model).name}, {report.regime} requests", style="dim"),
         Text(f"Best fixed setting: {_describe(winner)}", style="bold"),
         Text(_verdict(winner)),
+        *_on_own_kernels(report),
         Text(f"spectune itself ran at {report.tuned_speedup or 1:.2f}× target-only."),
         table,
     )
+
+
+def _on_own_kernels(report: Report) -> list[Text]:
+    if not (own := report.own_winner):
+        return []
+    return [
+        Text(
+            "That is for llama.cpp's stock kernels, where width is dearer than on spectune's own."
+        ),
+        Text(f"Best on spectune's own: {_describe(own)}, at {own.speedup:.2f}× target-only."),
+    ]
 
 
 def _describe(entry: Entry) -> str:

@@ -34,6 +34,12 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     return max(1, math.floor(min([cores, *_quotas(cgroups)])))
 
 
+def usable_memory_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """What can be allocated without swapping, within any cgroup's limit."""
+    limits = [_read(folder / "memory.max") for folder in _own_cgroups(cgroups)]
+    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
+
+
 def vector_features(cpuinfo: Path = Path("/proc/cpuinfo")) -> list[str]:
     found = re.search(r"^(?:flags|Features)\s*:(.*)", _read(cpuinfo), re.M)
     flags = found[1].split() if found else []
@@ -50,9 +56,13 @@ def installed_gpu(bus: Path = Path("/sys/bus/pci/devices")) -> str | None:
     return None
 
 
-def _quotas(root: Path) -> list[float]:
+def _own_cgroups(root: Path) -> list[Path]:
     own = Path(_read(Path("/proc/self/cgroup")).rpartition("::/")[2])
-    limits = [_read(root / folder / "cpu.max") for folder in (own, *own.parents, Path())]
+    return [root / folder for folder in (own, *own.parents, Path())]
+
+
+def _quotas(root: Path) -> list[float]:
+    limits = [_read(folder / "cpu.max") for folder in _own_cgroups(root)]
     limits.append(" ".join(_read(root / f"cpu/cpu.cfs_{part}_us") for part in ("quota", "period")))
     pairs = [limit.split() for limit in limits]
     return [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]

@@ -13,6 +13,7 @@ from spectune.runtime.step import Step
 from spectune.tuner.arm_metrics import ArmCollector
 from spectune.tuner.job import Job
 from spectune.tuner.series import Series
+from spectune.tuner.status import KernelSet
 from spectune.tuner.step_metrics import StepMetrics
 from spectune.tuner.tuner import Tuner
 
@@ -58,6 +59,9 @@ class Metrics:
         self._waiting = gauge("requests_waiting", "Requests in the queue.")
         self._running = gauge("requests_running", "Requests being generated.")
         self._busy = gauge("step_running_seconds", "How long the present step has run; 0 if idle.")
+        self._kernels = gauge(
+            "kernels_info", "Each model's CPU kernels.", "role", "kernels", "instructions"
+        )
         self._queued = timer("request_queue", "From arrival until there is room.", _WAIT_BUCKETS)
         self._first_token = timer("time_to_first_token", "From arrival.", _WAIT_BUCKETS)
         self._token = timer("time_per_output_token", "A request's mean.", _TOKEN_BUCKETS)
@@ -77,6 +81,10 @@ class Metrics:
         for role, device in devices.items():
             placed.labels(role, device).set(1)
         self.registry.register(ArmCollector(tuner))
+
+    def name_kernels(self, by_role: dict[str, KernelSet]) -> None:
+        for role, kernels in by_role.items():
+            self._kernels.labels(role, kernels.name, kernels.instructions or "").set(1)
 
     def observe(self, step: Step, tuner: Tuner, tuner_seconds: float) -> None:
         self._steps.observe(step, tuner, max(0.0, tuner_seconds))

@@ -121,5 +121,6 @@ def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
         device=weights.device,
         layers=summarise(weights),
         context=context.size,
+        kernels=str(setup.kernel_set),
         **setup.kernels.model_dump(),
     )

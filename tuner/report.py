@@ -12,6 +12,7 @@ from spectune.bandit import Floats
 from spectune.bandit.cost import VERIFY_WIDTHS, Prices
 from spectune.bandit.shadow import Setting
 from spectune.tuner.learner import Learner
+from spectune.tuner.stock_costs import on_stock
 from spectune.tuner.tuner import Regime, Tuner
 
 THIN_STEPS = 200
@@ -60,14 +61,27 @@ class Report(BaseModel):
     tuned_speedup: float | None
     winner: Entry | None
     others: list[Entry]
-    """Fastest first."""
+    """Fastest first. These and the winner are priced for stock kernels, which llama-server has."""
+    own_winner: Entry | None = None
+    """The winner on our own kernels, if those are what ran."""
 
 
 def make_report(
-    tuner: Tuner, target_model: Path, draft_model: Path | None, draft_kind: DraftKind = "model"
+    tuner: Tuner,
+    target_model: Path,
+    draft_model: Path | None,
+    draft_kind: DraftKind = "model",
+    stock_curve: Floats | None = None,
 ) -> Report:
+    """`stock_curve` is what each width costs on stock kernels, if the tuner ran on our own."""
     regime, learner = max(tuner.learners.items(), key=lambda item: item[1].served.tokens)
-    served, entries = learner.served, _entries(tuner, learner) if learner.served.steps else []
+    served, entries, own_winner = learner.served, [], None
+    if served.steps:
+        prices = tuner.costs.prices(served.depth_tokens // served.steps)
+        entries = _entries(tuner, learner, prices)
+        if stock_curve is not None:
+            own_winner = max(entries, key=_merit, default=None)
+            entries = _entries(tuner, learner, on_stock(prices, stock_curve))
     winner = max(entries, key=_merit, default=None)
     return Report(
         target_model=str(target_model),
@@ -78,6 +92,7 @@ def make_report(
         tuned_speedup=served.target_only_seconds / served.seconds if served.seconds else None,
         winner=winner,
         others=sorted((each for each in entries if each is not winner), key=lambda e: -e.speedup),
+        own_winner=own_winner,
     )
 
 
@@ -87,10 +102,8 @@ def _merit(entry: Entry) -> float:
     return math.sqrt(entry.speedup * entry.speedup_low) / _MIN_GAIN**parts
 
 
-def _entries(tuner: Tuner, learner: Learner) -> list[Entry]:
+def _entries(tuner: Tuner, learner: Learner, prices: Prices) -> list[Entry]:
     served, totals, settings = learner.served, learner.totals, learner.roster.exportable
-    depth = served.depth_tokens // served.steps
-    prices = tuner.costs.prices(depth)
     # A fixed setting's draft model reads every prompt, whether or not that pays.
     reading = served.prompt_tokens * prices.bulk_token / served.tokens
     searching = served.suffix_seconds / served.target_only_seconds

@@ -13,6 +13,7 @@ from spectune.tuner.metrics import Metrics
 from spectune.tuner.report import Report, make_report
 from spectune.tuner.snapshot import restore, snapshot
 from spectune.tuner.state import StateFile
+from spectune.tuner.stock_costs import measure_stock_curve
 from spectune.tuner.tuner import Tuner
 
 _log = structlog.get_logger()
@@ -35,13 +36,19 @@ class Service:
         contexts = {"target": self.models.target, "draft": self.models.draft}
         self.devices = {role: each.weights.device for role, each in contexts.items() if each}
         metrics.watch_tuner(self.tuner, self.devices)
+        setup = self.models.setup
+        roles = zip(self.devices, setup.models, strict=False)
+        metrics.name_kernels({role: each.kernel_set for role, each in roles})
+        is_own = setup.target.kernel_set.instructions
+        self._stock_curve = measure_stock_curve(setup.target) if is_own else None
         self.loop = Loop(engine, self.tuner, metrics, Journal(config.summary_steps))
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft
         kind = self.models.draft_kind or "model"
         with self.tuner.lock:
-            return make_report(self.tuner, target.path, draft.path if draft else None, kind)
+            draft_path = draft.path if draft else None
+            return make_report(self.tuner, target.path, draft_path, kind, self._stock_curve)
 
     def reset(self) -> None:
         """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""

@@ -20,6 +20,8 @@ from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
 from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
 from spectune.tuner.hardware import usable_cores
 from spectune.tuner.hub.pull import pull
+from spectune.tuner.kernel_set import choose_kernel_set
+from spectune.tuner.status import KernelSet
 
 _FINGERPRINT_BYTES = 2**16
 _FINGERPRINT_PLACES = 16
@@ -40,6 +42,7 @@ class ModelSetup(BaseModel):
     path: Path
     placement: Placement
     kernels: Kernels
+    kernel_set: KernelSet = KernelSet()
     cache_types: tuple[str, str] = _PLAIN_CACHE
     """Of the keys, and of the values."""
     load_mode: str = "auto"
@@ -58,6 +61,7 @@ class ModelSetup(BaseModel):
         return Weights(
             self.path,
             self.placement,
+            instructions=self.kernel_set.instructions,
             repack=self.kernels.repack,
             load_mode=self.load_mode,
             with_head=self.with_head,
@@ -83,6 +87,7 @@ class ModelSetup(BaseModel):
             "workers": placement.workers,
             "cache": self.cache_types != _PLAIN_CACHE and self.cache_types,
             "snapshots": self.snapshots != DEFAULT_SNAPSHOTS and str(self.snapshots),
+            "kernels": self.kernel_set.instructions,
             "head": with_kernels and self.with_head,
         }
         # What is not in use adds nothing, so that a new setting leaves old keys as they were.
@@ -125,10 +130,12 @@ def target_placement(config: ModelConfig) -> Placement:
 
 def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
     placement = target_placement(config)
+    kernel_set = choose_kernel_set(config.kernels, path, placement, config.repack)
     setup = ModelSetup(
         path=path,
         placement=placement,
-        kernels=default_kernels(placement),
+        kernels=default_kernels(placement, kernel_set),
+        kernel_set=kernel_set,
         cache_types=(config.cache_type_k, config.cache_type_v),
         load_mode=config.load_mode,
         with_head=config.mtp and not has_draft and has_head(path),
@@ -150,22 +157,28 @@ def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
     if set(names) <= {*local, *NO_DEVICE}:
         workers = ()
     placement = Placement(config.n_gpu_layers_draft, names, workers=workers)
+    repack = config.repack if config.repack_draft is None else config.repack_draft
+    kernel_set = choose_kernel_set(config.kernels, path, placement, repack)
     return ModelSetup(
         path=path,
         placement=placement,
-        kernels=default_kernels(placement),
+        kernels=default_kernels(placement, kernel_set),
+        kernel_set=kernel_set,
         load_mode=config.load_mode,
     )
 
 
-def default_kernels(placement: Placement) -> Kernels:
+def default_kernels(placement: Placement, kernel_set: KernelSet) -> Kernels:
     """Until calibration says otherwise.
 
-    On a CPU, flash attention works through a narrow batch one row at a time, which makes it the
-    slower choice for exactly the passes that decoding and verifying are made of.
+    On a CPU, stock flash attention works through a narrow batch one row at a time, which makes it
+    the slower choice for exactly the passes that decoding and verifying are made of. Our own
+    attention takes its place.
     """
-    on_gpu = placement.is_offloaded
-    return Kernels(threads=usable_cores(), flash_attn="auto" if on_gpu else "off", repack=True)
+    kernels = Kernels(threads=usable_cores(), flash_attn="auto", repack=True)
+    if placement.is_offloaded:
+        return kernels
+    return kernels.model_copy(update={"flash_attn": "on" if kernel_set.instructions else "off"})
 
 
 def chosen_kernels(config: ModelConfig, *, for_draft: bool) -> dict[str, object]:

@@ -12,6 +12,20 @@ EventKind = Literal[
 """`reset` is a change of task that the tuner noticed; `forget` is an operator's reset."""
 
 
+class KernelSet(BaseModel):
+    """What runs a model's products and attention on the CPU."""
+
+    name: Literal["own", "stock"] = "stock"
+    instructions: str | None = None
+    """For own kernels, the instruction set."""
+    reason: str | None = None
+    """For stock, why."""
+
+    def __str__(self) -> str:
+        detail = self.instructions or self.reason
+        return f"{self.name} ({detail})" if detail else self.name
+
+
 class ModelStatus(BaseModel):
     name: str
     device: str
@@ -89,6 +103,8 @@ class Status(BaseModel):
 
     target: ModelStatus
     draft: ModelStatus | None
+    kernels: KernelSet = KernelSet()
+    """The target's."""
     is_frozen: bool
     uptime_seconds: float
     load: Load

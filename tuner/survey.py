@@ -21,6 +21,7 @@ def survey(service: Service) -> status.Status:
         return status.Status(
             target=_model(models.target),
             draft=_draft(models),
+            kernels=service.models.setup.target.kernel_set,
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
             load=status.Load(

@@ -8,7 +8,7 @@ import numpy as np
 
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
-from spectune.runtime.llama import library, rpc
+from spectune.runtime.llama import library, native, rpc
 from spectune.runtime.llama.branches import Branches
 from spectune.runtime.llama.hidden import HiddenStates
 from spectune.runtime.llama.rollback import Rollback, StateRollback
@@ -124,6 +124,7 @@ class LlamaContext:
     def _run(self, feeds: list[Feed]) -> list[list[Row]]:
         self._branches.release()
         wanted = self._fill_batch(feeds)
+        native.select(self.weights.instructions)
         if status := llama_cpp.llama_decode(self._handle, self._batch):
             # Part of a failed batch may have been cached, so nothing in these slots is trusted.
             self._branches.release()

@@ -9,7 +9,7 @@ import numpy as np
 
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError
-from spectune.runtime.llama import library, tensors
+from spectune.runtime.llama import library, native, tensors
 from spectune.runtime.llama.context import LlamaContext, open_handle, read_row
 from spectune.runtime.llama.hidden import State, read_state
 from spectune.runtime.model import Row
@@ -39,6 +39,7 @@ class Head:
         self.width: int = llama_cpp.llama_model_n_embd_out(target.weights.handle)
         self._handle = open_handle(target.weights, params)
         self._memory = llama_cpp.llama_get_memory(self._handle)
+        self._instructions = target.weights.instructions
         self._row_size = target.weights.vocabulary.size
         self._batch = llama_cpp.llama_batch_init(target.batch_size, 0, 1)
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
@@ -59,6 +60,7 @@ class Head:
             batch.token[index], batch.pos[index] = token, position + index
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
             batch.logits[index] = index >= first_row
+        native.select(self._instructions)
         if status := llama_cpp.llama_decode(self._handle, batch):
             self.cut(slot, 0)
             raise DecodeError(f"The MTP head's decode returned {status}: {library.take_error()}")

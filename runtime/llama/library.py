@@ -41,6 +41,11 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
 
 
+def export_symbols() -> None:
+    """Lets a library that is loaded later link to ggml."""
+    ctypes.CDLL(libggml._name, ctypes.RTLD_GLOBAL)
+
+
 def take_error() -> str:
     """Why the last call failed. llama.cpp returns NULL and gives its reason only in the log."""
     reason = _errors[0] if _errors else "llama.cpp gave no reason"

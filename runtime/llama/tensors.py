@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,16 +32,29 @@ def check_gguf(path: Path) -> None:
 
 
 def tensor_bytes(path: Path) -> dict[str, int]:
-    """By name, over all parts. A damaged part adds nothing: loading it says what is wrong."""
+    return {name: size for name, _, size in _tensors(path)}
+
+
+def type_bytes(path: Path) -> Counter[str]:
+    """By the name of each type, such as q8_0."""
+    sizes = Counter[str]()
+    for _, type_name, size in _tensors(path):
+        sizes[type_name] += size
+    return sizes
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, str, int]]:
+    """Over all parts. A damaged part adds nothing: loading it says what is wrong."""
     count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
     name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
     size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
-    sizes = {}
+    number = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
+    type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
     for part in _parts(path):
         with _opened(part) as file:
             for each in range(count(file) if file else 0):
-                sizes[name(file, each).decode(errors="replace")] = size(file, each)
-    return sizes
+                kind = type_name(number(file, each)).decode()
+                yield name(file, each).decode(errors="replace"), kind, size(file, each)
 
 
 def architecture(path: Path) -> str | None:

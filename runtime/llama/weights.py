@@ -7,9 +7,9 @@ from pathlib import Path
 import llama_cpp
 
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama import library
+from spectune.runtime.llama import library, native
 from spectune.runtime.llama.placement import Placement
-from spectune.runtime.llama.tensors import check_gguf
+from spectune.runtime.llama.tensors import check_gguf, type_bytes
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
 
@@ -19,13 +19,20 @@ class Weights:
         path: Path,
         placement: Placement = Placement(),  # noqa: B008  It is frozen.
         *,
+        instructions: str | None = None,
         repack: bool = True,
         load_mode: str = "auto",
         with_head: bool = False,
         dry_run: bool = False,
     ) -> None:
-        """A dry run lays the model out, and neither reads nor allocates a tensor."""
+        """`instructions` picks our kernels, and None picks stock.
+
+        A dry run lays the model out, and neither reads nor allocates a tensor.
+        """
         check_gguf(path)
+        native.select(instructions)
+        if instructions and load_mode == "auto" and type_bytes(path).keys() & native.TYPES:
+            load_mode = "none"  # A mapped file would stay in memory beside the packed weights.
         with placement.params() as params, library.listening() as log:
             params.use_extra_bufts = repack
             params.load_mode = llama_cpp.llama_load_mode_from_str(
@@ -37,6 +44,7 @@ class Weights:
         self.path = path
         self.handle = handle
         self.placement = placement
+        self.instructions = instructions
         self.layer_devices: list[str] = re.findall(
             r"load_tensors: layer +\d+ assigned to device ([^,]+),", "".join(log)
         )

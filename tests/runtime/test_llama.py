@@ -51,7 +51,7 @@ def ask(loaded, prompt, max_tokens, sampling):
 
 
 def assert_is_the_targets_own(target, request, output, constraint=None):
-    """Each token is what target-only draws after the same text, or is within a near-tie of it."""
+    """Each token is what target-only draws after the same text, or on stock a near-tie of it."""
     sampler, history, differences = Sampler(request.sampling, constraint), list(request.prompt), 0
     target.keep(0, 0)
     for token in output:
@@ -65,7 +65,7 @@ def assert_is_the_targets_own(target, request, output, constraint=None):
         history.append(token)
         if constraint:
             constraint.accept(token)
-    assert differences <= len(output) // 10
+    assert differences <= (0 if target.weights.instructions else len(output) // 10)
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=11)], ids=["greedy", "seeded"])

@@ -53,6 +53,7 @@ CacheType = Literal[
     "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]
+KernelsChoice = Literal["auto", "own", "stock"]
 PassTokens = Annotated[int, Field(ge=MAX_DRAFT_TOKENS + 1, le=65536)]
 
 
@@ -112,12 +113,14 @@ class ModelConfig(StorageConfig):
     """CPU threads. By default as calibrated, or else the cores that this process may use."""
     threads_draft: Annotated[Threads, Also("-td --spec-draft-threads")] = None
     """The same for the draft model, which otherwise follows -t."""
+    kernels: KernelsChoice = "auto"
+    """The CPU's kernels: own, llama.cpp's stock ones, or auto, which is own wherever they suit."""
     flash_attn: Annotated[Switch, Also("-fa")] = "auto"
-    """Flash attention: on, off or auto, which is on if you set -np above 1, else as calibrated."""
+    """Flash attention: on, off or auto. Auto is on with own kernels or -np, else as calibrated."""
     flash_attn_draft: Annotated[Switch, Also("-fad")] = "auto"
     """The same for the draft model, which otherwise follows -fa."""
     repack: bool | None = None
-    """Rearrange weights for the CPU's vector units. By default as calibrated, or else on."""
+    """Rearrange weights for the CPU, which own kernels need. By default on, or as calibrated."""
     repack_draft: bool | None = None
     """The same for the draft model, which otherwise follows --repack."""
 

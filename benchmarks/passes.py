@@ -1,0 +1,123 @@
+"""A real model's pass at each width: on our kernels, on stock, and in ik_llama.cpp.
+
+Run it with `.venv/bin/python benchmarks/passes.py MODEL`, on an idle machine. Contenders take
+turns. Each peer runs with and without flash attention, and is judged by its faster at each width.
+Up to 64 tokens a pass gives logits for all of them, as in verifying, and beyond that for the last.
+"""
+
+import runpy
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+import numpy as np
+
+from spectune.runtime.llama.context import FlashAttention, LlamaContext
+from spectune.runtime.llama.selftest import best_instruction_set
+from spectune.runtime.llama.weights import Weights
+from spectune.tuner.calibration import fill, time_pass
+from spectune.tuner.hardware import usable_cores
+
+HERE = Path(__file__).parent
+MOST_ROWS = 64
+SETTLE_SECONDS = 0.03
+"""A contender's threads spin for a while after its pass."""
+
+Timer = Callable[[int, int], float]
+"""Seconds, from a width and a number of rows of logits."""
+
+
+class Lineup(ExitStack):
+    def __init__(self, model: Path, depth: int, size: int, threads: int) -> None:
+        super().__init__()
+        self._model, self._depth, self._size, self._threads = model, depth, size, threads
+
+    def here(self, instructions: str | None, *attentions: FlashAttention) -> list[Timer]:
+        weights = self.enter_context(closing(Weights(self._model, instructions=instructions)))
+        timers: list[Timer] = []
+        for each in attentions:
+            made = LlamaContext(
+                weights, size=self._size, threads=self._threads, flash_attention=each
+            )
+            fill(self.enter_context(closing(made)), self._depth)
+            timers.append(partial(time_pass, made))
+        return timers
+
+    def ik(self, checkout: Path) -> list[Timer]:
+        program = Path(self.enter_context(TemporaryDirectory()), "ik_pass")
+        headers = [f"-isystem{checkout / each}" for each in ("include", "ggml/include")]
+        libraries = [checkout / "build/src/libllama.so", checkout / "build/ggml/src/libggml.so"]
+        link = ["-Wl,--no-as-needed", *(f"-Wl,-rpath,{each.parent},{each}" for each in libraries)]
+        build = runpy.run_path(str(HERE.parent / "native/build.py"))["build"]
+        build(program, [HERE / "ik_pass.cpp"], [], headers, link)
+        command = list(map(str, [program, self._model, self._size, self._threads]))
+        return [self._worker([*command, flash_attention]) for flash_attention in "01"]
+
+    def _worker(self, command: list[str]) -> Timer:
+        pipe = subprocess.PIPE
+        worker = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+        )
+        self.enter_context(worker)
+
+        def seconds(width: int, rows: int) -> float:
+            assert worker.stdin
+            assert worker.stdout
+            print(self._depth, width, rows, file=worker.stdin, flush=True)
+            return float(next(line for line in worker.stdout if line[0].isdigit()))
+
+        return seconds
+
+
+def spread(ratios: np.ndarray) -> str:
+    low, middle, high = np.percentile(ratios, [25, 50, 75])
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+@click.command()
+@click.argument("model", type=click.Path(exists=True, path_type=Path))
+@click.option("--ik", type=click.Path(exists=True, path_type=Path), help="Its checkout, built.")
+@click.option("--widths", default="2,3,4,6,8,12,16,24,32,256", show_default=True, help="Beside 1.")
+@click.option("--depth", default=256, show_default=True, help="Tokens in the cache.")
+@click.option("--rounds", default=7, show_default=True)
+@click.option("--threads", default=usable_cores())
+def main(model: Path, ik: Path | None, widths: str, depth: int, rounds: int, threads: int) -> None:
+    sizes = [1, *map(int, widths.split(","))]
+    with Lineup(model, depth, depth + max(sizes), threads) as lineup:
+        contenders = {"own": lineup.here(best_instruction_set(), "on")}
+        contenders["stock"] = lineup.here(None, "off", "on")
+        if ik:
+            contenders["ik"] = lineup.ik(ik.resolve())
+        seconds = {
+            name: np.empty((len(sizes), len(each), rounds)) for name, each in contenders.items()
+        }
+        for turn in range(-1, rounds):  # The first warms up, and the last overwrites it.
+            for at, width in enumerate(sizes):
+                for name, timers in contenders.items():
+                    for variant, timer in enumerate(timers):
+                        time.sleep(SETTLE_SECONDS)
+                        seconds[name][at, variant, turn] = timer(
+                            width, width if width <= MOST_ROWS else 1
+                        )
+    own = seconds.pop("own")[:, 0]
+    print("Ratios are medians and quartiles over the rounds.")
+    print(
+        "width | own ms | in own single passes",
+        *(f"{each} ms | over own" for each in seconds),
+        sep=" | ",
+    )
+    for at, width in enumerate(sizes):
+        cells = [str(width), f"{np.median(own[at]) * 1e3:.0f}", spread(own[at] / own[0])]
+        for variants in seconds.values():
+            best = min(variants[at], key=np.median)
+            cells += [f"{np.median(best) * 1e3:.0f}", spread(best / own[at])]
+        print(*cells, sep=" | ")
+
+
+if __name__ == "__main__":
+    main()

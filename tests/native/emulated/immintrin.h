@@ -1,0 +1,17 @@
+// Stands in for the compiler's header, so that SIMDe runs AVX-512 and VNNI on a CPU with only AVX2.
+#pragma once
+
+#include_next <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// The two that it lacks.
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+inline simde__m512 emulated_cvtph_ps(uint16_t mask, __m256i halves) {
+    const __m256 parts[] = {_mm256_cvtph_ps(_mm256_extractf128_si256(halves, 0)),
+                            _mm256_cvtph_ps(_mm256_extractf128_si256(halves, 1))};
+    return simde_mm512_maskz_mov_ps(mask, simde_mm512_loadu_ps(parts));
+}
+#define _mm512_maskz_cvtph_ps emulated_cvtph_ps
