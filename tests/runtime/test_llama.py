@@ -23,7 +23,7 @@ from support import tiny
 from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
 
 NEAR_TIE_LOGITS = 0.5
-"""llama.cpp's logits move by up to about this much with the width of the batch."""
+"""Stock kernels' logits move by up to about this much with the width of the batch."""
 LIST_PROMPT = "List the twelve months of the year, with one short sentence about each."
 TINY_ENDLESS = replace(GREEDY, logit_bias={2: -100})
 
