@@ -32,6 +32,25 @@ class Buffer {
     std::vector<uint8_t> memory_;
 };
 
+// Asks for rows of the cache in the order of memory, where a cell's heads lie side by side.
+struct Prefetcher {
+    const Cache& cache;
+    const std::vector<int32_t>& cells;
+    int first_head, end_head;
+    size_t at = 0;
+    int head = first_head;
+
+    void step() {
+        if (at == cells.size()) return;
+        for (size_t byte = 0; byte < cache.row_bytes; byte += cache_line_bytes) {
+            __builtin_prefetch(cache.at(cells[at], head) + byte, 0, 2);
+        }
+        if (++head < end_head) return;
+        head = first_head;
+        ++at;
+    }
+};
+
 // Some heads of one run of tokens. Rows go head by head, so those that share keys lie together.
 class Task {
   public:
@@ -105,31 +124,25 @@ class Task {
     }
 
     // Calls `use(first cell, first row, rows, floats)` for each chunk and each head of the cache.
-    // Heads are the inner loop because a cell's heads lie side by side.
     template <class Use>
     void for_each_chunk(const Cache& cache, int size, Use use) const {
         thread_local Buffer buffer;
         float* floats = buffer.zeros(chunk_cells * size);
         const int count = context_.cells.size(), sharing = attention_.queries.heads / cache.heads;
-        const int32_t* cells = context_.cells.data();
+        const int first_source = first_head_ / sharing, end_source = (end_head_ - 1) / sharing + 1;
+        Prefetcher prefetcher = {cache, context_.cells, first_source, end_source};
+        for (int row = 0; row < chunk_cells * (end_source - first_source); ++row) prefetcher.step();
         for (int first = 0; first < count; first += chunk_cells) {
-            for (int head = first_head_; head < end_head_;) {
-                const int source = head / sharing,
-                          end = std::min(end_head_, (source + 1) * sharing);
+            for (int source = first_source; source < end_source; ++source) {
                 for (int at = first; at < std::min(count, first + chunk_cells); ++at) {
-                    if (at + chunk_cells < count) prefetch(cache, cells[at + chunk_cells], source);
-                    cache.to_floats(cache.at(cells[at], source), floats + (at - first) * size,
-                                    cache.size);
+                    prefetcher.step();
+                    cache.to_floats(cache.at(context_.cells[at], source),
+                                    floats + (at - first) * size, cache.size);
                 }
-                use(first, (head - first_head_) * tokens_, (end - head) * tokens_, floats);
-                head = end;
+                const int from = std::max(first_head_, source * sharing);
+                const int to = std::min(end_head_, (source + 1) * sharing);
+                use(first, (from - first_head_) * tokens_, (to - from) * tokens_, floats);
             }
-        }
-    }
-
-    static void prefetch(const Cache& cache, int32_t cell, int head) {
-        for (size_t at = 0; at < cache.row_bytes; at += cache_line_bytes) {
-            __builtin_prefetch(cache.at(cell, head) + at, 0, 2);
         }
     }
 

@@ -1,6 +1,7 @@
 #include "kernels/product.h"
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 namespace spectune {
@@ -72,7 +73,12 @@ void Product::run_share(int share) const {
             const int64_t row = (first + i * length) * panel_rows;
             const int64_t rows = std::min<int64_t>(panel_rows, matrix_.rows - row);
             for (int t = 0; t < tile.tokens; ++t) {
-                std::copy_n(sums[i][t], rows, tokens_[tile.first_token + t].results + row);
+                float* results = tokens_[tile.first_token + t].results + row;
+                if (rows == panel_rows) {  // A fixed size is copied inline.
+                    std::memcpy(results, sums[i][t], sizeof sums[i][t]);
+                } else {
+                    std::copy_n(sums[i][t], rows, results);
+                }
             }
         }
     }
