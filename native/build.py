@@ -25,7 +25,7 @@ GGML_SOURCES = [NATIVE / "api.cpp", *sorted(NATIVE.glob("ggml/*.cpp"))]
 
 # A multiply and an add that the compiler fused for one width but not for another would differ.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-Wall", "-Wextra", f"-I{NATIVE}"]
-FLAGS += ["-fPIC", "-fvisibility=hidden"]
+FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
 
 
 class Isa(NamedTuple):

@@ -2,22 +2,40 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <future>
+#include <thread>
+
 #include "ggml-cpu.h"
 #include "ggml/ops.h"
 
 namespace spectune {
 namespace {
 
-// Calls `body(matrix, its panels, row, offset from the first row)` for each row in a range.
+constexpr size_t bytes_a_thread = 512 << 10;
+constexpr size_t most_threads = 8;
+
+// Calls `body(matrix, its panels, row, offset from the first row)` for each row in a range. Threads
+// share a large one, and with it the page faults, which are much of the time that loading takes.
 template <class Body>
 void for_each_row(const ggml_tensor* tensor, size_t offset, size_t size, Body body) {
     const Matrix matrix = matrix_of(tensor).value();
-    const size_t row_bytes = matrix.row_bytes();
+    const size_t row_bytes = matrix.row_bytes(), rows = size / row_bytes;
     GGML_ASSERT(offset % row_bytes == 0 && size % row_bytes == 0);
-    for (size_t at = 0; at < size; at += row_bytes) {
-        const int64_t row = (offset + at) / row_bytes;
-        body(matrix, row_at(tensor, 0) + row / matrix.rows * matrix.bytes(), row % matrix.rows, at);
-    }
+    static const size_t cores =
+        std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most_threads);
+    const size_t shares = std::clamp<size_t>(size / bytes_a_thread, 1, cores);
+    const auto run_share = [&](size_t share) {
+        for (size_t at = rows * share / shares; at < rows * (share + 1) / shares; ++at) {
+            const int64_t row = offset / row_bytes + at;
+            uint8_t* panels = row_at(tensor, 0) + row / matrix.rows * matrix.bytes();
+            body(matrix, panels, row % matrix.rows, at * row_bytes);
+        }
+    };
+    std::vector<std::future<void>> others;
+    for (size_t share = 1; share < shares; ++share) others.push_back(std::async(run_share, share));
+    run_share(0);
+    for (auto& other : others) other.get();
 }
 
 void set_tensor(ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, size_t offset,
