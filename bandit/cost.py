@@ -47,6 +47,16 @@ class Prices:
         """What the draft model takes to read so many tokens and guess the next."""
         return self.draft.item(tokens - 1) if tokens <= DRAFT_WIDTHS else tokens * self.bulk_token
 
+    def at_least(self, curve: Floats) -> "Prices":
+        """On kernels whose products cost `curve`. The draft model's width grows dearer alike.
+
+        No width gets cheaper: attention and experts, which such a curve leaves out, cost there too.
+        """
+        verify = np.maximum(self.verify, curve)
+        dearer = verify / self.verify
+        draft, bulk_token = self.draft * dearer[:DRAFT_WIDTHS], self.bulk_token * dearer.item(-1)
+        return replace(self, verify=verify, draft=draft, bulk_token=bulk_token)
+
     def of(self, usage: Floats) -> Floats:
         """Prices counts of verify passes and then draft passes, each by width."""
         return usage[..., :VERIFY_WIDTHS] @ self.verify + usage[..., VERIFY_WIDTHS:] @ self.draft

@@ -12,7 +12,6 @@ from spectune.bandit import Floats
 from spectune.bandit.cost import VERIFY_WIDTHS, Prices
 from spectune.bandit.shadow import Setting
 from spectune.tuner.learner import Learner
-from spectune.tuner.stock_costs import on_stock
 from spectune.tuner.tuner import Regime, Tuner
 
 THIN_STEPS = 200
@@ -81,7 +80,7 @@ def make_report(
         entries = _entries(tuner, learner, prices)
         if stock_curve is not None:
             own_winner = max(entries, key=_merit, default=None)
-            entries = _entries(tuner, learner, on_stock(prices, stock_curve))
+            entries = _entries(tuner, learner, prices.at_least(stock_curve))
     winner = max(entries, key=_merit, default=None)
     return Report(
         target_model=str(target_model),

@@ -4,6 +4,7 @@ import threading
 
 import structlog
 
+from spectune.runtime.llama import library
 from spectune.tuner import models
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
@@ -42,6 +43,7 @@ class Service:
         is_own = setup.target.kernel_set.instructions
         self._stock_curve = measure_stock_curve(setup.target) if is_own else None
         self.loop = Loop(engine, self.tuner, metrics, Journal(config.summary_steps))
+        library.release_freed_memory()
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft

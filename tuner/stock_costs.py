@@ -1,11 +1,9 @@
 """What width costs llama-server, which has only stock kernels, while spectune runs on its own."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.bandit.cost import DRAFT_WIDTHS, VERIFY_WIDTHS, Prices
+from spectune.bandit.cost import VERIFY_WIDTHS
 from spectune.runtime.llama.graph import can_quantise
 from spectune.runtime.llama.products import Products
 from spectune.runtime.llama.tensors import type_bytes
@@ -28,15 +26,3 @@ def measure_stock_curve(target: ModelSetup) -> Floats:
     # Beyond the widest that was timed, every token costs the same.
     curve: Floats = np.interp(widths, _WIDTHS, seconds) * np.maximum(1, widths / _WIDTHS[-1])
     return curve / curve.item(0)
-
-
-def on_stock(prices: Prices, curve: Floats) -> Prices:
-    """No width gets cheaper: attention and experts, which `curve` leaves out, cost stock too."""
-    verify = np.maximum(prices.verify, curve)
-    dearer = verify / prices.verify
-    return replace(
-        prices,
-        verify=verify,
-        draft=prices.draft * dearer[:DRAFT_WIDTHS],
-        bulk_token=prices.bulk_token * dearer.item(-1),
-    )

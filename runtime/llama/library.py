@@ -46,6 +46,12 @@ def export_symbols() -> None:
     ctypes.CDLL(libggml._name, ctypes.RTLD_GLOBAL)
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what loading has freed, which is tens of megabytes, unless it is asked not to."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def take_error() -> str:
     """Why the last call failed. llama.cpp returns NULL and gives its reason only in the log."""
     reason = _errors[0] if _errors else "llama.cpp gave no reason"

@@ -6,7 +6,7 @@ import numpy as np
 
 from spectune.runtime.llama.graph import Graph, quantise
 
-COLUMNS = 2048
+_COLUMNS = 2048
 _ROWS = 4096
 _DISTINCT_ROWS = 16
 
@@ -24,7 +24,7 @@ class Products(Graph):
         count = -(-size_bytes // matrix.nbytes)
         self._matrices = [self.weights(matrix, type_name) for _ in range(count)]
         self._plans: dict[int, int] = {}
-        self.weight_count = count * len(matrix) * COLUMNS
+        self.weight_count = count * len(matrix) * _COLUMNS
         self.size_bytes = count * matrix.nbytes
 
     def seconds(self, width: int) -> float:
@@ -37,4 +37,4 @@ class Products(Graph):
         return time.perf_counter() - started
 
     def _noise(self, rows: int) -> np.ndarray:
-        return self._random.standard_normal((rows, COLUMNS), np.float32)
+        return self._random.standard_normal((rows, _COLUMNS), np.float32)

@@ -114,11 +114,11 @@ def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_mo
 
 
 def test_each_set_up_keeps_a_state_of_its_own(serve, tiny_model):
-    for flags in ["-t", 1], ["-t", 1, "--epsilon", 0.3], ["-t", 1, "-fa", "on"], ["-t", 2]:
-        daemon = serve("-m", tiny_model, *flags)
+    for flags in [], ["--epsilon", 0.3], ["-fa", "off"], ["--kernels", "stock"], ["-t", 2]:
+        daemon = serve("-m", tiny_model, "-t", 1, *flags)
         daemon.complete(**ENDLESS, max_tokens=5)
         daemon.stop()
-    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 3
+    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 4
 
 
 def test_serving_goes_on_when_the_state_cannot_be_saved(serve, tiny_model, tmp_path):
@@ -153,7 +153,8 @@ def test_a_full_queue_answers_429(serve, small_model):
 def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
     serve, medium_model, small_model
 ):
-    daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0)
+    # Arms trade places where width is dear. Where it is cheap, the adaptive arm leads on any text.
+    daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0, "--kernels", "stock")
     passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
     names = ["quarantines_total", "recoveries_total", "resets_total"]
     kinds = ["target_only", "draft", "exploratory", "probe"]

@@ -245,7 +245,8 @@ def test_the_cache_types_the_batch_and_the_load_mode_reach_llama_cpp(tmp_path, d
 
 def test_only_a_setting_in_use_changes_the_key_of_saved_state(tmp_path, deep):
     def target(**settings):
-        return models.settle(Config(model=deep, state_dir=tmp_path, **settings)).target
+        config = Config(model=deep, state_dir=tmp_path, kernels="stock", **settings)
+        return models.settle(config).target
 
     devices = [
         f"Device(name={each.name!r}, description={each.description!r}, is_gpu={each.is_gpu})"
