@@ -6,6 +6,10 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+// Some releases of it give this one four arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // The two that it lacks.
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
