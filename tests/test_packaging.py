@@ -30,5 +30,5 @@ def test_the_wheel_holds_every_file_and_serves_outside_the_checkout(tmp_path, se
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
     command = [sys.executable, "-S", "-m", "spectune.tuner"]
     daemon = serve("-m", tiny_model, command=command, env={"PYTHONPATH": path})
-    assert daemon.get("/status").json()["kernels"]["name"] == "own"
+    assert daemon.http.get("/status").json()["kernels"]["name"] == "own"
     assert daemon.chat("hello", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
