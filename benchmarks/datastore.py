@@ -23,11 +23,11 @@ from spectune.runtime.datastore.stamp import Stamp
 from spectune.runtime.datastore.writer import Writer
 from spectune.runtime.llama.tokenizer import Tokenizer
 from spectune.tuner.config import DEFAULT_DRAFT
-from spectune.tuner.datastore.build import build
-from spectune.tuner.datastore.documents import into_blocks
-from spectune.tuner.datastore.walk import Selection, find_sources
-from spectune.tuner.files import default_cache_dir
-from spectune.tuner.hub.pull import pull
+from spectune.tuner.loading.hub.pull import pull
+from spectune.tuner.tools.datastore.build import build
+from spectune.tuner.tools.datastore.documents import into_blocks
+from spectune.tuner.tools.datastore.walk import Selection, find_sources
+from spectune.tuner.util.files import default_cache_dir
 
 VOCABULARY = 2**18
 DOCUMENT_TOKENS = 10_000

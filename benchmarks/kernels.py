@@ -21,7 +21,7 @@ import numpy as np
 
 from spectune.runtime.llama import native
 from spectune.runtime.llama.products import Products
-from spectune.tuner.hardware import usable_cores
+from spectune.tuner.loading.hardware import usable_cores
 
 HERE = Path(__file__).parent
 BUILD = runpy.run_path(str(HERE.parent / "native/build.py"))

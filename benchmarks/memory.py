@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from spectune.tuner.bench.contender import Contender, running
 from spectune.tuner.config import DEFAULT_DRAFT
+from spectune.tuner.tools.bench.contender import Contender, running
 
 REQUESTS = 1000
 WORDS = "river lamp orchard engine winter ladder copper harbour violin meadow signal bread"

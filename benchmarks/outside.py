@@ -10,15 +10,16 @@ from unittest.mock import patch
 import llama_cpp
 
 from spectune.runtime.request import GREEDY, Request
-from spectune.tuner import logs, models
-from spectune.tuner.bench.prompts import read_prompts
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
-from spectune.tuner.job import Job
-from spectune.tuner.journal import Journal
-from spectune.tuner.loop import Loop
-from spectune.tuner.metrics import Metrics
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.loading import models
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.job import Job
+from spectune.tuner.server.loop import Loop
+from spectune.tuner.telemetry.journal import Journal
+from spectune.tuner.telemetry.metrics import Metrics
+from spectune.tuner.tools.bench.prompts import read_prompts
+from spectune.tuner.util import logs
 
 PROMPTS, ANSWER_TOKENS = 3, 96
 

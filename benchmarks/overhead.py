@@ -18,13 +18,13 @@ from spectune.runtime.model import Feed, Row, path_to
 from spectune.runtime.recorded import ListContext, RecordedVocabulary, VirtualClock
 from spectune.runtime.request import GREEDY, Request
 from spectune.runtime.step import DrafterName
-from spectune.tuner import logs
 from spectune.tuner.config import Config
-from spectune.tuner.job import Job
-from spectune.tuner.journal import Journal
-from spectune.tuner.loop import Loop
-from spectune.tuner.metrics import Metrics
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.job import Job
+from spectune.tuner.server.loop import Loop
+from spectune.tuner.telemetry.journal import Journal
+from spectune.tuner.telemetry.metrics import Metrics
+from spectune.tuner.util import logs
 
 ANSWER_TOKENS = 3000
 ROUNDS = 5

@@ -20,8 +20,8 @@ import numpy as np
 from spectune.runtime.llama.context import FlashAttention, LlamaContext
 from spectune.runtime.llama.selftest import best_instruction_set
 from spectune.runtime.llama.weights import Weights
-from spectune.tuner.calibration import fill, time_pass
-from spectune.tuner.hardware import usable_cores
+from spectune.tuner.loading.calibration import fill, time_pass
+from spectune.tuner.loading.hardware import usable_cores
 
 HERE = Path(__file__).parent
 MOST_ROWS = 64

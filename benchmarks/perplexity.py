@@ -15,7 +15,7 @@ from spectune.runtime.llama.selftest import best_instruction_set
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import Feed
-from spectune.tuner.hardware import usable_cores
+from spectune.tuner.loading.hardware import usable_cores
 
 WINDOW_TOKENS = 512
 PASS_TOKENS = 64

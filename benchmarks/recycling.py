@@ -15,16 +15,17 @@ from spectune.runtime.engine import Engine
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.recorded import VirtualClock
 from spectune.runtime.request import GREEDY, Request
-from spectune.tuner import logs, models
-from spectune.tuner.bench.prompts import read_prompts
 from spectune.tuner.chat.composer import Composer
-from spectune.tuner.commands.options import max_tokens_option, prompts_option
+from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
-from spectune.tuner.drafting import make_drafters, open_datastore
-from spectune.tuner.replay import ALL, Replay, Score
-from spectune.tuner.settings import with_config
-from spectune.tuner.traces import Trace, read_costs
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.config.settings import with_config
+from spectune.tuner.loading import models
+from spectune.tuner.loading.drafters import make_drafters, open_datastore
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.tools.bench.prompts import read_prompts
+from spectune.tuner.tools.replay import ALL, Replay, Score
+from spectune.tuner.tools.traces import Trace, read_costs
+from spectune.tuner.util import logs
 
 
 @click.command()

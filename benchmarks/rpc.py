@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from spectune.tuner.bench.contender import SERVE, Contender, Server, running
-from spectune.tuner.bench.prompts import Prompt, read_prompts
+from spectune.tuner.tools.bench.contender import SERVE, Contender, Server, running
+from spectune.tuner.tools.bench.prompts import Prompt, read_prompts
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import settings
 
 from spectune.runtime.llama import native
-from spectune.tuner.files import default_cache_dir
-from spectune.tuner.hub.pull import pull
+from spectune.tuner.loading.hub.pull import pull
+from spectune.tuner.util.files import default_cache_dir
 from support import tiny
 from support.daemon import Daemon
 

@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from spectune.tuner.commands import COMMANDS
+from spectune.tuner.cli.commands import COMMANDS
 from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig
-from spectune.tuner.llama_flags import GIVENS, PREFIX, VARIABLES
-from spectune.tuner.metrics import Metrics
-from spectune.tuner.settings import flag, shown_default, spellings
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.config.llama_flags import GIVENS, PREFIX, VARIABLES
+from spectune.tuner.config.settings import flag, shown_default, spellings
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.telemetry.metrics import Metrics
 from support.daemon import ROOT
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from spectune.bandit.cost import VERIFY_WIDTHS
 from spectune.bandit.shadow import Lineup, Mark, Setting, Shadow
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.replay import Replay
+from spectune.tuner.tools.replay import Replay
 from support.traces import JAGGED, prose
 
 SETTINGS = [Setting(), Setting(1), Setting(3, 0.5), Setting(16, 0.75), Setting(4, 0.3, 2, 3)]

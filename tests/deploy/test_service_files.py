@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from spectune.tuner.config import Config
-from spectune.tuner.settings import variable
+from spectune.tuner.config.settings import variable
 from support.daemon import ROOT, SPECTUNE, environment, eventually
 
 DEPLOY = ROOT / "deploy"

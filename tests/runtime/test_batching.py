@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request, Sampling
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.policy.tuner import Tuner
 from support.engines import (
     BUSHY,
     END,

@@ -12,7 +12,7 @@ from spectune.runtime.request import Request
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import Draft, Guess
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.replay import Replay
+from spectune.tuner.tools.replay import Replay
 from support.stores import write_store
 from support.traces import JAGGED, prose
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from spectune.runtime.errors import ContextOverflowError
 from spectune.runtime.request import GREEDY, Request, Sampling
-from spectune.tuner.arms import Roster
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.policy.arms import Roster
+from spectune.tuner.policy.tuner import Tuner
 from support.engines import END, fixed, letter_engine, run, run_tuned, text_of, tokens_of
 
 ENDLESS = replace(GREEDY, logit_bias={END: -100})

@@ -12,9 +12,9 @@ from structlog.testing import capture_logs
 from spectune.runtime.model import Feed
 from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.runtime.step import Guess
-from spectune.tuner import models
 from spectune.tuner.config import Config
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.loading import models
+from spectune.tuner.policy.tuner import Tuner
 from support import families, tiny
 from support.engines import fixed, run, run_tuned, tokens_of
 

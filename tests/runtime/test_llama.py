@@ -14,11 +14,11 @@ from spectune.runtime.llama.chat import ChatTemplate
 from spectune.runtime.model import Feed, path_to
 from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.runtime.sampler import Sampler
-from spectune.tuner import models
-from spectune.tuner.arms import Roster
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.loading import models
+from spectune.tuner.policy.arms import Roster
+from spectune.tuner.policy.tuner import Tuner
 from support import tiny
 from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
 

@@ -10,9 +10,9 @@ import pytest
 
 from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.request import GREEDY, Request
-from spectune.tuner import models
 from spectune.tuner.config import Config
-from spectune.tuner.tuner import Tuner
+from spectune.tuner.loading import models
+from spectune.tuner.policy.tuner import Tuner
 from support import families
 from support.daemon import eventually, free_port, spectune
 from support.engines import fixed, run, run_tuned, tokens_of

@@ -4,14 +4,14 @@ from unittest.mock import AsyncMock, patch
 
 from click.testing import CliRunner
 
-from spectune.tuner.cli import cli
+from spectune.tuner.cli.entry import cli
 
 
 def invoke(*words, **variables):
     """Click's result. Its `config` is what a daemon would have been started with."""
     with (
-        patch("spectune.tuner.daemon.Daemon", return_value=AsyncMock()) as daemon,
-        patch("spectune.tuner.logs.configure"),
+        patch("spectune.tuner.server.daemon.Daemon", return_value=AsyncMock()) as daemon,
+        patch("spectune.tuner.util.logs.configure"),
     ):
         ended = CliRunner().invoke(cli, list(map(str, words)), env=variables)
     ended.config = daemon.call_args.args[0] if daemon.called else None

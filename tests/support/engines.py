@@ -15,8 +15,8 @@ from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import path_to
 from spectune.runtime.recorded import ListContext, VirtualClock
 from spectune.runtime.step import Draft, Plan
-from spectune.tuner.arms import FixedRule
-from spectune.tuner.odds import FREE_DRAFTERS
+from spectune.tuner.policy.arms import FixedRule
+from spectune.tuner.policy.odds import FREE_DRAFTERS
 
 PIECES = [b"", *(bytes([letter]) for letter in b"abcdefgh "), b"\xe6\x97", b"\xa5"]
 END = 0

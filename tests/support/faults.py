@@ -22,7 +22,7 @@ def hanging(function, name):
 
 
 if __name__ == "__main__":
-    from spectune.tuner.cli import main
+    from spectune.tuner.cli.entry import main
 
     # isort: split
     from spectune.runtime.engine import Engine

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from spectune.tuner.traces import CostTable, Trace, read_traces
+from spectune.tuner.tools.traces import CostTable, Trace, read_traces
 
 RECORDED = Path(__file__).parents[1] / "data" / "traces.jsonl"
 

@@ -19,7 +19,7 @@ from spectune.tuner.chat.reader import Reader
 from spectune.tuner.chat.reasoning import Thinking, continued
 from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
-from spectune.tuner.reading import read_text
+from spectune.tuner.util.reading import read_text
 
 _SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 

@@ -17,7 +17,7 @@ from spectune.tuner.config.fields import (
     UserPath,
     split_commas,
 )
-from spectune.tuner.files import default_cache_dir, default_state_dir
+from spectune.tuner.util.files import default_cache_dir, default_state_dir
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"

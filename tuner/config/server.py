@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config.fields import Positive, Section, UserPath, Weight, split_commas
-from spectune.tuner.files import credential
-from spectune.tuner.reading import read_text
+from spectune.tuner.util.files import credential
+from spectune.tuner.util.reading import read_text
 
 DEFAULT_PORT = 9931
 

@@ -1,0 +1,162 @@
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama.weights import Weights
+from spectune.tuner.loading.hub import pull as hub_pull
+from spectune.tuner.loading.hub.pull import choose_files
+from support import tiny
+from support.daemon import eventually, spectune
+from support.hub import Hub
+
+FILES = ["m-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf"]
+PARTS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+
+
+@pytest.fixture
+def hub():
+    hub = Hub()
+    yield hub
+    hub.open.set()
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.fixture
+def variables(hub, tmp_path):
+    return {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": tmp_path / "hf",
+        "HF_HUB_OFFLINE": 0,
+        "HF_HUB_DISABLE_TELEMETRY": 1,
+        "HF_TOKEN": "",
+        "SPECTUNE_CACHE_DIR": tmp_path / "cache",
+    }
+
+
+def checkpoint(**changes):
+    """A one-layer model of SmolLM's shape, as the files of a repository."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "max_position_embeddings": 64,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "vocab_size": 32,
+    }
+    splitters = [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"}]
+    tokenizer = {
+        "pre_tokenizer": {"pretokenizers": splitters},
+        "model": {"vocab": {"a": 0, "b": 1, "ab": 2, "Ċ": 3}, "merges": ["a b"]},
+    }
+    matrices = [f"self_attn.{x}_proj" for x in "qkvo"] + [
+        f"mlp.{x}_proj" for x in ("gate", "up", "down")
+    ]
+    shapes = {f"layers.0.{name}": (32, 32) for name in matrices} | {"embed_tokens": (32, 32)}
+    shapes |= dict.fromkeys(
+        ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"], (32,)
+    )
+    header, data = {}, b""
+    for name, shape in shapes.items():
+        values = np.random.default_rng(0).normal(size=shape).astype(np.float16).tobytes()
+        offsets = [len(data), len(data) + len(values)]
+        header[f"model.{name}.weight"] = {"dtype": "F16", "shape": shape, "data_offsets": offsets}
+        data += values
+    encoded = json.dumps(header).encode()
+    return {
+        "config.json": json.dumps(config | changes).encode(),
+        "tokenizer.json": json.dumps(tokenizer).encode(),
+        "model.safetensors": len(encoded).to_bytes(8, "little") + encoded + data,
+    }
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "chosen"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        ("F16", ["m-F16.gguf"]),
+        ("Q4_K_S", ["m-Q4_K_S.gguf"]),
+        ("Q8_0", PARTS),
+    ],
+)
+def test_the_file_is_chosen_by_its_whole_quantisation_name(quantisation, chosen):
+    assert choose_files([*PARTS[::-1], *FILES], quantisation, "a/b") == chosen
+
+
+def test_a_quantisation_that_is_missing_is_answered_with_those_there_are():
+    with pytest.raises(ConfigError, match=r"no Q4_K file. It has: .*m-Q4_K_M.gguf"):
+        choose_files(FILES, "Q4_K", "a/b")
+
+
+@pytest.mark.parametrize("reference", ["model", "../..", "a/b/c", "a/b:", "a/b:../c"])
+def test_a_malformed_reference_is_refused(reference, tmp_path):
+    with pytest.raises(ConfigError, match="OWNER/NAME"):
+        hub_pull.pull(reference, tmp_path)
+
+
+def test_a_gated_gguf_needs_the_token_once_and_then_no_network(hub, variables, tiny_model):
+    hub.repos["a/b"], hub.token = {"b-q8_0.gguf": tiny_model.read_bytes()}, "hf_test"
+    refused = spectune("pull", "a/b:Q8_0", env=variables)
+    assert (refused.returncode, refused.stdout, "HF_TOKEN" in refused.stderr) == (78, "", True)
+    pulled = spectune("pull", "a/b:Q8_0", env=variables | {"HF_TOKEN": "hf_test"})
+    assert Path(pulled.stdout.removesuffix("\n")).read_bytes() == tiny_model.read_bytes()
+    hub.requests = 0
+    assert (spectune("pull", "a/b:q8_0", env=variables).stdout, hub.requests) == (pulled.stdout, 0)
+
+
+def test_a_split_model_counts_as_cached_only_once_every_part_is_there(
+    hub, variables, tmp_path, serve
+):
+    tiny.write_llama(tmp_path / "b-Q8_0.gguf", split=7)
+    hub.repos["a/b"] = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.missing = {"b-Q8_0-00002-of-00002.gguf"}
+    for _ in range(2):
+        failed = spectune("pull", "a/b", env=variables)
+        assert (failed.returncode, failed.stdout, "Traceback" in failed.stderr) == (1, "", False)
+    hub.missing = set()
+    daemon = serve("-hf", "a/b", "-hfd", "a/b", env=variables)
+    assert daemon.complete("a", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
+
+
+def test_health_says_loading_during_a_download_and_sigterm_still_exits_0(hub, variables, serve):
+    hub.open.clear()
+    daemon = serve("-hf", "a/b", env=variables, wait=False)
+    eventually(lambda: hub.requests)
+    health = daemon.http.get("/health")
+    assert (health.status_code, health.json()["status"]) == (503, "loading")
+    assert daemon.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    assert daemon.metric("generation_tokens_total") == 0
+    assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize(("suffix", "stored"), [("", "Q8_0"), (":f16", "F16"), (":Q4_0", "Q4_0")])
+def test_a_checkpoint_is_converted_and_only_the_gguf_is_kept(hub, variables, suffix, stored):
+    hub.repos["a/b"] = checkpoint()
+    path = Path(spectune("pull", f"a/b{suffix}", env=variables).stdout.strip())
+    types = {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
+    assert (types["blk.0.attn_q.weight"], types["output_norm.weight"]) == (stored, "F32")
+    assert Weights(path).vocabulary.tokenize("abb", add_special=True) == [2, 1]
+    assert not list(path.parent.rglob("*.safetensors"))
+
+
+def test_an_untested_architecture_is_refused_before_its_weights_are_fetched(hub, variables):
+    hub.repos["a/b"] = checkpoint(architectures=["OtherForCausalLM"])
+    hub.missing = {"model.safetensors"}
+    refused = spectune("pull", "a/b", env=variables)
+    assert (refused.returncode, "OtherForCausalLM" in refused.stderr) == (78, True)
+
+
+def test_a_conversion_that_breaks_off_leaves_no_model_behind(hub, variables):
+    files = hub.repos["a/b"] = checkpoint()
+    files["model.safetensors"] = files["model.safetensors"][:-40]
+    assert spectune("pull", "a/b", env=variables).returncode == 1
+    left = [path.name for path in variables["SPECTUNE_CACHE_DIR"].rglob("*")]
+    assert not [name for name in left if ".gguf" in name or name.endswith(".ref")]

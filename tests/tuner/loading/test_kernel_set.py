@@ -1,0 +1,135 @@
+"""Choosing between our kernels and stock, and keeping what is learned on each apart."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from spectune.bandit.cost import VERIFY_WIDTHS
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama import library, native, selftest
+from spectune.runtime.llama.graph import Graph
+from spectune.tuner.config import Config, TunerConfig
+from spectune.tuner.loading import hardware, kernel_set, models
+from spectune.tuner.loading.stock_costs import measure_stock_curve
+from spectune.tuner.policy.report import make_report
+from spectune.tuner.tools import export
+from spectune.tuner.tools.replay import Replay
+from support.daemon import spectune
+from support.traces import CHEAP_WIDTH, edits
+
+
+@pytest.fixture
+def settle(tmp_path, tiny_model):
+    selftest.best_instruction_set.cache_clear()
+    yield lambda **more: models.settle(
+        Config(**{"state_dir": tmp_path, "model": tiny_model} | more)
+    )
+    selftest.best_instruction_set.cache_clear()
+
+
+def test_own_kernels_run_by_default_and_everything_says_so(serve, small_model):
+    daemon, best = serve("-m", small_model, "-c", 256), native.instruction_sets()[0]
+    assert (
+        "Paris" in daemon.chat("What is the capital of France?")["choices"][0]["message"]["content"]
+    )
+    expected = {"name": "own", "instructions": best, "reason": None}
+    assert daemon.http.get("/status").json()["kernels"] == expected
+    assert daemon.metric("kernels_info", role="target", kernels="own", instructions=best) == 1
+    assert daemon.http.get("/best").json()["own_winner"]
+    for command in ["doctor"], ["status", "--url", daemon.url]:
+        assert f"own ({best})" in spectune(*command).stdout
+    assert str(small_model) not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"), [(None, "was not built"), (b"no library", "does not load here")]
+)
+def test_without_the_library_it_serves_on_stock_and_says_why(
+    serve, tiny_model, tmp_path, content, reason
+):
+    variables = {"SPECTUNE_NATIVE_LIBRARY": tmp_path / "native.so"}
+    if content:
+        (tmp_path / "native.so").write_bytes(content)
+    daemon = serve("-m", tiny_model, env=variables)
+    assert daemon.chat("hello", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+    assert reason in daemon.http.get("/status").json()["kernels"]["reason"]
+    assert reason in daemon.log
+    assert daemon.metric("kernels_info", kernels="stock") == 1
+    assert reason in " ".join(spectune("doctor", env=variables).stdout.split())
+    refused = spectune("serve", "-m", tiny_model, "--port", 0, "--kernels", "own", env=variables)
+    assert refused.returncode == 78
+    assert reason in refused.stderr
+
+
+def test_a_library_for_another_llama_cpp_is_not_used(monkeypatch):
+    monkeypatch.setattr(library, "version", lambda: "0.0.1")
+    with pytest.raises(native.KernelsError, match=r"and 0\.0\.1 is installed"):
+        native._load.__wrapped__()
+
+
+@pytest.mark.parametrize("fault", [1.1, np.nan])
+def test_kernels_that_fail_the_self_test_are_not_used(settle, monkeypatch, fault):
+    evaluate = Graph.evaluate
+
+    def faulty(graph, result):
+        return evaluate(graph, result) * (fault if graph.instructions else 1)
+
+    monkeypatch.setattr(Graph, "evaluate", faulty)
+    target = settle().target
+    assert "self-test failed" in target.kernel_set.reason
+    assert target == settle(kernels="stock").target.model_copy(
+        update={"kernel_set": target.kernel_set}
+    )
+
+
+def test_a_cpu_without_the_instructions_gets_stock(settle, monkeypatch):
+    monkeypatch.setattr(native, "instruction_sets", list)
+    assert "neither AVX2 nor" in settle().target.kernel_set.reason
+
+
+def test_a_model_that_does_not_fit_in_ram_stays_mapped_unless_own_is_asked_for(settle, monkeypatch):
+    monkeypatch.setattr(kernel_set, "usable_memory_bytes", lambda: 1000)
+    assert "in RAM" in settle().target.kernel_set.reason
+    assert settle(kernels="own").target.kernel_set.name == "own"
+
+
+def test_a_cgroup_limits_the_memory(tmp_path):
+    (tmp_path / "memory.max").write_text("max\n")
+    assert hardware.usable_memory_bytes(tmp_path) > 4096
+    (tmp_path / "memory.max").write_text("4096\n")
+    assert hardware.usable_memory_bytes(tmp_path) == 4096
+
+
+def test_a_model_that_may_not_be_repacked_runs_on_stock(settle, tiny_model):
+    setup = settle(model_draft=tiny_model, repack_draft=False)
+    assert [each.kernel_set.name for each in setup.models] == ["own", "stock"]
+    with pytest.raises(ConfigError, match="repacking is turned off"):
+        settle(repack=False, kernels="own")
+
+
+def test_state_and_calibration_belong_to_one_set_of_kernels(settle):
+    own, stock = (settle(kernels=each, flash_attn="on") for each in ("own", "stock"))
+    assert own.target.kernels == stock.target.kernels
+    assert own.key() != stock.key()
+    assert own.target.key(with_kernels=False) != stock.target.key(with_kernels=False)
+
+
+def test_best_exports_to_llama_server_only_what_pays_on_stock_kernels():
+    replay = Replay(CHEAP_WIDTH, TunerConfig())
+    replay.run(edits(4))
+    files, no_gain_from_width = (Path("target"), Path("draft")), np.arange(1.0, VERIFY_WIDTHS + 1)
+    on_own = make_report(replay.tuner, *files).winner
+    report = make_report(replay.tuner, *files, stock_curve=no_gain_from_width)
+    assert on_own.speedup > 1.5
+    assert report.own_winner == on_own
+    assert export.as_flags(report, report.winner) == "--spec-type none"
+    assert f"spec_draft_n_max = {on_own.n_max}" in export.as_toml(report, report.winner)
+
+
+@pytest.mark.parametrize("name", ["tiny_model", "small_q4_model"])
+def test_stocks_curve_has_a_cost_for_every_width(settle, request, name):
+    curve = measure_stock_curve(settle(model=request.getfixturevalue(name)).target)
+    assert curve.shape == (VERIFY_WIDTHS,)
+    assert curve[0] == 1
+    assert (curve > 0).all()

@@ -1,0 +1,67 @@
+"""The tuner with several requests at once, and under an operator's hand. Costs are modelled."""
+
+from collections import Counter
+
+import pytest
+
+from spectune.tuner.config import TunerConfig
+from spectune.tuner.tools.replay import Replay, best_fixed
+from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
+
+
+@pytest.mark.parametrize("arms", ["all", "fixed"])
+@pytest.mark.parametrize("clients", [4, 16])
+@pytest.mark.parametrize(
+    "costs", [CHEAP_WIDTH, JAGGED, DEAR_WIDTH], ids=["cheap", "jagged", "dear"]
+)
+def test_total_speed_is_not_below_target_only_at_the_same_load(costs, clients, arms):
+    replay = Replay(costs, TunerConfig(arms=arms), clients=clients)
+    assert replay.run(prose(2 * clients, answer=100, acceptance=0.65)).speedups()["all"] > 0.98
+
+
+def test_under_load_it_beats_the_best_fixed_setting():
+    traces = recorded()
+    tuned = Replay(JAGGED, TunerConfig(), clients=4).run(traces).speedups()["all"]
+    assert tuned > best_fixed(traces, JAGGED, clients=4)[1].speedups()["all"]
+
+
+def test_drafting_that_pays_for_one_client_stops_when_the_batch_is_full():
+    def drafted_a_round(clients):
+        steps = Replay(JAGGED, TunerConfig(), clients=clients).steps(prose(16, acceptance=0.7))
+        rounds = [each for step in steps if len(step.rounds) == clients for each in step.rounds]
+        return sum(len(each.draft.guesses) for each in rounds) / len(rounds)
+
+    assert drafted_a_round(16) < 0.1 < 1 < drafted_a_round(1)
+
+
+def test_an_edit_gets_the_width_and_does_not_upset_the_prose_beside_it():
+    replay = Replay(JAGGED.model_copy(update={"draft_ms": None}), TunerConfig(), clients=4)
+    drafted = Counter()
+    for step in replay.steps(prose(3, answer=600) + edits(6)):
+        for each in step.rounds:
+            drafted[len(each.request.prompt) > 100] += len(each.draft.guesses)
+    assert drafted[True] > 5 * drafted[False]
+    assert replay.tuner.learners["greedy"].bandit.resets == 0
+
+
+def test_a_frozen_tuner_plays_its_leader_alone_until_it_is_unfrozen():
+    replay = Replay(JAGGED, TunerConfig(arms="fixed"))
+    replay.run(prose(3, acceptance=0.75))
+    replay.tuner.freeze()
+    leader = replay.tuner.roster.names[replay.tuner.learners["greedy"].bandit.leader]
+    assert {step.arm for step in replay.steps(edits(4)) if not step.is_prefill} == {leader}
+    replay.tuner.unfreeze()
+    assert len({step.arm for step in replay.steps(edits(4, seed=1))}) > 2
+
+
+def test_a_reset_in_mid_answer_forgets_everything_and_the_answer_goes_on():
+    replay, tokens = Replay(JAGGED, TunerConfig()), 0
+    replay.run(prose(3))
+    for number, step in enumerate(replay.steps(prose(1, seed=1))):
+        tokens += step.tokens
+        if number == 30:
+            replay.tuner.reset()
+            before = tokens
+            assert not replay.tuner.costs.verify.is_timed
+    learner = replay.tuner.learners["greedy"]
+    assert (tokens, learner.served.tokens, learner.bandit.resets) == (160, 160 - before, 1)

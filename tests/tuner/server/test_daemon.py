@@ -1,0 +1,170 @@
+"""The daemon's life, from a bad start to a clean stop."""
+
+import json
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from spectune.runtime.llama.devices import local_gpus
+from spectune.tuner.tools.bench.prompts import read_prompts
+from support import tiny
+from support.daemon import eventually, spectune
+from support.families import write_qwen
+
+ENDLESS = {"prompt": "a", "ignore_eos": True}
+PROSE = [
+    "Write a story about a lighthouse keeper who finds a strange map.",
+    "Describe a walk through an autumn forest, as a novelist would.",
+    "What might a philosopher say about boredom? Be original.",
+    "Tell me about an imaginary city built on stilts.",
+]
+
+
+def refusal(tmp_path, *flags, **options):
+    """The exit code and the one line that a failed start leaves, beside its log."""
+    ended = spectune("serve", "--port", 0, "--state-dir", tmp_path, *flags, **options)
+    (message,) = [line for line in ended.stderr.splitlines() if not line.startswith("{")]
+    assert "Traceback" not in ended.stderr
+    return ended.returncode, message
+
+
+@pytest.mark.parametrize("flag", ["-m", "-md"])
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (lambda real: b"<html>", "not a GGUF file"),
+        (lambda real: real[:60], "Could not load"),
+        (lambda real: real[:-5000], "incomplete"),
+    ],
+    ids=["missing", "not GGUF", "cut in the header", "cut in the weights"],
+)
+def test_a_bad_model_file_is_named(tmp_path, tiny_model, flag, content, words):
+    bad = tmp_path / "bad.gguf"
+    if content:
+        bad.write_bytes(content(tiny_model.read_bytes()))
+    code, message = refusal(tmp_path, "-m", tiny_model, flag, bad)
+    assert (code, str(bad) in message, words in message) == (78, True, True)
+
+
+def test_a_mismatched_pair_is_refused_with_the_first_difference(tmp_path, tiny_model):
+    words = [*tiny.WORDS[:10], "▁other", *tiny.WORDS[11:]]
+    draft = tiny.write_llama(tmp_path / "draft.gguf", words=words)
+    code, message = refusal(tmp_path, "-m", tiny_model, "-md", draft)
+    assert code == 78
+    assert "token 269 is '▁w10' in the target and '▁other' in the draft" in message
+
+
+def test_a_draft_that_cannot_be_allocated_ends_the_start(tmp_path, small_model):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+
+    flags = ["-m", small_model, "-md", small_model, "-c", 256, "-cd", 2_000_000]
+    code, message = refusal(tmp_path, *flags, preexec_fn=limit_memory)
+    assert code == 1
+    assert "Could not make a context of 2000000 tokens" in message
+
+
+def test_a_busy_port_is_named(tmp_path, tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        code, message = refusal(tmp_path, "-m", tiny_model, "--port", port)
+    assert code == 1
+    assert f"127.0.0.1:{port}: Address already in use" in message
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path, tiny_model):
+    if local_gpus():
+        pytest.skip("this machine has a GPU")
+    code, message = refusal(tmp_path, "-m", tiny_model, "-ngl", 99)
+    assert (code, "sees no GPU" in message) == (78, True)
+
+
+def test_a_target_alone_is_served_with_its_trained_context(serve, tiny_model):
+    daemon = serve("-m", tiny_model)
+    assert daemon.http.get("/health").json()["draft_model"] is None
+    assert daemon.http.get("/v1/models").json()["data"][0]["meta"]["n_ctx"] == 4096
+    assert daemon.chat("hello", max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 50
+
+
+def test_the_report_says_when_an_mtp_head_drafts(serve, tmp_path):
+    report = serve("-m", write_qwen(tmp_path / "head.gguf", head=True)).http.get("/best").json()
+    assert (report["draft_kind"], report["draft_model"]) == ("mtp", None)
+
+
+def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model, medium_model):
+    # A draft model that is larger than its target can only lose.
+    flags = ["-m", small_model, "-md", medium_model, "--arms", "fixed", "--epsilon", 0]
+    daemon = serve(*flags)
+    daemon.complete(**ENDLESS, max_tokens=150)
+    assert daemon.metric("arm_pulls_total", arm="n3-p0.5") > 0
+    assert daemon.metric("arm_leader", regime="greedy", arm="off") == 1
+    assert daemon.stop() == 0
+    restarted = serve(*flags)
+    restarted.complete(**ENDLESS, max_tokens=30)
+    assert restarted.metric("arm_pulls_total", arm="off") == 29
+    assert (
+        json.loads(spectune("best", "--state-dir", daemon.state_dir, "--format", "json").stdout)[
+            "draft"
+        ]
+        == "off"
+    )
+
+
+def test_each_set_up_keeps_a_state_of_its_own(serve, tiny_model):
+    for flags in [], ["--epsilon", 0.3], ["-fa", "off"], ["--kernels", "stock"], ["-t", 2]:
+        daemon = serve("-m", tiny_model, "-t", 1, *flags)
+        daemon.complete(**ENDLESS, max_tokens=5)
+        daemon.stop()
+    assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 4
+
+
+def test_serving_goes_on_when_the_state_cannot_be_saved(serve, tiny_model, tmp_path):
+    (tmp_path / "state").write_text("a file where the folder should be")
+    daemon = serve("-m", tiny_model, "--save-seconds", 0.05)
+    daemon.complete(**ENDLESS, max_tokens=5)
+    eventually(lambda: daemon.metric("state_save_failures_total"))
+    assert daemon.complete(**ENDLESS, max_tokens=5)["usage"]["completion_tokens"] == 5
+    assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize(("drain", "tokens", "status"), [(100, 100, 200), (0, 8000, 503)])
+def test_sigterm_lets_a_request_finish_up_to_the_deadline(
+    serve, small_model, drain, tokens, status
+):
+    daemon = serve("-m", small_model, "--drain-seconds", drain, "--no-tune")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(
+            daemon.http.post, "/v1/completions", json=ENDLESS | {"max_tokens": tokens}
+        )
+        eventually(lambda: daemon.metric("generation_tokens_total"))
+        assert (daemon.stop(), answer.result().status_code) == (0, status)
+
+
+def test_a_full_queue_answers_429(serve, small_model):
+    daemon = serve("-m", small_model, "-np", 1, "--max-queue", 1, "--no-tune")
+    request = {"method": "POST", "url": "/v1/completions", "json": ENDLESS | {"stream": True}}
+    with daemon.http.stream(**request), daemon.http.stream(**request):
+        assert daemon.http.request(**request).status_code == 429
+
+
+def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
+    serve, medium_model, small_model
+):
+    # Arms trade places where width is dear. Where it is cheap, the adaptive arm leads on any text.
+    daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0, "--kernels", "stock")
+    passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
+    names = ["quarantines_total", "recoveries_total", "resets_total"]
+    kinds = ["target_only", "draft", "exploratory", "probe"]
+    # Once is enough as a rule, but what the tuner does depends on this machine's timings.
+    for lap in range(5):
+        for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
+            penalty = 1.2 if prompt in PROSE else 1
+            daemon.chat(f"{lap}.{number}. {prompt}", max_tokens=130, repeat_penalty=penalty)
+        seen = {name: daemon.metric(name) for name in names}
+        seen |= {kind: daemon.metric("selections_total", kind=kind) for kind in kinds}
+        if all(seen.values()):
+            break
+    assert all(seen.values()), seen

@@ -1,0 +1,149 @@
+import subprocess
+import sys
+
+import pytest
+
+from spectune.runtime.request import GREEDY, Pinned, Request
+from spectune.tuner.config import TunerConfig
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.telemetry.history import History
+from spectune.tuner.telemetry.status import Status
+from support import families
+from support.daemon import Daemon
+from support.engines import letter_engine
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory, tiny_model):
+    flags = ["-m", tiny_model, "-md", tiny_model, "-t", 1, "--arms", "fixed"]
+    started = Daemon(tmp_path_factory.mktemp("status"), *flags)
+    yield started
+    started.kill()
+
+
+def ask(daemon, route="/status"):
+    response = daemon.http.request("GET" if route == "/status" else "POST", route)
+    assert response.status_code == 200, response.text
+    return Status.model_validate_json(response.content)
+
+
+def watched(requests, pinned=None, **settings):
+    engine, history = letter_engine(), History()
+    tuner = Tuner(TunerConfig(tuner_seed=0, **settings), set(engine.drafters))
+    rounds = []
+    for number in range(requests):
+        prompt = (1 + number % 9, 1 + number // 9 % 9, 3)
+        engine.add(Request(prompt, 200, GREEDY, pinned=pinned))
+        while engine.sequences:
+            step = engine.step(tuner.choose(engine.load))
+            tuner.update(step)
+            history.observe(step, tuner)
+            rounds += step.rounds
+    return tuner, history, rounds
+
+
+def test_the_status_model_loads_without_llama_cpp():
+    code = "import sys, spectune.tuner.telemetry.status; sys.exit('llama_cpp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_status_agrees_with_what_was_served(daemon):
+    ask(daemon, "/reset")
+    answer = daemon.complete("w1 w2", max_tokens=200, ignore_eos=True)
+    status = ask(daemon)
+    greedy, drafters = status.regimes["greedy"], {each.name: each for each in status.drafters}
+    assert (status.target.name, status.draft.name) == ("tiny.gguf", "tiny.gguf")
+    assert (status.load.running, status.load.waiting) == (0, 0)
+    assert (greedy.tokens, status.regimes["sampled"].tokens) == (199, 0)
+    assert sum(arm.pulls for arm in greedy.arms) == greedy.steps
+    assert greedy.leader in {arm.name for arm in greedy.arms if not arm.is_quarantined}
+    assert drafters["model"].drafted_tokens == answer["timings"]["draft_n"]
+    assert drafters["model"].seconds > 0
+    assert sum(each.accepted for each in status.positions) == answer["timings"]["draft_n_accepted"]
+    assert status.speed.speedup == pytest.approx(daemon.metric("speedup_ratio"))
+    assert status.costs.verify[0] == 1
+
+
+def test_a_head_in_the_targets_file_is_shown_as_the_draft(serve, tmp_path):
+    daemon = serve("-m", families.write_qwen(tmp_path / "headed.gguf", head=True), "-t", 1)
+    result = daemon.post("/generate", prompt="a", mode="speculative", max_new_tokens=16)
+    status = ask(daemon)
+    assert any(each["proposed"] for each in result["rounds"])
+    assert status.draft.name == "MTP head"
+    assert status.costs.draft
+
+
+def test_freeze_and_unfreeze_answer_with_the_status_and_are_noted_once(daemon):
+    before = len(ask(daemon).events)
+    assert ask(daemon, "/freeze").is_frozen
+    assert ask(daemon, "/freeze").is_frozen
+    status = ask(daemon, "/unfreeze")
+    assert not status.is_frozen
+    assert [each.kind for each in status.events[before:]] == ["freeze", "unfreeze"]
+
+
+def test_a_reset_answers_with_a_cold_status(daemon):
+    daemon.complete("w1 w2", max_tokens=50, ignore_eos=True)
+    status = ask(daemon, "/reset")
+    assert (status.speed, status.recent_speed, status.costs) == (None, None, None)
+    assert (status.positions, status.events[-1].kind) == ([], "forget")
+    assert {(arm.pulls, arm.speedup) for arm in status.regimes["greedy"].arms} == {(0, None)}
+
+
+@pytest.mark.parametrize("route", ["/freeze", "/unfreeze", "/reset"])
+def test_following_a_link_controls_nothing(daemon, route):
+    assert daemon.http.get(route).status_code == 405
+
+
+def test_the_events_replay_to_the_bandits_present_state():
+    tuner, history, _ = watched(12, arms="fixed", probe_steps=40, probe_share=0.5)
+    bandit, names = tuner.learners["greedy"].bandit, tuner.roster.names
+    held, leader = set(), names[tuner.roster.arms.first]
+    for event in history.events:
+        if event.kind == "quarantine":
+            held |= set(event.arms)
+        elif event.kind in ("recovery", "reset"):
+            held -= set(event.arms or names)
+        elif event.kind == "leader":
+            (leader,) = event.arms
+    assert [each.number for each in history.events] == list(range(1, len(history.events) + 1))
+    assert {"quarantine", "probe"} <= {each.kind for each in history.events}
+    assert held == {name for arm, name in enumerate(names) if bandit.quarantine.held[arm]}
+    assert leader == names[bandit.leader]
+
+
+def test_a_change_of_task_is_a_reset_and_not_a_recovery():
+    tuner, history, _ = watched(12, arms="fixed")
+    bandit, last = tuner.learners["greedy"].bandit, history.events[-1].number
+    assert bandit.quarantine.held.any()
+    resets = bandit.resets
+    for tokens in [1] * 200 + [30] * 200:
+        if bandit.resets == resets:
+            bandit.watch(tokens, 1)
+    history.look(tuner)
+    kinds = [each.kind for each in history.events if each.number > last]
+    assert kinds[0] == "reset"
+    assert "recovery" not in kinds
+
+
+def test_what_was_restored_is_no_event():
+    tuner, _, _ = watched(12, arms="fixed")
+    history = History()
+    history.look(tuner)
+    assert tuner.learners["greedy"].bandit.quarantine.held.any()
+    assert not history.events
+
+
+def test_a_position_counts_only_drafts_that_reached_it():
+    _, history, rounds = watched(6, tune=False, spec_draft_n_max=4)
+    for at in range(4):
+        reached = [each for each in rounds if len(each.draft.guesses) > at <= each.accepted]
+        assert history.counts.reached[at] == len(reached) > 0
+        assert history.counts.accepted[at] == sum(each.accepted > at for each in reached)
+
+
+def test_a_pinned_request_is_not_counted_as_the_tuners():
+    _, history, rounds = watched(2, Pinned(3))
+    assert any(each.accepted for each in rounds)
+    counts = history.counts
+    assert not any([counts.pulls, counts.reached, counts.drafted_by, counts.recent.tokens])

@@ -1,0 +1,152 @@
+from pathlib import Path
+
+import click
+
+from spectune.bandit.shadow import Setting
+from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
+from spectune.tuner.config import Config, ModelConfig, TunerConfig
+from spectune.tuner.config.settings import with_config
+from spectune.tuner.tools.bench.prompts import Prompt, read_prompts
+
+_PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
+
+
+def _settings(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> list[Setting] | None:
+    settings = []
+    for value in (each for each in values if each != "none"):
+        length, _comma, threshold = value.partition(",")
+        n_max = click.IntRange(1, MAX_DRAFT_TOKENS)(length)
+        settings.append(Setting(n_max, click.FloatRange(0, 1)(threshold or 0)))
+    return settings if values else None
+
+
+def _whole_heats(prompts: list[Prompt], clients: int) -> list[Prompt]:
+    """A short last heat would be measured at another load."""
+    if not (count := len(prompts) // clients * clients):
+        raise ConfigError(f"{clients} clients need as many prompts, and there are {len(prompts)}.")
+    if count < len(prompts):
+        click.echo(
+            f"Racing the first {count} of {len(prompts)} prompts, to fill each heat.", err=True
+        )
+    return prompts[:count]
+
+
+@click.command()
+@prompts_option
+@max_tokens_option(96)
+@click.option("--temperature", type=click.FloatRange(0), default=0.0, show_default=True)
+@click.option(
+    "--clients",
+    type=click.IntRange(1, 32),
+    default=1,
+    show_default=True,
+    help="Prompts sent at once. Every contender gets as many slots, unless -np says otherwise.",
+)
+@click.option(
+    "--fixed",
+    multiple=True,
+    metavar="LENGTH,THRESHOLD",
+    callback=_settings,
+    help="A fixed setting to race, or none. Repeatable. With a draft model, 3,0 by default.",
+)
+@click.option("--alone", is_flag=True, help="Also race the tuner without the draft model.")
+@click.option(
+    "--stock", is_flag=True, help="Also race target-only and the tuner on llama.cpp's kernels."
+)
+@click.option("--peer", type=_PROGRAM, help="A llama-server to race.")
+@click.option("--peer-flags", multiple=True, help="Its flags. Repeat to race it several ways.")
+@click.option(
+    "--ik-llama-server",
+    type=_PROGRAM,
+    help="ik_llama.cpp's llama-server, to race with each drafter, with and without its tuner.",
+)
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME,NAME",
+    help="Race only these contenders. A name may have wildcards, as in 'ik*'.",
+)
+@click.option(
+    "--extra-flags",
+    multiple=True,
+    metavar="NAME=FLAGS",
+    help="More flags for the contenders of that name, which may have wildcards. Repeatable.",
+)
+@click.option(
+    "--baseline",
+    metavar="NAME",
+    help="The contender that speeds are given over. By default target-only, or else the first.",
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for results and logs. Name it again to resume. By default, a new one.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the standings as JSON.")
+@with_config(ModelConfig, TunerConfig)
+def bench(
+    prompts: Path | None,
+    max_tokens: int,
+    temperature: float,
+    clients: int,
+    fixed: list[Setting] | None,
+    alone: bool,
+    stock: bool,
+    peer: Path | None,
+    peer_flags: tuple[str, ...],
+    ik_llama_server: Path | None,
+    only: tuple[str, ...],
+    extra_flags: tuple[str, ...],
+    baseline: str | None,
+    output: Path | None,
+    as_json: bool,
+    config: Config,
+) -> None:
+    """Race target-only, fixed settings and the tuner on your models."""
+    import time
+
+    import rich
+
+    from spectune.tuner.loading.models import settle
+    from spectune.tuner.tools.bench import display, ik, lineup, race, runner
+
+    if peer_flags and not peer:
+        raise click.UsageError("--peer-flags needs --peer.")
+    if config.rpc:
+        raise ConfigError(
+            "bench cannot use --rpc: its contenders are all loaded at once, "
+            "and a worker serves one daemon at a time."
+        )
+    asked = _whole_heats(read_prompts(prompts), clients)
+    if "parallel" not in config.model_fields_set:
+        config = config.model_copy(update={"parallel": clients})
+    folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
+    setup = settle(lineup.on_stock(config) if race.began_on_stock(folder) else config)
+    contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
+    if stock:
+        contenders += lineup.stock_contenders(config, folder / "state")
+    if peer:
+        contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
+    if ik_llama_server:
+        contenders += ik.contenders(config, setup, ik_llama_server, fixed)
+    contenders = lineup.with_extra_flags(contenders, list(extra_flags))
+    contenders = lineup.picked(contenders, [n.strip() for each in only for n in each.split(",")])
+    baseline = lineup.baseline(contenders, baseline)
+    click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
+    planned = race.Race(
+        contenders=contenders,
+        prompts=asked,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        clients=clients,
+    )
+    result = runner.run(planned, folder, baseline)
+    if as_json:
+        click.echo(result.model_dump_json(indent=2))
+    else:
+        rich.print(display.render(result))

@@ -1,0 +1,27 @@
+import json
+import sys
+
+import click
+
+from spectune.tuner.config import Config, ModelConfig
+from spectune.tuner.config.settings import with_config
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@with_config(ModelConfig)
+def doctor(as_json: bool, config: Config) -> None:
+    """Report the build and its devices, and whether the models suit each other and fit.
+
+    Give it the flags that you would give `serve`. It exits with 1 if they would not start.
+    """
+    from spectune.tuner.tools.doctor import examine
+
+    findings = list(examine(config))
+    if as_json:
+        click.echo(json.dumps({"findings": [each.model_dump() for each in findings]}, indent=2))
+    else:
+        for each in findings:
+            click.echo(f"{each.level:8}{each.topic:8}{each.text}")
+    if any(each.level == "error" for each in findings):
+        sys.exit(1)

@@ -1,0 +1,39 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from spectune.tuner.config import Config
+from spectune.tuner.config.settings import Command, with_config
+
+_REACHING = {
+    "host": "The daemon's host.",
+    "port": "The daemon's port.",
+    "api_key": "One of the daemon's keys.",
+    "api_key_file": "A file whose first key is sent.",
+}
+
+prompts_option = click.option(
+    "--prompts",
+    type=click.Path(path_type=Path),
+    help="JSON lines with prompt and task, or one prompt a line. By default, 14 built-in ones.",
+)
+
+
+def with_daemon(*settings: str) -> Callable[[Command], Command]:
+    """For a command that talks to a daemon. It is passed `url` and `config`."""
+    url = click.option("--url", help="The daemon's address. By default, this machine's service.")
+    config = with_config(Config, only=(*_REACHING, *settings), **_REACHING)
+    return lambda command: url(config(command))
+
+
+def max_tokens_option(default: int) -> Callable[[Command], Command]:
+    return click.option(
+        "--max-tokens",
+        type=click.IntRange(2),
+        default=default,
+        show_default=True,
+        help="For each answer.",
+    )

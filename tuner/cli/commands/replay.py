@@ -1,0 +1,72 @@
+import json
+import statistics
+from pathlib import Path
+
+import click
+
+from spectune.tuner.config import Config, TunerConfig
+from spectune.tuner.config.settings import with_config
+
+
+@click.command()
+@click.argument("traces_file", metavar="TRACES", type=click.Path(path_type=Path))
+@click.option(
+    "--costs", type=click.Path(path_type=Path), required=True, help="What each pass costs."
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="Of the first run.")
+@click.option(
+    "--runs", type=click.IntRange(1), default=1, show_default=True, help="Cold starts to average."
+)
+@click.option(
+    "--noise",
+    type=click.FloatRange(0, 2),
+    default=0.1,
+    show_default=True,
+    help="The spread of the log-normal noise on each timing that the tuner sees.",
+)
+@click.option(
+    "--clients", type=click.IntRange(1, 32), default=1, show_default=True, help="Requests at once."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the speed-ups as JSON.")
+@with_config(TunerConfig)
+def replay(
+    traces_file: Path,
+    costs: Path,
+    seed: int,
+    runs: int,
+    noise: float,
+    clients: int,
+    as_json: bool,
+    config: Config,
+) -> None:
+    """Run the real loop and tuner over recorded answers, from a cold start, on modelled costs."""
+    from spectune.tuner.tools.replay import Replay, best_fixed
+    from spectune.tuner.tools.traces import read_costs, read_traces
+
+    traces, table = read_traces(traces_file), read_costs(costs)
+    if not all(trace.draft_tokens for trace in traces):
+        table = table.model_copy(update={"draft_ms": None})
+    scores = [
+        Replay(table, config, noise=noise, seed=seed + run, clients=clients).run(traces)
+        for run in range(runs)
+    ]
+    tuned = _means([each.speedups() for each in scores])
+    tokens = _means([each.tokens_a_step() for each in scores])
+    misses = _means([each.shares_accepting_nothing() for each in scores])
+    setting, score = best_fixed(traces, table, clients)
+    fixed = score.speedups()
+    if as_json:
+        chosen = {"n_max": setting.n_max, "p_min": setting.p_min}
+        speeds = {"tuned": tuned, "best_fixed": fixed, "best_setting": chosen}
+        click.echo(json.dumps(speeds | {"tokens_a_step": tokens, "accepting_nothing": misses}))
+        return
+    click.echo(f"Modelled speed-up over target-only. The best fixed setting is {setting.name}.\n")
+    width = max(map(len, ["task", *tuned]))
+    click.echo(f"{'task':{width}}  tuned  best fixed  ratio  tokens a step  accepting nothing")
+    for task, speedup in tuned.items():
+        row = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
+        click.echo(f"{task:{width}}  {row}  {tokens[task]:13.2f}  {misses[task]:17.0%}")
+
+
+def _means(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {task: statistics.fmean(each[task] for each in runs) for task in runs[0]}

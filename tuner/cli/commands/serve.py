@@ -1,0 +1,45 @@
+import asyncio
+from pathlib import Path
+
+import click
+import structlog
+
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.cli.spelling import (
+    accepts_llama_servers_flags,
+    check_llama_variables,
+    self_tuned_flags,
+)
+from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
+from spectune.tuner.config.settings import with_config
+from spectune.tuner.util import logs
+
+
+@click.command()
+@with_config(ModelConfig, ServerConfig, RequestConfig, DraftingConfig)
+@accepts_llama_servers_flags
+def serve(config: Config) -> None:
+    """Start the daemon.
+
+    Each flag is also a variable (--ctx-size is SPECTUNE_CTX_SIZE) and a key in the TOML file.
+    llama-server's LLAMA_ARG_* variables work too, as do its flags for what is always on here,
+    such as --jinja and --metrics.
+    """
+    check_llama_variables()
+    from spectune.tuner.server.daemon import Daemon
+
+    logs.configure(config.log_level, config.log_format)
+    if "draft-mtp" in config.spec_type and config.model:
+        _check_head(config.model)
+    if flags := self_tuned_flags(click.get_current_context()):
+        structlog.get_logger().warning("the tuner chooses these sizes itself", unused=flags)
+    asyncio.run(Daemon(config).run())
+
+
+def _check_head(target: Path) -> None:
+    from spectune.runtime.llama.head import has_head
+    from spectune.runtime.llama.tensors import check_gguf
+
+    check_gguf(target)
+    if not has_head(target):
+        raise ConfigError(f"{target} has no MTP head. Leave out --spec-type draft-mtp.")

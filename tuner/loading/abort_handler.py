@@ -1,0 +1,31 @@
+"""Ends the process when llama.cpp gives up, as it does on losing a worker."""
+
+import os
+
+import structlog
+
+from spectune.runtime.llama import library, rpc
+from spectune.tuner.util.files import discard_scratch_files
+
+_log = structlog.get_logger()
+
+
+def exit_on_losing(workers: tuple[str, ...]) -> None:
+    """With a line that names the worker and a code that systemd retries, instead of a core dump.
+
+    The call that failed cannot return, so nothing is unwound. The kernel closes each client's
+    stream, and saved state is only ever replaced whole.
+    """
+
+    def last_words(reason: str) -> None:
+        try:
+            if "RPC" in reason:
+                lost = [worker for worker in workers if not rpc.is_connected(worker)]
+                _log.error("lost a worker", worker=" or ".join(lost or workers), reason=reason)
+            else:
+                _log.error("llama.cpp gave up", reason=reason)
+            discard_scratch_files()
+        finally:
+            os._exit(1)
+
+    library.on_abort(last_words)

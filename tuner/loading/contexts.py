@@ -1,0 +1,45 @@
+"""Makes each model's context as the settings say. A dry run and a real start share this."""
+
+from spectune.runtime.llama.context import LlamaContext
+from spectune.runtime.llama.head import Head
+from spectune.runtime.llama.weights import Weights
+from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, ModelConfig
+from spectune.tuner.loading.setup import ModelSetup
+
+
+def open_target(config: ModelConfig, setup: ModelSetup, weights: Weights) -> LlamaContext:
+    return _open(config, setup, weights, _size(config.ctx_size, weights, DEFAULT_CONTEXT_TOKENS))
+
+
+def open_draft(
+    config: ModelConfig, setup: ModelSetup, weights: Weights, target: LlamaContext
+) -> LlamaContext:
+    size = _size(config.ctx_size_draft, weights, target.size)
+    return _open(config, setup, weights, size, target.weights.vocabulary.size)
+
+
+def open_head(target: LlamaContext) -> Head | None:
+    return Head(target) if target.weights.with_head else None
+
+
+def _size(chosen: int | None, weights: Weights, default: int) -> int:
+    if chosen is None:
+        return min(default, weights.trained_context or default)
+    return chosen or weights.trained_context
+
+
+def _open(
+    config: ModelConfig, setup: ModelSetup, weights: Weights, size: int, shared: int | None = None
+) -> LlamaContext:
+    return LlamaContext(
+        weights,
+        size=size,
+        threads=setup.kernels.threads,
+        flash_attention=setup.kernels.flash_attn,
+        batch_size=config.pass_tokens,
+        slots=config.parallel,
+        shared_tokens=shared,
+        trees=shared is None,
+        cache_types=setup.cache_types,
+        snapshots=setup.snapshots if shared is None else 0,
+    )

@@ -1,0 +1,43 @@
+"""Whether a model runs on our own CPU kernels or on llama.cpp's, and why."""
+
+from pathlib import Path
+
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama.footprint import MIB
+from spectune.runtime.llama.native import KernelsError
+from spectune.runtime.llama.placement import Placement
+from spectune.runtime.llama.selftest import best_instruction_set
+from spectune.runtime.llama.tensors import tensor_bytes
+from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.config.model import KernelsChoice
+from spectune.tuner.loading.hardware import usable_memory_bytes
+
+
+def choose_kernel_set(
+    asked: KernelsChoice, path: Path | None, placement: Placement, repack: bool | None
+) -> KernelSet:
+    if asked == "stock":
+        return KernelSet(reason="--kernels stock")
+    try:
+        if repack is False:
+            raise KernelsError("they repack the weights, and repacking is turned off")
+        if asked == "auto":
+            _check_suits(path, placement)
+        return KernelSet(name="own", instructions=best_instruction_set())
+    except KernelsError as error:
+        if asked == "own":
+            raise ConfigError(
+                f"--kernels own cannot be honoured: {error}. Leave it out to use stock kernels."
+            ) from error
+        return KernelSet(reason=str(error))
+
+
+def _check_suits(path: Path | None, placement: Placement) -> None:
+    if placement.is_offloaded:
+        raise KernelsError("the model's layers are on a GPU or a worker")
+    needed, free = sum(tensor_bytes(path).values()) if path else 0, usable_memory_bytes()
+    if needed > free:
+        raise KernelsError(
+            f"they hold all {needed // MIB} MiB of weights in RAM, where {free // MIB} MiB are "
+            "free, and stock can read them from the file"
+        )

@@ -1,0 +1,209 @@
+"""Settles what will run, and how, from the settings, the machine and any calibration."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama import library
+from spectune.runtime.llama.devices import local_devices, local_gpus
+from spectune.runtime.llama.head import has_head
+from spectune.runtime.llama.placement import NO_DEVICE, Placement
+from spectune.runtime.llama.tensors import check_gguf
+from spectune.runtime.llama.weights import Weights
+from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
+from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
+from spectune.tuner.loading.hardware import usable_cores
+from spectune.tuner.loading.hub.pull import pull
+from spectune.tuner.loading.kernel_set import choose_kernel_set
+
+_FINGERPRINT_BYTES = 2**16
+_FINGERPRINT_PLACES = 16
+_PLAIN_CACHE = ("f16", "f16")
+
+
+class Kernels(BaseModel):
+    """The settings that change what a model's pass costs, and nothing else."""
+
+    model_config = ConfigDict(frozen=True)
+
+    threads: int
+    flash_attn: Literal["on", "off", "auto"]
+    repack: bool
+
+
+class ModelSetup(BaseModel):
+    path: Path
+    placement: Placement
+    kernels: Kernels
+    kernel_set: KernelSet = KernelSet()
+    cache_types: tuple[str, str] = _PLAIN_CACHE
+    """Of the keys, and of the values."""
+    load_mode: str = "auto"
+    with_head: bool = False
+    snapshots: int = DEFAULT_SNAPSHOTS
+
+    @property
+    def gpu_layers(self) -> int | None:
+        return self.placement.gpu_layers
+
+    @property
+    def needs_flash_attn(self) -> bool:
+        return self.cache_types[1] not in ("f32", "f16", "bf16")
+
+    def load(self, *, dry_run: bool = False) -> Weights:
+        return Weights(
+            self.path,
+            self.placement,
+            instructions=self.kernel_set.instructions,
+            repack=self.kernels.repack,
+            load_mode=self.load_mode,
+            with_head=self.with_head,
+            dry_run=dry_run,
+        )
+
+    def with_kernels(self, changes: Mapping[str, object]) -> "ModelSetup":
+        return self.model_copy(update={"kernels": self.kernels.model_copy(update=changes)})
+
+    def with_layers(self, gpu_layers: int) -> "ModelSetup":
+        placement = replace(self.placement, gpu_layers=gpu_layers)
+        return self.model_copy(update={"placement": placement})
+
+    def key(self, *, with_kernels: bool = True) -> str:
+        """Names the model's contents on this machine and build, wherever the file is kept."""
+        machine = [library.build(), str(usable_cores()), *map(str, local_devices())]
+        kernels = self.kernels.model_dump_json() if with_kernels else ""
+        placement = self.placement
+        optional = {
+            "devices": placement.device_names,
+            "split": placement.tensor_split,
+            "cpu_moe": placement.cpu_moe,
+            "workers": placement.workers,
+            "cache": self.cache_types != _PLAIN_CACHE and self.cache_types,
+            "snapshots": self.snapshots != DEFAULT_SNAPSHOTS and str(self.snapshots),
+            "kernels": self.kernel_set.instructions,
+            "head": with_kernels and self.with_head,
+        }
+        # What is not in use adds nothing, so that a new setting leaves old keys as they were.
+        in_use = [f"{name}={value}" for name, value in optional.items() if value]
+        return digest(_fingerprint(self.path), str(self.gpu_layers), kernels, *machine, *in_use)
+
+
+class Setup(BaseModel):
+    target: ModelSetup
+    draft: ModelSetup | None
+
+    @property
+    def models(self) -> list[ModelSetup]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    def key(self) -> str:
+        return digest(self.target.key(), self.draft.key() if self.draft else "")
+
+
+def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
+    """The target's file and the draft's, fetched if need be."""
+    target, draft = config.model or config.hf_repo, config.model_draft or config.hf_repo_draft
+    if target is None:
+        target, draft = DEFAULT_TARGET, draft or DEFAULT_DRAFT
+    for local in target, draft:
+        if isinstance(local, Path):  # Before any long download.
+            check_gguf(local)
+
+    def locate(model: Path | str) -> Path:
+        return model if isinstance(model, Path) else pull(model, config.cache_dir)
+
+    return locate(target), locate(draft) if draft else None
+
+
+def target_placement(config: ModelConfig) -> Placement:
+    return Placement(
+        config.n_gpu_layers, config.device, config.tensor_split, config.cpu_moe, config.rpc
+    )
+
+
+def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
+    placement = target_placement(config)
+    kernel_set = choose_kernel_set(config.kernels, path, placement, config.repack)
+    setup = ModelSetup(
+        path=path,
+        placement=placement,
+        kernels=default_kernels(placement, kernel_set),
+        kernel_set=kernel_set,
+        cache_types=(config.cache_type_k, config.cache_type_v),
+        load_mode=config.load_mode,
+        with_head=config.mtp and not has_draft and has_head(path),
+        snapshots=config.state_snapshots,
+    )
+    if setup.needs_flash_attn and config.flash_attn == "off":
+        raise ConfigError(
+            f"-ctv {config.cache_type_v} needs flash attention. Leave out -fa off, or use -ctv f16."
+        )
+    return setup.with_kernels({"flash_attn": "on"}) if setup.needs_flash_attn else setup
+
+
+def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
+    """It stays on this machine unless it is sent away: each guess would cost a round trip."""
+    local = {gpu.name for gpu in local_gpus()}
+    names, workers = config.device_draft, config.rpc
+    if not names and config.device:
+        names = tuple(name for name in config.device if name in local) or NO_DEVICE
+    if set(names) <= {*local, *NO_DEVICE}:
+        workers = ()
+    placement = Placement(config.n_gpu_layers_draft, names, workers=workers)
+    repack = config.repack if config.repack_draft is None else config.repack_draft
+    kernel_set = choose_kernel_set(config.kernels, path, placement, repack)
+    return ModelSetup(
+        path=path,
+        placement=placement,
+        kernels=default_kernels(placement, kernel_set),
+        kernel_set=kernel_set,
+        load_mode=config.load_mode,
+    )
+
+
+def default_kernels(placement: Placement, kernel_set: KernelSet) -> Kernels:
+    """Until calibration says otherwise.
+
+    On a CPU, stock flash attention works through a narrow batch one row at a time, which makes it
+    the slower choice for exactly the passes that decoding and verifying are made of. Our own
+    attention takes its place.
+    """
+    kernels = Kernels(threads=usable_cores(), flash_attn="auto", repack=True)
+    if placement.is_offloaded:
+        return kernels
+    return kernels.model_copy(update={"flash_attn": "on" if kernel_set.instructions else "off"})
+
+
+def chosen_kernels(config: ModelConfig, *, for_draft: bool) -> dict[str, object]:
+    """The fields of `Kernels` that the user has set."""
+    threads, flash_attn, repack = config.threads, config.flash_attn, config.repack
+    if for_draft:
+        threads = config.threads_draft or threads
+        flash_attn = flash_attn if config.flash_attn_draft == "auto" else config.flash_attn_draft
+        repack = repack if config.repack_draft is None else config.repack_draft
+    chosen = {"threads": threads, "flash_attn": flash_attn, "repack": repack}
+    return {name: value for name, value in chosen.items() if value not in (None, "auto")}
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def _fingerprint(path: Path) -> str:
+    """Reads a megabyte and not the whole file, which can take minutes."""
+    size = path.stat().st_size
+    fingerprint = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for place in range(_FINGERPRINT_PLACES):
+            file.seek(size * place // _FINGERPRINT_PLACES)
+            fingerprint.update(file.read(_FINGERPRINT_BYTES))
+    # The first part of a split model can hold nothing but what its quantisations have in common.
+    is_split = re.search(r"-00001-of-\d{5}\.gguf$", path.name)
+    return fingerprint.hexdigest() + (path.name if is_split else "")

@@ -1,0 +1,28 @@
+"""What width costs llama-server, which has only stock kernels, while spectune runs on its own."""
+
+import numpy as np
+
+from spectune.bandit import Floats
+from spectune.bandit.cost import VERIFY_WIDTHS
+from spectune.runtime.llama.graph import can_quantise
+from spectune.runtime.llama.products import Products
+from spectune.runtime.llama.tensors import type_bytes
+from spectune.tuner.loading.setup import ModelSetup
+
+_WIDTHS = (1, 2, 3, 4, 5, 8, 9, 17)
+_ROUNDS = 2
+_MOST_BYTES = 64 * 2**20
+"""A CPU whose cache holds all of this makes one token look cheap, which errs against drafting."""
+
+
+def measure_stock_curve(target: ModelSetup) -> Floats:
+    """Each width's cost in passes, from stock's products on weights of the target's main type."""
+    sizes = type_bytes(target.path)
+    type_name = next((name for name, _ in sizes.most_common() if can_quantise(name)), "f32")
+    size_bytes = min(sizes.total(), _MOST_BYTES)
+    with Products(type_name, size_bytes, None, target.kernels.threads) as products:
+        rounds = [[products.seconds(width) for width in _WIDTHS] for _ in range(_ROUNDS)]
+    seconds, widths = np.min(rounds, axis=0), np.arange(1, VERIFY_WIDTHS + 1)
+    # Beyond the widest that was timed, every token costs the same.
+    curve: Floats = np.interp(widths, _WIDTHS, seconds) * np.maximum(1, widths / _WIDTHS[-1])
+    return curve / curve.item(0)

@@ -1,0 +1,1 @@
+"""Chooses a `Plan` for each step, and learns from each `Step`."""

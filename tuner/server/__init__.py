@@ -1,0 +1,1 @@
+"""The daemon: its HTTP routes, its page, and the loop that serves them."""

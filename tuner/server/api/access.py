@@ -1,0 +1,110 @@
+"""Who gets in: a page from an origin that is allowed, and a client that has a key."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.config import ServerConfig
+from spectune.tuner.server.api.errors import error_body
+
+_OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
+_READS = ("GET", "HEAD")
+
+
+def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """A preflight carries no key, and a refusal must be readable, so CORS stands outside keys."""
+    if keys := config.api_keys():
+        open_paths = _OPEN_PATHS if config.protect_metrics else _OPEN_PATHS | {"/metrics"}
+        app = _KeyGuard(app, tuple(map(_digest, keys)), open_paths)
+    elif config.protect_metrics:
+        raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
+    if origins := config.cors_origins or ():
+        app = CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    return app if "*" in origins else _OriginGuard(app, origins)
+
+
+@dataclass(frozen=True, slots=True)
+class _KeyGuard:
+    """Names what is open, so that a new route is closed until it is listed."""
+
+    app: ASGIApp
+    digests: tuple[bytes, ...]
+    open_paths: frozenset[str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, app = MutableHeaders(scope=scope), self.app
+        if key := next(filter(self._opens, _presented(headers)), None):
+            # The key that was checked decides whose memory the request uses, and no other header.
+            headers["authorization"] = f"Bearer {key}"
+        elif not self._is_open(scope):
+            message = "Invalid API Key. Send one as a bearer token, or in X-Api-Key."
+            body = error_body(401, message, type="authentication_error")
+            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+    def _opens(self, key: str) -> bool:
+        """Digests have one length and all are compared, so the time taken tells nothing."""
+        digest = _digest(key)
+        return sum(hmac.compare_digest(digest, each) for each in self.digests) > 0
+
+    def _is_open(self, scope: Scope) -> bool:
+        return _is_page_file(scope) or (
+            scope["method"] in _READS and scope["path"] in self.open_paths
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _OriginGuard:
+    """CORS only hides the answer. A foreign page's form could still generate text, or reset."""
+
+    app: ASGIApp
+    origins: tuple[str, ...]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, app = Headers(scope=scope), self.app
+        # A module script is fetched with an Origin, and with no header of the page's choosing.
+        origin = None if _is_page_file(scope) else headers.get("origin")
+        if origin is not None and origin not in self.origins and not _is_own(origin, headers):
+            message = f"A page from {origin!r} may not call this daemon: see --cors-origins."
+            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
+        await app(scope, receive, send)
+
+
+def _is_page_file(scope: Scope) -> bool:
+    return scope["method"] in _READS and str(scope["path"]).startswith("/page/")
+
+
+def _is_own(origin: str, headers: Headers) -> bool:
+    """Whether the page came from the address that it calls, which may be a reverse proxy's."""
+    if site := headers.get("sec-fetch-site"):  # Browsers send it over HTTPS and to localhost.
+        return site == "same-origin"
+    # A foreign page cannot add a header without a preflight, and its preflight is refused.
+    if headers.get("x-requested-with") == "spectune":
+        return True
+    hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
+    return origin.partition("://")[2] in [host.strip().lower() for host in hosts if host]
+
+
+def _presented(headers: Headers) -> list[str]:
+    """llama-server also takes a key with no `Bearer` before it."""
+    authorization = headers.get("authorization", "")
+    scheme, _, token = authorization.partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else authorization
+    return [bearer, headers.get("x-api-key", "")]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

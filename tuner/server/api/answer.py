@@ -1,0 +1,134 @@
+"""An answer as every API sees it, and the part that each API writes in its own way."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from spectune.runtime.step import FinishReason, Logprob, Round
+from spectune.tuner.chat.composer import Composer
+from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
+from spectune.tuner.chat.reader import Reader
+from spectune.tuner.server.api.errors import error_body
+from spectune.tuner.server.job import Job, Reply
+
+Json = dict[str, Any]
+
+BUILD = f"spectune-{version('spectune')}"
+
+_LEAST_LOGPROB = -9999.0
+"""JSON has no infinity. This is what OpenAI sends for it."""
+
+
+@dataclass(slots=True)
+class ToolCall:
+    name: str
+    arguments: str = ""
+    id: str = field(default_factory=lambda: new_id("call_"))
+
+
+class Answer:
+    """What has been said so far."""
+
+    def __init__(self, job: Job, composer: Composer, reader: Reader) -> None:
+        self.job = job
+        self.model = composer.model_name
+        self.vocabulary = composer.vocabulary
+        self.prompt_tokens = len(job.request.prompt)
+        self.thought = ""
+        self.content = ""
+        self.calls: list[ToolCall] = []
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprob] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
+        self._reader = reader
+
+    @property
+    def ends_in_calls(self) -> bool:
+        """A limit or a stop string may have cut the last call short."""
+        return bool(self.calls) and self.finish_reason == "stop" and self.stop_string is None
+
+    def add(self, reply: Reply, round_: Round) -> Iterator[Part]:
+        """Takes in each part and then yields it, so `calls[-1]` is the call that it belongs to."""
+        self.tokens += round_.tokens
+        self.logprobs += round_.logprobs
+        self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
+        for part in self._reader.feed(reply.text, is_last=reply.is_last):
+            match part:
+                case Thought(text):
+                    self.thought += text
+                case Content(text):
+                    self.content += text
+                case Call(name):
+                    self.calls.append(ToolCall(name))
+                case Arguments(text):
+                    self.calls[-1].arguments += text
+            yield part
+
+    def timings(self) -> Json:
+        job = self.job
+        read = self.prompt_tokens - job.cached_tokens
+        prompt_ms = (job.first_token_at - job.started_at) * 1000
+        speed = job.tokens_per_second or 0.0
+        return {
+            "cache_n": job.cached_tokens,
+            "prompt_n": read,
+            "prompt_ms": prompt_ms,
+            "prompt_per_token_ms": prompt_ms / read,
+            "prompt_per_second": 1000 * read / prompt_ms,
+            "predicted_n": job.generated_tokens,
+            "predicted_ms": (job.last_token_at - job.first_token_at) * 1000,
+            "predicted_per_token_ms": 1000 / speed if speed else 0.0,
+            "predicted_per_second": speed,
+            "draft_n": job.drafted_tokens,
+            "draft_n_accepted": job.accepted_tokens,
+        }
+
+    def scored(self, logprobs: Iterable[Logprob]) -> list[Json]:
+        return [
+            self._score(each.token, each.logprob)
+            | {"top_logprobs": [self._score(*other) for other in each.top]}
+            for each in logprobs
+        ]
+
+    def _score(self, token: int, logprob: float) -> Json:
+        piece = self.job.request.shown_tokens.get(token) or self.vocabulary.piece(token)
+        return {
+            "id": token,
+            "token": piece.decode(errors="ignore"),
+            "bytes": list(piece),
+            "logprob": max(_LEAST_LOGPROB, logprob),
+        }
+
+
+class Writer(ABC):
+    """One API's JSON for one answer."""
+
+    PING = ": ping\n\n"
+    END = ""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The finished answer."""
+
+    @abstractmethod
+    def chunks(self, parts: Iterator[Part], round_: Round) -> Iterable[Json]:
+        """What one round adds to a stream. With the last round, all that closes it."""
+
+    def event(self, payload: Json) -> str:
+        # ASCII, because some clients split a stream on U+2028 and its kin as well as on newlines.
+        return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+    def error(self, status: int, message: str) -> str:
+        return self.event(error_body(status, message))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)

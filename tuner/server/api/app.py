@@ -1,0 +1,53 @@
+"""The routes, and the guards in front of them."""
+
+import asyncio
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from spectune.runtime.errors import RequestError
+from spectune.tuner.server.api import inference, watching
+from spectune.tuner.server.api.access import guarded
+from spectune.tuner.server.api.errors import error_response
+from spectune.tuner.server.api.front import Front
+
+
+def create_app(front: Front) -> ASGIApp:
+    routes = [
+        *inference.routes(front),
+        *watching.routes(front),
+        Route("/health", partial(_health, front)),
+        Route("/v1/health", partial(_health, front)),
+        Route("/metrics", partial(_metrics, front, ThreadPoolExecutor(1, "metrics"))),
+    ]
+    faults = (HTTPException, RequestError, Exception)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
+    return guarded(app, front.config)
+
+
+async def _health(front: Front, _: Request) -> Response:
+    if front.service is None:
+        unknown = dict.fromkeys(["device", "target_model", "draft_model"])
+        return JSONResponse({"status": "loading", **unknown}, 503)
+    target, draft = front.service.models.target, front.service.models.draft
+    return JSONResponse(
+        {
+            "status": "ok",
+            "device": target.weights.device,
+            "target_model": target.weights.path.name,
+            "draft_model": draft.weights.path.name if draft else None,
+        }
+    )
+
+
+async def _metrics(front: Front, thread: Executor, _: Request) -> Response:
+    """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
+    text = await asyncio.wrap_future(thread.submit(generate_latest, front.metrics.registry))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

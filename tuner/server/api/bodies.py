@@ -1,0 +1,213 @@
+"""The fields that every generating route takes. Unknown fields are ignored."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+from spectune.runtime.grammar.gbnf import from_gbnf
+from spectune.runtime.grammar.source import Grammar, Schema
+from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.request import Pinned, Request, Sampling
+from spectune.tuner.chat.composer import Composer, Composition
+from spectune.tuner.chat.reader import Reader
+from spectune.tuner.config import Config
+from spectune.tuner.config.fields import Length, Share
+from spectune.tuner.config.requests import Limit, Penalty, RepeatPenalty, Temperature
+from spectune.tuner.server.api.answer import Answer, Writer
+
+_MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
+_MAX_ALTERNATIVES = 100
+_SAMPLING_FIELDS = set(Sampling.__dataclass_fields__) - {"logit_bias", "seed"}
+_BANNED = -1e9
+"""Finite, so that a grammar which allows nothing else can still have the token."""
+_PINNED_LENGTH = 3
+"""llama-server's draft length, for a request that pins only the threshold."""
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _bias(value: Any) -> Any:
+    """llama-server also takes a list of pairs, and `false` to ban a token."""
+    if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
+        value = {str(token): bias for token, bias in value}
+    if isinstance(value, dict):
+        return {token: _BANNED if bias is False else bias for token, bias in value.items()}
+    return value
+
+
+def _only_prompt(value: Any) -> Any:
+    """A list that holds a token id is one prompt. Any other list is a list of prompts."""
+    if isinstance(value, list) and value and all(isinstance(each, str | list) for each in value):
+        if len(value) > 1:
+            raise ValueError("several prompts in one request are not supported")
+        return _listed(value[0])
+    return _listed(value)
+
+
+Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
+Bias = Annotated[float, Field(ge=_BANNED, le=-_BANNED)]
+Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+Pieces = Annotated[list[str | StrictInt], BeforeValidator(_listed)]
+"""Text, token ids, or both in turn."""
+Prompt = Annotated[list[str | StrictInt], BeforeValidator(_only_prompt)]
+Json = dict[str, Any]
+
+
+class Shape(BaseModel):
+    """An object in a body, where `null` means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {}
+    """Fields that cannot be ignored, because the answer would look right and not be what was
+    asked for. Each is listed with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse_the_unsupported(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        body = {name: value for name, value in body.items() if value is not None}
+        for name, harmless in cls.UNSUPPORTED.items():
+            if name in body and body[name] not in harmless:
+                raise ValueError(f"{name} is not supported")
+        return body
+
+
+class Speculative(Shape):
+    n_max: Length | None = None
+    p_min: Share | None = None
+
+
+class Body(Shape):
+    """A dialect says what its prompt is, and how its answer is written."""
+
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
+        "n": [1],
+        "n_cmpl": [1],
+        "best_of": [1],
+        "echo": [False],
+        "suffix": [""],
+        "functions": [[]],
+        "lora": [[]],
+        "post_sampling_probs": [False],
+    }
+
+    stream: bool = False
+    timings_per_token: bool = False
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    stop: Stops = []
+    ignore_eos: bool = False
+    seed: int | None = None
+    temperature: Temperature | None = None
+    top_k: int | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repeat_penalty: RepeatPenalty | None = None
+    repeat_last_n: Limit | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_bias)] = {}
+    n_probs: Alternatives = 0
+    grammar: str = ""
+    json_schema: Json | None = None
+    speculative: Speculative = Speculative()
+    n_max: Annotated[Length | None, Field(alias="speculative.n_max")] = None
+    p_min: Annotated[Share | None, Field(alias="speculative.p_min")] = None
+
+    @model_validator(mode="after")
+    def _has_one_grammar(self) -> Self:
+        if self.grammar and self.answer_schema():
+            raise ValueError("grammar and a JSON schema cannot be used together")
+        return self
+
+    def compose(self, composer: Composer) -> Composition:
+        raise NotImplementedError
+
+    def writer(self, answer: Answer) -> Writer:
+        raise NotImplementedError
+
+    def answer_schema(self) -> Schema | None:
+        return None if self.json_schema is None else schema_of(self.json_schema)
+
+    def answer_grammar(self) -> Grammar | None:
+        return from_gbnf(self.grammar) if self.grammar else self.answer_schema()
+
+    def alternatives(self) -> int | None:
+        """How many other tokens to give with each log-probability, if those are wanted."""
+        return self.n_probs or None
+
+    def prepare(self, composer: Composer, config: Config, owner: str) -> tuple[Request, Reader]:
+        """Tokenizes and compiles, so it belongs on a worker thread."""
+        composed = self.compose(composer)
+        grammar = composed.grammar
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
+        request = Request(
+            prompt=tuple(composed.tokens),
+            max_tokens=next((each for each in limits if each is not None and each >= 0), None),
+            sampling=self._sampling(composer),
+            stops=tuple(self.stop),
+            owner=owner,
+            constraint=composer.compiler.compile(grammar, composed.begun) if grammar else None,
+            logprobs=self.alternatives(),
+            pinned=self._pinned(config),
+            shown_tokens=composer.shown_tokens,
+        )
+        return request, composed.reader
+
+    def _sampling(self, composer: Composer) -> Sampling:
+        vocabulary = composer.vocabulary
+        bias = {
+            token: value
+            for key, value in self.logit_bias.items()
+            for token in _biased_tokens(key, vocabulary)
+        }
+        if self.ignore_eos:
+            bias |= dict.fromkeys(vocabulary.end_tokens, _BANNED)
+        chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        if self.seed is not None:
+            chosen["seed"] = None if self.seed == -1 else self.seed
+        return replace(composer.sampling, logit_bias=bias, **chosen)
+
+    def _pinned(self, config: Config) -> Pinned | None:
+        n_max = self.speculative.n_max if self.n_max is None else self.n_max
+        p_min = self.speculative.p_min if self.p_min is None else self.p_min
+        if n_max is None and p_min is None:
+            return None
+        return Pinned(
+            n_max=(config.spec_draft_n_max or _PINNED_LENGTH) if n_max is None else n_max,
+            p_min=(config.spec_draft_p_min or 0.0) if p_min is None else p_min,
+        )
+
+
+def schema_of(document: Json, is_strict: bool = False) -> Schema:
+    """As in llama-server, an empty schema asks for any object."""
+    return Schema(document or {"type": "object"}, is_strict)
+
+
+def tokens_of(
+    pieces: list[str | int], vocabulary: LlamaVocabulary, add_special: bool, parse: bool = True
+) -> list[int]:
+    tokens: list[int] = []
+    for at, piece in enumerate(pieces):
+        if isinstance(piece, int):
+            tokens.append(vocabulary.check(piece))
+        else:
+            adds = add_special and at == 0
+            tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse)
+    return tokens
+
+
+def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
+    """A key is a token's id, or else text, all of whose tokens are meant."""
+    try:
+        token = int(key)
+    except ValueError:
+        return vocabulary.tokenize(key, add_special=False)
+    return [vocabulary.check(token)]

@@ -1,0 +1,181 @@
+"""OpenAI's `/v1/chat/completions`."""
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
+
+from spectune.tuner.chat.composer import Composer, Composition
+from spectune.tuner.chat.conversation import Conversation, Tool
+from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
+from spectune.tuner.config.requests import ReasoningFormat
+from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
+from spectune.tuner.server.api.bodies import Alternatives, Shape
+from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
+
+_DEFAULT_ALTERNATIVES = 20
+"""llama-server's, for `logprobs` without `top_logprobs`."""
+
+
+def _text_of(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("content parts other than text are not supported")
+    return "\n".join(map(str, texts))
+
+
+def _parsed(arguments: Any) -> Any:
+    """Templates want an object. A call that was cut short stays as the text that it is."""
+    try:
+        return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
+        return arguments
+
+
+Text = Annotated[str, BeforeValidator(_text_of)]
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Function(Shape):
+    name: ToolName
+    description: str = ""
+    parameters: Json = {}
+    strict: bool = False
+
+
+class OfferedTool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(Shape):
+    name: str
+    arguments: Annotated[Any, BeforeValidator(_parsed)] = {}
+
+
+class PastCall(Shape):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Shape):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] = []
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> Json:
+        role = "system" if self.role == "developer" else self.role
+        # Some templates take a message for a call if it has the key at all.
+        fields = self.model_dump(
+            exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
+        )
+        return fields | {"role": role, "content": self.content or ""}
+
+
+class ChatBody(OpenAiBody):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    tools: list[OfferedTool] = []
+    tool_choice: Literal["auto", "none", "required"] | OfferedTool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str = ""
+    reasoning_format: ReasoningFormat | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = True
+
+    @model_validator(mode="after")
+    def _asks_for_logprobs_first(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+    def alternatives(self) -> int | None:
+        if not self.logprobs:
+            return super().alternatives()
+        return _DEFAULT_ALTERNATIVES if self.top_logprobs is None else self.top_logprobs
+
+    def conversation(self) -> Conversation:
+        choice, functions = self.tool_choice, [each.function for each in self.tools]
+        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
+        return Conversation(
+            messages=[each.for_template() for each in self.messages],
+            tools=[Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
+            tool_choice=choice if isinstance(choice, str) else "required",
+            named_tool=None if isinstance(choice, str) else choice.function.name,
+            parallel_calls=self.parallel_tool_calls,
+            grammar=self.answer_grammar(),
+            variables=variables | {"add_generation_prompt": self.add_generation_prompt},
+            continues=self.continue_final_message,
+            splits_thinking=self.reasoning_format != "none" if self.reasoning_format else None,
+        )
+
+    def compose(self, composer: Composer) -> Composition:
+        return composer.compose(self.conversation())
+
+    def writer(self, answer: Answer) -> Writer:
+        return ChatWriter(answer, self.stream_options)
+
+
+class ChatWriter(OpenAiWriter):
+    ID_PREFIX = "chatcmpl-"
+    WHOLE_KIND = "chat.completion"
+    CHUNK_KIND = "chat.completion.chunk"
+    _has_begun = False
+
+    def said(self) -> Json:
+        answer = self.answer
+        message: Json = {"role": "assistant", "content": answer.content}
+        if answer.thought:
+            message["reasoning_content"] = answer.thought
+        if answer.calls:
+            message["tool_calls"] = [_call(each) for each in answer.calls]
+        return {"message": message}
+
+    def additions(self, parts: Iterator[Part]) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            yield {"delta": {"role": "assistant", "content": ""}}
+        for part in parts:
+            yield {"delta": self._delta(part)}
+
+    def nothing(self) -> Json:
+        return {"delta": {}}
+
+    def _delta(self, part: Part) -> Json:
+        calls = self.answer.calls
+        match part:
+            case Thought(text):
+                return {"reasoning_content": text}
+            case Content(text):
+                return {"content": text}
+            case Call():
+                return {"tool_calls": [{"index": len(calls) - 1, **_call(calls[-1])}]}
+            case Arguments(text):
+                return {"tool_calls": [{"index": len(calls) - 1, "function": {"arguments": text}}]}
+
+
+def effort_variables(effort: str) -> Json:
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"reasoning_effort": effort} if effort else {}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,84 @@
+"""llama-server's own `/completion`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from spectune.runtime.request import Sampling
+from spectune.runtime.step import Logprob, Round
+from spectune.tuner.chat.composer import Composer, Composition
+from spectune.tuner.chat.parts import Content, Part
+from spectune.tuner.server.api.answer import Answer, Json, Writer
+from spectune.tuner.server.api.bodies import Body, Prompt, tokens_of
+
+_NO_SLOT = -1
+"""A client cannot choose a slot here. This is what it sends back to mean "any"."""
+
+
+class NativeBody(Body):
+    prompt: Prompt
+    return_tokens: bool = False
+
+    def compose(self, composer: Composer) -> Composition:
+        tokens = tokens_of(self.prompt, composer.vocabulary, add_special=True)
+        return Composition(tokens, self.answer_grammar())
+
+    def writer(self, answer: Answer) -> Writer:
+        return NativeWriter(answer, self)
+
+
+class NativeWriter(Writer):
+    def __init__(self, answer: Answer, body: NativeBody) -> None:
+        super().__init__(answer)
+        self._body = body
+
+    def whole(self) -> Json:
+        answer = self.answer
+        tokens = answer.tokens if self._body.return_tokens else []
+        said = self._said(answer.content, tokens, answer.logprobs)
+        return said | self._ending() | {"timings": answer.timings()}
+
+    def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
+        text = "".join(part.text for part in parts if isinstance(part, Content))
+        yield self._said(text, round_.tokens, round_.logprobs)
+        if self.answer.finish_reason:
+            yield self._said("", [], []) | self._ending()
+
+    def _said(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+        scores = {"completion_probabilities": self.answer.scored(logprobs)} if logprobs else {}
+        return {
+            "index": 0,
+            "content": text,
+            "tokens": tokens,
+            "id_slot": _NO_SLOT,
+            "stop": False,
+            "tokens_predicted": len(self.answer.tokens),
+            "tokens_evaluated": self.answer.prompt_tokens,
+            **scores,
+        }
+
+    def _ending(self) -> Json:
+        answer, body, request = self.answer, self._body, self.answer.job.request
+        is_limited = answer.finish_reason == "length"
+        chosen = body.model_dump(include={"stop", "stream", "ignore_eos", "n_probs", "grammar"})
+        prompt = b"".join(map(answer.vocabulary.spelled_out, request.prompt))
+        return {
+            "stop": True,
+            "model": answer.model,
+            "prompt": prompt.decode(errors="replace"),
+            "generation_settings": settings_of(request.sampling, request.max_tokens) | chosen,
+            "has_new_line": "\n" in answer.content,
+            "truncated": is_limited and len(answer.tokens) != request.max_tokens,
+            "stop_type": "limit" if is_limited else "word" if answer.stop_string else "eos",
+            "stopping_word": answer.stop_string or "",
+            "tokens_cached": answer.prompt_tokens + max(0, len(answer.tokens) - 1),
+        }
+
+
+def settings_of(sampling: Sampling, max_tokens: int | None) -> Json:
+    limit = -1 if max_tokens is None else max_tokens
+    return asdict(sampling) | {
+        "seed": -1 if sampling.seed is None else sampling.seed,
+        "logit_bias": [{"token": t, "bias": bias} for t, bias in sampling.logit_bias.items()],
+        "max_tokens": limit,
+        "n_predict": limit,
+    }

@@ -1,0 +1,100 @@
+"""The handlers' side of the queue: hands a request to the loop, and reads its replies."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+from starlette.exceptions import HTTPException
+
+from spectune.runtime.request import Request
+from spectune.tuner.config import Config
+from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.server.service import Service
+from spectune.tuner.telemetry.metrics import Metrics
+
+_PING_SECONDS = 10.0
+"""A quiet stream gets a comment this often, or a proxy would hang up during a long prefill."""
+_GATHER_SECONDS = 0.03
+"""Replies that come sooner than this wait for the next. Waking a handler slows a fast model."""
+
+
+class Ticket:
+    """A job and its replies. They queue without limit, so a slow reader never holds up the loop."""
+
+    def __init__(self, request: Request) -> None:
+        self._replies: asyncio.Queue[Reply] = asyncio.Queue()
+        self._event_loop = asyncio.get_running_loop()
+        self._gathered: list[Reply] = []
+        self._sent_at = 0.0
+        self.job = Job(request, self._send)
+        self.is_generated = False
+        """Whether the loop is done with it, however far behind its client is."""
+
+    def cancel(self, reason: str) -> None:
+        self.job.request.cancelled.set()
+        self._replies.put_nowait(Reply(error=reason))
+
+    async def replies(self) -> AsyncIterator[Reply | None]:
+        """Up to the last reply, with None for each long silence."""
+        reply = None
+        while not (reply and reply.is_last):
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    reply = await self._replies.get()
+            except TimeoutError:
+                reply = None
+            yield reply
+
+    def status_of(self, failure: Reply) -> int:
+        if failure.is_refusal:
+            return 400
+        return 503 if self.job.request.cancelled.is_set() else 500
+
+    def _send(self, reply: Reply) -> None:
+        self.is_generated = reply.is_last
+        self._gathered.append(reply)
+        if (now := time.monotonic()) - self._sent_at >= _GATHER_SECONDS or reply.is_last:
+            self._event_loop.call_soon_threadsafe(self._receive, self._gathered)
+            self._gathered, self._sent_at = [], now
+
+    def _receive(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            self._replies.put_nowait(reply)
+
+
+class Front:
+    def __init__(self, config: Config, metrics: Metrics) -> None:
+        self.config = config
+        self.metrics = metrics
+        self.service: Service | None = None
+        self.tickets: set[Ticket] = set()
+
+    def ready(self) -> Service:
+        if self.service is None:
+            raise HTTPException(503, "The models are still loading.")
+        return self.service
+
+    def check_room(self) -> None:
+        unfinished = sum(not ticket.is_generated for ticket in self.tickets)
+        if unfinished >= self.config.parallel + self.config.max_queue:
+            message = f"{self.config.max_queue} requests are waiting already. Try again later."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+
+    @contextmanager
+    def submit(self, request: Request) -> Iterator[Ticket]:
+        """However the block is left, the loop spends no more than one more step on the request."""
+        self.ready().loop.engine.check(request)
+        self.check_room()
+        ticket = Ticket(request)
+        self.tickets.add(ticket)
+        self.ready().loop.waiting.put(ticket.job)
+        try:
+            yield ticket
+        finally:
+            request.cancelled.set()
+            self.tickets.remove(ticket)
+
+    def abort(self, reason: str) -> None:
+        for ticket in self.tickets:
+            ticket.cancel(reason)

@@ -1,0 +1,96 @@
+"""`/generate` and `/generate/stream`: one greedy answer, with an account of its rounds."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.errors import RequestError
+from spectune.runtime.request import GREEDY, Pinned, Request
+from spectune.tuner.server.api.account import Account, Json, Mode
+from spectune.tuner.server.api.exchange import Generation, event_stream, read_body
+from spectune.tuner.server.api.front import Front, Ticket
+
+
+class GenerateBody(BaseModel):
+    prompt: Annotated[str, Field(min_length=1)]
+    K: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] = 4
+    mode: Mode = "speculative"
+    max_new_tokens: Annotated[int, Field(ge=1)] = 128
+    detail: bool = False
+    """Whether `tokens` events also say what the page needs to mark and time them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
+
+    @property
+    def pinned(self) -> Pinned | None:
+        return {"baseline": Pinned(0), "speculative": Pinned(self.K), "auto": None}[self.mode]
+
+
+def routes(front: Front) -> list[BaseRoute]:
+    return [
+        Route("/generate", partial(_generate, front, "whole"), methods=["POST"]),
+        Route("/generate/stream", partial(_generate, front, "stream"), methods=["POST"]),
+    ]
+
+
+async def _generate(front: Front, form: Literal["whole", "stream"], http: HttpRequest) -> Response:
+    service = front.ready()
+    body = await read_body(front, http, GenerateBody)
+    if body.mode == "speculative" and "model" not in service.loop.engine.drafters:
+        raise RequestError(
+            "mode: speculative needs a draft model, and this daemon is using none. "
+            "Start it with --model-draft, or ask for baseline or auto."
+        )
+    message = {"role": "user", "content": body.prompt}
+    prompt = await asyncio.to_thread(service.composer.prompt, [message])
+    # No owner, so no memory: in a comparison, the tuner would copy its answer of the run before.
+    request = Request(tuple(prompt), body.max_new_tokens, GREEDY, owner=None, pinned=body.pinned)
+
+    async def respond(ticket: Ticket) -> Response:
+        vocabulary = service.composer.vocabulary if body.detail else None
+        account = Account(ticket.job, body.mode, body.K, vocabulary)
+        if form == "stream":
+            return event_stream(_events(body, account, ticket))
+        return await _whole(account, ticket)
+
+    return Generation(front, request, respond)
+
+
+async def _whole(account: Account, ticket: Ticket) -> Response:
+    async for reply in ticket.replies():
+        if reply and reply.error:
+            raise HTTPException(503 if ticket.job.request.cancelled.is_set() else 500, reply.error)
+        if reply and reply.round:
+            account.add(reply.round)
+    return JSONResponse(account.result())
+
+
+async def _events(body: GenerateBody, account: Account, ticket: Ticket) -> AsyncIterator[str]:
+    yield _event({"type": "start", **body.model_dump(include={"mode", "K", "max_new_tokens"})})
+    async for reply in ticket.replies():
+        if reply is None:
+            yield ": ping\n\n"
+        elif reply.error:
+            yield _event({"type": "error", "message": reply.error})
+            return
+        elif reply.round:
+            yield "".join(map(_event, account.add(reply.round)))
+    yield _event({"type": "done", **account.result()})
+
+
+def _event(payload: Json) -> str:
+    return f"data: {json.dumps(payload)}\n\n"

@@ -1,0 +1,75 @@
+"""The routes that tell a client what is being served."""
+
+import time
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from spectune.tuner.loading import placement
+from spectune.tuner.server.api.answer import BUILD, Json
+from spectune.tuner.server.api.dialects.native import settings_of
+from spectune.tuner.server.api.exchange import json_response
+from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.service import Service
+
+_STARTED = int(time.time())
+
+
+async def models(front: Front, _: Request) -> Response:
+    entry = _model(front.ready())
+    name = entry["id"]
+    # Clients written for Ollama read this second list.
+    listed = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    return json_response({"object": "list", "data": [entry], "models": [listed]})
+
+
+async def model(front: Front, _: Request) -> Response:
+    """Any name is accepted, as it is in a request."""
+    return json_response(_model(front.ready()))
+
+
+async def props(front: Front, _: Request) -> Response:
+    service = front.ready()
+    composer, target = service.composer, service.models.target
+    vocabulary, form = composer.vocabulary, composer.abilities.tool_format
+    defaults = settings_of(composer.sampling, front.config.n_predict)
+    return json_response(
+        {
+            "default_generation_settings": {"params": defaults, "n_ctx": target.size},
+            "total_slots": front.config.parallel,
+            "model_alias": composer.model_name,
+            "model_path": str(target.weights.path),
+            "modalities": dict.fromkeys(["vision", "video", "audio"], False),
+            "endpoint_slots": False,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "chat_template": composer.template.source,
+            "chat_template_caps": {
+                "supports_system_role": composer.abilities.has_system_role,
+                "supports_tools": form is not None,
+                "supports_tool_calls": form is not None,
+                "supports_parallel_tool_calls": form is not None and form.separator is not None,
+            },
+            "tool_format": form.name if form else None,
+            "bos_token": vocabulary.spelling(vocabulary.bos),
+            "eos_token": vocabulary.spelling(vocabulary.eos),
+            "build_info": BUILD,
+            "is_sleeping": False,
+            "placement": {
+                role: placement.describe_model(each.weights)
+                for role, each in service.models.by_role.items()
+            },
+        }
+    )
+
+
+def _model(service: Service) -> Json:
+    target, name = service.models.target, service.composer.model_name
+    meta = {
+        "n_ctx": target.size,
+        "n_ctx_train": target.weights.trained_context,
+        "n_vocab": target.weights.vocabulary.size,
+    }
+    owned = {"object": "model", "created": _STARTED, "owned_by": "spectune"}
+    modalities = {"input_modalities": ["text"], "output_modalities": ["text"]}
+    return {"id": name, "aliases": [name], **owned, "architecture": modalities, "meta": meta}

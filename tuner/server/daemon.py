@@ -1,0 +1,171 @@
+"""The daemon's life: listen, load, serve, drain, save."""
+
+import asyncio
+import gc
+import ipaddress
+import itertools
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import NoReturn, TypeVar
+
+import structlog
+import uvicorn
+
+from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.tuner.config import Config
+from spectune.tuner.server import systemd
+from spectune.tuner.server.api.app import create_app
+from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.service import Service
+from spectune.tuner.telemetry.metrics import Metrics
+from spectune.tuner.util.files import discard_scratch_files
+
+_TICK_SECONDS, _TICKS_A_HEARTBEAT = 0.05, 100
+_EXTEND_MICROSECONDS = 60 * 10**6
+_LAST_STEP_SECONDS = 10
+"""After the drain, nobody waits for the step that is running. It may be stuck."""
+
+_Result = TypeVar("_Result")
+
+_log = structlog.get_logger()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again on its way out, before the state is saved."""
+        yield
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._front = Front(config, Metrics(config.request_speed_weight))
+        self._stopping = asyncio.Event()
+        self._server = _Server(
+            uvicorn.Config(
+                create_app(self._front),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=75,
+            )
+        )
+
+    async def run(self) -> None:
+        listener = _listen(self._config.host, self._config.port)
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        http = asyncio.create_task(self._server.serve([listener]))
+        _log.info("listening", url=url)
+        if not (ipaddress.ip_address(host).is_loopback or self._config.api_keys()):
+            _log.warning("anyone who can reach this address may use it: set --api-key", url=url)
+        try:
+            service = await self._load()
+        except BaseException:
+            self._server.should_exit = True
+            await http
+            raise
+        # A full collection stops every thread, for some 50 ms if it walks all that is loaded.
+        gc.collect()
+        gc.freeze()
+        engine = _in_thread("engine", service.loop.run)
+        engine.add_done_callback(lambda _: self._stopping.set())
+        self._front.service = service
+        systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
+        watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
+        _log.info("ready", url=url)
+        try:
+            while not await self._stops_within(self._config.save_seconds):
+                await _in_thread("save", service.save)
+            await self._drain(http, service)
+        finally:
+            watchdog.cancel()
+            service.loop.stop()
+            await asyncio.wait([engine], timeout=_LAST_STEP_SECONDS)
+            service.save()
+        if not engine.done():
+            _log.warning("stopped in the middle of a step")
+            _exit_now()
+        engine.result()
+        _log.info("stopped")
+
+    async def _load(self) -> Service:
+        loading = _in_thread("load", lambda: Service(self._config, self._front.metrics))
+        for tick in itertools.count():
+            if loading.done():
+                break
+            if tick % _TICKS_A_HEARTBEAT == 0:
+                systemd.notify(f"STATUS=Loading models\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
+            if await self._stops_within(_TICK_SECONDS):
+                # A download or a load cannot be interrupted, and there is nothing yet to save.
+                _log.info("stopped while loading")
+                _exit_now()
+        return loading.result()
+
+    async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
+        systemd.notify("STOPPING=1")
+        _log.info("stopping", running=len(self._front.tickets))
+        await _in_thread("save", service.save)  # In case the supervisor runs out of patience.
+        self._server.should_exit = True
+        await asyncio.wait([http], timeout=self._config.drain_seconds)
+        self._front.abort("The daemon is shutting down.")
+        await asyncio.wait([http], timeout=1)
+        self._server.force_exit = True
+        await http
+
+    async def _stops_within(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), seconds)
+        return self._stopping.is_set()
+
+    def _on_signal(self) -> None:
+        if self._stopping.is_set():  # A second signal does not wait for requests.
+            self._front.abort("The daemon is shutting down.")
+        self._stopping.set()
+
+
+def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    """A thread of its own, which neither queues behind requests nor holds up the exit."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+def _exit_now() -> NoReturn:
+    """Unwinding would free models that another thread is still using."""
+    discard_scratch_files()
+    os._exit(0)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Bound before the models load, so that a busy port is reported at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot resolve --host {host!r}: {error}") from error
+    try:
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        raise SpectuneError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from error
+    # Inherited by each connection. Without it, a token can wait for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

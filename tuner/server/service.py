@@ -1,0 +1,73 @@
+"""Everything that exists once the models are loaded."""
+
+import threading
+
+import structlog
+
+from spectune.runtime.llama import library
+from spectune.tuner.chat.composer import Composer
+from spectune.tuner.config import Config
+from spectune.tuner.loading import models
+from spectune.tuner.loading.stock_costs import measure_stock_curve
+from spectune.tuner.policy.report import Report, make_report
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.loop import Loop
+from spectune.tuner.state.file import StateFile
+from spectune.tuner.state.snapshot import restore, snapshot
+from spectune.tuner.telemetry.journal import Journal
+from spectune.tuner.telemetry.metrics import Metrics
+
+_log = structlog.get_logger()
+
+
+class Service:
+    def __init__(self, config: Config, metrics: Metrics) -> None:
+        self.models = models.load(config)
+        self.composer = Composer(config, self.models.target.weights)
+        engine = self.models.engine(config)
+        self.tuner = Tuner(config, set(engine.drafters))
+        self._metrics = metrics
+        self._file = StateFile(config.state_dir, self.models.setup.key())
+        self._kept = self._file.load()
+        if self._kept:
+            restore(self.tuner, self._kept)
+            _log.info("learning restored", path=str(self._file.path), steps=self.tuner.steps)
+        self._saved_revision = self.tuner.revision
+        self._saving = threading.Lock()
+        self.devices = {role: each.weights.device for role, each in self.models.by_role.items()}
+        metrics.watch_tuner(self.tuner, self.devices)
+        setup = self.models.setup
+        roles = zip(self.devices, setup.models, strict=False)
+        metrics.name_kernels({role: each.kernel_set for role, each in roles})
+        is_own = setup.target.kernel_set.instructions
+        self._stock_curve = measure_stock_curve(setup.target) if is_own else None
+        self.loop = Loop(engine, self.tuner, metrics, Journal(config.summary_steps))
+        library.release_freed_memory()
+
+    def report(self) -> Report:
+        target, draft = self.models.setup.target, self.models.setup.draft
+        kind = self.models.draft_kind or "model"
+        with self.tuner.lock:
+            draft_path = draft.path if draft else None
+            return make_report(self.tuner, target.path, draft_path, kind, self._stock_curve)
+
+    def reset(self) -> None:
+        """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""
+        with self.tuner.lock:
+            self.tuner.reset()
+            self._kept = None
+        self.save()
+
+    def save(self) -> None:
+        """Writes what is new. A failure is counted and logged, and serving goes on."""
+        try:
+            with self._saving:
+                with self.tuner.lock:
+                    if (revision := self.tuner.revision) == self._saved_revision:
+                        return
+                    state = snapshot(self.tuner, self.report(), self._kept)
+                self._file.save(state)
+                self._saved_revision = revision
+        except (OSError, ValueError) as error:
+            self._metrics.save_failures.inc()
+            _log.error("could not save the state", path=str(self._file.path), reason=str(error))

@@ -1,0 +1,53 @@
+"""What the log says about serving: counts and arm names, never text."""
+
+from collections import Counter
+
+import structlog
+
+from spectune.runtime.step import Step
+from spectune.tuner.policy.tuner import Tuner, regime_of
+from spectune.tuner.telemetry.history import History
+from spectune.tuner.telemetry.usage import Usage
+
+_log = structlog.get_logger()
+
+
+class Journal:
+    def __init__(self, summary_steps: int) -> None:
+        self.history = History()
+        self._summary_steps = summary_steps
+        self._pulls: Counter[str] = Counter()
+        self._tokens = 0
+        self._seconds = self._target_only_seconds = 0.0
+
+    def observe(self, step: Step, tuner: Tuner) -> None:
+        self.history.observe(step, tuner)
+        if step.is_prefill:
+            return
+        bandit = tuner.learners[regime_of(step.rounds[0].request)].bandit
+        self._pulls[step.arm] += 1
+        self._tokens += step.tokens
+        self._seconds += step.seconds
+        self._target_only_seconds += tuner.target_only_seconds(step)
+        if self._pulls.total() >= self._summary_steps:
+            _log.info(
+                "summary",
+                tokens_per_second=round(self._tokens / self._seconds, 1),
+                speedup=round(self._target_only_seconds / self._seconds, 2),
+                most_pulled=dict(self._pulls.most_common(3)),
+                quarantined=int(bandit.quarantine.held.sum()),
+            )
+            self._pulls.clear()
+            self._tokens, self._seconds, self._target_only_seconds = 0, 0.0, 0.0
+
+    def finished(self, usage: Usage, outcome: str) -> None:
+        _log.info(
+            "request finished",
+            outcome=outcome,
+            prompt_tokens=len(usage.request.prompt),
+            cached_tokens=usage.cached_tokens,
+            generated_tokens=usage.generated_tokens,
+            drafted_tokens=usage.drafted_tokens,
+            accepted_tokens=usage.accepted_tokens,
+            tokens_per_second=round(usage.tokens_per_second or 0, 1),
+        )

@@ -1,0 +1,105 @@
+"""Prometheus metrics. Every series exists from the start, and no label holds a user's text."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from spectune.runtime.step import Step
+from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.telemetry.arm_metrics import ArmCollector
+from spectune.tuner.telemetry.series import Series
+from spectune.tuner.telemetry.step_metrics import StepMetrics
+from spectune.tuner.telemetry.usage import Usage
+
+Outcome = Literal["stop", "length", "cancelled", "error"]
+
+_WAIT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_REQUEST_BUCKETS = (*_WAIT_BUCKETS[2:], 600, 1800)
+_TOKEN_BUCKETS = (
+    0.001,
+    0.002,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+)
+"""Close together, because a speed-up of a third has to show."""
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    def __init__(self, request_speed_weight: float) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._weight = request_speed_weight
+        self._speed: float | None = None
+        series = self._series = Series(self.registry)
+        count, by, gauge, timer = series.counter, series.counters, series.gauge, series.histogram
+
+        self._requests = by("requests", "Requests ended.", "outcome", get_args(Outcome))
+        self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
+        self._steps = StepMetrics(series)
+        self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
+        self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
+        self._waiting = gauge("requests_waiting", "Requests in the queue.")
+        self._running = gauge("requests_running", "Requests being generated.")
+        self._busy = gauge("step_running_seconds", "How long the present step has run; 0 if idle.")
+        self._kernels = gauge(
+            "kernels_info", "Each model's CPU kernels.", "role", "kernels", "instructions"
+        )
+        self._queued = timer("request_queue", "From arrival until there is room.", _WAIT_BUCKETS)
+        self._first_token = timer("time_to_first_token", "From arrival.", _WAIT_BUCKETS)
+        self._token = timer("time_per_output_token", "A request's mean.", _TOKEN_BUCKETS)
+        self._duration = timer("request_duration", "From arrival to the end.", _REQUEST_BUCKETS)
+
+    def watch_load(
+        self, waiting: Callable[[], int], running: Callable[[], int], busy: Callable[[], float]
+    ) -> None:
+        self._waiting.set_function(waiting)
+        self._running.set_function(running)
+        self._busy.set_function(busy)
+
+    def watch_tuner(self, tuner: Tuner, devices: dict[str, str]) -> None:
+        """Adds the series that depend on the models, once they are loaded."""
+        self._steps.watch(tuner)
+        placed = self._series.gauge("model_info", "Where each model runs.", "role", "device")
+        for role, device in devices.items():
+            placed.labels(role, device).set(1)
+        self.registry.register(ArmCollector(tuner))
+
+    def name_kernels(self, by_role: dict[str, KernelSet]) -> None:
+        for role, kernels in by_role.items():
+            self._kernels.labels(role, kernels.name, kernels.instructions or "").set(1)
+
+    def observe(self, step: Step, tuner: Tuner, tuner_seconds: float) -> None:
+        self._steps.observe(step, tuner, max(0.0, tuner_seconds))
+
+    def finished(self, usage: Usage, outcome: Outcome) -> None:
+        self._requests[outcome].inc()
+        self._cached_tokens.inc(usage.cached_tokens)
+        if usage.started_at:
+            self._queued.observe(usage.started_at - usage.queued_at)
+        if outcome in ("stop", "length"):
+            self._duration.observe(usage.last_token_at - usage.queued_at)
+        if usage.generated_tokens:
+            self._first_token.observe(usage.first_token_at - usage.queued_at)
+        if speed := usage.tokens_per_second:
+            self._token.observe(1 / speed)
+            before = speed if self._speed is None else self._speed
+            self._speed = before + self._weight * (speed - before)
+            self._request_speed.set(self._speed)

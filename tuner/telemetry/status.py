@@ -1,0 +1,109 @@
+"""What `GET /status` says. The page and `spectune status` both show it."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.policy.tuner import Regime
+
+EventKind = Literal[
+    "quarantine", "recovery", "probe", "leader", "reset", "forget", "freeze", "unfreeze"
+]
+"""`reset` is a change of task that the tuner noticed; `forget` is an operator's reset."""
+
+
+class ModelStatus(BaseModel):
+    name: str
+    device: str
+
+
+class Load(BaseModel):
+    running: int
+    waiting: int
+    slots: int
+
+
+class Speed(BaseModel):
+    """While generating under the tuner: queueing and the reading of prompts are left out."""
+
+    speedup: float
+    tokens_per_second: float
+
+
+class ArmStatus(BaseModel):
+    name: str
+    n_max: int | None
+    p_min: float | None
+    """Both are None for the adaptive arm, and 0 for off."""
+    speedup: float | None
+    """On recent text. None until the arm is scored, which it can be without playing."""
+    pulls: int
+    is_quarantined: bool
+
+
+class RegimeStatus(BaseModel):
+    leader: str
+    steps: int
+    tokens: int
+    speed: Speed | None
+    quarantines: int
+    recoveries: int
+    resets: int
+    arms: list[ArmStatus]
+
+
+class CostStatus(BaseModel):
+    """The learned curves, in multiples of one target pass over one token."""
+
+    pass_seconds: float
+    verify: list[float]
+    """`verify[n]` checks a draft of n tokens."""
+    draft: list[float] | None
+    """`draft[n]` reads n + 1 tokens. None until the draft model has been timed."""
+
+
+class PositionStatus(BaseModel):
+    reached: int
+    """Drafts that had a guess here, with every guess before it accepted."""
+    accepted: int
+
+
+class DrafterStatus(BaseModel):
+    name: str
+    drafted_tokens: int
+    accepted_tokens: int
+    seconds: float
+
+
+class Event(BaseModel):
+    number: int
+    """Rises by one from 1, so a reader can tell what is new and what it has missed."""
+    unix_seconds: float
+    kind: EventKind
+    regime: Regime | None
+    arms: list[str]
+
+
+class Status(BaseModel):
+    """Pulls, positions and drafters are counted since the start or an operator's reset."""
+
+    target: ModelStatus
+    draft: ModelStatus | None
+    kernels: KernelSet = KernelSet()
+    """The target's."""
+    is_frozen: bool
+    uptime_seconds: float
+    load: Load
+    speed: Speed | None
+    """Over the long run, across restarts. None until a step is served."""
+    recent_speed: Speed | None
+    """Over the last few hundred steps."""
+    regimes: dict[Regime, RegimeStatus]
+    costs: CostStatus | None
+    """None until the target has been timed."""
+    positions: list[PositionStatus]
+    """From a draft's first position, for as far as any has reached."""
+    drafters: list[DrafterStatus]
+    events: list[Event]
+    """The latest, oldest first."""

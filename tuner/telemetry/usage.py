@@ -1,0 +1,49 @@
+"""What one request has used, and when."""
+
+import time
+from dataclasses import KW_ONLY, dataclass, field
+
+from spectune.runtime.request import Request
+from spectune.runtime.step import Round, Step
+
+
+@dataclass(slots=True)
+class Usage:
+    """Only the loop writes to it. The handler reads the counts after the last reply."""
+
+    request: Request
+    _: KW_ONLY
+    queued_at: float = field(default_factory=time.perf_counter)
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    target_calls: int = 0
+    target_seconds: float = 0.0
+    draft_passes: int = 0
+    draft_seconds: float = 0.0
+    """These four count whole steps, which other requests may share, after the first token."""
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """From the first token on, which comes with the prompt."""
+        seconds = self.last_token_at - self.first_token_at
+        return (self.generated_tokens - 1) / seconds if seconds > 0 else None
+
+    def add(self, round_: Round, step: Step) -> None:
+        if not self.last_token_at:
+            self.cached_tokens = round_.depth
+        self.last_token_at = time.perf_counter()
+        if self.generated_tokens:
+            self.target_calls += 1
+            self.target_seconds += step.target_seconds
+            self.draft_passes += len(step.draft_passes)
+            self.draft_seconds += step.seconds - step.target_seconds
+        else:
+            self.first_token_at = self.last_token_at
+        self.generated_tokens += len(round_.tokens)
+        self.drafted_tokens += len(round_.draft.guesses)
+        self.accepted_tokens += round_.accepted

@@ -1,0 +1,1 @@
+"""What the other commands do: bench, record, replay, doctor, export and datastores."""

@@ -1,0 +1,58 @@
+"""ik_llama.cpp's server as contenders: with no draft, and each drafter with and without tuning."""
+
+from pathlib import Path
+
+from spectune.bandit.shadow import Setting
+from spectune.tuner.config import Config
+from spectune.tuner.config.settings import as_flags
+from spectune.tuner.loading.setup import ModelSetup, Setup
+from spectune.tuner.tools.bench.contender import Contender
+from spectune.tuner.tools.bench.lineup import common_flags
+
+_SUFFIX = "suffix:n_max=16,n_min=2,suffix_min_match_len=5"
+_DRAFT = Setting(4, 0)
+_ALL_LAYERS = 999
+_SPELLED_ALIKE = {"batch_size", "cache_ram", "cache_type_k", "cache_type_v"}
+_SPELLED_ALIKE |= {"device", "tensor_split"}
+
+
+def contenders(
+    config: Config, setup: Setup, program: Path, fixed: list[Setting] | None
+) -> list[Contender]:
+    """Its draft model takes the first of the fixed settings that the user has named."""
+    shared = [str(program.absolute()), *_target_flags(config, setup.target)]
+    drafters = {"suffix": ["--spec-type", _SUFFIX]}
+    if setup.draft:
+        drafters["draft"] = _draft_flags(config, setup.draft, fixed[0] if fixed else _DRAFT)
+    entries = {"ik": ["-np", str(config.parallel)]}
+    for name, flags in drafters.items():
+        # It refuses to draft with more than one slot, so further clients queue.
+        entries[f"ik-{name}"] = ["-np", "1", *flags]
+        entries[f"ik-{name}-tuned"] = ["-np", "1", *flags, "--spec-autotune"]
+    return [
+        Contender(name=name, command=shared + flags, has_draft_model="-md" in flags, is_ik=True)
+        for name, flags in entries.items()
+    ]
+
+
+def _target_flags(config: Config, target: ModelSetup) -> list[str]:
+    flags = [*common_flags(config, target), *_layers("-ngl", target)]
+    flags += as_flags(config, _SPELLED_ALIKE) + (["--cpu-moe"] if config.cpu_moe else [])
+    # Without these it applies a template of its own, and cuts a long prompt short in silence.
+    flags += ["--jinja", "--no-context-shift", "-fa", "on"]
+    # What it has repacked, only its CPU kernels can read.
+    return flags if target.placement.is_offloaded else [*flags, "-rtr"]
+
+
+def _draft_flags(config: Config, draft: ModelSetup, setting: Setting) -> list[str]:
+    flags = ["-md", str(draft.path), "-td", str(draft.kernels.threads), *_layers("-ngld", draft)]
+    flags += as_flags(config, {"ctx_size_draft", "device_draft"})
+    return [*flags, "--spec-type", f"draft:n_max={setting.n_max},p_min={setting.p_min:f}"]
+
+
+def _layers(flag: str, model: ModelSetup) -> list[str]:
+    """It knows neither "all" nor "auto"."""
+    if not model.placement.is_offloaded:
+        return [flag, "0"]
+    count = model.gpu_layers
+    return [flag, str(_ALL_LAYERS if count is None or count < 0 else count)]

@@ -1,0 +1,130 @@
+"""Reads a file's documents in blocks, so that its size never matters."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.tools.datastore.walk import Source
+
+DEFAULT_FIELDS = ("text", "content")
+BLOCK_CHARACTERS = 2**13
+"""Some of llama.cpp's pre-tokenizers recurse once a character of a word, on a bounded stack."""
+
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_SNIFFED_BYTES = 8000  # As git does.
+_LISTED_FIELDS = 12
+# Where tokenizers part words anyway: between two words, or else at the start of a line.
+_CUTS = [re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)]
+
+
+class BinaryFileError(ConfigError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is not UTF-8 text (it has NUL bytes). "
+            "Unpack it if it is compressed, or save it as UTF-8."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    text: str
+    starts_document: bool
+
+
+def read_blocks(
+    source: Source, fields: tuple[str, ...], on_read: Callable[[int], object]
+) -> Iterator[Block]:
+    """A text file is one document. In JSON lines, each string under one of `fields` is one.
+
+    `on_read` hears how many bytes of the file have been read so far.
+    """
+    path, suffix = source.path, source.path.suffix.lower()
+    # Data sets often call their lines .json, but in a folder of code such a file is source text.
+    is_json_lines = suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and source.is_named)
+    try:
+        with path.open("rb") as raw, _decoding(raw, path) as file:
+            blocks: Iterator[Block]
+            if is_json_lines:
+                texts = _json_texts(file, path, fields)
+                blocks = (block for text in texts for block in into_blocks(_slices(text)))
+            else:
+                blocks = into_blocks(iter(partial(file.read, BLOCK_CHARACTERS), ""))
+            for block in blocks:
+                yield block
+                on_read(raw.tell())
+    except OSError as error:
+        raise ConfigError(f"Could not read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not UTF-8: save it as UTF-8.") from error
+
+
+def into_blocks(parts: Iterable[str]) -> Iterator[Block]:
+    """Cuts one document afresh, at places where a cut changes no token if there are any."""
+    pending, is_first = "", True
+    for part in parts:
+        pending += part
+        while len(pending) > BLOCK_CHARACTERS:
+            cuts = (cut.match(pending, 0, BLOCK_CHARACTERS) for cut in _CUTS)
+            end = next((cut.end() for cut in cuts if cut), BLOCK_CHARACTERS)
+            yield Block(pending[:end], is_first)
+            pending, is_first = pending[end:], False
+    if pending:
+        yield Block(pending, is_first)
+
+
+def _slices(text: str) -> Iterator[str]:
+    return (text[at : at + BLOCK_CHARACTERS] for at in range(0, len(text), BLOCK_CHARACTERS))
+
+
+def _decoding(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
+    """Lines come out ending in a bare \\n, as a model writes them."""
+    start = raw.read(_SNIFFED_BYTES)
+    raw.seek(0)
+    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_wide else "utf-8-sig"
+    if "\0" in start.decode(encoding, errors="ignore"):
+        raise BinaryFileError(path)
+    return io.TextIOWrapper(raw, encoding)
+
+
+def _json_texts(lines: Iterable[str], path: Path, fields: tuple[str, ...]) -> Iterator[str]:
+    record, has_records, has_text = None, False, False
+    for number, line in enumerate(lines, start=1):
+        if line.isspace():
+            continue
+        try:
+            # Files that were joined end to end keep each one's byte order mark.
+            record = json.loads(line.removeprefix("\ufeff"))
+            texts = list(_strings(record, fields, is_wanted=isinstance(record, str)))
+        except (ValueError, RecursionError) as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+            raise ConfigError(
+                f"{path}, line {number} is not JSON ({reason}). Each line must hold one whole "
+                "record, as `jq -c` writes them."
+            ) from error
+        has_records, has_text = True, has_text or bool(texts)
+        yield from texts
+    if has_records and not has_text:
+        found = list(record)[:_LISTED_FIELDS] if isinstance(record, dict) else []
+        raise ConfigError(
+            f"{path} has no text in a field named {' or '.join(fields)}. Name one with --field"
+            + (f": its last record has {', '.join(map(repr, found))}." if found else ".")
+        )
+
+
+def _strings(value: object, fields: tuple[str, ...], is_wanted: bool) -> Iterator[str]:
+    """At any depth, which takes in the messages of a chat and the parts of a message."""
+    if isinstance(value, str) and is_wanted:
+        yield value.replace("\r\n", "\n")
+    elif isinstance(value, list):
+        for each in value:
+            yield from _strings(each, fields, is_wanted)
+    elif isinstance(value, dict):
+        for name, each in value.items():
+            yield from _strings(each, fields, name in fields)

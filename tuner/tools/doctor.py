@@ -1,0 +1,115 @@
+"""Looks over the build, the machine and the models, and says what to change."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Literal
+
+import psutil
+from pydantic import BaseModel
+
+from spectune.runtime.errors import SpectuneError
+from spectune.runtime.llama import library, rpc
+from spectune.runtime.llama.devices import Device, local_devices, local_gpus
+from spectune.runtime.llama.footprint import HOST, MIB
+from spectune.runtime.llama.placement import Placement
+from spectune.tuner.config import ModelConfig
+from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.loading import fit, hardware, models
+from spectune.tuner.loading.kernel_set import choose_kernel_set
+from spectune.tuner.loading.placement import summarise
+from spectune.tuner.loading.setup import ModelSetup, Setup, target_placement
+
+_REBUILD = "Run `make install`, or reinstall llama-cpp-python with pip's --no-cache-dir"
+
+
+class Finding(BaseModel):
+    level: Literal["ok", "warning", "error"]
+    topic: str
+    text: str
+
+
+def examine(config: ModelConfig) -> Iterator[Finding]:
+    yield from _build()
+    yield from map(_device, local_devices())
+    try:
+        for worker in config.rpc:
+            yield from map(_device, rpc.connect(worker))
+        placement = target_placement(config)
+        placement.devices()  # With no model named, the flags can still be wrong.
+        if config.model or config.hf_repo:
+            setup = models.settle(config)
+            yield _kernels(config, placement, setup.target.kernel_set)
+            yield from _models(config, setup)
+        else:
+            kernels = choose_kernel_set(config.kernels, None, placement, config.repack)
+            yield _kernels(config, placement, kernels)
+    except SpectuneError as error:
+        yield Finding(level="error", topic="set-up", text=str(error))
+
+
+def _build() -> Iterator[Finding]:
+    built, cores = library.cpu_features(), hardware.usable_cores()
+    backends = ", ".join(library.backends())
+    yield _ok("build", f"llama-cpp-python {library.version()}, with backends {backends}")
+    yield _ok("cpu", f"{cores} usable cores; built with {' '.join(built)}")
+    if unused := [each for each in hardware.vector_features() if each not in built]:
+        text = f"This CPU has {', '.join(unused)}, which the build does not use. {_REBUILD}."
+        yield _warning("cpu", text)
+    if not local_gpus() and (gpu := hardware.installed_gpu()):
+        yield _warning(
+            "gpu",
+            f"This machine has {gpu}, which llama.cpp does not see. Check the driver, and that "
+            "CUDA_VISIBLE_DEVICES does not hide it. To build for it, run `make install` with "
+            "SPECTUNE_BACKEND=cuda or metal.",
+        )
+
+
+def _kernels(config: ModelConfig, placement: Placement, kernels: KernelSet) -> Finding:
+    if kernels.instructions:
+        return _ok("kernels", f"{kernels}, which passed the self-test against stock")
+    is_meant = config.kernels == "stock" or config.repack is False or placement.is_offloaded
+    return (_ok if is_meant else _warning)("kernels", str(kernels))
+
+
+def _device(device: Device) -> Finding:
+    free, total = (each // MIB for each in device.memory_bytes())
+    return _ok("device", f"{device.name}: {device.description}, {free} of {total} MiB free")
+
+
+def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
+    with closing(setup.target.load(dry_run=True)) as target:
+        yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
+        if setup.target.with_head:
+            yield _ok("draft", "the target's own MTP head")
+        if setup.draft:
+            with closing(setup.draft.load(dry_run=True)) as draft:
+                yield _ok("draft", f"{draft.path.name}: layers {summarise(draft)}")
+                models.check_pair(target, draft)
+                yield _ok("pair", "the vocabularies match")
+    for role, model in zip(("target", "draft"), setup.models, strict=False):
+        yield from _idle_resources(role, model)
+    fit.check(config, setup)
+    yield from (_ok("memory", str(each)) for each in fit.budgets(config, setup))
+    memory = psutil.virtual_memory()
+    host = fit.Budget(HOST, fit.needs(config, setup)[HOST], memory.available, memory.total)
+    if host.needed_bytes > host.free_bytes:
+        yield _warning("memory", f"{host}. Use a smaller quantisation or -c, or add --rpc workers.")
+    else:
+        yield _ok("memory", str(host))
+
+
+def _idle_resources(role: str, model: ModelSetup) -> Iterator[Finding]:
+    if local_gpus() and not model.placement.is_offloaded:
+        flags = "-ngl and --device" if role == "target" else "-ngld and --device-draft"
+        yield _warning(role, f"It is on the CPU, though there is a GPU. Leave out {flags}.")
+    if model.kernels.threads > (cores := hardware.usable_cores()):
+        text = f"{model.kernels.threads} threads on {cores} cores wait for each other. Lower -t."
+        yield _warning(role, text)
+
+
+def _ok(topic: str, text: str) -> Finding:
+    return Finding(level="ok", topic=topic, text=text)
+
+
+def _warning(topic: str, text: str) -> Finding:
+    return Finding(level="warning", topic=topic, text=text)

@@ -1,0 +1,179 @@
+"""A report's winner, in the forms that `spectune best` prints."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from spectune.tuner.policy.report import Entry, Report
+
+NO_NGRAM_VARIABLES = (
+    "llama-server has no variables for n-gram sizes, so put $NGRAM_FLAGS on its command line."
+)
+
+_OTHERS_SHOWN = 8
+_VARIABLES = {
+    "--spec-type": "LLAMA_ARG_SPEC_TYPE",
+    "-md": "LLAMA_ARG_SPEC_DRAFT_MODEL",
+    "--spec-draft-n-max": "LLAMA_ARG_SPEC_DRAFT_N_MAX",
+    "--spec-draft-n-min": "LLAMA_ARG_SPEC_DRAFT_N_MIN",
+    "--spec-draft-p-min": "LLAMA_ARG_SPEC_DRAFT_P_MIN",
+}
+
+
+def as_flags(report: Report, winner: Entry) -> str:
+    return shlex.join(_flags(report, winner))
+
+
+def as_json(report: Report, winner: Entry) -> str:
+    flags = {"flags": _flags(report, winner)}
+    return json.dumps(winner.model_dump() | flags | report.model_dump(exclude={"winner"}), indent=2)
+
+
+def as_environment(report: Report, winner: Entry) -> str:
+    settings = _llama_server_settings(report, winner)
+    lines = [
+        f"{_VARIABLES[flag]}={_quoted(v)}" for flag, v in settings.items() if flag in _VARIABLES
+    ]
+    if rest := [f"{flag} {value}" for flag, value in settings.items() if flag not in _VARIABLES]:
+        lines += [f"# {NO_NGRAM_VARIABLES}", f"NGRAM_FLAGS={_quoted(' '.join(rest))}"]
+    return "\n".join(lines)
+
+
+def as_ik_flags(report: Report, winner: Entry) -> str:
+    """ik_llama.cpp takes one --spec-type for each stage, and tries them in order."""
+    flags: list[str] = []
+    if ngram := winner.ngram:
+        sizes = f"n_max={ngram.size_m},ngram_size_n={ngram.size_n},ngram_size_m={ngram.size_m}"
+        flags += ["--spec-type", f"{ngram.type}:{sizes}"]
+    if winner.draft == "model":
+        kind = "mtp" if report.draft_kind == "mtp" else "draft"
+        p_min = np.format_float_positional(winner.p_min, min_digits=2)
+        flags += ["--spec-type", f"{kind}:n_max={winner.n_max},p_min={p_min},n_min=0"]
+    if path := _draft_file(report, winner):
+        flags += ["-md", path]
+    return shlex.join(flags or ["--spec-type", "none"])
+
+
+def as_toml(report: Report, winner: Entry) -> str:
+    winner = report.own_winner or winner  # This form is for spectune.
+    settings: dict[str, object] = {"model": report.target_model}
+    if path := _draft_file(report, winner):
+        settings["model_draft"] = path
+    settings |= {"tune": bool(winner.ngram), "spec_draft_n_max": winner.n_max}
+    if winner.n_max:
+        settings["spec_draft_p_min"] = winner.p_min
+    elif report.draft_kind == "mtp":
+        settings["mtp"] = False
+    note = "With tune = false, this is the only arm."
+    if winner.ngram:
+        note = "Only the tuner copies from earlier text, so it stays on."
+    return (
+        f"# Best fixed setting: {_describe(winner)}.\n# {note}\n{tomli_w.dumps(settings).rstrip()}"
+    )
+
+
+TEXT_FORMS = {
+    "flags": as_flags,
+    "env": as_environment,
+    "ik": as_ik_flags,
+    "toml": as_toml,
+    "json": as_json,
+}
+
+
+def as_table(report: Report, winner: Entry) -> RenderableType:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in "length", "threshold", "ngram", "tokens/s", "speed-up", "95% range", "steps":
+        table.add_column(heading, justify="right")
+    others = report.others
+    # Each length and threshold once, with whichever ngram setting suits it best.
+    distinct = {(each.n_max, each.p_min): each for each in reversed(others) if each.name != "off"}
+    shown = sorted(distinct.values(), key=lambda each: -each.speedup)[:_OTHERS_SHOWN]
+    shown += [each for each in others if each.name == "off"]
+    for entry in winner, *shown:
+        table.add_row(
+            str(entry.n_max or "off"),
+            f"{entry.p_min:g}" if entry.n_max else "",
+            f"{entry.ngram.size_n}×{entry.ngram.size_m}" if entry.ngram else "",
+            f"{entry.tokens_per_second:.1f}",
+            f"{entry.speedup:.2f}×",
+            f"{entry.speedup_low:.2f} to {entry.speedup_high:.2f}",
+            str(entry.steps),
+            style="bold" if entry is winner else None,
+        )
+    if len(others) > len(shown):
+        table.caption = f"{len(others) - len(shown)} more settings are in --format json."
+    # Text, and not markup, because a file name can hold brackets.
+    return Group(
+        Text(f"{Path(report.target_model).name}, {report.regime} requests", style="dim"),
+        Text(f"Best fixed setting: {_describe(winner)}", style="bold"),
+        Text(_verdict(winner)),
+        *_on_own_kernels(report),
+        Text(f"spectune itself ran at {report.tuned_speedup or 1:.2f}× target-only."),
+        table,
+    )
+
+
+def _on_own_kernels(report: Report) -> list[Text]:
+    if not (own := report.own_winner):
+        return []
+    return [
+        Text(
+            "That is for llama.cpp's stock kernels, where width is dearer than on spectune's own."
+        ),
+        Text(f"Best on spectune's own: {_describe(own)}, at {own.speedup:.2f}× target-only."),
+    ]
+
+
+def _describe(entry: Entry) -> str:
+    parts = [f"length {entry.n_max}, threshold {entry.p_min:g}"] if entry.draft == "model" else []
+    if entry.ngram:
+        parts.append(f"ngram {entry.ngram.size_n}×{entry.ngram.size_m}")
+    return " + ".join(parts if entry.draft == "model" else ["off", *parts])
+
+
+def _verdict(winner: Entry) -> str:
+    if winner.name == "off":
+        return "No fixed way of drafting clearly beats target-only on this text."
+    sure = "surely faster" if winner.speedup_low > 1 else "but not yet surely faster"
+    return f"{winner.speedup:.2f}× target-only, {sure}."
+
+
+def _draft_file(report: Report, entry: Entry) -> str | None:
+    return report.draft_model if entry.draft == report.draft_kind == "model" else None
+
+
+def _llama_server_settings(report: Report, entry: Entry) -> dict[str, str]:
+    types: list[str] = []
+    settings: dict[str, str] = {}
+    if entry.ngram:
+        types.append(entry.ngram.type)
+        settings["--spec-ngram-simple-size-n"] = str(entry.ngram.size_n)
+        settings["--spec-ngram-simple-size-m"] = str(entry.ngram.size_m)
+    if path := _draft_file(report, entry):
+        settings["-md"] = path
+    if entry.draft == "model":
+        types.append("draft-mtp" if report.draft_kind == "mtp" else "draft-simple")
+        settings |= {"--spec-draft-n-max": str(entry.n_max), "--spec-draft-n-min": "0"}
+        settings["--spec-draft-p-min"] = f"{entry.p_min:g}"
+    # llama-server never drafts without --spec-type, whatever else it is given.
+    return {"--spec-type": ",".join(types) or "none", **settings}
+
+
+def _flags(report: Report, entry: Entry) -> list[str]:
+    return [word for pair in _llama_server_settings(report, entry).items() for word in pair]
+
+
+def _quoted(value: str) -> str:
+    """Double quotes are the one kind that a shell and every systemd read alike."""
+    if shlex.quote(value) == value:
+        return value
+    return '"' + re.sub(r'[\\"$`]', r"\\\g<0>", value) + '"'

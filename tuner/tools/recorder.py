@@ -1,0 +1,113 @@
+"""Records what replay needs from real models: their answers, their guesses and their costs."""
+
+import statistics
+from collections import defaultdict
+
+from tqdm import tqdm
+
+from spectune.bandit.shadow import Setting
+from spectune.runtime.drafters.recycled import RUNNERS_UP, RecycledDrafter
+from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
+from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama.context import LlamaContext
+from spectune.runtime.logits import CONFIDENCE_TOKENS
+from spectune.runtime.model import Feed, Row
+from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.sequence import Sequence
+from spectune.runtime.step import Draft, Plan
+from spectune.tuner.chat.composer import Composer
+from spectune.tuner.config import RequestConfig
+from spectune.tuner.loading.calibration import fill, time_pass
+from spectune.tuner.loading.models import Models
+from spectune.tuner.policy.arms import FixedRule
+from spectune.tuner.tools.bench.prompts import Prompt
+from spectune.tuner.tools.traces import Choices, CostTable, Trace
+
+_WIDTHS = [*range(1, 18), 20, 24, 32, 48, 64]
+_BULK_TOKENS = 256
+_MIN_RECORDED_SHARE = 0.005
+
+
+class _Witness(RecycledDrafter):
+    """Writes down what the recycling drafter would hear."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: list[Choices] = []
+
+    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+        self.choices += [_rounded(row.likeliest(RUNNERS_UP)) for row in rows]
+
+
+def record_trace(models: Models, prompt: Prompt, max_tokens: int) -> Trace:
+    composer = Composer(RequestConfig(), models.target.weights)
+    tokens = composer.prompt([{"role": "user", "content": prompt.prompt}])
+    witness = _Witness()
+    engine = Engine(models.target, models.target.weights.vocabulary, {"recycled": witness})
+    engine.add(Request(tuple(tokens), max_tokens, GREEDY))
+    plan, output, text = Plan("off", FixedRule(Setting())), list[int](), ""
+    while engine.sequences:
+        (round_,) = engine.step(plan).rounds
+        output += round_.tokens
+        text += round_.text
+    guesses = _guesses(models.draft, tokens, output) if models.draft else []
+    return Trace(
+        task=prompt.task,
+        prompt=prompt.prompt,
+        text=text,
+        max_tokens=max_tokens,
+        prompt_tokens=tokens,
+        output_tokens=output,
+        draft_tokens=[each[0][0] for each in guesses],
+        draft_confidence=[each[0][1] for each in guesses],
+        target_choices=witness.choices,
+        draft_choices=guesses,
+    )
+
+
+def measure_costs(models: Models, depth: int, rounds: int) -> CostTable:
+    """The median of each width's timings. The widths take turns, so they share the noise."""
+    target, draft = models.target, models.draft
+    contexts = [each for each in (target, draft) if each]
+    if not target.can_roll_back:
+        raise ConfigError(f"{target.weights.path} cannot roll back, so it has no cost curve.")
+    if depth + _BULK_TOKENS > min(each.size for each in contexts):
+        raise ConfigError(f"--depth {depth} needs a context of {depth + _BULK_TOKENS}: raise -c.")
+    for context in contexts:
+        fill(context, depth)
+    timings: defaultdict[tuple[LlamaContext, int], list[float]] = defaultdict(list)
+    for width in tqdm(_WIDTHS * rounds, desc="Timing passes", unit="width"):
+        # Every figure is read against width 1, so that gets a timing beside each of the others.
+        for context in contexts:
+            timings[context, width].append(time_pass(context, width))
+            timings[context, 1].append(time_pass(context, 1))
+
+    def curve(context: LlamaContext) -> dict[int, float]:
+        return {each: round(statistics.median(timings[context, each]) * 1e3, 3) for each in _WIDTHS}
+
+    names = " and ".join(f"{each.weights.path.name} on {each.weights.device}" for each in contexts)
+    table = CostTable(about=f"Measured: {names}, depth {depth}.", verify_ms=curve(target))
+    if draft:
+        bulk = min(_BULK_TOKENS, draft.batch_size)
+        seconds = statistics.median(time_pass(draft, bulk, rows=1) for _ in range(rounds))
+        table.draft_ms = curve(draft)
+        table.draft_prefill_ms_per_token = round(seconds / bulk * 1e3, 4)
+    return table
+
+
+def _guesses(draft: LlamaContext, prompt: list[int], output: list[int]) -> list[Choices]:
+    """The draft model's choices at each output token, given the true ones before it."""
+    text, guesses = prompt + output[:-1], list[Choices]()
+    if len(text) > draft.size:
+        raise ConfigError(f"An answer ran to {len(text)} tokens, beyond the draft's context (-cd).")
+    draft.keep(0, 0)
+    for start in range(0, len(text), MAX_DRAFT_TOKENS):
+        chunk = text[start : start + MAX_DRAFT_TOKENS]
+        wanted = min(len(chunk), max(0, start + len(chunk) - len(prompt) + 1))
+        (rows,) = draft.decode([Feed(0, chunk, wanted)])
+        guesses += [_rounded(row.likeliest(CONFIDENCE_TOKENS)) for row in rows]
+    return guesses
+
+
+def _rounded(choices: Choices) -> Choices:
+    return [(token, round(share, 4)) for token, share in choices if share >= _MIN_RECORDED_SHARE]

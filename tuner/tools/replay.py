@@ -1,0 +1,156 @@
+"""Runs the real engine and the real tuner over recorded answers, on a modelled clock."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from spectune.bandit.shadow import Setting
+from spectune.runtime.drafters.model import ModelDrafter
+from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
+from spectune.runtime.logits import model_guess
+from spectune.runtime.recorded import (
+    END_TOKEN,
+    RecordedContext,
+    RecordedVocabulary,
+    Recording,
+    VirtualClock,
+)
+from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.step import Plan, Round, Step
+from spectune.tuner.config import TunerConfig
+from spectune.tuner.loading.drafters import make_drafters, open_datastore
+from spectune.tuner.policy.arms import FixedRule
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.tools.traces import CostTable, Trace
+
+ALL = "all"
+FIXED_CANDIDATES = [
+    Setting(n_max, p_min)
+    for n_max in (1, 2, 3, 4, 5, 7, 11, 16)
+    for p_min in (0, 0.3, 0.5, 0.75, 0.9)
+]
+
+
+@dataclass(slots=True)
+class _Tally:
+    seconds: float = 0.0
+    """Modelled, without the timing noise that the tuner saw."""
+    target_only_seconds: float = 0.0
+    steps: int = 0
+    tokens: int = 0
+    steps_accepting_nothing: int = 0
+
+
+class Score:
+    def __init__(self) -> None:
+        self.by_task: defaultdict[str, _Tally] = defaultdict(_Tally)
+
+    def add(self, task: str, round_: Round, seconds: float, token_seconds: float) -> None:
+        for tally in (self.by_task[each] for each in {ALL, task}):
+            tally.seconds += seconds
+            tally.target_only_seconds += len(round_.tokens) * token_seconds
+            tally.steps += 1
+            tally.tokens += len(round_.tokens)
+            tally.steps_accepting_nothing += not round_.accepted
+
+    def speedups(self) -> dict[str, float]:
+        return {task: each.target_only_seconds / each.seconds for task, each in self._tallies()}
+
+    def tokens_a_step(self) -> dict[str, float]:
+        return {task: each.tokens / each.steps for task, each in self._tallies()}
+
+    def shares_accepting_nothing(self) -> dict[str, float]:
+        return {task: each.steps_accepting_nothing / each.steps for task, each in self._tallies()}
+
+    def _tallies(self) -> list[tuple[str, _Tally]]:
+        return sorted(self.by_task.items(), key=lambda item: (item[0] != ALL, item[0]))
+
+
+class Replay:
+    """One contender, from a cold start: the tuner, or with `fixed` that one setting."""
+
+    def __init__(
+        self,
+        costs: CostTable,
+        config: TunerConfig,
+        *,
+        fixed: Setting | None = None,
+        noise: float = 0.1,
+        seed: int = 0,
+        clients: int = 1,
+    ) -> None:
+        self.clock = VirtualClock(noise, seed)
+        self.score = Score()
+        self._verify_seconds = cache(costs.verify_seconds)
+        self._target = RecordedContext(
+            self.clock, self._verify_seconds, slots=clients, branches=MAX_DRAFT_TOKENS + 1 - clients
+        )
+        draft = RecordedContext(self.clock, cache(costs.draft_seconds), slots=clients)
+        draft.recordings = self._target.recordings
+        model = ModelDrafter(draft, self.clock, config.probe_tokens) if costs.draft_ms else None
+        config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
+        drafters = make_drafters(config, model, open_datastore(config))
+        self.engine = Engine(self._target, RecordedVocabulary(), drafters, self.clock)
+        self.tuner = Tuner(config, set(drafters))
+        self._fixed_plan = Plan(fixed.name, FixedRule(fixed)) if fixed else None
+
+    def run(self, traces: list[Trace]) -> Score:
+        for _ in self.steps(traces):
+            pass
+        return self.score
+
+    def steps(self, traces: list[Trace]) -> Iterator[Step]:
+        longest, waiting = max(len(trace.output_tokens) for trace in traces), deque(traces)
+        tasks: dict[Request, str] = {}
+        while waiting or self.engine.sequences:
+            while waiting and self.engine.has_free_slot:
+                trace = waiting.popleft()
+                tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
+            started = self.clock.true_seconds
+            step = self._turn()
+            if not step.is_prefill:  # No contender pays for the target's reading of the prompt.
+                load, seconds = len(step.rounds), self.clock.true_seconds - started
+                for round_ in step.rounds:
+                    token_seconds = self._verify_seconds(load) / load
+                    self.score.add(tasks[round_.request], round_, seconds / load, token_seconds)
+            yield step
+
+    def _add(self, trace: Trace, limit: int) -> Request:
+        request = Request(tuple(trace.prompt_tokens), limit, GREEDY)
+        self.engine.add(request, self.tuner.thrift.resting)
+        self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
+        return request
+
+    def _turn(self) -> Step:
+        if self._fixed_plan:
+            return self.engine.step(self._fixed_plan)
+        step = self.engine.step(self.tuner.choose(self.engine.load))
+        self.tuner.update(step)
+        return step
+
+
+def best_fixed(traces: list[Trace], costs: CostTable, clients: int = 1) -> tuple[Setting, Score]:
+    """The one setting that is fastest over all the traces, in hindsight."""
+    scores = {
+        setting: Replay(costs, TunerConfig(), fixed=setting, noise=0, clients=clients).run(traces)
+        for setting in [Setting(), *(FIXED_CANDIDATES if costs.draft_ms else [])]
+    }
+    return max(scores.items(), key=lambda item: item[1].speedups()[ALL])
+
+
+def _recording(trace: Trace, limit: int) -> Recording:
+    """An answer that stopped short of its limit ended in an end token, whatever its id."""
+    output, guessed = list(trace.output_tokens), list(trace.draft_tokens)
+    if len(output) < limit:
+        if guessed[-1:] == output[-1:]:
+            guessed[-1] = END_TOKEN
+        output[-1] = END_TOKEN
+    favourites = zip(guessed, trace.draft_confidence, strict=True)
+    rivals = [each[1:] for each in trace.draft_choices] or [[]] * len(guessed)
+    guesses = (
+        model_guess([best, *others]) for best, others in zip(favourites, rivals, strict=True)
+    )
+    return Recording(
+        tuple(trace.prompt_tokens), tuple(output), tuple(guesses), tuple(trace.target_choices)
+    )

@@ -1,0 +1,87 @@
+"""The files that replay reads and `spectune record` writes."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from spectune.runtime.errors import ConfigError
+from spectune.tuner.util.reading import parse_json, parse_json_lines, read_text
+
+Token = Annotated[int, Field(ge=0, lt=2**31 - 1)]
+Choices = Annotated[list[tuple[Token, Annotated[float, Field(gt=0, le=1)]]], Field(min_length=1)]
+Milliseconds = Annotated[float, Field(gt=0)]
+Curve = Annotated[dict[Annotated[int, Field(ge=1)], Milliseconds], Field(min_length=1)]
+
+
+class Trace(BaseModel):
+    """One prompt, the target's greedy answer, and the draft model's guess at each of its tokens."""
+
+    version: Literal[1] = 1
+    task: str = "default"
+    prompt: str = ""
+    text: str = ""
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    """The limit that the answer ran under. By default, the longest answer in the file."""
+    prompt_tokens: Annotated[list[Token], Field(min_length=1)]
+    output_tokens: Annotated[list[Token], Field(min_length=1)]
+    draft_tokens: list[Token] = []
+    draft_confidence: list[Annotated[float, Field(ge=0, le=1)]] = []
+    target_choices: list[Choices] = []
+    """The target's likeliest tokens at each output token. Without them, nothing is recycled."""
+    draft_choices: list[Choices] = []
+    """The same for the draft model, which are its rivals in a tree."""
+
+    @model_validator(mode="after")
+    def _guesses_line_up(self) -> Self:
+        counts = {len(self.draft_tokens), len(self.draft_confidence)}
+        if counts not in ({0}, {len(self.output_tokens)}):
+            raise ValueError("draft_tokens and draft_confidence need one entry an output token")
+        if {len(self.target_choices), len(self.draft_choices)} - {0, len(self.output_tokens)}:
+            raise ValueError("target_choices and draft_choices need one entry an output token")
+        return self
+
+
+class CostTable(BaseModel):
+    """What a pass costs by batch width, linear between the widths listed and beyond them."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    version: Literal[1] = 1
+    about: str = ""
+    verify_ms: Curve
+    draft_ms: Curve | None = None
+    draft_prefill_ms_per_token: Annotated[float, Field(ge=0)] = 0.0
+    """For more tokens at once than `draft_ms` lists."""
+
+    def verify_seconds(self, width: int) -> float:
+        return _interpolate(self.verify_ms, width) / 1000
+
+    def draft_seconds(self, width: int) -> float:
+        curve = self.draft_ms or {1: 0.0}
+        if width > max(curve) and self.draft_prefill_ms_per_token:
+            return width * self.draft_prefill_ms_per_token / 1000
+        return _interpolate(curve, width) / 1000
+
+
+def _interpolate(curve: dict[int, float], width: int) -> float:
+    widths = sorted(curve)
+    first, last = widths[0], widths[-1]
+    if width > last:
+        slope = (
+            (curve[last] - curve[first]) / (last - first) if last > first else curve[last] / last
+        )
+        return curve[last] + max(slope, 0.0) * (width - last)
+    return float(np.interp(width, widths, [curve[each] for each in widths]))
+
+
+def read_traces(path: Path) -> list[Trace]:
+    traces = parse_json_lines(Trace, read_text(path), path)
+    if not any(len(trace.output_tokens) > 1 for trace in traces):
+        raise ConfigError(f"{path} holds no answer of two tokens or more.")
+    return traces
+
+
+def read_costs(path: Path) -> CostTable:
+    return parse_json(CostTable, read_text(path), str(path))
