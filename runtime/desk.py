@@ -10,7 +10,7 @@ from spectune.runtime.errors import RequestError
 from spectune.runtime.model import Row
 from spectune.runtime.request import Request
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, DrafterName, Graded, Guess, Pass
+from spectune.runtime.step import Draft, DrafterName, DraftToken, Outcome, Pass
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Desk:
         self.drafters[drafter].read(self.sequence, count, self.ledger.passes)
         self.ledger.charge(drafter, started)
 
-    def guess(self, drafter: DrafterName, after: list[Guess]) -> Guess | None:
+    def guess(self, drafter: DrafterName, after: list[DraftToken]) -> DraftToken | None:
         if drafter not in self.drafters or len(after) >= self.max_depth:
             return None
         tokens, started = [each.token for each in after], self.ledger.clock()
@@ -64,9 +64,9 @@ class Desk:
         # An end token is never worth a row: the row before it yields it anyway.
         return None if guess is None or self.sequence.vocabulary.is_end(guess.token) else guess
 
-    def grade(self, draft: Draft, rows: list[Row], known: int) -> tuple[Graded, ...]:
+    def grade(self, draft: Draft, rows: list[Row], known: int) -> tuple[Outcome, ...]:
         """Tells each drafter how the step ended. `known` is how long the text was before it."""
-        graded: list[Graded] = []
+        graded: list[Outcome] = []
         for name, drafter in self.drafters.items():
             started = self.ledger.clock()
             graded += drafter.grade(self.sequence)
@@ -75,13 +75,13 @@ class Desk:
             self.ledger.grading_seconds += self.ledger.charge(name, started)
         return tuple(graded)
 
-    def _within_grammar(self, guess: Guess, after: list[int]) -> Guess | None:
+    def _within_grammar(self, guess: DraftToken, after: list[int]) -> DraftToken | None:
         """A rule may draft the guess or the one that was shown the draw, so both are filtered."""
         drawn = self._allowed(guess.drawn, after) if guess.drawn else None
         plain = self._allowed(guess, after) or drawn
         return replace(plain, drawn=drawn) if plain else None
 
-    def _allowed(self, guess: Guess, after: list[int]) -> Guess | None:
+    def _allowed(self, guess: DraftToken, after: list[int]) -> DraftToken | None:
         """The drafter's best choices among those that could be accepted."""
         constraint = self.request.constraint
         with suppress(RequestError):  # If the grammar has failed, verifying will say so.

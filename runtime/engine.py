@@ -171,13 +171,13 @@ class Engine:
             if each.is_pinned and (pinned := each.request.pinned)
         ]
         if load := [each for each in desks if not each.is_pinned]:
-            width = len(desks) + sum(len(each.draft.guesses) for each in batch)
+            width = len(desks) + sum(len(each.draft.nodes) for each in batch)
             batch += map(self._entry, load, plan.rule.draft(load, width))
         return batch
 
     def _entry(self, desk: Desk, draft: Draft) -> _Entry:
         sequence = desk.sequence
-        tokens = [sequence.tokens[-1], *(guess.token for guess in draft.guesses)]
+        tokens = [sequence.tokens[-1], *(guess.token for guess in draft.nodes)]
         parents = () if draft.is_chain else (-1, *(parent + 1 for parent in draft.parents))
         feed = Feed(sequence.slot, tokens, len(tokens), parents)
         return _Entry(desk, feed, len(sequence.tokens) - 1, draft)
@@ -209,5 +209,5 @@ class Engine:
         sequence = entry.desk.sequence
         if entry.feed.parents:
             self.target.follow(sequence.slot, round_.path[-1] + 1 if round_.path else 0)
-        if entry.draft.guesses:
+        if entry.draft.nodes:
             self.target.keep(sequence.slot, len(sequence.tokens) - 1)

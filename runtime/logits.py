@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.sampler import Floats, Sampler, Tokens, top_tokens
-from spectune.runtime.step import MIN_SHARE, Guess, Logprob
+from spectune.runtime.step import MIN_SHARE, DraftToken, Logprob
 
 # llama.cpp measures a draft's confidence among this many tokens. Using the same number is what
 # lets an exported threshold carry over to llama-server.
@@ -23,7 +23,7 @@ class LogitRow:
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return sampler.sample(self.logits, history)
 
-    def guess(self, sampler: Sampler, position: int) -> Guess:
+    def guess(self, sampler: Sampler, position: int) -> DraftToken:
         tokens, logits = top_tokens(self.logits, CONFIDENCE_TOKENS)
         drawn = None
         if not sampler.sampling.is_greedy:
@@ -43,9 +43,11 @@ class LogitRow:
         return Logprob(token, self.logits.item(token) - total, top[:alternatives])
 
 
-def model_guess(shares: list[tuple[int, float]], drawn: Guess | None = None) -> Guess:
-    rivals = (Guess("model", *each) for each in shares[1 : _RIVALS + 1] if each[1] >= MIN_SHARE)
-    return Guess("model", *shares[0], drawn=drawn, rivals=tuple(rivals))
+def model_guess(shares: list[tuple[int, float]], drawn: DraftToken | None = None) -> DraftToken:
+    rivals = (
+        DraftToken("model", *each) for each in shares[1 : _RIVALS + 1] if each[1] >= MIN_SHARE
+    )
+    return DraftToken("model", *shares[0], drawn=drawn, rivals=tuple(rivals))
 
 
 def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import Guess, Logprob
+from spectune.runtime.step import DraftToken, Logprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Row(Protocol):
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         """The token that follows `history`."""
 
-    def guess(self, sampler: Sampler, position: int) -> Guess: ...
+    def guess(self, sampler: Sampler, position: int) -> DraftToken: ...
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         """Tokens and their shares of the probability that they have between them, best first."""

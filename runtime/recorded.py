@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spectune.runtime.model import Feed, Row, path_to
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import Guess, Logprob
+from spectune.runtime.step import DraftToken, Logprob
 
 END_TOKEN = 2**31 - 1
 
@@ -16,7 +16,7 @@ END_TOKEN = 2**31 - 1
 class Recording:
     prompt: tuple[int, ...]
     output: tuple[int, ...]
-    guesses: tuple[Guess, ...]
+    guesses: tuple[DraftToken, ...]
     """The draft model's guess at each output token, given the true tokens before it."""
     runners_up: tuple[list[tuple[int, float]], ...] = ()
     """The target's likeliest tokens at each output token, where they were recorded."""
@@ -57,17 +57,17 @@ class _RecordedRow(NamedTuple):
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]
 
-    def guess(self, sampler: Sampler, position: int) -> Guess:
+    def guess(self, sampler: Sampler, position: int) -> DraftToken:
         # What the model would guess after a miss was not recorded, so this stands in for it.
         guesses, index = self.recording.guesses, position - len(self.recording.prompt)
-        return guesses[index] if index < len(guesses) else Guess("model", END_TOKEN, 0.0)
+        return guesses[index] if index < len(guesses) else DraftToken("model", END_TOKEN, 0.0)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         runners_up = self.recording.runners_up
         return runners_up[self.at][:count] if 0 <= self.at < len(runners_up) else []
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
-        """A recording is greedy, so its tokens were certain to be drawn."""
+        """A recording is certain to yield its own tokens."""
         return Logprob(token, 0.0, ())
 
 

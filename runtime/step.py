@@ -14,7 +14,7 @@ MIN_SHARE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Guess:
+class DraftToken:
     """What one drafter expects at one position."""
 
     drafter: DrafterName
@@ -25,11 +25,11 @@ class Guess:
     """For a guess that was looked up, how many tokens before it matched."""
     support: int = 0
     """For the same, how many earlier uses stand behind it."""
-    remembered: bool = False
+    from_memory: bool = False
     """For a copy, whether it comes from an earlier request's output."""
-    drawn: "Guess | None" = None
+    drawn: "DraftToken | None" = None
     """For a sampled request, the model's guess once it is shown the target's random draw."""
-    rivals: "tuple[Guess, ...]" = ()
+    rivals: "tuple[DraftToken, ...]" = ()
     """The drafter's next choices for the same position, likeliest first."""
 
 
@@ -37,12 +37,12 @@ class Guess:
 class Draft:
     """Guesses to verify, each after its parent, whose index it has; -1 is the last true token."""
 
-    guesses: tuple[Guess, ...] = ()
+    nodes: tuple[DraftToken, ...] = ()
     parents: tuple[int, ...] = ()
 
     @classmethod
-    def chain(cls, guesses: list[Guess]) -> Self:
-        return cls(tuple(guesses), tuple(range(-1, len(guesses) - 1)))
+    def chain(cls, nodes: list[DraftToken]) -> Self:
+        return cls(tuple(nodes), tuple(range(-1, len(nodes) - 1)))
 
     @property
     def is_chain(self) -> bool:
@@ -73,7 +73,7 @@ class Drafting(Protocol):
     def read(self, drafter: DrafterName, count: int) -> None:
         """Has the drafter read so much of its backlog, in one pass."""
 
-    def guess(self, drafter: DrafterName, after: list[Guess]) -> Guess | None:
+    def guess(self, drafter: DrafterName, after: list[DraftToken]) -> DraftToken | None:
         """The drafter's guess for the position that follows the guesses in `after`."""
 
 
@@ -86,13 +86,13 @@ class Rule(Protocol):
 
 def fixed_draft(drafting: Drafting, n_max: int, p_min: float) -> Draft:
     """Up to `n_max` of the draft model's guesses, while its confidence is at least `p_min`."""
-    guesses: list[Guess] = []
-    while len(guesses) < n_max:
-        guess = drafting.guess("model", guesses)
+    nodes: list[DraftToken] = []
+    while len(nodes) < n_max:
+        guess = drafting.guess("model", nodes)
         if guess is None or guess.confidence < p_min:
             break
-        guesses.append(guess)
-    return Draft.chain(guesses)
+        nodes.append(guess)
+    return Draft.chain(nodes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,12 +102,12 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Graded:
+class Outcome:
     """A guess that was made on the true text, beside the token that really came."""
 
     index: int
     """Position in the request's output."""
-    guess: Guess
+    guess: DraftToken
     truth: int
 
 
@@ -143,7 +143,7 @@ class Round:
     tokens: tuple[int, ...]
     text: str
     finish_reason: FinishReason | None
-    graded: tuple[Graded, ...]
+    graded: tuple[Outcome, ...]
     is_pinned: bool = False
     """Whether the request's own setting made the draft, and not the plan's rule."""
     logprobs: tuple[Logprob, ...] = ()
@@ -186,7 +186,7 @@ class Step:
 
     @property
     def width(self) -> int:
-        return sum(each.prefill_tokens or 1 + len(each.draft.guesses) for each in self.rounds)
+        return sum(each.prefill_tokens or 1 + len(each.draft.nodes) for each in self.rounds)
 
     @property
     def tokens(self) -> int:

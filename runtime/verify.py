@@ -22,7 +22,7 @@ def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
 
     `rows[0]` follows the last true token, and `rows[i + 1]` follows guess `i`.
     """
-    edges = zip(draft.parents, draft.guesses, strict=True)
+    edges = zip(draft.parents, draft.nodes, strict=True)
     children = {(parent, guess.token): node for node, (parent, guess) in enumerate(edges)}
     node, verdict, alternatives = -1, Verdict(), sequence.request.logprobs
     try:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, Graded, Guess, Pass
+from spectune.runtime.step import Draft, DraftToken, Outcome, Pass
 
 
 class Drafter(Protocol):
@@ -18,10 +18,10 @@ class Drafter(Protocol):
     def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         """Reads up to `count` tokens of its backlog in one pass, and guesses nothing."""
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         """The token to follow the sequence and then `after`. Model runs are added to `passes`."""
 
-    def grade(self, sequence: Sequence) -> list[Graded]:
+    def grade(self, sequence: Sequence) -> list[Outcome]:
         """Catches up with a step, and returns the guesses whose truth has become known."""
 
     def finish(self, sequence: Sequence) -> None: ...

@@ -5,7 +5,7 @@ from functools import lru_cache
 from spectune.runtime.datastore import Datastore, Node
 from spectune.runtime.drafters.searching import Place, SearchingDrafter, Shares, mixed, offer
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Guess, Pass
+from spectune.runtime.step import DraftToken, Pass
 
 _CHOICES = 8
 _SHORT_MATCH_TOKENS = 3
@@ -28,7 +28,7 @@ class DatastoreDrafter(SearchingDrafter[Node | None]):
         self._continuation_tokens = continuation_tokens
         self._after_short = lru_cache(_CACHED_MATCHES)(self._shares_after)
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         is_near = len(after) < self._continuation_tokens
         return super().guess(sequence, after, passes) if is_near else None
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import DraftToken, Outcome, Pass
 
 
 class GrammarDrafter:
@@ -19,14 +19,14 @@ class GrammarDrafter:
     def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         """It is never behind."""
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         constraint = sequence.request.constraint
         with suppress(RequestError):  # If the grammar has failed, verifying will say so.
             if constraint and (token := constraint.forced(after)) is not None:
-                return Guess("grammar", token, 1.0)
+                return DraftToken("grammar", token, 1.0)
         return None
 
-    def grade(self, sequence: Sequence) -> list[Graded]:
+    def grade(self, sequence: Sequence) -> list[Outcome]:
         return []
 
     def finish(self, sequence: Sequence) -> None:

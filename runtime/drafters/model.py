@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from spectune.runtime.model import Context, Feed, Row, shared_prefix
 from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import DraftToken, Outcome, Pass
 
 
 @dataclass(slots=True)
@@ -14,7 +14,7 @@ class _Progress:
     true_tokens: int
     """How much of the slot's cache is known to be the true text."""
     graded_to: int
-    guesses: dict[int, Guess] = field(default_factory=dict)
+    guesses: dict[int, DraftToken] = field(default_factory=dict)
     """By position, each made on the cached tokens before it."""
 
 
@@ -58,7 +58,7 @@ class ModelDrafter:
             progress.true_tokens += len(chunk)
             passes.append(Pass(len(chunk), self._clock() - started))
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         slot, true = sequence.slot, sequence.tokens
         position = len(true) + len(after)
         if position > self._space(slot):
@@ -83,7 +83,7 @@ class ModelDrafter:
             passes.append(Pass(width, self._clock() - started))
         return progress.guesses.get(position)
 
-    def grade(self, sequence: Sequence) -> list[Graded]:
+    def grade(self, sequence: Sequence) -> list[Outcome]:
         progress, true = self._progress[sequence.slot], sequence.tokens
         if not progress.guesses:
             return []
@@ -92,7 +92,7 @@ class ModelDrafter:
         last = min(progress.true_tokens, len(true) - 1)
         offset = len(sequence.request.prompt)
         graded = [
-            Graded(at - offset, guess, true[at])
+            Outcome(at - offset, guess, true[at])
             for at, guess in sorted(progress.guesses.items())
             if progress.graded_to <= at <= last
         ]

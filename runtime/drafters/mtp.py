@@ -11,7 +11,7 @@ from spectune.runtime.llama.head import Head
 from spectune.runtime.llama.hidden import HiddenStates, State
 from spectune.runtime.model import shared_prefix
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Graded, Guess, Pass
+from spectune.runtime.step import DraftToken, Outcome, Pass
 
 _ONE_PASS_TOKENS = 8
 """Up to here, a row of logits for every token is cheaper than a second pass."""
@@ -25,7 +25,7 @@ class _Progress:
     """Guesses after those, read beside the head's. Even a right one has to be read again."""
     own_states: list[State] = field(default_factory=list)
     """The head's, after the last true token and after each guess."""
-    guesses: dict[int, Guess] = field(default_factory=dict)
+    guesses: dict[int, DraftToken] = field(default_factory=dict)
     graded_to: int = 0
 
 
@@ -63,7 +63,7 @@ class MtpDrafter:
             self._read(sequence, count, 1, passes)
             self._progress[sequence.slot].guesses.clear()
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         progress, known = self._progress[sequence.slot], len(sequence.tokens)
         if not progress.own_states or len(progress.read) < known:
             self._catch_up(sequence, passes)
@@ -79,14 +79,14 @@ class MtpDrafter:
                 progress.own_states.append(self._head.last_state())
         return progress.guesses[known + len(after)]
 
-    def grade(self, sequence: Sequence) -> list[Graded]:
+    def grade(self, sequence: Sequence) -> list[Outcome]:
         progress, true = self._progress[sequence.slot], sequence.tokens
         if not progress.guesses:
             return []
         read, offset = len(progress.read), len(sequence.request.prompt)
         last = min(read + shared_prefix(progress.ahead, true[read:]), len(true) - 1)
         graded = [
-            Graded(at - offset, guess, true[at])
+            Outcome(at - offset, guess, true[at])
             for at, guess in sorted(progress.guesses.items())
             if progress.graded_to <= at <= last
         ]

@@ -63,7 +63,7 @@ class RecycledDrafter(SearchingDrafter[None], Listener):
     def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
         table, true = self._tables[sequence.slot], sequence.tokens
         endings, depths, rejected = [tuple(true[max(0, known - 2) : known])], [known], 0
-        for parent, guess in zip(draft.parents, draft.guesses, strict=True):
+        for parent, guess in zip(draft.parents, draft.nodes, strict=True):
             endings.append((endings[parent + 1][-1], guess.token))
             at = depths[parent + 1]
             depths.append(at + 1 if at and true[at : at + 1] == [guess.token] else 0)

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, DrafterName, Graded, Guess, Pass
+from spectune.runtime.step import MIN_SHARE, DrafterName, DraftToken, Outcome, Pass
 
 Found = TypeVar("Found")
 Memory = TypeVar("Memory")
@@ -27,7 +27,7 @@ class Place(Generic[Found]):
     """What a search found after some text, and the searches that went on from there."""
 
     found: Found
-    guess: Guess | None
+    guess: DraftToken | None
     children: "dict[int, Place[Found]]" = field(default_factory=dict)
 
 
@@ -64,7 +64,7 @@ class SearchingDrafter(ABC, Generic[Found]):
     def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         """It is never behind."""
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> Guess | None:
+    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
         place = self._roots[sequence.slot]
         for depth, token in enumerate(after, start=1):
             if token not in place.children:
@@ -73,11 +73,11 @@ class SearchingDrafter(ABC, Generic[Found]):
             place = place.children[token]
         return place.guess
 
-    def grade(self, sequence: Sequence) -> list[Graded]:
+    def grade(self, sequence: Sequence) -> list[Outcome]:
         slot, true, graded = sequence.slot, sequence.tokens, []
         for at in range(self._graded_to[slot], len(true)):
             if guess := self._roots[slot].guess:
-                graded.append(Graded(at - len(sequence.request.prompt), guess, true[at]))
+                graded.append(Outcome(at - len(sequence.request.prompt), guess, true[at]))
             suffix = true[max(0, at - MAX_MATCH_TOKENS) : at + 1]
             self._roots[slot] = self.advance(sequence, suffix, self._roots[slot])
         self._graded_to[slot] = len(true)
@@ -114,11 +114,11 @@ def mixed(old: Shares, new: Shares, weight: float) -> Shares:
 
 def offer(
     drafter: DrafterName, shares: Shares, choices: int, match_tokens: int, support: int
-) -> Guess | None:
+) -> DraftToken | None:
     if not shares:
         return None
     best, *others = islice(shares.items(), choices)
     rivals = (
-        Guess(drafter, *each, match_tokens, support) for each in others if each[1] >= MIN_SHARE
+        DraftToken(drafter, *each, match_tokens, support) for each in others if each[1] >= MIN_SHARE
     )
-    return Guess(drafter, *best, match_tokens, support, rivals=tuple(rivals))
+    return DraftToken(drafter, *best, match_tokens, support, rivals=tuple(rivals))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from spectune.runtime.drafters.corpus import Corpus
 from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafter
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, Guess
+from spectune.runtime.step import MIN_SHARE, DraftToken
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
@@ -84,27 +84,27 @@ def _uses(places: list[tuple[Corpus, int, int]]) -> list[_Use]:
     ]
 
 
-def _vote(uses: list[_Use], memory: Corpus) -> Guess | None:
+def _vote(uses: list[_Use], memory: Corpus) -> DraftToken | None:
     if not uses:
         return None
     if len(uses) == 1:
         corpus, _, match_tokens, token = uses[0]
-        return Guess("suffix", token, 1.0, match_tokens, 1, corpus is memory)
+        return DraftToken("suffix", token, 1.0, match_tokens, 1, corpus is memory)
     votes: dict[int, float] = {}
     for corpus, _, match_tokens, token in uses:
         weight = match_tokens**3 * (_MEMORY_WEIGHT if corpus is memory else 1.0)
         votes[token] = votes.get(token, 0.0) + weight
     total = sum(votes.values())
 
-    def guess(token: int, rivals: tuple[Guess, ...] = ()) -> Guess:
+    def guess(token: int, rivals: tuple[DraftToken, ...] = ()) -> DraftToken:
         backers = [use for use in uses if use.token == token]
-        return Guess(
+        return DraftToken(
             "suffix",
             token,
             votes[token] / total,
             match_tokens=max(use.match_tokens for use in backers),
             support=len(backers),
-            remembered=all(use.corpus is memory for use in backers),
+            from_memory=all(use.corpus is memory for use in backers),
             rivals=rivals,
         )
 

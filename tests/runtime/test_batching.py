@@ -171,7 +171,7 @@ def test_every_token_obeys_the_grammar_and_the_forced_ones_are_drafted(sampling)
     for plan in fixed(5), BUSHY:
         assert tokens_of(run(letter_engine(), request(), plan)) == expected
     (rounds,) = tuned_together(letter_engine(), [request()]).values()
-    forced = [r.draft.guesses[node].drafter == "grammar" for r in rounds for node in r.path]
+    forced = [r.draft.nodes[node].drafter == "grammar" for r in rounds for node in r.path]
     assert tokens_of(rounds) == expected
     assert sum(forced) >= 20
 
@@ -201,7 +201,7 @@ def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
         allowed = [token for token in range(len(PIECES)) if grammar.allows([token])]
         step = engine.step(plan)
         draft = step.rounds[0].draft
-        for guess, parent in zip(draft.guesses, draft.parents, strict=True):
+        for guess, parent in zip(draft.nodes, draft.parents, strict=True):
             drafted += [guess.token in allowed] * (parent < 0 and tuner.retry is None)
         tuner.update(step)
     assert len(drafted) > 10
@@ -233,7 +233,7 @@ def test_a_pinned_request_keeps_its_setting_and_teaches_only_costs(n_max):
     engine = letter_engine()
     tuner = Tuner(TunerConfig(), set(engine.drafters))
     rounds = run_tuned(engine, Request((1, 2), 41, ENDLESS, pinned=Pinned(n_max)), tuner)
-    assert max(len(each.draft.guesses) for each in rounds) == n_max
+    assert max(len(each.draft.nodes) for each in rounds) == n_max
     assert tuner.costs.verify.is_timed
     assert tuner.steps == tuner.learners["greedy"].totals.tokens.sum() == 0
 

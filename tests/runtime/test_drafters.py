@@ -10,7 +10,7 @@ from spectune.runtime.logits import LogitRow
 from spectune.runtime.recorded import RecordedVocabulary
 from spectune.runtime.request import Request
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, Guess
+from spectune.runtime.step import Draft, DraftToken
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay
 from support.stores import write_store
@@ -52,7 +52,7 @@ def test_a_datastore_is_used_from_the_first_step_and_a_useless_one_is_left(tmp_p
     noise = np.random.default_rng(0).integers(30_000, size=200_000).tolist()
     useless = write_store(tmp_path / "useless", [noise])
     steps = list(Replay(NO_MODEL, TunerConfig(datastore=useful)).steps(traces[:1]))
-    assert {guess.drafter for step in steps[:8] for guess in step.rounds[0].draft.guesses} == {
+    assert {guess.drafter for step in steps[:8] for guess in step.rounds[0].draft.nodes} == {
         "datastore"
     }
     assert Replay(NO_MODEL, TunerConfig(datastore=useful)).run(traces).speedups()["all"] > 2
@@ -65,7 +65,9 @@ def test_runners_up_come_back_for_their_owner_from_rejected_rows_too(owner, reme
     sequence = started(drafter, [1, 2], "a" if owner else None)
     sequence.append(3)
     assert drafter.grade(sequence) == []
-    drafter.hear(sequence, 2, Draft.chain([Guess("suffix", 9, 1.0)]), [row(3, 4, 5), row(7, 8)])
+    drafter.hear(
+        sequence, 2, Draft.chain([DraftToken("suffix", 9, 1.0)]), [row(3, 4, 5), row(7, 8)]
+    )
     drafter.finish(sequence)
     sequence = started(drafter, [6, 2], owner)
     assert choices(drafter, sequence) == [3, 4, 5] * remembers

@@ -71,13 +71,13 @@ def test_a_draft_model_equal_to_the_target_has_every_guess_accepted():
         letter_engine(blur=0), Request((1, 2), 41, replace(ENDLESS, logit_bias={})), fixed(7)
     )
     assert (
-        sum(each.accepted for each in rounds) == sum(len(each.draft.guesses) for each in rounds) > 0
+        sum(each.accepted for each in rounds) == sum(len(each.draft.nodes) for each in rounds) > 0
     )
 
 
 def test_a_guess_below_the_threshold_is_not_drafted():
     rounds = run(letter_engine(), Request((1, 2), 80, ENDLESS), fixed(16, 0.6))
-    assert min(guess.confidence for each in rounds for guess in each.draft.guesses) >= 0.6
+    assert min(guess.confidence for each in rounds for guess in each.draft.nodes) >= 0.6
 
 
 def test_nothing_after_a_stop_string_inside_a_draft_is_sent_counted_or_cached():
@@ -90,7 +90,7 @@ def test_nothing_after_a_stop_string_inside_a_draft_is_sent_counted_or_cached():
         assert text_of(rounds) == text.partition(stop)[0]
         assert tokens_of(rounds) == alone(stopping)[0]
         assert engine.target.cached[0] == [*request.prompt, *tokens_of(rounds)[:-1]]
-        cut_short += rounds[-1].accepted < len(rounds[-1].draft.guesses)
+        cut_short += rounds[-1].accepted < len(rounds[-1].draft.nodes)
     assert cut_short
 
 
@@ -102,7 +102,7 @@ def test_nothing_after_an_end_token_inside_a_draft_is_sent_counted_or_cached():
         tokens = tokens_of(rounds)
         assert tokens.index(END) == len(tokens) - 1
         assert engine.target.cached[0] == [*request.prompt, *tokens[:-1]]
-        cut_short += rounds[-1].accepted < len(rounds[-1].draft.guesses)
+        cut_short += rounds[-1].accepted < len(rounds[-1].draft.nodes)
     assert cut_short
 
 
@@ -123,8 +123,8 @@ def test_a_conversation_that_outgrows_the_drafts_context_goes_on_without_it():
     request = Request((1, 2, 3), 80, ENDLESS)
     rounds = run(letter_engine(draft_size=30), request, fixed(5))
     assert outcome(rounds) == alone(request)
-    assert any(each.draft.guesses for each in rounds if each.index < 27)
-    assert not any(each.draft.guesses for each in rounds if each.index > 27)
+    assert any(each.draft.nodes for each in rounds if each.index < 27)
+    assert not any(each.draft.nodes for each in rounds if each.index > 27)
 
 
 def test_a_follow_up_turn_reads_only_its_new_tokens():

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 from spectune.runtime.model import Feed
 from spectune.runtime.request import GREEDY, Request, Sampling
-from spectune.runtime.step import Guess
+from spectune.runtime.step import DraftToken
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
@@ -112,7 +112,7 @@ def test_rejected_drafts_leave_the_text_exact_far_past_any_window(load, family):
     engine = loaded.engine(Config())
     engine.drafters["model"] = Oracle(tokens_of(run(engine, request, fixed())), len(request.prompt))
     rounds = run(engine, request, fixed(2), fixed(9), fixed(), fixed(4))
-    assert 20 < sum(each.accepted for each in rounds) < sum(len(r.draft.guesses) for r in rounds)
+    assert 20 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert sum(each.prefill_tokens > 0 for each in rounds) == 1
     assert_is_the_targets_own(load(family).target, request, tokens_of(rounds))
 
@@ -125,7 +125,7 @@ class Oracle:
 
     def guess(self, sequence, after, passes):
         position = len(sequence.tokens) + len(after)
-        return Guess("model", self._text[position] if position % 7 else 3, 1.0)
+        return DraftToken("model", self._text[position] if position % 7 else 3, 1.0)
 
     def grade(self, sequence):
         return []

@@ -76,7 +76,7 @@ def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
     for setting in Roster(Config(), {"model"}).fixed:
         rounds += engine.step(fixed(setting.n_max, setting.p_min)).rounds
     engine.remove(request)
-    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.guesses) for r in rounds)
+    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
 
 
@@ -134,7 +134,7 @@ def test_each_row_of_a_tree_is_its_own_paths_and_only_the_path_that_is_followed_
 def test_a_model_that_drafts_for_itself_has_its_confident_guesses_accepted(load, small_model):
     loaded = load(model=small_model, model_draft=small_model)
     rounds = run(loaded.engine(Config()), ask(loaded, LIST_PROMPT, 48, GREEDY), fixed(5, 0.6))
-    assert sum(each.accepted for each in rounds) == sum(len(r.draft.guesses) for r in rounds) > 15
+    assert sum(each.accepted for each in rounds) == sum(len(r.draft.nodes) for r in rounds) > 15
 
 
 def test_a_padded_draft_vocabulary_works_and_its_padding_is_never_proposed(
@@ -149,7 +149,7 @@ def test_a_padded_draft_vocabulary_works_and_its_padding_is_never_proposed(
 
     engine = load(model=tiny_model, model_draft=padded).engine(Config())
     rounds = run(engine, request, fixed(4))
-    assert max(guess.token for each in rounds for guess in each.draft.guesses) < tiny.VOCABULARY
+    assert max(guess.token for each in rounds for guess in each.draft.nodes) < tiny.VOCABULARY
     assert tokens_of(rounds) == tokens_of(run(engine, request, fixed()))
 
 

@@ -39,7 +39,7 @@ def request(length=90, max_tokens=60, step=7):
 
 def drafts_of(rounds):
     """By the position in the answer at which each was made."""
-    return {each.index: each.draft.guesses for each in rounds if each.draft.guesses}
+    return {each.index: each.draft.nodes for each in rounds if each.draft.nodes}
 
 
 def assert_guess_alike(ours, theirs):
@@ -62,7 +62,7 @@ def test_it_is_on_when_the_file_has_a_head_and_no_draft_model_is_named(load, tmp
 @pytest.mark.parametrize("n_max", [1, 3, 8])
 def test_its_guesses_are_accepted_and_the_text_is_the_targets_own(load, n_max):
     rounds = run(load().engine(Config()), request(), fixed(n_max))
-    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.guesses) for r in rounds)
+    assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert tokens_of(rounds) == tokens_of(run(load(mtp=False).engine(Config()), request(), fixed()))
 
 
@@ -128,7 +128,7 @@ def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
     pattern = rb"draft candidate +0, pos +\d+: +(\d+) \( *([\d.]+)\)"
     theirs = [(int(token), float(p)) for token, p in re.findall(pattern, log.read_bytes())]
     rounds = run(load().engine(Config()), asked, fixed(3))
-    ours = [(guess.token, guess.confidence) for each in rounds for guess in each.draft.guesses]
+    ours = [(guess.token, guess.confidence) for each in rounds for guess in each.draft.nodes]
     assert min(len(ours), len(theirs)) > 45
     for mine, yours in zip(ours[:45], theirs, strict=False):
         assert mine == pytest.approx(yours, abs=ROUNDING)
@@ -159,5 +159,5 @@ def test_it_goes_on_for_a_request_that_had_to_wait_for_room(load):
         rounds += engine.step(fixed(20)).rounds
     for each in requests:
         own = [one for one in rounds if one.request is each]
-        assert any(one.draft.guesses for one in own[-5:])
+        assert any(one.draft.nodes for one in own[-5:])
         assert tokens_of(own) == tokens_of(run(plain, each, fixed()))

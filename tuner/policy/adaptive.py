@@ -10,7 +10,7 @@ from spectune.bandit.cost import Prices
 from spectune.bandit.lookahead import Lookahead
 from spectune.bandit.pace import Pace
 from spectune.runtime.request import Request
-from spectune.runtime.step import Draft, DrafterName, Drafting, Guess
+from spectune.runtime.step import Draft, DrafterName, Drafting, DraftToken
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.evidence import Bet
 from spectune.tuner.policy.forest import Forest, Tree
@@ -39,7 +39,7 @@ class _Chain:
     """What verifying each length is worth: less than nothing, as it takes time."""
     hopeful_values: list[float]
     """The same, with doubtful widths discounted."""
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
     expected: list[float] = field(default_factory=lambda: [0.0])
     """Guesses expected to be accepted, for each length."""
@@ -66,12 +66,12 @@ class _Chain:
         return self.expected[self.best_length] + self.stop_values[self.best_length]
 
     def add(self, bet: Bet) -> None:
-        self.guesses.append(bet.guess)
+        self.nodes.append(bet.guess)
         self.chances.append(bet.chance)
         self.reach *= bet.chance
         self.expected.append(self.expected[-1] + self.reach)
-        if self.expected[-1] + self.stop_values[len(self.guesses)] > self.best_value:
-            self.best_length = len(self.guesses)
+        if self.expected[-1] + self.stop_values[len(self.nodes)] > self.best_value:
+            self.best_length = len(self.nodes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +127,7 @@ class _Scout:
         self._depth = depth
         self._bets: dict[tuple[int, ...], list[Bet]] = {}
 
-    def bets_after(self, path: list[Guess]) -> list[Bet]:
+    def bets_after(self, path: list[DraftToken]) -> list[Bet]:
         """Likeliest first."""
         if (key := _tokens(path)) not in self._bets:
             self._bets[key] = self._free_bets(path) if len(path) < self._depth else []
@@ -136,7 +136,7 @@ class _Scout:
     def consult_model(self, values: list[float], hopeful: list[float], rate: float) -> int:
         """Asks the draft model wherever that pays. Returns the length of the best chain."""
         chain = _Chain(values, hopeful)
-        while chain.is_open and (bets := self.bets_after(chain.guesses)):
+        while chain.is_open and (bets := self.bets_after(chain.nodes)):
             chain.add(bets[0])
         outlook, pass_value = self._beliefs.odds.outlook, rate * self._prices.read(1)
         lookahead = Lookahead(outlook, values[:_MAX_ASKED_TOKENS], pass_value)
@@ -146,19 +146,19 @@ class _Scout:
                 chain.add(bets[0])
         return chain.best_length
 
-    def _free_bets(self, path: list[Guess]) -> list[Bet]:
+    def _free_bets(self, path: list[DraftToken]) -> list[Bet]:
         if forced := self._drafting.guess("grammar", path):
             return [Bet(forced, 1.0)]
         guesses = (self._drafting.guess(each, path) for each in FREE_DRAFTERS)
         return self._beliefs.odds.free([each for each in guesses if each])
 
     def _with_model(self, lookahead: Lookahead, chain: _Chain) -> list[Bet]:
-        bets = self.bets_after(chain.guesses)
+        bets = self.bets_after(chain.nodes)
         if not _should_ask(lookahead, chain, bets[0].chance if bets else 0.0):
             return bets
-        guess = self._drafting.guess("model", chain.guesses)
+        guess = self._drafting.guess("model", chain.nodes)
         bets = self._beliefs.odds.with_model(guess, bets) if guess else []
-        self._bets[_tokens(chain.guesses)] = bets
+        self._bets[_tokens(chain.nodes)] = bets
         return bets
 
     def _is_worth_reading(self, gain_passes: float, free: _Chain) -> bool:
@@ -172,7 +172,7 @@ class _Scout:
         return gain_passes > 0 and gain_passes + later_passes > toll_passes
 
 
-def _tokens(path: list[Guess]) -> tuple[int, ...]:
+def _tokens(path: list[DraftToken]) -> tuple[int, ...]:
     return tuple(each.token for each in path)
 
 
@@ -184,7 +184,7 @@ def _padded(values: Floats) -> list[float]:
 
 def _should_ask(lookahead: Lookahead, chain: _Chain, free_chance: float) -> bool:
     """Whether the model's guess is worth more than taking the free one, and than stopping."""
-    length, stopping = len(chain.guesses), chain.best_value - chain.expected[-1]
+    length, stopping = len(chain.nodes), chain.best_value - chain.expected[-1]
     if length >= lookahead.max_length or free_chance > _SURE_CHANCE:
         return False
     taking = lookahead.of_taking(length, chain.reach * free_chance) if free_chance else stopping

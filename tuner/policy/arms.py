@@ -8,7 +8,7 @@ import numpy as np
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import OFF, Arms
 from spectune.bandit.shadow import Lineup, Setting
-from spectune.runtime.step import Draft, DrafterName, Drafting, Guess, Rule, fixed_draft
+from spectune.runtime.step import Draft, DrafterName, Drafting, DraftToken, Rule, fixed_draft
 from spectune.tuner.config import TunerConfig
 
 ADAPTIVE = "adaptive"
@@ -55,9 +55,9 @@ class PaddedRule:
         return list(map(self._padded, load, self.rule.draft(load, width)))
 
     def _padded(self, drafting: Drafting, draft: Draft) -> Draft:
-        parents = range(len(draft.guesses) - 1, self.length - 1)
-        filler = Guess(self.drafter, drafting.request.prompt[-1], 0.0)
-        return Draft((*draft.guesses, *[filler] * len(parents)), (*draft.parents, *parents))
+        parents = range(len(draft.nodes) - 1, self.length - 1)
+        filler = DraftToken(self.drafter, drafting.request.prompt[-1], 0.0)
+        return Draft((*draft.nodes, *[filler] * len(parents)), (*draft.parents, *parents))
 
 
 class Roster:

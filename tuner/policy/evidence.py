@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from spectune.bandit.calibration import logit
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
-from spectune.runtime.step import Guess
+from spectune.runtime.step import DraftToken
 
 
 class Kind(NamedTuple):
@@ -34,17 +34,17 @@ _MAX_SHARE = 0.95
 
 
 class Bet(NamedTuple):
-    guess: Guess
+    guess: DraftToken
     chance: float
 
 
 class Evidence(NamedTuple):
     kind: str
-    guess: Guess
+    guess: DraftToken
     features: list[float]
 
 
-def of_free(guess: Guess, is_rival: bool) -> Evidence:
+def of_free(guess: DraftToken, is_rival: bool) -> Evidence:
     """A guess that was looked up, as if its drafter were the only one."""
     match_tokens, share = min(guess.match_tokens, MAX_MATCH_TOKENS), guess.confidence
     length = math.log(match_tokens)
@@ -52,8 +52,8 @@ def of_free(guess: Guess, is_rival: bool) -> Evidence:
         vote, doubt = logit(_MAX_SHARE * share), 1 / guess.support
         return Evidence(guess.drafter, guess, [1.0, vote, length, doubt, vote * doubt])
     if is_rival:
-        return Evidence("copy rival", guess, [1.0, math.log(share), length, guess.remembered])
-    features = [1.0, length, math.log(share), math.log(guess.support), guess.remembered]
+        return Evidence("copy rival", guess, [1.0, math.log(share), length, guess.from_memory])
+    features = [1.0, length, math.log(share), math.log(guess.support), guess.from_memory]
     return Evidence("copy", guess, [*features, match_tokens == MAX_MATCH_TOKENS, share == 1])
 
 
@@ -76,7 +76,7 @@ def of_pool(offers: list[list[Bet]]) -> list[Evidence]:
     return pool
 
 
-def of_model(guess: Guess, free: Bet | None) -> list[Evidence]:
+def of_model(guess: DraftToken, free: Bet | None) -> list[Evidence]:
     """The model's favourite beside the best free guess, and that guess if they differ."""
     features = [1.0, logit(guess.confidence), logit(free.chance if free else 0.05)]
     if free is None:
@@ -86,7 +86,7 @@ def of_model(guess: Guess, free: Bet | None) -> list[Evidence]:
     return [Evidence("model", guess, features), Evidence("outvoted copy", free.guess, features)]
 
 
-def of_model_rival(guess: Guess) -> Evidence:
+def of_model_rival(guess: DraftToken) -> Evidence:
     return Evidence("model rival", guess, [1.0, logit(guess.confidence)])
 
 

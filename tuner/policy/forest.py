@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spectune.runtime.model import path_to
-from spectune.runtime.step import Draft, DrafterName, Guess
+from spectune.runtime.step import Draft, DrafterName, DraftToken
 from spectune.tuner.policy.evidence import Bet
 
 _HOPE = 0.5
@@ -18,12 +18,12 @@ _HOPE = 0.5
 class Tree:
     """One request's draft as it grows."""
 
-    bets_after: Callable[[list[Guess]], list[Bet]]
+    bets_after: Callable[[list[DraftToken]], list[Bet]]
     room: int
     max_depth: int
     quotas: dict[DrafterName, int]
     """How many more guesses a drafter may add, for those that have a limit."""
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
 
 
@@ -34,7 +34,7 @@ class _Bud(NamedTuple):
     """Minus what it may add to the expected tokens, so that the likeliest sorts first."""
     serial: int
     tree: Tree
-    path: list[Guess]
+    path: list[DraftToken]
     parent: int
     reach: float
     """The chance that the whole path is accepted."""

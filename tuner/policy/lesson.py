@@ -3,7 +3,7 @@
 from spectune.bandit.cost import Prices
 from spectune.bandit.policy import OFF
 from spectune.bandit.shadow import Mark, Shadow
-from spectune.runtime.step import Graded, Guess, Round
+from spectune.runtime.step import DraftToken, Outcome, Round
 from spectune.tuner.policy.evidence import Bet
 from spectune.tuner.policy.learner import Learner
 from spectune.tuner.policy.odds import FREE_DRAFTERS, RequestOdds
@@ -68,20 +68,20 @@ class Lesson:
         return self._samples[stretch]
 
     def _grade_free(self, round_: Round) -> None:
-        offered: dict[int, list[Guess]] = {}
+        offered: dict[int, list[DraftToken]] = {}
         for graded in round_.graded:
             index, guess = graded.index, graded.guess
             if guess.drafter in FREE_DRAFTERS:
                 offered.setdefault(index, []).append(guess)
             # As llama-server would see it, which has no memory of earlier requests.
-            if guess.drafter == "suffix" and not guess.remembered:
+            if guess.drafter == "suffix" and not guess.from_memory:
                 self._copies[index] = guess.match_tokens, guess.token == graded.truth
         for index, truth in enumerate(round_.tokens, start=round_.index):
             self._free_bets.pop(index - _HINDSIGHT_TOKENS, None)
             if index in offered:
                 self._free_bets[index] = self.odds.free(offered[index], truth)[:1]
 
-    def _mark(self, graded: Graded, prices: Prices) -> None:
+    def _mark(self, graded: Outcome, prices: Prices) -> None:
         index, guess = graded.index, graded.guess
         if self.learner.roster.adaptive is not None:
             self.odds.with_model(guess, self._free_bets.get(index, []), graded.truth)

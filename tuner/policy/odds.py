@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from spectune.bandit.calibration import Calibrator, logistic
 from spectune.bandit.lookahead import Outlook
-from spectune.runtime.step import DrafterName, Guess
+from spectune.runtime.step import DrafterName, DraftToken
 from spectune.tuner.policy import evidence
 from spectune.tuner.policy.evidence import KINDS, Bet, Evidence, chance_of
 
@@ -36,7 +36,7 @@ class RequestOdds:
         self._shifts = {name: [0.0, 0.0] for name in KINDS}
         self._open_bets: list[tuple[Evidence, bool, float]] = []
 
-    def free(self, guesses: list[Guess], truth: int | None = None) -> list[Bet]:
+    def free(self, guesses: list[DraftToken], truth: int | None = None) -> list[Bet]:
         """One bet for each token that the free drafters offer, likeliest first."""
         offers = [
             [
@@ -49,7 +49,7 @@ class RequestOdds:
         self._settle(truth)
         return _ranked(bets)
 
-    def with_model(self, model: Guess, free: list[Bet], truth: int | None = None) -> list[Bet]:
+    def with_model(self, model: DraftToken, free: list[Bet], truth: int | None = None) -> list[Bet]:
         """The same, now that the draft model's guess is known too."""
         guess, best_free = model.drawn or model, free[0] if free else None
         favourites = list(map(self._bet, evidence.of_model(guess, best_free)))

@@ -35,7 +35,7 @@ class Thrift:
                 if each.guess.drafter == "suffix" and each.guess.token == each.truth
             }
             positions = {node: position for position, node in enumerate(round_.path)}
-            for node, guess in enumerate(round_.draft.guesses):
+            for node, guess in enumerate(round_.draft.nodes):
                 if positions.get(node) not in foreseen:
                     saved_passes[guess.drafter] += plain / requests * (node in positions)
                     saved_passes[guess.drafter] -= (drafted - plain) / guesses

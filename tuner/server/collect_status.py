@@ -11,7 +11,7 @@ from spectune.tuner.telemetry import status
 from spectune.tuner.telemetry.history import Counts, Recent
 
 
-def survey(service: Service) -> status.Status:
+def collect_status(service: Service) -> status.Status:
     """Waits for the tuner's lock, which is free while the models run."""
     tuner, loop, models = service.tuner, service.loop, service.models
     engine, history = loop.engine, loop.journal.history

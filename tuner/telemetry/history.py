@@ -51,7 +51,7 @@ class Counts:
 
     def add(self, arm: str, round_: Round) -> None:
         self.pulls[regime_of(round_.request), arm] += 1
-        guesses = round_.draft.guesses
+        guesses = round_.draft.nodes
         for guess in guesses:
             self.drafted_by[guess.drafter] += 1
         for position in range(round_.reached):

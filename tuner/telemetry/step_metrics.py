@@ -62,7 +62,7 @@ class StepMetrics:
             self._prompt_tokens.inc(sum(each.prefill_tokens for each in step.rounds))
             return
         for round_ in step.rounds:
-            if round_.draft.guesses:
+            if round_.draft.nodes:
                 self._observe_draft(round_)
         # A request's own setting says nothing of how well the tuner is doing.
         if not all(each.is_pinned for each in step.rounds):
@@ -71,7 +71,7 @@ class StepMetrics:
             self._target_only_seconds.inc(tuner.target_only_seconds(step))
 
     def _observe_draft(self, round_: Round) -> None:
-        guesses, path = round_.draft.guesses, round_.path
+        guesses, path = round_.draft.nodes, round_.path
         self._drafts.inc()
         self._drafted.inc(len(guesses))
         self._accepted.inc(len(path))

@@ -45,5 +45,5 @@ class Usage:
         else:
             self.first_token_at = self.last_token_at
         self.generated_tokens += len(round_.tokens)
-        self.drafted_tokens += len(round_.draft.guesses)
+        self.drafted_tokens += len(round_.draft.nodes)
         self.accepted_tokens += round_.accepted

@@ -1,7 +1,10 @@
 """Records what replay needs from real models: their answers, their guesses and their costs."""
 
 import statistics
+import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,7 +15,8 @@ from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request, Sampling
+from spectune.runtime.sampler import Sampler
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.step import Draft, Plan
 from spectune.tuner.chat.composer import Composer
@@ -20,7 +24,7 @@ from spectune.tuner.config import RequestConfig
 from spectune.tuner.loading.calibration import fill, time_pass
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import FixedRule
-from spectune.tuner.tools.bench.prompts import Prompt
+from spectune.tuner.tools.bench.prompts import Conversation
 from spectune.tuner.tools.traces import Choices, CostTable, Trace
 
 _WIDTHS = [*range(1, 18), 20, 24, 32, 48, 64]
@@ -39,29 +43,39 @@ class _Witness(RecycledDrafter):
         self.choices += [_rounded(row.likeliest(RUNNERS_UP)) for row in rows]
 
 
-def record_trace(models: Models, prompt: Prompt, max_tokens: int) -> Trace:
+def record_traces(models: Models, conversation: Conversation, max_tokens: int) -> Iterator[Trace]:
+    """One for each turn. A sampled answer is seeded by its prompt, so it can be recorded again."""
     composer = Composer(RequestConfig(), models.target.weights)
-    tokens = composer.prompt([{"role": "user", "content": prompt.prompt}])
+    messages: list[dict[str, Any]] = []
+    for turn in conversation.prompt, *conversation.follow_ups:
+        messages.append({"role": "user", "content": turn})
+        sampling = Sampling(conversation.temperature, seed=zlib.crc32(turn.encode()))
+        trace = _record(models, Request(tuple(composer.prompt(messages)), max_tokens, sampling))
+        messages.append({"role": "assistant", "content": trace.text})
+        yield trace.model_copy(update={"task": conversation.task, "prompt": turn})
+
+
+def _record(models: Models, request: Request) -> Trace:
     witness = _Witness()
     engine = Engine(models.target, models.target.weights.vocabulary, {"recycled": witness})
-    engine.add(Request(tuple(tokens), max_tokens, GREEDY))
+    engine.add(request)
     plan, output, text = Plan("off", FixedRule(Setting())), list[int](), ""
     while engine.sequences:
         (round_,) = engine.step(plan).rounds
         output += round_.tokens
         text += round_.text
-    guesses = _guesses(models.draft, tokens, output) if models.draft else []
+    plain, coupled = _draft_choices(models.draft, request, output) if models.draft else ([], [])
     return Trace(
-        task=prompt.task,
-        prompt=prompt.prompt,
         text=text,
-        max_tokens=max_tokens,
-        prompt_tokens=tokens,
+        max_tokens=request.max_tokens,
+        temperature=request.sampling.temperature,
+        prompt_tokens=list(request.prompt),
         output_tokens=output,
-        draft_tokens=[each[0][0] for each in guesses],
-        draft_confidence=[each[0][1] for each in guesses],
+        draft_tokens=[each[0][0] for each in plain],
+        draft_confidence=[each[0][1] for each in plain],
         target_choices=witness.choices,
-        draft_choices=guesses,
+        draft_choices=plain,
+        coupled_choices=coupled,
     )
 
 
@@ -95,18 +109,23 @@ def measure_costs(models: Models, depth: int, rounds: int) -> CostTable:
     return table
 
 
-def _guesses(draft: LlamaContext, prompt: list[int], output: list[int]) -> list[Choices]:
-    """The draft model's choices at each output token, given the true ones before it."""
-    text, guesses = prompt + output[:-1], list[Choices]()
+def _draft_choices(
+    draft: LlamaContext, request: Request, output: list[int]
+) -> tuple[list[Choices], list[Choices]]:
+    """At each output token, given the true ones before it: plain, and with the target's noise."""
+    text, sampler = [*request.prompt, *output[:-1]], Sampler(request.sampling)
     if len(text) > draft.size:
         raise ConfigError(f"An answer ran to {len(text)} tokens, beyond the draft's context (-cd).")
+    plain, coupled = list[Choices](), list[Choices]()
     draft.keep(0, 0)
     for start in range(0, len(text), MAX_DRAFT_TOKENS):
         chunk = text[start : start + MAX_DRAFT_TOKENS]
-        wanted = min(len(chunk), max(0, start + len(chunk) - len(prompt) + 1))
-        (rows,) = draft.decode([Feed(0, chunk, wanted)])
-        guesses += [_rounded(row.likeliest(CONFIDENCE_TOKENS)) for row in rows]
-    return guesses
+        wanted = min(len(chunk), max(0, start + len(chunk) - len(request.prompt) + 1))
+        for row in draft.decode([Feed(0, chunk, wanted)])[0]:
+            if best := row.guess(sampler, len(request.prompt) + len(plain)).drawn:
+                coupled.append(_rounded([(e.token, e.confidence) for e in (best, *best.rivals)]))
+            plain.append(_rounded(row.likeliest(CONFIDENCE_TOKENS)))
+    return plain, coupled
 
 
 def _rounded(choices: Choices) -> Choices:

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.drafters.model import ModelDrafter
@@ -16,7 +17,7 @@ from spectune.runtime.recorded import (
     Recording,
     VirtualClock,
 )
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request, Sampling
 from spectune.runtime.step import Plan, Round, Step
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import make_drafters, open_datastore
@@ -117,7 +118,7 @@ class Replay:
             yield step
 
     def _add(self, trace: Trace, limit: int) -> Request:
-        request = Request(tuple(trace.prompt_tokens), limit, GREEDY)
+        request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
         self.engine.add(request, self.tuner.thrift.resting)
         self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
@@ -140,17 +141,19 @@ def best_fixed(traces: list[Trace], costs: CostTable, clients: int = 1) -> tuple
 
 
 def _recording(trace: Trace, limit: int) -> Recording:
-    """An answer that stopped short of its limit ended in an end token, whatever its id."""
-    output, guessed = list(trace.output_tokens), list(trace.draft_tokens)
-    if len(output) < limit:
-        if guessed[-1:] == output[-1:]:
-            guessed[-1] = END_TOKEN
+    output = list(trace.output_tokens)
+    favourites = zip(trace.draft_tokens, trace.draft_confidence, strict=True)
+    others = [each[1:] for each in trace.draft_choices] or [[]] * len(trace.draft_tokens)
+    plain = [[best, *rest] for best, rest in zip(favourites, others, strict=True)]
+    coupled = list(trace.coupled_choices)
+    if len(output) < limit:  # So it ended in an end token, whatever its id.
+        for choices in filter(None, (plain, coupled)):
+            choices[-1] = [(END_TOKEN if t == output[-1] else t, p) for t, p in choices[-1]]
         output[-1] = END_TOKEN
-    favourites = zip(guessed, trace.draft_confidence, strict=True)
-    rivals = [each[1:] for each in trace.draft_choices] or [[]] * len(guessed)
-    guesses = (
-        model_guess([best, *others]) for best, others in zip(favourites, rivals, strict=True)
+    proposals = (
+        model_guess(each, model_guess(noisy) if noisy else None)
+        for each, noisy in zip_longest(plain, coupled[: len(plain)])
     )
     return Recording(
-        tuple(trace.prompt_tokens), tuple(output), tuple(guesses), tuple(trace.target_choices)
+        tuple(trace.prompt_tokens), tuple(output), tuple(proposals), tuple(trace.target_choices)
     )

@@ -16,7 +16,7 @@ Curve = Annotated[dict[Annotated[int, Field(ge=1)], Milliseconds], Field(min_len
 
 
 class Trace(BaseModel):
-    """One prompt, the target's greedy answer, and the draft model's guess at each of its tokens."""
+    """One prompt, the target's answer, and the draft model's proposal at each of its tokens."""
 
     version: Literal[1] = 1
     task: str = "default"
@@ -24,6 +24,7 @@ class Trace(BaseModel):
     text: str = ""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     """The limit that the answer ran under. By default, the longest answer in the file."""
+    temperature: Annotated[float, Field(ge=0)] = 0.0
     prompt_tokens: Annotated[list[Token], Field(min_length=1)]
     output_tokens: Annotated[list[Token], Field(min_length=1)]
     draft_tokens: list[Token] = []
@@ -31,15 +32,18 @@ class Trace(BaseModel):
     target_choices: list[Choices] = []
     """The target's likeliest tokens at each output token. Without them, nothing is recycled."""
     draft_choices: list[Choices] = []
-    """The same for the draft model, which are its rivals in a tree."""
+    """The same for the draft model, which are its alternatives in a tree."""
+    coupled_choices: list[Choices] = []
+    """For a sampled answer, the same once the draft model is given the target's random noise."""
 
     @model_validator(mode="after")
-    def _guesses_line_up(self) -> Self:
+    def _lines_up(self) -> Self:
         counts = {len(self.draft_tokens), len(self.draft_confidence)}
         if counts not in ({0}, {len(self.output_tokens)}):
             raise ValueError("draft_tokens and draft_confidence need one entry an output token")
-        if {len(self.target_choices), len(self.draft_choices)} - {0, len(self.output_tokens)}:
-            raise ValueError("target_choices and draft_choices need one entry an output token")
+        for name in "target_choices", "draft_choices", "coupled_choices":
+            if len(getattr(self, name)) not in (0, len(self.output_tokens)):
+                raise ValueError(f"{name} needs one entry an output token")
         return self
 
 

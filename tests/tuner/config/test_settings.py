@@ -122,6 +122,7 @@ def test_a_cgroup_quota_limits_the_threads(tmp_path):
 
 
 def test_the_command_line_does_not_load_llama_cpp_until_it_is_needed():
-    modules = "spectune.tuner.cli.entry, spectune.tuner.state.file, spectune.tuner.tools.export, spectune.tuner.tools.replay"
+    light = "cli", "state.file", "tools.export", "tools.replay"
+    modules = ", ".join(f"spectune.tuner.{each}" for each in light)
     script = f"import sys, {modules}; sys.exit('llama_cpp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

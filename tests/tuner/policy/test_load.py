@@ -29,7 +29,7 @@ def test_drafting_that_pays_for_one_client_stops_when_the_batch_is_full():
     def drafted_a_round(clients):
         steps = Replay(JAGGED, TunerConfig(), clients=clients).steps(prose(16, acceptance=0.7))
         rounds = [each for step in steps if len(step.rounds) == clients for each in step.rounds]
-        return sum(len(each.draft.guesses) for each in rounds) / len(rounds)
+        return sum(len(each.draft.nodes) for each in rounds) / len(rounds)
 
     assert drafted_a_round(16) < 0.1 < 1 < drafted_a_round(1)
 
@@ -39,7 +39,7 @@ def test_an_edit_gets_the_width_and_does_not_upset_the_prose_beside_it():
     drafted = Counter()
     for step in replay.steps(prose(3, answer=600) + edits(6)):
         for each in step.rounds:
-            drafted[len(each.request.prompt) > 100] += len(each.draft.guesses)
+            drafted[len(each.request.prompt) > 100] += len(each.draft.nodes)
     assert drafted[True] > 5 * drafted[False]
     assert replay.tuner.learners["greedy"].bandit.resets == 0
 

@@ -137,7 +137,7 @@ def test_what_was_restored_is_no_event():
 def test_a_position_counts_only_drafts_that_reached_it():
     _, history, rounds = watched(6, tune=False, spec_draft_n_max=4)
     for at in range(4):
-        reached = [each for each in rounds if len(each.draft.guesses) > at <= each.accepted]
+        reached = [each for each in rounds if len(each.draft.nodes) > at <= each.accepted]
         assert history.counts.reached[at] == len(reached) > 0
         assert history.counts.accepted[at] == sum(each.accepted > at for each in reached)
 

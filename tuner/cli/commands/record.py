@@ -44,7 +44,7 @@ def record(
 
     from spectune.tuner.loading import models
     from spectune.tuner.tools import recorder
-    from spectune.tuner.tools.bench.prompts import read_prompts
+    from spectune.tuner.tools.bench.prompts import read_conversations
     from spectune.tuner.util.files import write_atomically
 
     if not traces and not costs:
@@ -52,12 +52,13 @@ def record(
     for path in traces, costs:
         if path and path.exists():
             raise ConfigError(f"{path} exists already. Remove it, or name another file.")
-    asked, loaded = read_prompts(prompts), models.load(config)
+    asked, loaded = read_conversations(prompts), models.load(config)
     if costs:
         table = recorder.measure_costs(loaded, depth, rounds)
         write_atomically(costs, table.model_dump_json(exclude_none=True) + "\n")
     if traces:
         lines = ""
-        for prompt in tqdm(asked, desc="Recording", unit="prompt"):
-            lines += recorder.record_trace(loaded, prompt, max_tokens).model_dump_json() + "\n"
+        for conversation in tqdm(asked, desc="Recording", unit="prompt"):
+            for trace in recorder.record_traces(loaded, conversation, max_tokens):
+                lines += trace.model_dump_json() + "\n"
             write_atomically(traces, lines)

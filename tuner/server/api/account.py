@@ -35,7 +35,7 @@ class Account:
             tokens |= self._detail(round_, self._vocabulary)
         if self._mode == "baseline":
             return [tokens]
-        self._rounds.append({"proposed": len(round_.draft.guesses), "accepted": round_.accepted})
+        self._rounds.append({"proposed": len(round_.draft.nodes), "accepted": round_.accepted})
         return [tokens, {"type": "round", **self._rounds[-1]}]
 
     def result(self) -> Json:
@@ -68,7 +68,7 @@ class Account:
 
     def _detail(self, round_: Round, vocabulary: Vocabulary) -> Json:
         draft, job = round_.draft, self._job
-        drafters = dict(enumerate(draft.guesses[node].drafter for node in round_.path))
+        drafters = dict(enumerate(draft.nodes[node].drafter for node in round_.path))
         spelt = [
             b"" if vocabulary.is_end(each) else vocabulary.piece(each) for each in round_.tokens
         ]
@@ -79,7 +79,7 @@ class Account:
         node, rejected = round_.path[-1] if round_.path else -1, b""
         while node in draft.parents:  # Down the likeliest branch that was not taken.
             node = draft.parents.index(node)
-            rejected += vocabulary.piece(draft.guesses[node].token)
+            rejected += vocabulary.piece(draft.nodes[node].token)
         return {
             "pieces": pieces,
             "rejected": rejected.decode(errors="replace"),

@@ -9,7 +9,7 @@ from starlette.routing import BaseRoute, Route
 
 from spectune.tuner.server.api import generate, page
 from spectune.tuner.server.api.front import Front
-from spectune.tuner.server.collect_status import survey
+from spectune.tuner.server.collect_status import collect_status
 
 
 def routes(front: Front) -> list[BaseRoute]:
@@ -32,7 +32,7 @@ def _best(front: Front, _: Request) -> Response:
 
 
 def _status(front: Front, _: Request) -> Response:
-    return _json(survey(front.ready()))
+    return _json(collect_status(front.ready()))
 
 
 def _freeze(front: Front, http: Request) -> Response:
@@ -51,7 +51,7 @@ def _unfreeze(front: Front, http: Request) -> Response:
 
 def _reset(front: Front, http: Request) -> Response:
     service = front.ready()
-    survey(service)  # A reset is noticed against the last look, and there may have been none.
+    collect_status(service)  # A reset is noticed against the last look, if there was one.
     service.reset()
     return _status(front, http)
 
