@@ -18,7 +18,7 @@ class _Sums:
 class ChangeDetector:
     """Fires when the speed-up's moving average stays away from its mean since the last change.
 
-    It is fed costs at learned prices and not the wall clock, so a slower machine is no change.
+    It is fed learned costs and not the wall clock, so a slower machine is no change.
     A change for the better counts too, or long drafts would stay quarantined when chat turns
     into code.
 

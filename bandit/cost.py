@@ -1,5 +1,6 @@
-"""The price of everything that an arm can do. It belongs to the machine, never to the text."""
+"""The cost of everything that an arm can do. It belongs to the machine, never to the text."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -7,81 +8,113 @@ import numpy as np
 
 from spectune.bandit import Floats
 from spectune.bandit.curve import CostCurve
-from spectune.bandit.retry import DRAFT_MODEL
 
 VERIFY_WIDTHS = 64
 DRAFT_WIDTHS = 32
-"""Beyond this the draft model is reading in bulk, at a price a token."""
-PRICED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
+"""Beyond this a drafter's model is prefilling, at a cost a token."""
+COSTED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
+PREFILL_WIDTH = DRAFT_WIDTHS + 1
 
-_BULK = DRAFT_WIDTHS + 1
-_FIRST_GUESS_DRAFT_PASSES = 0.1
+_FIRST_DRAFT_PASSES = 0.1
+_PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _RETRY_SD = 0.06
 """Doubt that a retry adds to its width, so that one timing counts against many old ones."""
 _SAMPLE_SECONDS = 0.06
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
-"""A batch is priced at no more than a pass for each token, and one to roll back."""
+"""A batch costs no more than a pass for each token, and one to roll back."""
 
 
 @dataclass(frozen=True, slots=True)
-class Prices:
-    """In passes. `verify[n]` checks a draft of n tokens; `draft[n]` reads n + 1 tokens."""
+class Costs:
+    """In passes. `verify[n]` checks a draft of n tokens; `draft[name][n]` processes n + 1."""
 
     pass_seconds: float
     verify: Floats
-    draft: Floats
-    bulk_token: float
+    draft: Mapping[str, Floats]
     measured: Floats
     """`verify` with no ceiling, for booking a step that was run."""
     upkeep: float = 0.0
     """What a request's step takes outside the models under any arm, even with no draft."""
-    asking: float = 0.0
+    search: float = 0.0
     """What the adaptive arm adds to that."""
 
     @property
     def overhead(self) -> float:
-        return self.upkeep + self.asking
+        return self.upkeep + self.search
 
-    def read(self, tokens: int) -> float:
-        """What the draft model takes to read so many tokens and guess the next."""
-        return self.draft.item(tokens - 1) if tokens <= DRAFT_WIDTHS else tokens * self.bulk_token
+    def draft_pass(self, drafter: str, tokens: int) -> float:
+        if tokens > DRAFT_WIDTHS:
+            return tokens * self.prefill_token(drafter)
+        return self.draft[drafter].item(tokens - 1)
 
-    def at_least(self, curve: Floats) -> "Prices":
-        """On kernels whose products cost `curve`. The draft model's width grows dearer alike.
+    def prefill_token(self, drafter: str) -> float:
+        return self.draft[drafter].item(-1) / PREFILL_WIDTH
+
+    def catch_up(self, drafter: str, tokens: int) -> float:
+        """What so many tokens add to the pass that yields the drafter's next proposal."""
+        return max(0.0, self.draft_pass(drafter, tokens) - self.draft_pass(drafter, 1))
+
+    def token_passes(self, requests: int) -> float:
+        """One request's share of a step with no draft."""
+        return self.measured.item(requests - 1) / requests
+
+    def shared_by(self, requests: int) -> "Costs":
+        """One request's share when so many draft alike, in units of its share with no draft."""
+        if requests == 1:
+            return self
+        unit = self.token_passes(requests)
+
+        def share(curve: Floats) -> Floats:
+            widths = requests * np.arange(1, len(curve) + 1)
+            # A batch too wide to have been timed costs in proportion.
+            total = curve[np.minimum(widths, len(curve)) - 1] * np.maximum(1, widths / len(curve))
+            shares: Floats = total / (requests * unit)
+            return shares
+
+        draft = {name: share(curve) for name, curve in self.draft.items()}
+        curves = share(self.verify), draft, share(self.measured)
+        return Costs(self.pass_seconds * unit, *curves, self.upkeep / unit, self.search / unit)
+
+    def at_least(self, curve: Floats) -> "Costs":
+        """On kernels whose products cost `curve`. The drafters' width grows costlier alike.
 
         No width gets cheaper: attention and experts, which such a curve leaves out, cost there too.
         """
         verify = np.maximum(self.verify, curve)
-        dearer = verify / self.verify
-        draft, bulk_token = self.draft * dearer[:DRAFT_WIDTHS], self.bulk_token * dearer.item(-1)
-        return replace(self, verify=verify, draft=draft, bulk_token=bulk_token)
+        growth = (verify / self.verify)[[*range(DRAFT_WIDTHS), -1]]
+        return replace(self, verify=verify, draft={n: c * growth for n, c in self.draft.items()})
 
-    def of(self, usage: Floats) -> Floats:
-        """Prices counts of verify passes and then draft passes, each by width."""
-        return usage[..., :VERIFY_WIDTHS] @ self.verify + usage[..., VERIFY_WIDTHS:] @ self.draft
+    def of(self, usage: Floats, drafter: str | None = None) -> Floats:
+        """Of counts of verify passes and then that drafter's passes, each by width."""
+        passes: Floats = usage[..., :VERIFY_WIDTHS] @ self.verify
+        if drafter is not None:
+            passes += usage[..., VERIFY_WIDTHS:] @ self.draft[drafter][:DRAFT_WIDTHS]
+        return passes
 
 
-def _draft_curve() -> CostCurve:
+def draft_curve() -> CostCurve:
     """In passes, so that it stays true while it sits idle and the machine changes pace."""
-    curve = CostCurve(_BULK, _FIRST_GUESS_DRAFT_PASSES, first_guess_sd=1.0)
-    curve.doubt(_BULK, 0.7)
+    curve = CostCurve(PREFILL_WIDTH, _FIRST_DRAFT_PASSES, first_cost_sd=1)
+    curve.doubt(PREFILL_WIDTH, _PREFILL_SD)
     return curve
 
 
-class Costs:
-    def __init__(self) -> None:
+class CostModel:
+    """A curve for the target, and one for each drafter that runs a model."""
+
+    def __init__(self, drafters: Iterable[str] = ()) -> None:
         self.verify = CostCurve(VERIFY_WIDTHS)
-        self.draft = _draft_curve()
+        self.draft = {name: draft_curve() for name in drafters}
         self._widths_run: set[int] = set()
-        self._last_width, self._unheard_seconds = 0, 0.0
+        self._last_width, self._skipped_seconds = 0, 0.0
 
     def is_news(self, width: int, seconds: float) -> bool:
         """A run of quick passes at one width is only sampled, because learning takes time too."""
-        self._unheard_seconds += seconds
-        is_repeat = width == self._last_width and self._unheard_seconds < _SAMPLE_SECONDS
+        self._skipped_seconds += seconds
+        is_repeat = width == self._last_width and self._skipped_seconds < _SAMPLE_SECONDS
         if not is_repeat:
-            self._last_width, self._unheard_seconds = width, 0.0
+            self._last_width, self._skipped_seconds = width, 0.0
         return not is_repeat
 
     def observe(
@@ -89,44 +122,48 @@ class Costs:
         depth: int,
         width: int,
         seconds: float,
-        draft_passes: list[tuple[int, float]],
-        retry: int | None = None,
+        draft_passes: Sequence[tuple[str, int, float]] = (),
+        retry: int | str | None = None,
     ) -> None:
         """Takes one step's timings. `seconds` is the part that its width accounts for.
 
         A `retry` that comes in far below its estimate shows that the curve was learned at a bad
         moment, so that curve starts afresh.
         """
-        if retry not in (None, DRAFT_MODEL):
+        if isinstance(retry, int):
             self._reconsider(depth, width, seconds)
         if not self._is_warming_up(depth, width, seconds):
             self.verify.observe(width, depth, seconds)
-        if not draft_passes:
-            return
-        pass_seconds = self.verify.estimate(depth).item(0)
-        by_width: dict[int, list[float]] = {}
-        for read, spent in draft_passes:
-            scaled = spent * _BULK / read if read > _BULK else spent
-            by_width.setdefault(min(read, _BULK), []).append(scaled)
-        passes = {read: median(timings) / pass_seconds for read, timings in by_width.items()}
-        if retry == DRAFT_MODEL and any(
-            self.draft.is_refuted(read, depth, cost) for read, cost in passes.items()
-        ):
-            self.draft = _draft_curve()
-        for read, cost in passes.items():
-            self.draft.observe(read, depth, cost)
+        if draft_passes:
+            self._observe_drafters(depth, draft_passes, retry)
 
-    def prices(self, depth: int, upkeep: float = 0.0, asking: float = 0.0) -> Prices:
-        verify, draft = self.verify.estimate(depth), self.draft.estimate(depth)
-        pass_seconds = verify.item(0)
-        measured, reading = verify / pass_seconds, (draft[:DRAFT_WIDTHS], draft.item(-1) / _BULK)
+    def costs(self, depth: int, upkeep: float = 0.0, search: float = 0.0) -> Costs:
+        verify = self.verify.estimate(depth)
+        draft = {name: curve.estimate(depth) for name, curve in self.draft.items()}
+        measured = verify / verify.item(0)
         capped = np.minimum(measured, _CEILINGS)
-        return Prices(pass_seconds, capped, *reading, measured, upkeep, asking)
+        return Costs(verify.item(0), capped, draft, measured, upkeep, search)
 
-    def discounted(self, prices: Prices, depth: int, optimism: float) -> Prices:
-        """Takes so many spreads off each verify width, so that the doubtful ones get timed."""
-        verify = prices.measured * np.exp(-optimism * self.verify.spread(depth))
-        return replace(prices, verify=np.minimum(verify, _CEILINGS))
+    def optimistic(self, costs: Costs, depth: int, optimism: float) -> Costs:
+        """Takes so many standard errors off each width, so that the doubtful ones get timed."""
+        verify = costs.measured * np.exp(-optimism * self.verify.spread(depth))
+        return replace(costs, verify=np.minimum(verify, _CEILINGS))
+
+    def _observe_drafters(
+        self, depth: int, draft_passes: Sequence[tuple[str, int, float]], retry: int | str | None
+    ) -> None:
+        pass_seconds = self.verify.estimate(depth).item(0)
+        timings: dict[tuple[str, int], list[float]] = {}
+        for name, tokens, seconds in draft_passes:
+            width = min(tokens, PREFILL_WIDTH)
+            timings.setdefault((name, width), []).append(seconds * width / tokens / pass_seconds)
+        passes = [(name, width, median(each)) for (name, width), each in timings.items()]
+        for name, width, cost in passes:
+            if name == retry and self.draft[name].is_refuted(width, depth, cost):
+                self.draft[name] = draft_curve()
+                break
+        for name, width, cost in passes:
+            self.draft[name].observe(width, depth, cost)
 
     def _reconsider(self, depth: int, width: int, seconds: float) -> None:
         if not self.verify.is_refuted(width, depth, seconds):

@@ -14,6 +14,10 @@ _DEPTH_SCALE_TOKENS = 2048
 _TIMING_SD = 0.1
 # How far the machine's pace, and any one width, may move between two timings.
 _PACE_DRIFT_SD, _WIDTH_DRIFT_SD = 0.02, 0.001
+_DEPTH_DRIFT_SD = 0.005
+_FIRST_COST_SD = 5.0
+_SLOPE_SCALE = 0.25
+_MAX_PACE_JUMP = 0.25
 _OUTLIER_SDS = 2.5
 _REFUTING_RATIO = 1.5
 _PACE, _DEPTH, _DEPTH_WIDTH = -3, -2, -1
@@ -32,13 +36,17 @@ class CostCurve:
     [0.1, 0.1, 0.2]
     """
 
-    def __init__(self, widths: int, first_guess: float = 1.0, first_guess_sd: float = 5.0) -> None:
+    def __init__(
+        self, widths: int, first_cost: float = 1.0, first_cost_sd: float | None = None
+    ) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
-        slope = np.log1p(0.25 * np.arange(widths))
+        slope = np.log1p(_SLOPE_SCALE * np.arange(widths))
         apart = self._log_widths[:, None] - self._log_widths
-        self.mean: Floats = np.append(_SLOPE_MEAN * slope, [math.log(first_guess), 0, 0])
+        self.mean: Floats = np.append(_SLOPE_MEAN * slope, [math.log(first_cost), 0, 0])
         self.covariance: Floats = np.diag(
-            np.square([*[_JAG_SD] * widths, first_guess_sd, _DEPTH_SD, _DEPTH_WIDTH_SD])
+            np.square(
+                [*[_JAG_SD] * widths, first_cost_sd or _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD]
+            )
         )
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
         self.covariance[:widths, :widths] += _BEND_SD**2 * np.exp(-np.square(apart))
@@ -46,7 +54,9 @@ class CostCurve:
         fills_tiles = np.arange(1, widths + 1)[:, None] % np.array([2, 4, 8, 16]) == 0
         self.covariance[:widths, :widths] += _TILE_SD**2 * (fills_tiles * 1.0) @ fills_tiles.T
         self._ceiling = self.covariance.diagonal().copy()
-        self._drift = np.square([*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, 0.005, 0.001])
+        self._drift = np.square(
+            [*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, _DEPTH_DRIFT_SD, _WIDTH_DRIFT_SD]
+        )
 
     @property
     def is_timed(self) -> bool:
@@ -66,7 +76,7 @@ class CostCurve:
         self.covariance -= linked[:, None] * (linked / variance)
         if abs(surprise) > limit:
             # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
-            variances[_PACE] += min(surprise**2, 0.25)
+            variances[_PACE] += min(surprise**2, _MAX_PACE_JUMP)
             variances[width - 1] += _JAG_SD**2 / 4
 
     def is_refuted(self, width: int, depth: int, cost: float) -> bool:

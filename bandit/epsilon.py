@@ -11,7 +11,7 @@ _SHARPNESS = 40
 
 
 class Explorer:
-    """With chance `epsilon`, picks an open arm at random, favouring the ones that might be best.
+    """With probability `epsilon`, picks an open arm at random, favouring those that might be best.
 
     >>> explorer = Explorer(epsilon=0.15, seed=0)
     >>> sum(explorer.wants_to() for _ in range(1000))

@@ -71,13 +71,13 @@ class Scoreboard:
         weights = self._weights * shared
         with np.errstate(divide="ignore", invalid="ignore"):
             speed, residual = _speed(self.tokens * weights, self.passes * weights)
-            rival_speed, rival_residual = _speed(
+            other_speed, other_residual = _speed(
                 self.tokens[:, [against]] * weights, self.passes[:, [against]] * weights
             )
             effective = weights.sum(axis=0) ** 2 / np.square(weights).sum(axis=0)
-            variance = np.square(residual - rival_residual).sum(axis=0)
+            variance = np.square(residual - other_residual).sum(axis=0)
             variance += np.square(_PRIOR_SAMPLE_SD / effective)
-            return Comparison(speed / rival_speed, np.sqrt(variance), shared.sum(axis=0))
+            return Comparison(speed / other_speed, np.sqrt(variance), shared.sum(axis=0))
 
 
 def _speed(tokens: Floats, passes: Floats) -> tuple[Floats, Floats]:

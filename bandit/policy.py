@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from spectune.bandit import Flags
+from spectune.bandit import Flags, Floats, Ints
 from spectune.bandit.change import ChangeDetector
 from spectune.bandit.epsilon import Explorer
 from spectune.bandit.estimate import Comparison, Scoreboard
@@ -33,16 +33,17 @@ class Choice(NamedTuple):
 
 
 class Situation(NamedTuple):
-    toll_passes: float
-    """What the draft model's unread tokens would cost; infinite if it cannot draft."""
+    catch_up_passes: Floats
+    """By arm, what its drafter's catch-up would cost; infinite if it cannot draft."""
     tokens_left: float
     can_probe: bool
     """Whether enough of the answer exists for a probe to learn from."""
 
 
-@dataclass(slots=True)
-class Arms:
-    needs_model: Flags
+@dataclass(frozen=True, slots=True)
+class ArmTable:
+    model_of: Ints
+    """Arms that run the same model have the same number. It is 0 for those that need none."""
     first: int
     """Leads until there is evidence."""
     is_pinned: bool = False
@@ -55,7 +56,7 @@ class Arms:
 class Bandit:
     def __init__(
         self,
-        arms: Arms,
+        arms: ArmTable,
         board: Scoreboard,
         explorer: Explorer,
         quarantine: Quarantine,
@@ -71,12 +72,12 @@ class Bandit:
         self.resets = 0
         self.is_frozen = False
         self.leader = arms.first
-        self.speedups = np.ones(len(arms.needs_model))
+        self.speedups = np.ones(len(arms.model_of))
         self.speedups[arms.first] = _HOPED_SPEEDUP if arms.first != OFF else 1
-        self.is_scored: Flags = np.zeros(len(arms.needs_model), bool)
+        self.is_scored: Flags = np.zeros(len(arms.model_of), bool)
         self._standing = self.speedups.copy()
         self._steps = 0
-        self._last_played = np.zeros(len(arms.needs_model))
+        self._last_played = np.zeros(len(arms.model_of))
 
     @property
     def is_choosing(self) -> bool:
@@ -115,11 +116,12 @@ class Bandit:
         if leader is not None and self.arms.favourite is None and not self.arms.is_pinned:
             self.leader = leader
 
-    def succeed(self, earlier: "Bandit") -> None:
-        """Takes over from one that was discarded. Counts of events only ever rise."""
-        self.is_frozen, self.resets = earlier.is_frozen, earlier.resets + 1
-        self.quarantine.quarantines = earlier.quarantine.quarantines
-        self.quarantine.recoveries = earlier.quarantine.recoveries
+    def succeed(self, earlier: "list[Bandit]") -> None:
+        """Takes over from those that were discarded. Counts of events only ever rise."""
+        self.is_frozen = earlier[0].is_frozen
+        self.resets = 1 + sum(each.resets for each in earlier)
+        self.quarantine.quarantines = sum(each.quarantine.quarantines for each in earlier)
+        self.quarantine.recoveries = sum(each.quarantine.recoveries for each in earlier)
 
     def watch(self, tokens: float, passes: float) -> None:
         """Takes one step's worth of drafting, and resets if the task has changed."""
@@ -134,35 +136,32 @@ class Bandit:
         if (favourite := self.arms.favourite) is None:
             leader = int(self.speedups.argmax())
         else:
-            rivals = self.board.compare(favourite)
-            is_better = rivals.bound(-_UPSET_ERRORS) > _UPSET_RATIO
-            is_better &= self.quarantine.is_judged(rivals)
+            others = self.board.compare(favourite)
+            is_better = others.bound(-_UPSET_ERRORS) > _UPSET_RATIO
+            is_better &= self.quarantine.is_judged(others)
             if not is_better.any():
-                return favourite, rivals
-            leader = int(np.where(is_better, rivals.ratio, 0).argmax())
+                return favourite, others
+            leader = int(np.where(is_better, others.ratio, 0).argmax())
         return leader, self.board.compare(leader)
 
     def _exploit(self, situation: Situation) -> Choice:
-        needs_model, arm = self.arms.needs_model, self.leader
-        if needs_model[arm] and situation.toll_passes:
-            rival = int(np.where(needs_model, 0, self.speedups).argmax())
-            saved_a_token = 1 / self.speedups[rival] - 1 / self.speedups[arm]
-            if situation.tokens_left * saved_a_token <= situation.toll_passes:
-                arm = rival
-        return Choice(arm, "exploit")
+        """The leader, unless its catch-up would take more than the rest of the answer saves."""
+        if not situation.catch_up_passes[self.leader]:
+            return Choice(self.leader, "exploit")
+        passes = situation.catch_up_passes + situation.tokens_left / self.speedups
+        return Choice(int(passes.argmin()), "exploit")
 
     def _explore(self, situation: Situation) -> Choice | None:
         if not self.explorer.wants_to():
             return None
-        is_open = ~self.quarantine.held
-        if situation.toll_passes:  # Waking the draft model is a probe's job, within its budget.
-            is_open &= ~self.arms.needs_model
+        # Making a drafter catch up is a probe's job, within its budget.
+        is_open = ~self.quarantine.held & (situation.catch_up_passes == 0)
         if not is_open.any():
             return None
         return Choice(self.explorer.pick(is_open, self._standing), "explore")
 
     def _probe(self, situation: Situation) -> Choice | None:
-        """The best idle arm with the draft model, or the best without: they take turns."""
+        """The best idle arm of each model, and the best that needs none, take turns."""
         if not (self.probes.is_due and situation.can_probe):
             return None
         favourite = self.arms.favourite
@@ -171,15 +170,14 @@ class Bandit:
             self.board.forget_arm(favourite)
             self.review()
             return Choice(favourite, "probe")
-        needs_model, held, toll = self.arms.needs_model, self.quarantine.held, situation.toll_passes
-        groups = [held & ~needs_model]
-        # A dear moment is passed over in the hope of a cheap one, until twice its price is saved.
-        is_cheap = toll <= _CHEAP_PROBE_SHARE * situation.tokens_left
-        if is_cheap or (toll <= situation.tokens_left and self.probes.allows(2 * toll)):
-            groups.append(needs_model if toll else held & needs_model)
-        waiting = [group for group in groups if group.any()]
-        if not waiting:
+        catch_up, model_of = situation.catch_up_passes, self.arms.model_of
+        # A costly moment is passed over in the hope of a cheap one, until twice its cost is saved.
+        is_timely = catch_up <= _CHEAP_PROBE_SHARE * situation.tokens_left
+        is_timely |= catch_up <= min(situation.tokens_left, self.probes.credit_passes / 2)
+        is_idle = (self.quarantine.held | (catch_up > 0)) & is_timely
+        groups = [is_idle & (model_of == each) for each in np.unique(model_of[is_idle])]
+        if not groups:
             return None
-        group = min(waiting, key=lambda group: float(self._last_played[group].max()))
+        group = min(groups, key=lambda group: float(self._last_played[group].max()))
         arm = int(np.where(group, self.speedups, 0).argmax())
-        return Choice(arm, "probe") if self.probes.allows(toll if needs_model[arm] else 0) else None
+        return Choice(arm, "probe") if self.probes.allows(catch_up.item(arm)) else None

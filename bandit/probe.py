@@ -13,19 +13,19 @@ class ProbeSchedule:
         self._interval_steps = interval_steps
         self._max_share = max_share
         self._steps = 0
-        self._credit_passes = 0.0
+        self.credit_passes = 0.0
 
     @property
     def is_due(self) -> bool:
         return self._steps >= self._interval_steps
 
     def allows(self, passes: float) -> bool:
-        return self.is_due and passes <= self._credit_passes
+        return self.is_due and passes <= self.credit_passes
 
     def served(self, passes: float) -> None:
         self._steps += 1
-        self._credit_passes += passes * self._max_share
+        self.credit_passes += passes * self._max_share
 
     def probed(self, passes: float) -> None:
         self._steps = 0
-        self._credit_passes -= passes
+        self.credit_passes -= passes

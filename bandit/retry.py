@@ -1,10 +1,10 @@
-"""Times again what is no longer used. A cost that looks dear would otherwise never be checked."""
+"""Times again what is no longer used. A cost that looks high would otherwise never be checked."""
 
 import math
 from collections import defaultdict
 
-DRAFT_MODEL = 0
-"""Stands for the draft model's costs among the target's batch widths."""
+Timed = int | str
+"""One of the target's batch widths, or the name of a drafter."""
 
 _STALE_STEPS = 64
 _SHARE = 0.005
@@ -14,9 +14,9 @@ _SHARE = 0.005
 class RetrySchedule:
     """One retry at a time: the next waits until serving has paid for the last.
 
-    A width that looks dearer than that many single passes was probably timed on a busy machine,
+    A width that seems slower than that many single passes was probably timed on a busy machine,
     where retries run up the largest debts. So such a suspect waits at most until the run has
-    doubled in length, which is ever rarer if it really is that dear.
+    doubled in length, which is ever rarer if it really is that costly.
 
     >>> retries = RetrySchedule()
     >>> for _ in range(100):
@@ -30,7 +30,7 @@ class RetrySchedule:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._timed_at: defaultdict[int, int] = defaultdict(int)
+        self._timed_at: defaultdict[Timed, int] = defaultdict(int)
         self._retried_at = 0
         self._debt_passes = 0.0
 
@@ -38,19 +38,21 @@ class RetrySchedule:
     def is_due(self) -> bool:
         return not self._debt_passes or self._steps >= 2 * self._retried_at
 
-    def pick(self, widths: list[int], suspects: list[int]) -> int | None:
+    def pick(self, choices: list[Timed], suspects: list[Timed]) -> Timed | None:
         """The stalest, favouring narrow ones: they expose a wrong curve too, and for less."""
-        widths = suspects if self._debt_passes else widths
-        ages = {width: self._steps - self._timed_at[width] for width in widths}
-        stale = [width for width, age in ages.items() if age >= _STALE_STEPS]
-        return max(stale, key=lambda each: ages[each] / math.sqrt(max(each, 1)), default=None)
+        urgency = {
+            each: age / math.sqrt(each if isinstance(each, int) else 1)
+            for each in (suspects if self._debt_passes else choices)
+            if (age := self._steps - self._timed_at[each]) >= _STALE_STEPS
+        }
+        return max(urgency, key=urgency.__getitem__, default=None)
 
-    def served(self, passes: float, timed: list[int]) -> None:
+    def served(self, passes: float, timed: list[Timed]) -> None:
         self._steps += 1
         self._debt_passes = max(0.0, self._debt_passes - _SHARE * passes)
         self._timed_at.update(dict.fromkeys(timed, self._steps))
 
-    def retried(self, width: int, passes: float) -> None:
+    def retried(self, timed: Timed, passes: float) -> None:
         """`passes` is what the retry cost beyond an ordinary step."""
-        self._timed_at[width] = self._retried_at = self._steps
+        self._timed_at[timed] = self._retried_at = self._steps
         self._debt_passes += max(0.0, passes)

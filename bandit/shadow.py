@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectune.bandit import Flags, Floats, Ints
-from spectune.bandit.cost import DRAFT_WIDTHS, PRICED_ITEMS, VERIFY_WIDTHS
+from spectune.bandit.cost import COSTED_ITEMS, DRAFT_WIDTHS, VERIFY_WIDTHS
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +24,17 @@ class Setting:
     """Where this many tokens have occurred before, copy instead of asking the draft model…"""
     ngram_m: int = 0
     """…this many tokens of what followed them."""
+    drafter: str | None = None
+    """Whose model drafts, if it is not the first that was loaded."""
 
     @property
     def name(self) -> str:
         parts = [f"n{self.n_max}-p{self.p_min:g}"] if self.n_max else []
         parts += [f"ngram{self.ngram_n}x{self.ngram_m}"] if self.ngram_n else []
-        return "+".join(parts) or "off"
+        return (f"{self.drafter}:" if self.drafter else "") + ("+".join(parts) or "off")
 
 
-class Mark(NamedTuple):
+class TokenRecord(NamedTuple):
     """How the drafters fared at one token."""
 
     confidence: float
@@ -46,7 +48,7 @@ class Tally(NamedTuple):
 
     tokens: Floats
     usage: Floats
-    """Counts of passes, as `Prices.of` takes them."""
+    """Counts of passes, as `Costs.of` takes them."""
 
     @property
     def steps(self) -> Floats:
@@ -54,11 +56,12 @@ class Tally(NamedTuple):
         return steps
 
 
-class Lineup:
+class SettingGrid:
     """Settings as columns of numbers."""
 
-    def __init__(self, settings: list[Setting]) -> None:
+    def __init__(self, settings: list[Setting], block_tokens: int = 1) -> None:
         self.settings = settings
+        self.block_tokens = block_tokens
         self.n_max = np.array([[each.n_max] for each in settings])
         self.ngram_n = np.array([[each.ngram_n or np.inf] for each in settings])
         self.ngram_m = np.array([[each.ngram_m] for each in settings])
@@ -68,22 +71,22 @@ class Lineup:
 
 
 class Shadow:
-    """Plays a lineup over one unbroken stretch of text, a few marks at a time.
+    """Plays a grid over one unbroken stretch of text, a few tokens at a time.
 
-    >>> shadow = Shadow(Lineup([Setting(), Setting(n_max=3)]))
-    >>> shadow.play([Mark(0.9, True, 0, False)] * 8).steps.tolist()
+    >>> shadow = Shadow(SettingGrid([Setting(), Setting(n_max=3)]))
+    >>> shadow.play([TokenRecord(0.9, True, 0, False)] * 8).steps.tolist()
     [8.0, 2.0]
     """
 
-    def __init__(self, lineup: Lineup) -> None:
-        self._lineup = lineup
-        self._marks: list[Mark] = []
-        self._cursors = np.zeros(len(lineup.settings), np.int64)
+    def __init__(self, grid: SettingGrid) -> None:
+        self._grid = grid
+        self._records: list[TokenRecord] = []
+        self._cursors = np.zeros(len(grid.settings), np.int64)
 
-    def play(self, marks: list[Mark]) -> Tally:
-        """Tallies the steps that end within these marks. The rest wait for the next."""
-        self._marks += marks
-        drafted, accepted, draft_passes, catch_up = self._steps_from_each_mark()
+    def play(self, records: list[TokenRecord]) -> Tally:
+        """Tallies the steps that end within these tokens. The rest wait for the next."""
+        self._records += records
+        drafted, accepted, draft_passes, catch_up = self._steps_from_each()
         count, length = accepted.shape
         following = np.arange(1, length + 1) + accepted
         taken = np.zeros((count, length), bool)
@@ -93,33 +96,33 @@ class Shadow:
             taken[going, cursors[going]] = True
             cursors[going] = following[going, cursors[going]]
         done = int(cursors.min())
-        del self._marks[:done]
+        del self._records[:done]
         cursors -= done
 
         setting, passes = taken.nonzero()[0], draft_passes[taken]
         # A step is one verify pass, one draft pass that catches up, and the rest of width 1.
         draft = np.full(len(setting), VERIFY_WIDTHS)
-        items = np.stack([drafted[taken], draft + catch_up[taken], draft]) + setting * PRICED_ITEMS
+        items = np.stack([drafted[taken], draft + catch_up[taken], draft]) + setting * COSTED_ITEMS
         counts = np.stack([np.ones(len(setting)), passes > 0, np.maximum(passes - 1, 0)])
-        usage = np.bincount(items.ravel(), counts.ravel(), count * PRICED_ITEMS)
+        usage = np.bincount(items.ravel(), counts.ravel(), count * COSTED_ITEMS)
         tokens = np.bincount(setting, accepted[taken] + 1, count)
-        return Tally(tokens.astype(float), usage.astype(float).reshape(count, PRICED_ITEMS))
+        return Tally(tokens.astype(float), usage.astype(float).reshape(count, COSTED_ITEMS))
 
-    def _steps_from_each_mark(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """For each setting and start: tokens drafted and accepted, draft passes, tokens unread."""
-        lineup, length = self._lineup, len(self._marks)
-        confidence, hit, match_tokens, copy_hit = np.array(self._marks, np.float64).T
-        # Drafting goes on past the newest mark. The marks so far stand in for the ones to come.
-        ahead = np.resize(confidence, length + int(lineup.n_max.max()))
-        confident = _runs(ahead >= lineup.thresholds[:, None])[lineup.threshold_of, :length]
-        asked = np.minimum(lineup.n_max, confident)
-        copies = match_tokens >= lineup.ngram_n
-        drafted = np.where(copies, lineup.ngram_m, asked)
+    def _steps_from_each(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """For each setting and start: tokens drafted and accepted, draft passes, catch-up."""
+        grid, length = self._grid, len(self._records)
+        confidence, hit, match_tokens, copy_hit = np.array(self._records, np.float64).T
+        # Drafting goes on past the newest token. The records so far stand in for the ones to come.
+        ahead = np.resize(confidence, length + int(grid.n_max.max()))
+        confident = _runs(ahead >= grid.thresholds[:, None])[grid.threshold_of, :length]
+        asked = np.minimum(grid.n_max, confident)
+        copies = match_tokens >= grid.ngram_n
+        drafted = np.where(copies, grid.ngram_m, asked)
         accepted = np.minimum(drafted, np.where(copies, _runs(copy_hit > 0), _runs(hit > 0)))
-        # A guess below the threshold is paid for and dropped.
-        passes = np.minimum(lineup.n_max, np.where(copies, 1, asked + 1))
-        unread = np.where(copies, np.minimum(drafted, DRAFT_WIDTHS - 1), accepted == lineup.n_max)
-        return drafted, accepted, passes, unread
+        # A token below the threshold is paid for and dropped.
+        passes = -(-np.minimum(grid.n_max, np.where(copies, 1, asked + 1)) // grid.block_tokens)
+        catch_up = np.where(copies, np.minimum(drafted, DRAFT_WIDTHS - 1), accepted == grid.n_max)
+        return drafted, accepted, passes, catch_up
 
 
 def _runs(flags: Flags) -> Ints:

@@ -1,21 +1,19 @@
 """Long-run totals for each fixed setting. A task change does not clear them."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.bandit.cost import PRICED_ITEMS, VERIFY_WIDTHS, Prices
+from spectune.bandit.cost import COSTED_ITEMS, Costs
 from spectune.bandit.shadow import Tally
 
 
 class Totals:
-    """Keeps counts of passes and not seconds, so that old text is judged at today's prices."""
+    """Keeps counts of passes and not seconds, so that old text is judged at today's costs."""
 
     def __init__(self, settings: int) -> None:
         self.steps: Floats = np.zeros(settings)
         self.tokens: Floats = np.zeros(settings)
-        self.usage: Floats = np.zeros((settings, PRICED_ITEMS))
+        self.usage: Floats = np.zeros((settings, COSTED_ITEMS))
         self.moments: Floats = np.zeros((settings, 5))
         """Sums over samples of t, p, t², tp and p², for t tokens that took p passes."""
 
@@ -27,20 +25,10 @@ class Totals:
         self.tokens[rows] += tokens
         self.moments[rows] += np.array([tokens, passes, tokens**2, tokens * passes, passes**2]).T
 
-    def passes_a_token(self, prices: Prices) -> Floats:
+    def passes_a_token(self, rows: slice, costs: Costs, drafter: str | None) -> Floats:
         """NaN for a setting that was never scored."""
         with np.errstate(invalid="ignore"):
-            return prices.of(self.usage) / self.tokens
-
-    def speedups_at(self, requests: int, prices: Prices) -> Floats:
-        """Over target-only, if so many requests shared each batch; 0 where never scored."""
-        widths = requests * np.arange(1, VERIFY_WIDTHS + 1)
-        # A batch too wide to have a price is priced in proportion.
-        verify = prices.verify[np.minimum(widths, VERIFY_WIDTHS) - 1]
-        verify = verify * np.maximum(1, widths / VERIFY_WIDTHS)
-        passes = replace(prices, verify=verify / requests).of(self.usage)
-        speedups: Floats = self.tokens * verify[0] / requests / np.maximum(passes, 1e-9)
-        return speedups
+            return costs.of(self.usage[rows], drafter) / self.tokens[rows]
 
     def errors(self) -> Floats:
         """The standard error of each setting's log speed, from the variety of the text."""

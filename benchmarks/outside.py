@@ -16,7 +16,6 @@ from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job
 from spectune.tuner.server.loop import Loop
-from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.tools.bench.prompts import read_prompts
 from spectune.tuner.util import logs
@@ -29,9 +28,8 @@ def main() -> None:
     config = Config()
     loaded = models.load(config)
     engine, metrics = loaded.engine(config), Metrics(config.request_speed_weight)
-    tuner = Tuner(config, set(engine.drafters))
-    metrics.watch_tuner(tuner, {})
-    loop = Loop(engine, tuner, metrics, Journal(config.summary_steps))
+    tuner = Tuner(config, engine.traits)
+    loop = Loop(engine, tuner, metrics, config.summary_steps)
     decode, inside = llama_cpp.llama_decode, list[float]()
 
     def timed_decode(context: Any, batch: Any) -> int:

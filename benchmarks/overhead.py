@@ -9,20 +9,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.drafters import Drafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
-from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
+from spectune.runtime.engine import Engine
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import Feed, Row, path_to
 from spectune.runtime.recorded import ListContext, RecordedVocabulary, VirtualClock
 from spectune.runtime.request import GREEDY, Request
-from spectune.runtime.step import DrafterName
 from spectune.tuner.config import Config
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job
 from spectune.tuner.server.loop import Loop
-from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.util import logs
 
@@ -79,23 +78,20 @@ def measure(vocabulary: int, context: int, with_model: bool, seed: int) -> tuple
     script = make_script(random, vocabulary, context + ANSWER_TOKENS + MAX_DRAFT_TOKENS + 2)
     margins = random.uniform(0, 6, len(script))
     is_right = random.random(len(script)) < 0.4 + margins / 10
-    guesses = np.where(is_right, script, (np.array(script) + 1) % vocabulary).tolist()
+    proposed = np.where(is_right, script, (np.array(script) + 1) % vocabulary).tolist()
     target = ScriptedContext(
         script, [9.0] * len(script), vocabulary, lambda width: clock.spend(0.08 + 0.02 * width)
     )
     draft = ScriptedContext(
-        guesses, margins.tolist(), vocabulary, lambda width: clock.spend(0.008 + 1e-5 * width)
+        proposed, margins.tolist(), vocabulary, lambda width: clock.spend(0.008 + 1e-5 * width)
     )
-    drafters: dict[DrafterName, Drafter] = {"suffix": SuffixDrafter(config.memory_tokens)}
+    drafters: list[Drafter] = [SuffixDrafter(config.memory_tokens)]
     if with_model:
-        drafters["model"] = ModelDrafter(draft, clock, config.probe_tokens)
-    engine, tuner = (
-        Engine(target, RecordedVocabulary(), drafters, clock),
-        Tuner(config, {*drafters}),
-    )
+        drafters.append(ModelDrafter(draft, clock, config.probe_tokens))
+    engine = Engine(target, RecordedVocabulary(), drafters, clock)
+    tuner = Tuner(config, engine.traits)
     metrics = Metrics(config.request_speed_weight)
-    metrics.watch_tuner(tuner, {})
-    loop = Loop(engine, tuner, metrics, Journal(config.summary_steps))
+    loop = Loop(engine, tuner, metrics, config.summary_steps)
     request = Request(tuple(script[:context]), ANSWER_TOKENS, GREEDY)
     loop.waiting.put(Job(request, lambda _: None))
     loop.admit()

@@ -20,7 +20,7 @@ from spectune.tuner.cli.commands.options import max_tokens_option, prompts_optio
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
 from spectune.tuner.config.settings import with_config
 from spectune.tuner.loading import models
-from spectune.tuner.loading.drafters import make_drafters, open_datastore
+from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.bench.prompts import read_prompts
 from spectune.tuner.tools.replay import ALL, Replay, Score
@@ -44,16 +44,16 @@ def main(prompts: Path | None, max_tokens: int, costs: Path, config: Config) -> 
         return decode(feeds)
 
     target.decode = charged  # type: ignore[method-assign]
-    drafters = make_drafters(config, None, open_datastore(config))
+    drafters = make_drafters(Parts(config, clock, store=open_datastore(config)))
     engine = Engine(target, target.weights.vocabulary, drafters, clock)
-    tuner, composer = Tuner(config, set(drafters)), Composer(config, target.weights)
+    tuner, composer = Tuner(config, engine.traits), Composer(config, target.weights)
     score, traces = Score(), []
     for each in read_prompts(prompts):
         prompt, output = composer.prompt([{"role": "user", "content": each.prompt}]), list[int]()
         engine.add(Request(tuple(prompt), max_tokens, GREEDY))
         while engine.sequences:
             started = clock.true_seconds
-            tuner.update(step := engine.step(tuner.choose(engine.load)))
+            tuner.observe(step := engine.step(tuner.choose(engine.load)))
             output += step.rounds[0].tokens
             if not step.is_prefill:
                 seconds = clock.true_seconds - started

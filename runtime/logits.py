@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.draft import MIN_SHARE, DraftToken
+from spectune.runtime.model import Logprob
 from spectune.runtime.sampler import Floats, Sampler, Tokens, top_tokens
-from spectune.runtime.step import MIN_SHARE, DraftToken, Logprob
 
 # llama.cpp measures a draft's confidence among this many tokens. Using the same number is what
 # lets an exported threshold carry over to llama-server.
 CONFIDENCE_TOKENS = 10
 
-_RIVALS = 3
+_ALTERNATIVES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +24,14 @@ class LogitRow:
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return sampler.sample(self.logits, history)
 
-    def guess(self, sampler: Sampler, position: int) -> DraftToken:
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
         tokens, logits = top_tokens(self.logits, CONFIDENCE_TOKENS)
-        drawn = None
+        coupled = None
         if not sampler.sampling.is_greedy:
             scores = sampler.scores(tokens, logits, position)
             order = (-scores).argsort(kind="stable")
-            drawn = model_guess(_shares(tokens[order], scores[order]))
-        return model_guess(_shares(tokens, logits), drawn)
+            coupled = model_proposal(drafter, _shares(tokens[order], scores[order]))
+        return model_proposal(drafter, _shares(tokens, logits), coupled)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         return _shares(*top_tokens(self.logits, count))
@@ -43,11 +44,12 @@ class LogitRow:
         return Logprob(token, self.logits.item(token) - total, top[:alternatives])
 
 
-def model_guess(shares: list[tuple[int, float]], drawn: DraftToken | None = None) -> DraftToken:
-    rivals = (
-        DraftToken("model", *each) for each in shares[1 : _RIVALS + 1] if each[1] >= MIN_SHARE
-    )
-    return DraftToken("model", *shares[0], drawn=drawn, rivals=tuple(rivals))
+def model_proposal(
+    drafter: str, shares: list[tuple[int, float]], coupled: DraftToken | None = None
+) -> DraftToken:
+    others = shares[1 : _ALTERNATIVES + 1]
+    alternatives = tuple(DraftToken(drafter, *each) for each in others if each[1] >= MIN_SHARE)
+    return DraftToken(drafter, *shares[0], coupled=coupled, alternatives=alternatives)
 
 
 def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:

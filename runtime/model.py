@@ -1,10 +1,24 @@
 """What the engine needs from a model. llama.cpp and recorded traces both stand behind this."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.draft import DraftToken
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import DraftToken, Logprob
+
+State = NDArray[np.float32]
+"""A model's last hidden state at one token."""
+
+
+class Logprob(NamedTuple):
+    """The target's own, before any bias, penalty, grammar or temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,17 +33,34 @@ class Feed:
 
 
 class Row(Protocol):
-    """A model's opinion of one position. It is valid until that model's next decode."""
+    """A model's logits at one position. It is valid until that model's next decode."""
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         """The token that follows `history`."""
 
-    def guess(self, sampler: Sampler, position: int) -> DraftToken: ...
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+        """What a drafter whose model gave this row proposes."""
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         """Tokens and their shares of the probability that they have between them, best first."""
 
     def logprob(self, token: int, alternatives: int) -> Logprob: ...
+
+
+class HeadFeed(NamedTuple):
+    """Tokens for a head, each beside the hidden state of the position before."""
+
+    slot: int
+    position: int
+    tokens: list[int]
+    states: list[State]
+    rows: int
+
+
+class HeadOutput(NamedTuple):
+    rows: list[Row]
+    last_state: list[State]
+    """The head's own, after the last token. Empty unless every token of the pass had a row."""
 
 
 class Vocabulary(Protocol):

@@ -1,4 +1,4 @@
-"""Keeps what a context has read of earlier requests, so that a follow-up reads only its new end."""
+"""The prefix cache: a request prefills only what no earlier one had in common with it."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spectune.runtime.model import Context, shared_prefix
 
 _WORTH_KEEPING_TOKENS = 16
-"""Fewer are read again as quickly as they are moved."""
+"""Fewer are prefilled again as quickly as they are moved."""
 _MAX_PARKED = 64
 
 
@@ -54,7 +54,7 @@ class Prefixes:
                 context.load(slot, *parked)
         elif (count := max(shared)) > shared[slot]:
             context.copy(shared.index(count), slot)
-        # The last token is read again even if it is known, because its logits are not.
+        # The last token is decoded again even if it is known, because its logits are not.
         context.keep(slot, min(shared_prefix(cached[slot], tokens), len(tokens) - 1))
         for idle in self._idle({*busy, slot}):
             if len(cached[idle]) < _WORTH_KEEPING_TOKENS or self._park(idle):

@@ -1,44 +1,58 @@
 """Recorded answers and a cost table, standing where the real models stand."""
 
 import random
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectune.runtime.model import Feed, Row, path_to
+from spectune.runtime.draft import DraftToken
+from spectune.runtime.logits import model_proposal
+from spectune.runtime.model import Feed, Logprob, Row, path_to
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import DraftToken, Logprob
 
 END_TOKEN = 2**31 - 1
+
+Choices = list[tuple[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
     prompt: tuple[int, ...]
     output: tuple[int, ...]
-    guesses: tuple[DraftToken, ...]
-    """The draft model's guess at each output token, given the true tokens before it."""
-    runners_up: tuple[list[tuple[int, float]], ...] = ()
-    """The target's likeliest tokens at each output token, where they were recorded."""
+    draft_choices: list[Choices]
+    """The draft model's likeliest tokens at each output token, given the true tokens before it."""
+    coupled_choices: list[Choices]
+    """The same with the target's random noise, for a sampled answer."""
+    target_choices: list[Choices]
+    """The target's, where they were recorded."""
 
 
 class VirtualClock:
-    """Advances only by modelled costs. `now` carries timing noise; `true_seconds` does not."""
+    """Advances by modelled costs, and with `own_time` by this thread's real CPU time too.
 
-    def __init__(self, noise: float = 0.0, seed: int = 0) -> None:
-        self.now = 0.0
-        self.true_seconds = 0.0
+    Its readings carry timing noise, and `true_seconds` does not.
+    """
+
+    def __init__(self, noise: float = 0.0, seed: int = 0, *, own_time: bool = False) -> None:
         self.slowdown = 1.0
+        self._noisy_seconds = self._modelled_seconds = 0.0
+        self._own_seconds: Callable[[], float] = time.thread_time if own_time else float
         self._noise = noise
         self._random = random.Random(seed)
 
     def __call__(self) -> float:
-        return self.now
+        return self._noisy_seconds + self._own_seconds()
+
+    @property
+    def true_seconds(self) -> float:
+        return self._modelled_seconds + self._own_seconds()
 
     def spend(self, seconds: float) -> None:
         seconds *= self.slowdown
-        self.true_seconds += seconds
-        self.now += seconds * (self._random.lognormvariate(0, self._noise) if self._noise else 1)
+        self._modelled_seconds += seconds
+        error = self._random.lognormvariate(0, self._noise) if self._noise else 1
+        self._noisy_seconds += seconds * error
 
 
 class RecordedVocabulary:
@@ -57,14 +71,17 @@ class _RecordedRow(NamedTuple):
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]
 
-    def guess(self, sampler: Sampler, position: int) -> DraftToken:
-        # What the model would guess after a miss was not recorded, so this stands in for it.
-        guesses, index = self.recording.guesses, position - len(self.recording.prompt)
-        return guesses[index] if index < len(guesses) else DraftToken("model", END_TOKEN, 0.0)
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+        # What the model would propose after a miss was not recorded, so this stands in for it.
+        plain, coupled = self.recording.draft_choices, self.recording.coupled_choices
+        if (index := position - len(self.recording.prompt)) >= len(plain):
+            return DraftToken(drafter, END_TOKEN, 0.0)
+        noisy = model_proposal(drafter, coupled[index]) if coupled else None
+        return model_proposal(drafter, plain[index], noisy)
 
-    def likeliest(self, count: int) -> list[tuple[int, float]]:
-        runners_up = self.recording.runners_up
-        return runners_up[self.at][:count] if 0 <= self.at < len(runners_up) else []
+    def likeliest(self, count: int) -> Choices:
+        choices = self.recording.target_choices
+        return choices[self.at][:count] if 0 <= self.at < len(choices) else []
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         """A recording is certain to yield its own tokens."""

@@ -3,7 +3,7 @@
 The final draw adds Gumbel noise to each candidate and takes the largest, which samples the same
 distribution as a weighted choice. The noise depends only on the seed, the position and the token.
 So the text does not depend on how it was drafted, and a draft model can be shown the same noise
-and guess the token that the target will *draw*, instead of its most likely one.
+and propose the token that the target will *draw*, instead of its most likely one.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Which requests have room in the context, and how much of their prompts the next batch reads."""
+"""Which requests have room in the context, and how much of their prompts the next batch takes."""
 
 from collections.abc import Iterable
 
@@ -7,11 +7,11 @@ from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.sequence import Sequence
 
 _PAUSE_SECONDS = 0.25
-"""About how long a stream waits for its next token while another request's prompt is read."""
+"""About how long a stream waits for its next token while another request's prompt is prefilled."""
 _TILE_TOKENS = 64
 """The CPU's flash attention works in tiles of this many."""
 _MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
-"""A narrower batch reads a prompt much less efficiently."""
+"""A narrower batch prefills much less efficiently."""
 
 
 class Schedule:
@@ -29,9 +29,9 @@ class Schedule:
         return self._target.size - sum(len(each.tokens) for each in self.running)
 
     @property
-    def readers(self) -> list[Sequence]:
-        """Those that have a prompt to read, or whose text was dropped while they waited."""
-        return [each for each in self.running if not each.generated or self._unread(each) > 1]
+    def prefilling(self) -> list[Sequence]:
+        """Those that have a prompt to prefill, or whose text was dropped while they waited."""
+        return [each for each in self.running if not each.generated or self._uncached(each) > 1]
 
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Takes every request, oldest first."""
@@ -45,7 +45,7 @@ class Schedule:
                 self._prefixes.claim(sequence.slot, sequence.tokens, self._busy())
 
     def chunks(self, width: int) -> dict[Sequence, Feed]:
-        """What to read in a batch that holds `width` tokens of other requests' answers.
+        """What to prefill in a batch that holds `width` tokens of other requests' answers.
 
         The shortest prompt goes first, so that a side request does not wait for a long one.
         """
@@ -54,7 +54,7 @@ class Schedule:
             paced = int(self._tokens_a_second * _PAUSE_SECONDS) // _TILE_TOKENS * _TILE_TOKENS
             limit = min(limit, max(paced, _MIN_CHUNK_TOKENS))
         feeds = {}
-        for sequence in sorted(self.readers, key=self._unread):
+        for sequence in sorted(self.prefilling, key=self._uncached):
             start = len(self._target.cached[sequence.slot])
             if chunk := sequence.tokens[start : start + limit - width]:
                 is_last = start + len(chunk) == len(sequence.tokens)
@@ -65,11 +65,11 @@ class Schedule:
     def make_room(self, width: int) -> None:
         self._prefixes.make_room(width, self._busy())
 
-    def note_reading(self, width: int, seconds: float) -> None:
+    def note_prefill(self, width: int, seconds: float) -> None:
         if width >= _TILE_TOKENS and seconds > 0:
             self._tokens_a_second = width / seconds
 
-    def _unread(self, sequence: Sequence) -> int:
+    def _uncached(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])
 
     def _busy(self) -> set[int]:

@@ -1,9 +1,8 @@
 """A request while it runs."""
 
 from spectune.runtime.model import Vocabulary
-from spectune.runtime.request import Request
+from spectune.runtime.request import FinishReason, Request
 from spectune.runtime.sampler import Sampler
-from spectune.runtime.step import FinishReason
 from spectune.runtime.text import Transcript
 
 

@@ -2,28 +2,28 @@
 
 from dataclasses import dataclass, field
 
+from spectune.runtime.draft import Draft
 from spectune.runtime.errors import RequestError
-from spectune.runtime.model import Row
+from spectune.runtime.model import Logprob, Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, Logprob
 
 
 @dataclass(slots=True)
 class Verdict:
     path: list[int] = field(default_factory=list)
-    """The guesses that were accepted."""
+    """The nodes that were accepted."""
     text: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
 
 
 def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
-    """Samples from the target for as long as the draft foresaw the token before.
+    """Samples from the target for as long as the draft holds the token before.
 
-    `rows[0]` follows the last true token, and `rows[i + 1]` follows guess `i`.
+    `rows[0]` follows the last true token, and `rows[i + 1]` follows node `i`.
     """
     edges = zip(draft.parents, draft.nodes, strict=True)
-    children = {(parent, guess.token): node for node, (parent, guess) in enumerate(edges)}
+    children = {(parent, each.token): node for node, (parent, each) in enumerate(edges)}
     node, verdict, alternatives = -1, Verdict(), sequence.request.logprobs
     try:
         while rows and not sequence.finish_reason:

@@ -63,7 +63,8 @@ def test_the_commands_page_has_every_command():
 
 def test_the_metrics_page_lists_every_metric():
     metrics = Metrics(0.3)
-    metrics.watch_tuner(Tuner(Config(), {"model", "suffix"}), {"target": "CPU"})
+    metrics.watch_tuner(Tuner(Config(), {}))
+    metrics.name_devices({"target": "CPU"})
     names = {
         family.name.removeprefix("spectune_") + "_total" * (family.type == "counter")
         for family in metrics.registry.collect()

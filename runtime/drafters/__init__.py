@@ -1,35 +1,92 @@
-"""Sources of guesses, one a file, behind one interface."""
+"""Sources of draft tokens, one a file, behind one interface."""
 
+import math
 from abc import ABC, abstractmethod
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Outcome, Pass
 from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, DraftToken, Outcome, Pass
+
+_MIN_DOUBT = 0.002
 
 
-class Drafter(Protocol):
-    def start(self, sequence: Sequence) -> None:
-        """Takes on a request. Anything dear waits for the first guess, which may never come."""
+class Features(NamedTuple):
+    """What is known of a draft token before it is verified."""
 
-    def backlog(self, sequence: Sequence) -> int | None:
-        """Tokens to read before the next guess; None if it cannot draft for this request."""
-
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        """Reads up to `count` tokens of its backlog in one pass, and guesses nothing."""
-
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
-        """The token to follow the sequence and then `after`. Model runs are added to `passes`."""
-
-    def grade(self, sequence: Sequence) -> list[Outcome]:
-        """Catches up with a step, and returns the guesses whose truth has become known."""
-
-    def finish(self, sequence: Sequence) -> None: ...
+    kind: str
+    """Tokens of one kind share an acceptance model, which is saved under this name."""
+    values: list[float]
+    """Until the weights are learned, the first stands for the log odds of acceptance."""
 
 
-class Listener(ABC):
-    """A drafter that learns from the target's own logits."""
+def log_odds(probability: float) -> float:
+    probability = min(max(probability, _MIN_DOUBT), 1 - _MIN_DOUBT)
+    return math.log(probability / (1 - probability))
+
+
+def confidence_features(proposal: DraftToken, is_alternative: bool) -> Features:
+    kind = proposal.drafter + " rival" * is_alternative
+    return Features(kind, [log_odds(proposal.confidence)])
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """All that the tuner, the saved state and the export know of a drafter."""
+
+    runs_model: bool = False
+    """Then it may fall behind the text, its passes are timed, and it is asked only where that
+    pays. It also gets a grid of fixed arms. Any other drafter is asked at every position."""
+    block_tokens: int = 1
+    """How many tokens one pass of its model yields."""
+    needs_logits: bool = False
+    """Whether it is shown the target's rows."""
+    is_certain: bool = False
+    """Whether its tokens are always accepted."""
+    is_optional: bool = False
+    """Whether it sits requests out when it takes more time than it saves."""
+    max_draft_tokens: int = MAX_DRAFT_TOKENS
+    """The most nodes that it may have in one tree."""
+    spec_type: str | None = None
+    """llama-server's nearest `--spec-type`, if it has one."""
+    features: Callable[[DraftToken, bool], Features] = confidence_features
+    """Of one of its tokens, given whether that is an alternative to its favourite."""
+
+
+class Query(NamedTuple):
+    """Asks for the token that follows a request's text and then `after`."""
+
+    sequence: Sequence
+    after: list[int]
+
+
+class Drafter(ABC):
+    name: str
+    """On its tokens, in the metrics and in the saved state."""
+    traits: Traits = Traits()
 
     @abstractmethod
-    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
-        """Takes the rows that followed the first `known` tokens, and then each guess."""
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        """Answers one query for each of several requests. Runs of a model are added to `passes`."""
+
+    def start(self, sequence: Sequence) -> None:
+        """Takes on a request. Anything slow waits for the first query, which may never come."""
+
+    def catch_up_tokens(self, sequence: Sequence) -> int | None:
+        """What it must process before it proposes; None if it cannot draft for this request."""
+        return 0
+
+    def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+        """Processes up to `count` of those tokens in one pass, and proposes nothing."""
+
+    def update(self, sequence: Sequence) -> list[Outcome]:
+        """Follows a step, and returns the outcomes that it has settled."""
+        return []
+
+    def observe_logits(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+        """Takes the rows that followed the first `known` tokens, and then each node."""
+
+    def finish(self, sequence: Sequence) -> None:
+        """Lets go of a request."""

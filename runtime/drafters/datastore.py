@@ -3,9 +3,17 @@
 from functools import lru_cache
 
 from spectune.runtime.datastore import Datastore, Node
-from spectune.runtime.drafters.searching import Place, SearchingDrafter, Shares, mixed, offer
+from spectune.runtime.draft import DraftToken
+from spectune.runtime.drafters import Traits
+from spectune.runtime.drafters.lookup import (
+    LookupDrafter,
+    Match,
+    Shares,
+    best_of,
+    mixed,
+    vote_features,
+)
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import DraftToken, Pass
 
 _CHOICES = 8
 _SHORT_MATCH_TOKENS = 3
@@ -14,34 +22,41 @@ _DOUBT_USES = 10.0
 _CACHED_MATCHES = 2**13
 
 
-class DatastoreDrafter(SearchingDrafter[Node | None]):
+class DatastoreDrafter(LookupDrafter[Node | None]):
     """Walks the trie of the longest match, and looks again after a token that it lacks.
 
     The longest match often has a single use, so what follows shorter ones is mixed in. Those are
     few and keep coming back, so they are cached.
     """
 
-    def __init__(self, store: Datastore, max_matches: int, continuation_tokens: int) -> None:
+    name = "datastore"
+
+    def __init__(
+        self, store: Datastore, max_matches: int, continuation_tokens: int, max_draft_tokens: int
+    ) -> None:
         super().__init__()
+        self.traits = Traits(
+            is_optional=True, max_draft_tokens=max_draft_tokens, features=vote_features
+        )
         self._store = store
         self._max_matches = max_matches
         self._continuation_tokens = continuation_tokens
         self._after_short = lru_cache(_CACHED_MATCHES)(self._shares_after)
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
+    def follow(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         is_near = len(after) < self._continuation_tokens
-        return super().guess(sequence, after, passes) if is_near else None
+        return super().follow(sequence, after) if is_near else None
 
     def search(
-        self, sequence: Sequence, suffix: list[int], parent: Place[Node | None] | None
-    ) -> Place[Node | None]:
+        self, sequence: Sequence, suffix: list[int], parent: Match[Node | None] | None
+    ) -> Match[Node | None]:
         node = parent.found.child(suffix[-1]) if parent and parent.found else None
         if not (node := node or self._lookup(suffix)):
-            return Place(None, None)
+            return Match(None, None)
         shares = self._after_short(tuple(suffix[-min(node.match_tokens, _SHORT_MATCH_TOKENS) :]))
         if node.match_tokens > _SHORT_MATCH_TOKENS:
             shares = _with_match(shares, node)
-        return Place(node, offer("datastore", shares, _CHOICES, node.match_tokens, node.count))
+        return Match(node, best_of(self.name, shares, _CHOICES, node.match_tokens, node.count))
 
     def _lookup(self, suffix: list[int]) -> Node | None:
         return self._store.lookup(

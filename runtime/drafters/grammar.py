@@ -2,32 +2,27 @@
 
 from contextlib import suppress
 
+from spectune.runtime.draft import DraftToken, Pass
+from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.errors import RequestError
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import DraftToken, Outcome, Pass
 
 
-class GrammarDrafter:
+class GrammarDrafter(Drafter):
     """It has no state: the request's constraint follows the text."""
 
-    def start(self, sequence: Sequence) -> None:
-        pass
+    name = "grammar"
+    traits = Traits(is_certain=True)
 
-    def backlog(self, sequence: Sequence) -> int | None:
+    def catch_up_tokens(self, sequence: Sequence) -> int | None:
         return 0 if sequence.request.constraint else None
 
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        """It is never behind."""
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        return [self._forced(*each) for each in queries]
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
+    def _forced(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         constraint = sequence.request.constraint
         with suppress(RequestError):  # If the grammar has failed, verifying will say so.
             if constraint and (token := constraint.forced(after)) is not None:
-                return DraftToken("grammar", token, 1.0)
+                return DraftToken(self.name, token, 1.0)
         return None
-
-    def grade(self, sequence: Sequence) -> list[Outcome]:
-        return []
-
-    def finish(self, sequence: Sequence) -> None:
-        pass

@@ -1,29 +1,38 @@
 """Drafts with a small model that shares the target's vocabulary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import partial
 
+from spectune.runtime.draft import DraftToken, Outcome, Pass
+from spectune.runtime.drafters import Drafter, Query, Traits
+from spectune.runtime.drafters.batching import in_batches
 from spectune.runtime.model import Context, Feed, Row, shared_prefix
 from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import DraftToken, Outcome, Pass
 
 
 @dataclass(slots=True)
 class _Progress:
     true_tokens: int
     """How much of the slot's cache is known to be the true text."""
-    graded_to: int
-    guesses: dict[int, DraftToken] = field(default_factory=dict)
+    reported_to: int
+    """The first position whose outcome has not been returned."""
+    proposals: dict[int, DraftToken] = field(default_factory=dict)
     """By position, each made on the cached tokens before it."""
+    reserved: int = 0
+    """How long the slot's cache will be when the present query is answered."""
 
 
-class ModelDrafter:
-    """Reads nothing until it is asked, so a request that never uses it never pays for it.
+class ModelDrafter(Drafter):
+    """Processes nothing until it is asked, so a request that never uses it never pays for it.
 
-    While it catches up it also guesses at the last `hindsight_tokens` of the output. Their truth
-    is known, so they tell the tuner how drafting would have fared, for the price of a few rows.
+    While it catches up it also proposes for the last `hindsight_tokens` of the output. Those are
+    known already, so they tell the tuner how drafting would have fared, for a few rows of logits.
     """
+
+    name = "model"
+    traits = Traits(runs_model=True, spec_type="draft-simple")
 
     def __init__(
         self,
@@ -43,22 +52,47 @@ class ModelDrafter:
         reusable = len(self._context.cached[sequence.slot])
         self._progress[sequence.slot] = _Progress(reusable, len(sequence.tokens) + 1)
 
-    def backlog(self, sequence: Sequence) -> int | None:
+    def catch_up_tokens(self, sequence: Sequence) -> int | None:
         if len(sequence.tokens) > self._space(sequence.slot):
             return None
         return max(1, len(sequence.tokens) - self._progress[sequence.slot].true_tokens)
 
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+    def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         slot, progress = sequence.slot, self._progress[sequence.slot]
         self._rewind(slot, progress.true_tokens)
         start = progress.true_tokens
         if chunk := sequence.tokens[start : min(start + count, self._space(slot))]:
-            started = self._clock()
-            self._decode(Feed(slot, chunk, 1))
+            self._decode(passes, [Feed(slot, chunk, 1)])
             progress.true_tokens += len(chunk)
-            passes.append(Pass(len(chunk), self._clock() - started))
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        jobs = [self._answer(*each) for each in queries]
+        return in_batches(jobs, partial(self._decode, passes), self._context.batch_size)
+
+    def update(self, sequence: Sequence) -> list[Outcome]:
+        progress, true = self._progress[sequence.slot], sequence.tokens
+        if not progress.proposals:
+            return []
+        cached = self._context.cached[sequence.slot]
+        progress.true_tokens = shared_prefix(cached, true, progress.true_tokens)
+        last = min(progress.true_tokens, len(true) - 1)
+        offset = len(sequence.request.prompt)
+        outcomes = [
+            Outcome(at - offset, proposal, true[at])
+            for at, proposal in sorted(progress.proposals.items())
+            if progress.reported_to <= at <= last
+        ]
+        progress.reported_to = max(progress.reported_to, last + 1)
+        progress.proposals.clear()
+        return outcomes
+
+    def finish(self, sequence: Sequence) -> None:
+        self._rewind(sequence.slot, self._progress[sequence.slot].true_tokens)
+        del self._progress[sequence.slot]
+
+    def _answer(
+        self, sequence: Sequence, after: list[int]
+    ) -> Generator[Feed, list[Row], DraftToken | None]:
         slot, true = sequence.slot, sequence.tokens
         position = len(true) + len(after)
         if position > self._space(slot):
@@ -68,45 +102,27 @@ class ModelDrafter:
         if usable == len(true):
             usable += shared_prefix(cached[usable:], after)
         self._rewind(slot, min(usable, position - 1))
-        unread = true[len(cached) :] + after[max(0, len(cached) - len(true)) :]
-        rows = min(len(unread), position - progress.graded_to + 1, self._hindsight_tokens)
-        while unread and not sequence.request.cancelled.is_set():
+        pending = true[len(cached) :] + after[max(0, len(cached) - len(true)) :]
+        rows = min(len(pending), position - progress.reported_to + 1, self._hindsight_tokens)
+        progress.reserved = position
+        while pending and not sequence.request.cancelled.is_set():
             # The odd chunk goes first, so that the last one holds every row that is wanted.
-            width = (len(unread) - 1) % self._context.batch_size + 1
-            chunk, unread = unread[:width], unread[width:]
-            wanted = 0 if unread else min(max(rows, 1), width)
-            started = self._clock()
-            found = self._decode(Feed(slot, chunk, wanted))
+            width = (len(pending) - 1) % self._context.batch_size + 1
+            chunk, pending = pending[:width], pending[width:]
+            wanted = 0 if pending else min(max(rows, 1), width)
+            found = yield Feed(slot, chunk, wanted)
             for at, row in enumerate(found, start=position - wanted + 1):
-                progress.guesses[at] = row.guess(sequence.sampler, at)
+                progress.proposals[at] = row.proposal(self.name, sequence.sampler, at)
             progress.true_tokens = min(len(cached), len(true))
-            passes.append(Pass(width, self._clock() - started))
-        return progress.guesses.get(position)
+        progress.reserved = 0
+        return progress.proposals.get(position)
 
-    def grade(self, sequence: Sequence) -> list[Outcome]:
-        progress, true = self._progress[sequence.slot], sequence.tokens
-        if not progress.guesses:
-            return []
-        cached = self._context.cached[sequence.slot]
-        progress.true_tokens = shared_prefix(cached, true, progress.true_tokens)
-        last = min(progress.true_tokens, len(true) - 1)
-        offset = len(sequence.request.prompt)
-        graded = [
-            Outcome(at - offset, guess, true[at])
-            for at, guess in sorted(progress.guesses.items())
-            if progress.graded_to <= at <= last
-        ]
-        progress.graded_to = max(progress.graded_to, last + 1)
-        progress.guesses.clear()
-        return graded
-
-    def finish(self, sequence: Sequence) -> None:
-        self._rewind(sequence.slot, self._progress[sequence.slot].true_tokens)
-        del self._progress[sequence.slot]
-
-    def _decode(self, feed: Feed) -> list[Row]:
-        self._prefixes.make_room(len(feed.tokens), self._progress)
-        return self._context.decode([feed])[0]
+    def _decode(self, passes: list[Pass], feeds: list[Feed]) -> list[list[Row]]:
+        started, width = self._clock(), sum(len(each.tokens) for each in feeds)
+        self._prefixes.make_room(width, self._progress)
+        rows = self._context.decode(feeds)
+        passes.append(Pass(self.name, width, self._clock() - started))
+        return rows
 
     def _rewind(self, slot: int, count: int) -> None:
         self._context.keep(slot, count)
@@ -116,5 +132,7 @@ class ModelDrafter:
     def _space(self, slot: int) -> int:
         cached = self._context.cached
         return self._context.size - sum(
-            len(cached[each]) for each in self._progress if each != slot
+            max(len(cached[other]), progress.reserved)
+            for other, progress in self._progress.items()
+            if other != slot
         )

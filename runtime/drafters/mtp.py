@@ -1,17 +1,21 @@
 """Drafts with the multi-token-prediction (MTP) head inside the target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.head import Head
-from spectune.runtime.llama.hidden import HiddenStates, State
-from spectune.runtime.model import shared_prefix
+from spectune.runtime.draft import DraftToken, Outcome, Pass
+from spectune.runtime.drafters import Drafter, Query, Traits
+from spectune.runtime.drafters.batching import in_batches
+from spectune.runtime.model import HeadFeed, HeadOutput, State, shared_prefix
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import DraftToken, Outcome, Pass
+
+if TYPE_CHECKING:  # Replay needs no llama.cpp.
+    from spectune.runtime.llama.head import Head
 
 _ONE_PASS_TOKENS = 8
 """Up to here, a row of logits for every token is cheaper than a second pass."""
@@ -19,148 +23,152 @@ _ONE_PASS_TOKENS = 8
 
 @dataclass(slots=True)
 class _Progress:
-    read: list[int] = field(default_factory=list)
-    """True tokens, each read beside the target's own state."""
+    true: list[int] = field(default_factory=list)
+    """Tokens of the text, each processed beside the target's own state."""
     ahead: list[int] = field(default_factory=list)
-    """Guesses after those, read beside the head's. Even a right one has to be read again."""
+    """Draft tokens after those, beside the head's. Even a right one is processed again."""
     own_states: list[State] = field(default_factory=list)
-    """The head's, after the last true token and after each guess."""
-    guesses: dict[int, DraftToken] = field(default_factory=dict)
-    graded_to: int = 0
+    """The head's, after the last true token and after each draft token."""
+    proposals: dict[int, DraftToken] = field(default_factory=dict)
+    reported_to: int = 0
 
 
-class MtpDrafter:
-    """As with a draft model, it reads nothing until asked, and guesses in hindsight as it does."""
+class MtpDrafter(Drafter):
+    """Like a draft model, it catches up only when asked, and proposes in hindsight as it does."""
 
-    def __init__(
-        self,
-        target: LlamaContext,
-        hidden: HiddenStates,
-        head: Head,
-        clock: Callable[[], float],
-        hindsight_tokens: int,
-    ) -> None:
-        self._target = target
-        self._hidden = hidden
+    name = "mtp"
+    traits = Traits(runs_model=True, spec_type="draft-mtp")
+
+    def __init__(self, head: "Head", clock: Callable[[], float], hindsight_tokens: int) -> None:
+        self._target = head.target
         self._head = head
         self._clock = clock
         self._hindsight_tokens = hindsight_tokens
-        self._progress = [_Progress() for _ in target.cached]
-        for slot in range(len(target.cached)):
+        self._progress = [_Progress() for _ in head.target.cached]
+        for slot in range(len(self._progress)):
             head.cut(slot, 0)
 
     def start(self, sequence: Sequence) -> None:
         progress = self._progress[sequence.slot]
-        self._cut(sequence.slot, shared_prefix(progress.read, sequence.tokens))
-        progress.graded_to = len(sequence.tokens) + 1
+        self._cut(sequence.slot, shared_prefix(progress.true, sequence.tokens))
+        progress.reported_to = len(sequence.tokens) + 1
 
-    def backlog(self, sequence: Sequence) -> int | None:
-        start = max(len(self._progress[sequence.slot].read), self._first_readable(sequence.slot))
+    def catch_up_tokens(self, sequence: Sequence) -> int | None:
+        start = max(len(self._progress[sequence.slot].true), self._first_with_state(sequence.slot))
         return max(1, len(sequence.tokens) - start)
 
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        if (count := min(count, self._unread(sequence) - 1, self._target.batch_size)) > 0:
-            self._read(sequence, count, 1, passes)
-            self._progress[sequence.slot].guesses.clear()
+    def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
+        if (count := min(count, self._rewind(sequence) - 1, self._target.batch_size)) > 0:
+            self._advance(sequence, count, 1, passes)
 
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
-        progress, known = self._progress[sequence.slot], len(sequence.tokens)
-        if not progress.own_states or len(progress.read) < known:
-            self._catch_up(sequence, passes)
-        if not progress.own_states:
-            return None
-        if (shared := shared_prefix(progress.ahead, after)) < len(after):
-            if shared < len(progress.ahead):
-                self._head.cut(sequence.slot, known + shared)
-                del progress.ahead[shared:], progress.own_states[shared + 1 :]
-            for token in after[shared:]:
-                self._run(sequence, [token], progress.own_states[-1:], 1, passes)
-                progress.ahead.append(token)
-                progress.own_states.append(self._head.last_state())
-        return progress.guesses[known + len(after)]
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        jobs = [self._answer(*each, passes) for each in queries]
+        return in_batches(jobs, partial(self._decode, passes), self._target.batch_size)
 
-    def grade(self, sequence: Sequence) -> list[Outcome]:
+    def update(self, sequence: Sequence) -> list[Outcome]:
         progress, true = self._progress[sequence.slot], sequence.tokens
-        if not progress.guesses:
+        if not progress.proposals:
             return []
-        read, offset = len(progress.read), len(sequence.request.prompt)
-        last = min(read + shared_prefix(progress.ahead, true[read:]), len(true) - 1)
-        graded = [
-            Outcome(at - offset, guess, true[at])
-            for at, guess in sorted(progress.guesses.items())
-            if progress.graded_to <= at <= last
+        done, offset = len(progress.true), len(sequence.request.prompt)
+        last = min(done + shared_prefix(progress.ahead, true[done:]), len(true) - 1)
+        outcomes = [
+            Outcome(at - offset, proposal, true[at])
+            for at, proposal in sorted(progress.proposals.items())
+            if progress.reported_to <= at <= last
         ]
-        progress.graded_to = max(progress.graded_to, last + 1)
-        self._cut(sequence.slot, read)
-        return graded
+        progress.reported_to = max(progress.reported_to, last + 1)
+        self._cut(sequence.slot, done)
+        return outcomes
 
     def finish(self, sequence: Sequence) -> None:
         self._cut(sequence.slot, len(sequence.tokens))
 
-    def _catch_up(self, sequence: Sequence, passes: list[Pass]) -> None:
-        progress, unread = self._progress[sequence.slot], self._unread(sequence)
-        if not unread:  # It has just come back from RAM, and the target has no state for it yet.
-            return
-        wanted = min(len(sequence.tokens) - progress.graded_to + 1, self._hindsight_tokens)
-        last = unread if unread <= _ONE_PASS_TOKENS else min(max(wanted, 1), unread)
-        for left in range(unread - last, 0, -self._target.batch_size):
-            if sequence.request.cancelled.is_set():
-                return
-            self._read(sequence, min(left, self._target.batch_size), 0, passes)
-        self._read(sequence, last, last, passes)
-        progress.own_states.append(self._head.last_state())
+    def _answer(
+        self, sequence: Sequence, after: list[int], passes: list[Pass]
+    ) -> Generator[HeadFeed, HeadOutput, DraftToken | None]:
+        slot, progress, known = sequence.slot, self._progress[sequence.slot], len(sequence.tokens)
+        if not progress.own_states or len(progress.true) < known:
+            if not (last := self._catch_up_to_rows(sequence, passes)):
+                return None
+            feed = self._true_feed(sequence, last, last)
+            self._take(sequence, feed, (yield feed))
+            progress.true += feed.tokens
+        if (shared := shared_prefix(progress.ahead, after)) < len(after):
+            if shared < len(progress.ahead):
+                self._head.cut(slot, known + shared)
+                del progress.ahead[shared:], progress.own_states[shared + 1 :]
+            for position, token in enumerate(after[shared:], start=known + shared):
+                feed = HeadFeed(slot, position, [token], progress.own_states[-1:], 1)
+                self._take(sequence, feed, (yield feed))
+                progress.ahead.append(token)
+        return progress.proposals[known + len(after)]
 
-    def _unread(self, sequence: Sequence) -> int:
-        """Gets ready to read. The last true token is always read again."""
-        slot, true = sequence.slot, sequence.tokens
+    def _catch_up_to_rows(self, sequence: Sequence, passes: list[Pass]) -> int:
+        """Processes the tokens that need no row, in passes of their own. Returns how many do.
+
+        None do if it has just come back from RAM, and the target has no state for it yet.
+        """
+        behind, reported_to = self._rewind(sequence), self._progress[sequence.slot].reported_to
+        wanted = min(len(sequence.tokens) - reported_to + 1, self._hindsight_tokens)
+        last = behind if behind <= _ONE_PASS_TOKENS else min(max(wanted, 1), behind)
+        for left in range(behind - last, 0, -self._target.batch_size):
+            if sequence.request.cancelled.is_set():
+                return 0
+            self._advance(sequence, min(left, self._target.batch_size), 0, passes)
+        return last
+
+    def _rewind(self, sequence: Sequence) -> int:
+        """Returns how far behind it then is. The last true token is always processed again."""
+        slot, text = sequence.slot, sequence.tokens
         for other, cached in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.
-            if len(self._progress[other].read) > len(cached) + 1:
+            if len(self._progress[other].true) > len(cached) + 1:
                 self._cut(other, len(cached))
-        self._cut(slot, len(true) - 1)
-        read = self._progress[slot].read
-        if len(read) < (first := self._first_readable(slot)):
+        self._cut(slot, len(text) - 1)
+        true = self._progress[slot].true
+        if len(true) < (first := self._first_with_state(slot)):
             self._head.cut(slot, 0)
-            read[:] = true[:first]
-        return len(true) - len(read)
+            true[:] = text[:first]
+        return len(text) - len(true)
 
-    def _first_readable(self, slot: int) -> int:
+    def _first_with_state(self, slot: int) -> int:
         """The target keeps only so many states, and none from before a conversation was parked."""
-        missing = len(self._target.cached[slot]) - len(self._hidden.slots[slot])
+        missing = len(self._target.cached[slot]) - len(self._head.target_states[slot])
         return missing + 1 if missing else 0
 
-    def _read(self, sequence: Sequence, count: int, rows: int, passes: list[Pass]) -> None:
-        read = self._progress[sequence.slot].read
-        tokens = sequence.tokens[len(read) : len(read) + count]
-        behind = len(sequence.tokens) - len(read)
-        states = list(islice(reversed(self._hidden.slots[sequence.slot]), behind))[::-1]
-        if not read:  # Nothing comes before the first token.
-            states.insert(0, np.zeros(self._head.width, np.float32))
-        self._run(sequence, tokens, states[:count], rows, passes)
-        read += tokens
+    def _advance(self, sequence: Sequence, count: int, rows: int, passes: list[Pass]) -> None:
+        feed = self._true_feed(sequence, count, rows)
+        self._decode(passes, [feed])
+        self._progress[sequence.slot].true += feed.tokens
 
-    def _run(
-        self,
-        sequence: Sequence,
-        tokens: list[int],
-        states: list[State],
-        rows: int,
-        passes: list[Pass],
-    ) -> None:
-        progress, started = self._progress[sequence.slot], self._clock()
-        position = len(progress.read) + len(progress.ahead)
-        found = self._head.decode(sequence.slot, position, tokens, states, rows)
-        for at, row in enumerate(found, start=position + len(tokens) - rows + 1):
-            if at >= min(progress.graded_to, len(sequence.tokens)):
-                progress.guesses[at] = row.guess(sequence.sampler, at)
-        passes.append(Pass(len(tokens), self._clock() - started))
+    def _true_feed(self, sequence: Sequence, count: int, rows: int) -> HeadFeed:
+        slot, done = sequence.slot, len(self._progress[sequence.slot].true)
+        behind = len(sequence.tokens) - done
+        states = list(islice(reversed(self._head.target_states[slot]), behind))[::-1]
+        if not done:  # Nothing comes before the first token.
+            states.insert(0, np.zeros(self._head.width, np.float32))
+        return HeadFeed(slot, done, sequence.tokens[done : done + count], states[:count], rows)
+
+    def _take(self, sequence: Sequence, feed: HeadFeed, output: HeadOutput) -> None:
+        progress = self._progress[sequence.slot]
+        for at, row in enumerate(output.rows, start=feed.position + 1):
+            if at >= min(progress.reported_to, len(sequence.tokens)):
+                progress.proposals[at] = row.proposal(self.name, sequence.sampler, at)
+        progress.own_states += output.last_state
+
+    def _decode(self, passes: list[Pass], feeds: list[HeadFeed]) -> list[HeadOutput]:
+        started = self._clock()
+        outputs = self._head.decode(feeds)
+        width = sum(len(each.tokens) for each in feeds)
+        passes.append(Pass(self.name, width, self._clock() - started))
+        return outputs
 
     def _cut(self, slot: int, count: int) -> None:
-        """Back to at most `count` true tokens, with no guess after them."""
+        """Back to at most `count` true tokens, with no draft token after them."""
         progress = self._progress[slot]
-        if progress.ahead or count < len(progress.read):
-            self._head.cut(slot, min(count, len(progress.read)))
-        del progress.read[count:]
+        if progress.ahead or count < len(progress.true):
+            self._head.cut(slot, min(count, len(progress.true)))
+        del progress.true[count:]
         progress.ahead.clear()
         progress.own_states.clear()
-        progress.guesses.clear()
+        progress.proposals.clear()

@@ -1,25 +1,26 @@
 """Drafts from the target's own runners-up, after Token Recycling (Luo et al., 2024).
 
 Every verified row says what the target finds likely after a token, whether or not the row was
-accepted. That is kept for the next time the token comes up, so this guesses where there is
+accepted. That is kept for the next time the token comes up, so this drafts where there is
 nothing to copy.
 """
 
 from collections import OrderedDict
 from typing import NamedTuple
 
-from spectune.runtime.drafters import Listener
-from spectune.runtime.drafters.searching import (
+from spectune.runtime.draft import Draft
+from spectune.runtime.drafters import Traits
+from spectune.runtime.drafters.lookup import (
+    LookupDrafter,
+    Match,
     Memories,
-    Place,
-    SearchingDrafter,
     Shares,
+    best_of,
     mixed,
-    offer,
+    vote_features,
 )
 from spectune.runtime.model import Row
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft
 
 RUNNERS_UP = 8
 
@@ -41,7 +42,10 @@ _Table = OrderedDict[tuple[int, ...], _Entry]
 _NOTHING = _Entry(0, {})
 
 
-class RecycledDrafter(SearchingDrafter[None], Listener):
+class RecycledDrafter(LookupDrafter[None]):
+    name = "recycled"
+    traits = Traits(needs_logits=True, is_optional=True, features=vote_features)
+
     def __init__(self) -> None:
         super().__init__()
         self._memories = Memories(_Table)
@@ -52,21 +56,21 @@ class RecycledDrafter(SearchingDrafter[None], Listener):
         super().start(sequence)
 
     def search(
-        self, sequence: Sequence, suffix: list[int], parent: Place[None] | None
-    ) -> Place[None]:
+        self, sequence: Sequence, suffix: list[int], parent: Match[None] | None
+    ) -> Match[None]:
         table = self._tables[sequence.slot]
         single, pair = (table.get(tuple(suffix[-count:]), _NOTHING) for count in (1, 2))
         shares = mixed(single.shares, pair.shares, _PAIR_WEIGHT) if pair.rows else single.shares
         facts = (2, pair.rows) if pair.rows else (1, single.rows)
-        return Place(None, offer("recycled", shares, RUNNERS_UP, *facts))
+        return Match(None, best_of(self.name, shares, RUNNERS_UP, *facts))
 
-    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+    def observe_logits(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
         table, true = self._tables[sequence.slot], sequence.tokens
         endings, depths, rejected = [tuple(true[max(0, known - 2) : known])], [known], 0
-        for parent, guess in zip(draft.parents, draft.nodes, strict=True):
-            endings.append((endings[parent + 1][-1], guess.token))
+        for parent, node in zip(draft.parents, draft.nodes, strict=True):
+            endings.append((endings[parent + 1][-1], node.token))
             at = depths[parent + 1]
-            depths.append(at + 1 if at and true[at : at + 1] == [guess.token] else 0)
+            depths.append(at + 1 if at and true[at : at + 1] == [node.token] else 0)
         for ending, depth, row in zip(endings, depths, rows, strict=True):
             rejected += not depth
             if depth or rejected <= _MAX_REJECTED_ROWS:

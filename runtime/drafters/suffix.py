@@ -1,19 +1,21 @@
 """Drafts by copying what followed the same words before: in the prompt, the output or memory."""
 
+import math
 from typing import NamedTuple
 
-from spectune.runtime.drafters.corpus import Corpus
-from spectune.runtime.drafters.searching import Memories, Place, SearchingDrafter
+from spectune.runtime.draft import MIN_SHARE, DraftToken
+from spectune.runtime.drafters import Features, Traits
+from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus
+from spectune.runtime.drafters.lookup import LookupDrafter, Match, Memories
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, DraftToken
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""
 _TRUSTED_MATCH_TOKENS = 6
-"""A match this long is followed without searching for rivals, which could only be shorter."""
+"""A match this long is followed without searching for others, which could only be shorter."""
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
-_RIVALS = 5
+_ALTERNATIVES = 5
 
 
 class _Use(NamedTuple):
@@ -30,7 +32,19 @@ class _Sources(NamedTuple):
     memory: Corpus
 
 
-class SuffixDrafter(SearchingDrafter[list[_Use]]):
+def _features(proposal: DraftToken, is_alternative: bool) -> Features:
+    match_tokens, share = min(proposal.match_tokens, MAX_MATCH_TOKENS), proposal.confidence
+    length = math.log(match_tokens)
+    if is_alternative:
+        return Features("copy rival", [math.log(share), length, proposal.from_memory])
+    values = [length, math.log(share), math.log(proposal.support), proposal.from_memory]
+    return Features("copy", [*values, match_tokens == MAX_MATCH_TOKENS, share == 1])
+
+
+class SuffixDrafter(LookupDrafter[list[_Use]]):
+    name = "suffix"
+    traits = Traits(spec_type="ngram-simple", features=_features)
+
     def __init__(self, memory_tokens: int) -> None:
         super().__init__()
         self._memory_tokens = memory_tokens
@@ -43,8 +57,8 @@ class SuffixDrafter(SearchingDrafter[list[_Use]]):
         super().start(sequence)
 
     def search(
-        self, sequence: Sequence, suffix: list[int], parent: Place[list[_Use]] | None
-    ) -> Place[list[_Use]]:
+        self, sequence: Sequence, suffix: list[int], parent: Match[list[_Use]] | None
+    ) -> Match[list[_Use]]:
         sources = self._sources[sequence.slot]
         uses = _uses(
             [
@@ -61,11 +75,11 @@ class SuffixDrafter(SearchingDrafter[list[_Use]]):
                     for match_tokens, position in corpus.find(suffix, _VOTERS)
                 ]
             )
-        return Place(uses, _vote(uses, sources.memory))
+        return Match(uses, _vote(uses, sources.memory))
 
     def advance(
-        self, sequence: Sequence, suffix: list[int], parent: Place[list[_Use]]
-    ) -> Place[list[_Use]]:
+        self, sequence: Sequence, suffix: list[int], parent: Match[list[_Use]]
+    ) -> Match[list[_Use]]:
         self._sources[sequence.slot].text.extend(suffix[-1:])
         return super().advance(sequence, suffix, parent)
 
@@ -89,25 +103,27 @@ def _vote(uses: list[_Use], memory: Corpus) -> DraftToken | None:
         return None
     if len(uses) == 1:
         corpus, _, match_tokens, token = uses[0]
-        return DraftToken("suffix", token, 1.0, match_tokens, 1, corpus is memory)
+        return DraftToken(SuffixDrafter.name, token, 1.0, match_tokens, 1, corpus is memory)
     votes: dict[int, float] = {}
     for corpus, _, match_tokens, token in uses:
         weight = match_tokens**3 * (_MEMORY_WEIGHT if corpus is memory else 1.0)
         votes[token] = votes.get(token, 0.0) + weight
     total = sum(votes.values())
 
-    def guess(token: int, rivals: tuple[DraftToken, ...] = ()) -> DraftToken:
+    def proposal(token: int, alternatives: tuple[DraftToken, ...] = ()) -> DraftToken:
         backers = [use for use in uses if use.token == token]
         return DraftToken(
-            "suffix",
+            SuffixDrafter.name,
             token,
             votes[token] / total,
             match_tokens=max(use.match_tokens for use in backers),
             support=len(backers),
             from_memory=all(use.corpus is memory for use in backers),
-            rivals=rivals,
+            alternatives=alternatives,
         )
 
     # Ties go to the newest use, which is listed first.
-    winner, *others = sorted(votes, key=votes.__getitem__, reverse=True)[: 1 + _RIVALS]
-    return guess(winner, tuple(guess(each) for each in others if votes[each] >= MIN_SHARE * total))
+    winner, *others = sorted(votes, key=votes.__getitem__, reverse=True)[: 1 + _ALTERNATIVES]
+    return proposal(
+        winner, tuple(proposal(each) for each in others if votes[each] >= MIN_SHARE * total)
+    )

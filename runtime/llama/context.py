@@ -6,7 +6,7 @@ from typing import Literal
 import llama_cpp
 import numpy as np
 
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library, native, rpc
 from spectune.runtime.llama.branches import Branches

@@ -7,12 +7,12 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError
 from spectune.runtime.llama import library, native, tensors
 from spectune.runtime.llama.context import LlamaContext, open_handle, read_row
-from spectune.runtime.llama.hidden import State, read_state
-from spectune.runtime.model import Row
+from spectune.runtime.llama.hidden import read_state
+from spectune.runtime.model import HeadFeed, HeadOutput
 
 _ARCHITECTURES = frozenset(
     """bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next
@@ -32,6 +32,8 @@ class Head:
     """At each position it reads a token beside the hidden state of the position before."""
 
     def __init__(self, target: LlamaContext) -> None:
+        self.target = target
+        self.target_states = target.hidden.slots if target.hidden else []
         params = llama_cpp.llama_context_params.from_buffer_copy(target.params)
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         params.n_ctx += MAX_DRAFT_TOKENS + 1  # Guesses that have been rejected but not yet cut.
@@ -39,7 +41,6 @@ class Head:
         self.width: int = llama_cpp.llama_model_n_embd_out(target.weights.handle)
         self._handle = open_handle(target.weights, params)
         self._memory = llama_cpp.llama_get_memory(self._handle)
-        self._instructions = target.weights.instructions
         self._row_size = target.weights.vocabulary.size
         self._batch = llama_cpp.llama_batch_init(target.batch_size, 0, 1)
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
@@ -49,31 +50,36 @@ class Head:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1):
             llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
 
-    def decode(
-        self, slot: int, position: int, tokens: list[int], states: list[State], rows: int
-    ) -> list[Row]:
+    def decode(self, feeds: list[HeadFeed]) -> list[HeadOutput]:
         batch: Any = llama_cpp.llama_batch.from_buffer_copy(self._batch)
-        beside = np.ascontiguousarray(states, np.float32)
+        beside = np.ascontiguousarray([each for feed in feeds for each in feed.states], np.float32)
         batch.embd = ctypes.cast(beside.ctypes.data, ctypes.POINTER(ctypes.c_float))
-        batch.n_tokens, first_row = len(tokens), len(tokens) - rows
-        for index, token in enumerate(tokens):
-            batch.token[index], batch.pos[index] = token, position + index
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
-            batch.logits[index] = index >= first_row
-        native.select(self._instructions)
+        index, wanted = 0, []
+        for feed in feeds:
+            end = index + len(feed.tokens)
+            wanted.append(range(end - feed.rows, end))
+            for position, token in enumerate(feed.tokens, start=feed.position):
+                batch.token[index], batch.pos[index] = token, position
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, feed.slot
+                batch.logits[index] = index in wanted[-1]
+                index += 1
+        batch.n_tokens = index
+        native.select(self.target.weights.instructions)
         if status := llama_cpp.llama_decode(self._handle, batch):
-            self.cut(slot, 0)
+            for feed in feeds:
+                self.cut(feed.slot, 0)
             raise DecodeError(f"The MTP head's decode returned {status}: {library.take_error()}")
         llama_cpp.llama_synchronize(self._handle)
-        return [read_row(self._handle, at, self._row_size) for at in range(first_row, len(tokens))]
-
-    def last_state(self) -> State:
-        """The head's own, which stands in for the target's beyond the true text.
-
-        Every token of the last pass must have had a row: some architectures give these states by
-        token and others by row, and llama.cpp takes it that they are by row.
-        """
-        return read_state(self._handle, -1, self.width)
+        # Some architectures give states by token and others by row. llama.cpp takes it that they
+        # are by row, which is safe only when the two are the same.
+        has_states = index == sum(map(len, wanted))
+        return [
+            HeadOutput(
+                [read_row(self._handle, at, self._row_size) for at in rows],
+                [read_state(self._handle, rows[-1], self.width)] if has_states else [],
+            )
+            for rows in wanted
+        ]
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)

@@ -5,11 +5,8 @@ from collections import deque
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
-from spectune.runtime.model import Feed
-
-State = NDArray[np.float32]
+from spectune.runtime.model import Feed, State
 
 _KEPT_TOKENS = 4096
 """For each slot. A head that wakes later starts from there, and guesses with less context."""

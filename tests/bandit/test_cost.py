@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from spectune.bandit.cost import Costs
+from spectune.bandit.cost import CostModel
 from spectune.bandit.curve import CostCurve
 
 JAGGED = {1: 0.15, 2: 0.15, 3: 0.26, 4: 0.25, 7: 0.40, 8: 0.34}
@@ -56,15 +56,15 @@ def test_depth_is_learned_so_a_short_context_is_priced_right_at_once():
 
 
 def test_an_idle_draft_models_price_follows_the_machine():
-    costs = Costs()
+    model = CostModel(["model"])
     for _ in range(50):
-        costs.observe(0, 1, 0.1, [(1, 0.01), (200, 0.4)])
+        model.observe(0, 1, 0.1, [("model", 1, 0.01), ("model", 200, 0.4)])
     for _ in range(50):
-        costs.observe(0, 1, 0.3, [])
-    prices = costs.prices(0)
-    assert prices.pass_seconds == pytest.approx(0.3, rel=0.05)
-    assert prices.read(1) == pytest.approx(0.1, rel=0.1)
-    assert prices.read(1000) == pytest.approx(20, rel=0.1)
+        model.observe(0, 1, 0.3, [])
+    costs = model.costs(0)
+    assert costs.pass_seconds == pytest.approx(0.3, rel=0.05)
+    assert costs.draft_pass("model", 1) == pytest.approx(0.1, rel=0.1)
+    assert costs.draft_pass("model", 1000) == pytest.approx(20, rel=0.1)
 
 
 def test_the_filter_stays_sound_over_many_wild_timings():
@@ -77,30 +77,30 @@ def test_the_filter_stays_sound_over_many_wild_timings():
 
 
 def test_no_width_is_priced_far_above_that_many_single_passes():
-    costs = Costs()
+    model = CostModel()
     for width, seconds in [(1, 0.1), (4, 3.0)] * 20:
-        costs.observe(0, width, seconds, [])
-    prices = costs.prices(0)
-    for each in prices, costs.discounted(prices, 0, 0.75):
+        model.observe(0, width, seconds, [])
+    costs = model.costs(0)
+    for each in costs, model.optimistic(costs, 0, 0.75):
         assert (each.verify <= np.arange(2, 66)).all()
-    assert prices.measured[3] > 20
+    assert costs.measured[3] > 20
 
 
 @pytest.mark.parametrize(("seconds", "passes"), [(0.8, 8), (4.0, 40), (400.0, 45)])
 def test_one_quick_retry_outweighs_many_slow_timings_and_a_slow_one_does_not(seconds, passes):
-    costs = Costs()
+    model = CostModel()
     for width, slow_seconds in [(1, 0.1), (16, 4.0)] * 50:
-        costs.observe(0, width, slow_seconds, [])
-    costs.observe(0, 16, seconds, [], retry=16)
-    assert costs.prices(0).measured[15] == pytest.approx(passes, rel=0.1)
+        model.observe(0, width, slow_seconds, [])
+    model.observe(0, 16, seconds, [], retry=16)
+    assert model.costs(0).measured[15] == pytest.approx(passes, rel=0.1)
 
 
 def test_a_slow_first_pass_at_a_width_is_not_believed_but_a_second_is():
-    costs = Costs()
+    model = CostModel()
     for _ in range(20):
-        costs.observe(0, 1, 0.1, [])
-    before = costs.prices(0).verify[3]
-    costs.observe(0, 4, 2.0, [])
-    assert costs.prices(0).verify[3] == before
-    costs.observe(0, 4, 2.0, [])
-    assert costs.prices(0).verify[3] > 1.5 * before
+        model.observe(0, 1, 0.1, [])
+    before = model.costs(0).verify[3]
+    model.observe(0, 4, 2.0, [])
+    assert model.costs(0).verify[3] == before
+    model.observe(0, 4, 2.0, [])
+    assert model.costs(0).verify[3] > 1.5 * before

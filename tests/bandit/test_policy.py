@@ -7,17 +7,22 @@ import pytest
 from spectune.bandit.change import ChangeDetector
 from spectune.bandit.epsilon import Explorer
 from spectune.bandit.estimate import Scoreboard
-from spectune.bandit.policy import OFF, Arms, Bandit, Situation
+from spectune.bandit.policy import OFF, ArmTable, Bandit, Situation
 from spectune.bandit.probe import ProbeSchedule
 from spectune.bandit.quarantine import Quarantine
 
-AWAKE = Situation(toll_passes=0, tokens_left=100, can_probe=True)
+
+def behind(passes):
+    return np.array([0, passes, passes, passes])
+
+
+CAUGHT_UP = Situation(behind(0), tokens_left=100, can_probe=True)
 
 
 def make(favourite=None):
-    needs_model = np.array([False, True, True, favourite is None])
+    model_of = np.array([0, 1, 1, favourite is None])
     return Bandit(
-        Arms(needs_model, first=favourite or 1, favourite=favourite),
+        ArmTable(model_of, first=favourite or 1, favourite=favourite),
         Scoreboard(4, half_life_samples=8),
         Explorer(epsilon=0.15, seed=0),
         Quarantine(4, below=0.9, min_samples=3, errors=1),
@@ -37,7 +42,7 @@ def play(bandit, situation, steps):
     for _ in range(steps):
         choices.append(choice := bandit.choose(situation))
         if choice.motive == "probe":
-            bandit.probes.probed(situation.toll_passes * bandit.arms.needs_model[choice.arm])
+            bandit.probes.probed(situation.catch_up_passes[choice.arm])
         else:
             bandit.probes.served(1)
     return choices
@@ -67,7 +72,9 @@ def test_no_arm_is_judged_on_too_few_samples():
 def test_exploration_takes_its_share_and_keeps_out_of_quarantine():
     bandit = make()
     score(bandit, [1, 2, 1.2, 1.99], 10)
-    explored = Counter(each.arm for each in play(bandit, AWAKE, 4000) if each.motive == "explore")
+    explored = Counter(
+        each.arm for each in play(bandit, CAUGHT_UP, 4000) if each.motive == "explore"
+    )
     assert set(explored) == {1, 3}
     assert explored.total() == pytest.approx(600, rel=0.1)
 
@@ -76,32 +83,34 @@ def test_quarantined_arm_recovers_after_a_probe():
     bandit = make()
     score(bandit, [1, 0.6, 0.7, 0.5], 5)
     assert bandit.quarantine.held[1:].all()
-    assert [each for each in play(bandit, AWAKE, 129) if each.motive == "probe"] == [(2, "probe")]
+    assert [each for each in play(bandit, CAUGHT_UP, 129) if each.motive == "probe"] == [
+        (2, "probe")
+    ]
     score(bandit, [1, 1.8, 2.5, 1.7], 8)
     assert bandit.leader == 2
     assert bandit.quarantine.recoveries >= 1
 
 
-@pytest.mark.parametrize("toll", [5, 40])
-def test_probes_keep_within_their_share_of_the_time(toll):
+@pytest.mark.parametrize("passes", [5, 40])
+def test_probes_keep_within_their_share_of_the_time(passes):
     bandit = make()
     score(bandit, [1, 0.6, 0.7, 0.5], 5)
-    choices = play(bandit, AWAKE._replace(toll_passes=toll), 20_000)
-    assert 0.01 < toll * sum(each.motive == "probe" for each in choices) / 20_000 <= 0.02
+    choices = play(bandit, CAUGHT_UP._replace(catch_up_passes=behind(passes)), 20_000)
+    assert 0.01 < passes * sum(each.motive == "probe" for each in choices) / 20_000 <= 0.02
 
 
-@pytest.mark.parametrize(("toll", "tokens_left", "arm"), [(20, 10, OFF), (20, 100, 1)])
-def test_the_draft_model_is_woken_only_if_the_rest_of_the_answer_pays(toll, tokens_left, arm):
+@pytest.mark.parametrize(("passes", "tokens_left", "arm"), [(20, 10, OFF), (20, 100, 1)])
+def test_the_draft_model_is_woken_only_if_the_rest_of_the_answer_pays(passes, tokens_left, arm):
     bandit = make()
     score(bandit, [1, 2, 1, 1], 5)
-    choices = play(bandit, Situation(toll, tokens_left, False), 50)
+    choices = play(bandit, Situation(behind(passes), tokens_left, False), 50)
     assert {each.arm for each in choices if each.motive == "exploit"} == {arm}
 
 
 def test_no_arm_needs_a_draft_model_that_cannot_draft():
     bandit = make()
     score(bandit, [1, 2, 2, 2], 5)
-    situation = Situation(math.inf, 100, True)
+    situation = Situation(behind(math.inf), 100, True)
     assert {bandit.choose(situation).arm for _ in range(500)} == {OFF}
 
 
@@ -111,7 +120,7 @@ def test_the_favourite_yields_only_to_clear_evidence_and_is_given_another_turn()
     assert bandit.leader == 3
     score(bandit, [1, 2.5, 1, 1.5], 20)
     assert bandit.leader == 1
-    assert play(bandit, AWAKE, 129)[-1] == (3, "probe")
+    assert play(bandit, CAUGHT_UP, 129)[-1] == (3, "probe")
     assert bandit.leader == 3
 
 

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.bandit.cost import VERIFY_WIDTHS
-from spectune.bandit.shadow import Lineup, Mark, Setting, Shadow
+from spectune.bandit.shadow import Setting, SettingGrid, Shadow, TokenRecord
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay
 from support.traces import JAGGED, prose
 
 SETTINGS = [Setting(), Setting(1), Setting(3, 0.5), Setting(16, 0.75), Setting(4, 0.3, 2, 3)]
-marks = st.builds(Mark, st.floats(0, 1), st.booleans(), st.integers(0, 4), st.booleans())
+marks = st.builds(TokenRecord, st.floats(0, 1), st.booleans(), st.integers(0, 4), st.booleans())
 
 
 @pytest.mark.parametrize("setting", SETTINGS[:4], ids=lambda each: each.name)
@@ -20,8 +20,10 @@ def test_a_shadow_takes_the_steps_that_the_real_engine_takes(setting):
     (trace,) = prose(1, answer=600, acceptance=0.7)
     steps = list(Replay(JAGGED, TunerConfig(), fixed=setting).steps([trace]))[1:]
     guesses = zip(trace.draft_confidence, trace.draft_tokens, trace.output_tokens, strict=True)
-    tape = [Mark(confidence, guess == truth, 0, False) for confidence, guess, truth in guesses]
-    tally = Shadow(Lineup([setting])).play(tape[1:])
+    tape = [
+        TokenRecord(confidence, guess == truth, 0, False) for confidence, guess, truth in guesses
+    ]
+    tally = Shadow(SettingGrid([setting])).play(tape[1:])
 
     # They may differ in the last steps, where the engine runs out of room.
     widths = Counter(step.width - 1 for step in steps)
@@ -33,14 +35,14 @@ def test_a_shadow_takes_the_steps_that_the_real_engine_takes(setting):
 
 @given(st.lists(st.lists(marks, min_size=1, max_size=20), min_size=1, max_size=6))
 def test_tokens_and_steps_do_not_depend_on_how_the_marks_are_split(batches):
-    whole = Shadow(Lineup(SETTINGS)).play([mark for batch in batches for mark in batch])
-    shadow = Shadow(Lineup(SETTINGS))
+    whole = Shadow(SettingGrid(SETTINGS)).play([mark for batch in batches for mark in batch])
+    shadow = Shadow(SettingGrid(SETTINGS))
     parts = [shadow.play(batch) for batch in batches]
     assert sum(each.tokens for each in parts).tolist() == whole.tokens.tolist()
     assert sum(each.steps for each in parts).tolist() == whole.steps.tolist()
 
 
 def test_positions_that_are_not_known_yet_are_not_counted_as_failures():
-    shadow = Shadow(Lineup([Setting(7)]))
-    assert shadow.play([Mark(1, True, 0, False)] * 5).steps.tolist() == [0]
-    assert shadow.play([Mark(1, True, 0, False)] * 3).tokens.tolist() == [8]
+    shadow = Shadow(SettingGrid([Setting(7)]))
+    assert shadow.play([TokenRecord(1, True, 0, False)] * 5).steps.tolist() == [0]
+    assert shadow.play([TokenRecord(1, True, 0, False)] * 3).tokens.tolist() == [8]

@@ -70,8 +70,8 @@ def alone(request, size=4096):
 
 
 def tuned_together(engine, batch, **options):
-    tuner = Tuner(TunerConfig(tuner_seed=0), set(engine.drafters))
-    return run_together(engine, batch, tuner.choose, tuner.update, **options)
+    tuner = Tuner(TunerConfig(tuner_seed=0), engine.traits)
+    return run_together(engine, batch, tuner.choose, tuner.observe, **options)
 
 
 def prefill_of(rounds):
@@ -183,9 +183,9 @@ def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
     engine.add(request)
     while engine.sequences:
         for desk in engine.load:
-            guesses = [desk.guess(name, []) for name in engine.drafters]
-            guesses += [each.drawn for each in guesses if each]
-            choices = [choice for each in guesses if each for choice in (each, *each.rivals)]
+            guesses = [desk.propose(name, []) for name in engine.drafters]
+            guesses += [each.coupled for each in guesses if each]
+            choices = [choice for each in guesses if each for choice in (each, *each.alternatives)]
             offered += [grammar.allows([each.token]) for each in choices]
         engine.step(fixed())
     assert len(offered) > 80
@@ -194,7 +194,7 @@ def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
 
 def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
     engine, grammar, drafted = letter_engine(), Rhythm(), []
-    tuner = Tuner(TunerConfig(tuner_seed=0), set(engine.drafters))
+    tuner = Tuner(TunerConfig(tuner_seed=0), engine.traits)
     engine.add(Request((1, 2, 3), 150, Sampling(seed=3), constraint=grammar))
     while engine.sequences:
         plan = tuner.choose(engine.load)
@@ -203,7 +203,7 @@ def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
         draft = step.rounds[0].draft
         for guess, parent in zip(draft.nodes, draft.parents, strict=True):
             drafted += [guess.token in allowed] * (parent < 0 and tuner.retry is None)
-        tuner.update(step)
+        tuner.observe(step)
     assert len(drafted) > 10
     assert all(drafted)
 
@@ -231,11 +231,11 @@ def test_logprobs_are_the_targets_own_for_drafted_tokens_too():
 @pytest.mark.parametrize("n_max", [0, 4])
 def test_a_pinned_request_keeps_its_setting_and_teaches_only_costs(n_max):
     engine = letter_engine()
-    tuner = Tuner(TunerConfig(), set(engine.drafters))
+    tuner = Tuner(TunerConfig(), engine.traits)
     rounds = run_tuned(engine, Request((1, 2), 41, ENDLESS, pinned=Pinned(n_max)), tuner)
     assert max(len(each.draft.nodes) for each in rounds) == n_max
-    assert tuner.costs.verify.is_timed
-    assert tuner.steps == tuner.learners["greedy"].totals.tokens.sum() == 0
+    assert tuner.costs.model.verify.is_timed
+    assert tuner.steps == tuner.regimes["greedy"].totals.tokens.sum() == 0
 
 
 def test_a_control_token_is_spelled_out_on_request():

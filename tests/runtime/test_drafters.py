@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from spectune.runtime.datastore import Datastore
+from spectune.runtime.draft import Draft, DraftToken
 from spectune.runtime.drafters.datastore import DatastoreDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.recorded import RecordedVocabulary
 from spectune.runtime.request import Request
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, DraftToken
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay
 from support.stores import write_store
@@ -26,8 +26,8 @@ def started(drafter, prompt, owner=""):
 
 
 def choices(drafter, sequence, after=()):
-    guess = drafter.guess(sequence, list(after), [])
-    return [each.token for each in (guess, *guess.rivals)] if guess else []
+    guess = drafter.follow(sequence, list(after))
+    return [each.token for each in (guess, *guess.alternatives)] if guess else []
 
 
 def row(*tokens):
@@ -38,7 +38,7 @@ def row(*tokens):
 
 def test_the_datastore_offers_the_longest_matchs_continuations_and_then_shorter_ones(tmp_path):
     documents = [[1, 2, 3, 4, 5, 6, 7]] * 30 + [[1, 2, 3, 4, 8]] * 15 + [[4, 9]] * 200
-    drafter = DatastoreDrafter(Datastore.open(write_store(tmp_path / "s", documents)), 5000, 2)
+    drafter = DatastoreDrafter(Datastore.open(write_store(tmp_path / "s", documents)), 5000, 2, 64)
     sequence = started(drafter, [0, 1, 2, 3, 4])
     assert choices(drafter, sequence)[:2] == [5, 8]
     assert choices(drafter, sequence, [5]) == [6]
@@ -64,8 +64,8 @@ def test_runners_up_come_back_for_their_owner_from_rejected_rows_too(owner, reme
     drafter = RecycledDrafter()
     sequence = started(drafter, [1, 2], "a" if owner else None)
     sequence.append(3)
-    assert drafter.grade(sequence) == []
-    drafter.hear(
+    assert drafter.update(sequence) == []
+    drafter.observe_logits(
         sequence, 2, Draft.chain([DraftToken("suffix", 9, 1.0)]), [row(3, 4, 5), row(7, 8)]
     )
     drafter.finish(sequence)
@@ -78,7 +78,7 @@ def test_what_followed_two_tokens_outweighs_what_followed_one():
     drafter = RecycledDrafter()
     for prompt, following in [([1, 2], 3), ([5, 2], 4), ([6, 2], 4)]:
         sequence = started(drafter, prompt)
-        drafter.hear(sequence, 2, Draft(), [row(following)])
+        drafter.observe_logits(sequence, 2, Draft(), [row(following)])
         drafter.finish(sequence)
     assert choices(drafter, started(drafter, [1, 2])) == [3, 4]
     assert choices(drafter, started(drafter, [7, 2])) == [4, 3]

@@ -50,7 +50,9 @@ def test_every_arm_gives_the_target_only_text(sampling):
 @given(st.lists(requests, min_size=1, max_size=3), st.integers(0, 99), st.sampled_from([0.15, 1]))
 def test_the_tuner_gives_the_target_only_text_whatever_came_before(batch, seed, epsilon):
     engine = letter_engine()
-    tuner = Tuner(TunerConfig(tuner_seed=seed, epsilon=epsilon, probe_steps=5), {"model", "suffix"})
+    tuner = Tuner(
+        TunerConfig(tuner_seed=seed, epsilon=epsilon, probe_steps=5), letter_engine().traits
+    )
     for request in batch:
         assert outcome(run_tuned(engine, request, tuner)) == alone(request)
 
@@ -137,11 +139,11 @@ def test_a_follow_up_turn_reads_only_its_new_tokens():
 
 def test_the_draft_model_grades_every_token_once_it_is_awake():
     rounds = run(letter_engine(), Request((1, 2), 70, ENDLESS), *[fixed()] * 50, *[fixed(4)] * 50)
-    graded = [each for r in rounds for each in r.graded if each.guess.drafter == "model"]
+    graded = [each for r in rounds for each in r.outcomes if each.proposal.drafter == "model"]
     indices, tokens = [each.index for each in graded], tokens_of(rounds)
     assert indices == list(range(50 - 31, indices[-1] + 1))
     assert indices[-1] >= 67
-    assert all(each.truth == tokens[each.index] for each in graded)
+    assert all(each.target_token == tokens[each.index] for each in graded)
 
 
 def test_a_cancelled_request_does_not_wait_for_the_draft_model_to_read_its_prompt():

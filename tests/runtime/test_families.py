@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
+from spectune.runtime.draft import DraftToken
+from spectune.runtime.drafters import Drafter
 from spectune.runtime.model import Feed
 from spectune.runtime.request import GREEDY, Request, Sampling
-from spectune.runtime.step import DraftToken
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
@@ -117,20 +118,17 @@ def test_rejected_drafts_leave_the_text_exact_far_past_any_window(load, family):
     assert_is_the_targets_own(load(family).target, request, tokens_of(rounds))
 
 
-class Oracle:
+class Oracle(Drafter):
     """Knows the answer, and gets every seventh token wrong."""
+
+    name = "model"
 
     def __init__(self, answer, prompt_tokens):
         self._text = [0] * prompt_tokens + answer
 
-    def guess(self, sequence, after, passes):
-        position = len(sequence.tokens) + len(after)
-        return DraftToken("model", self._text[position] if position % 7 else 3, 1.0)
-
-    def grade(self, sequence):
-        return []
-
-    start = finish = grade
+    def propose(self, queries, passes):
+        positions = [len(sequence.tokens) + len(after) for sequence, after in queries]
+        return [DraftToken(self.name, self._text[at] if at % 7 else 3, 1.0) for at in positions]
 
 
 @every_family
@@ -155,7 +153,7 @@ def test_several_requests_at_once_each_get_their_own_text(load, family):
 def test_the_tuner_gives_the_targets_own_text(load, family):
     engine = load(family, draft="hybrid-with-snapshots").engine(Config())
     request = Request(tuple(words(3, 6) * 4), 120, ENDLESS)
-    rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), set(engine.drafters)))
+    rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), engine.traits))
     assert_is_the_targets_own(load(family).target, request, tokens_of(rounds))
 
 

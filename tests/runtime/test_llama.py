@@ -84,7 +84,7 @@ def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
 def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
     prompt = "Repeat this three times: The quick brown fox jumps over the lazy dog by the river."
     engine, request = pair.engine(Config()), ask(pair, prompt, 64, sampling)
-    rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), set(engine.drafters)))
+    rounds = run_tuned(engine, request, Tuner(Config(tuner_seed=0), engine.traits))
     assert sum(each.accepted for each in rounds) > 0
     assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
 

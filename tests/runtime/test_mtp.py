@@ -53,9 +53,10 @@ def assert_guess_alike(ours, theirs):
 
 def test_it_is_on_when_the_file_has_a_head_and_no_draft_model_is_named(load, tmp_path, tiny_model):
     listed = families.write_qwen(tmp_path / "listed.gguf", lists_head=True)
-    assert load().draft_kind == "mtp"
-    assert load(model_draft=tiny_model).draft_kind == "model"
-    assert load(mtp=False).draft_kind is load(model=listed).draft_kind is None
+    assert load().head
+    assert not any(
+        each.head for each in (load(model_draft=tiny_model), load(mtp=False), load(model=listed))
+    )
     assert load().setup.key() != load(mtp=False).setup.key()
 
 
@@ -68,9 +69,9 @@ def test_its_guesses_are_accepted_and_the_text_is_the_targets_own(load, n_max):
 
 def test_the_tuner_uses_it_as_it_would_a_draft_model(load):
     engine = load().engine(Config())
-    tuner = Tuner(Config(tuner_seed=0, arms="fixed"), set(engine.drafters))
+    tuner = Tuner(Config(tuner_seed=0, arms="fixed"), engine.traits)
     rounds = run_tuned(engine, request(), tuner)
-    assert any(graded.guess.drafter == "model" for each in rounds for graded in each.graded)
+    assert any(graded.proposal.drafter == "model" for each in rounds for graded in each.outcomes)
     assert tokens_of(rounds) == tokens_of(run(engine, request(), fixed()))
 
 

@@ -77,7 +77,7 @@ def test_the_top_tokens_are_those_of_a_full_sort(seed, size, count, has_ties):
 def test_confidence_is_measured_among_the_ten_best_as_in_llama_cpp():
     logits = np.zeros(5000, np.float32)
     logits[1234] = np.log(9)
-    guess = LogitRow(logits).guess(Sampler(GREEDY), 0)
+    guess = LogitRow(logits).proposal("model", Sampler(GREEDY), 0)
     assert (guess.token, guess.confidence) == (1234, pytest.approx(0.5))
 
 
@@ -88,8 +88,11 @@ def test_a_draft_that_is_shown_the_draw_guesses_it_far_more_often():
     )
     plain = drawn = 0
     for position in range(500):
-        token, guess = sampler.sample(LOGITS, [0] * position), draft.guess(sampler, position)
-        plain, drawn = plain + (guess.token == token), drawn + (guess.drawn.token == token)
+        token, guess = (
+            sampler.sample(LOGITS, [0] * position),
+            draft.proposal("model", sampler, position),
+        )
+        plain, drawn = plain + (guess.token == token), drawn + (guess.coupled.token == token)
     assert drawn > 1.4 * plain
 
 

@@ -16,13 +16,13 @@ def write(drafter, prompt, output, owner=""):
     graded = []
     for token in output:
         sequence.append(token)
-        graded += drafter.grade(sequence)
+        graded += drafter.update(sequence)
     return sequence, graded
 
 
 def draft(drafter, sequence, length):
     tokens = []
-    while len(tokens) < length and (guess := drafter.guess(sequence, tokens, [])):
+    while len(tokens) < length and (guess := drafter.follow(sequence, tokens)):
         tokens.append(guess.token)
     return tokens
 
@@ -53,12 +53,12 @@ def test_it_follows_a_token_that_another_drafter_chose():
     drafter = SuffixDrafter(0)
     sequence, _ = write(drafter, [1, 2, 3, 8, 9], [1])
     assert draft(drafter, sequence, 2) == [2, 3]
-    assert drafter.guess(sequence, [8], []).token == 9
+    assert drafter.follow(sequence, [8]).token == 9
 
 
 def test_it_is_graded_on_tokens_that_it_never_drafted_without_seeing_them_first():
     _, graded = write(SuffixDrafter(0), [1, 2, 3], [1, 2, 4, 2, 4])
-    assert [(each.index, each.guess.token, each.truth) for each in graded] == [
+    assert [(each.position, each.proposal.token, each.target_token) for each in graded] == [
         (1, 2, 2),
         (2, 3, 4),
         (4, 4, 4),

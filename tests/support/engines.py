@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 
 from spectune.bandit.shadow import Setting
+from spectune.runtime.draft import Draft
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
@@ -13,10 +14,9 @@ from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.logits import LogitRow
 from spectune.runtime.model import path_to
+from spectune.runtime.plan import Plan
 from spectune.runtime.recorded import ListContext, VirtualClock
-from spectune.runtime.step import Draft, Plan
-from spectune.tuner.policy.arms import FixedRule
-from spectune.tuner.policy.odds import FREE_DRAFTERS
+from spectune.tuner.policy.rules import FixedRule
 
 PIECES = [b"", *(bytes([letter]) for letter in b"abcdefgh "), b"\xe6\x97", b"\xa5"]
 END = 0
@@ -25,7 +25,7 @@ _NOISE = np.random.default_rng(0).normal(size=(2**16 + 1, len(PIECES)))
 
 def fixed(n_max=0, p_min=0.0):
     setting = Setting(n_max, p_min)
-    return Plan(setting.name, FixedRule(setting))
+    return Plan(setting.name, FixedRule("model", n_max, p_min))
 
 
 def run(engine, request, *plans):
@@ -42,7 +42,7 @@ def run_tuned(engine, request, tuner):
     rounds = []
     while engine.sequences:
         step = engine.step(tuner.choose(engine.load))
-        tuner.update(step)
+        tuner.observe(step)
         rounds += step.rounds
     return rounds
 
@@ -71,10 +71,13 @@ class Bushy:
             guesses, parents, forks, paths = [], [], 0, {-1: []}
             for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
                 offers = [
-                    drafting.guess(each, paths[parent]) for each in ("grammar", *FREE_DRAFTERS)
+                    drafting.propose(each, paths[parent])
+                    for each in ("grammar", "suffix", "datastore", "recycled")
                 ]
-                offers += [drafting.guess("model", paths[parent])] * (parent < 1)
-                choices = {g.token: g for each in offers if each for g in (each, *each.rivals)}
+                offers += [drafting.propose("model", paths[parent])] * (parent < 1)
+                choices = {
+                    g.token: g for each in offers if each for g in (each, *each.alternatives)
+                }
                 # Unlikeliest first, so that the path that is accepted is seldom the first one.
                 for number, guess in enumerate(list(choices.values())[:3][::-1]):
                     if len(guesses) < min(drafting.room, 12) and (not number or forks < branches):
@@ -147,10 +150,10 @@ def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, 
     clock = VirtualClock()
     draft = FixedLogits(clock, 0.001, blur=blur, size=draft_size, slots=slots)
     target = FixedLogits(clock, 0.02, size=size, slots=slots, branches=branches)
-    drafters = {
-        "model": ModelDrafter(draft, clock, 32, ram_bytes),
-        "suffix": SuffixDrafter(1000),
-        "recycled": RecycledDrafter(),
-        "grammar": GrammarDrafter(),
-    }
+    drafters = [
+        ModelDrafter(draft, clock, 32, ram_bytes),
+        SuffixDrafter(1000),
+        RecycledDrafter(),
+        GrammarDrafter(),
+    ]
     return Engine(target, Letters(), drafters, clock, ram_bytes)

@@ -24,6 +24,10 @@ class DraftingConfig(TunerConfig, ModelConfig):
     spec_type: Annotated[tuple[SpecType, ...], BeforeValidator(split_commas)] = ()
     """With none, nothing is drafted. Other types must be at hand, and the tuner weighs them."""
 
+    def wants_head(self, *, has_draft: bool) -> bool:
+        wants_both = {"draft-simple", "draft-mtp"} <= set(self.spec_type)
+        return super().wants_head(has_draft=has_draft and not wants_both)
+
     @model_validator(mode="before")
     @classmethod
     def _reads_llama_servers_values(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -40,8 +44,11 @@ class DraftingConfig(TunerConfig, ModelConfig):
         for kind in self.spec_type:
             if kind == "draft-simple" and not has_draft_model:
                 raise ValueError(f"spec_type {kind} needs a draft model: name one with -md or -hfd")
-            if kind == "draft-mtp" and (has_draft_model or not self.mtp):
-                raise ValueError(f"spec_type {kind} cannot go with a draft model or --no-mtp")
+            if kind == "draft-mtp" and not self.wants_head(has_draft=bool(has_draft_model)):
+                raise ValueError(
+                    f"spec_type {kind} cannot go with --no-mtp, or with a draft model unless "
+                    "draft-simple is named too"
+                )
             if kind.startswith("ngram") and not self.is_adaptive:
                 raise ValueError(f"spec_type {kind} needs the tuner, and all its arms")
         return self

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.tuner.config.fields import (
     Also,
     ContextSize,
@@ -132,6 +132,9 @@ class ModelConfig(StorageConfig):
     def expects_crowds(self) -> bool:
         """The default of four slots is there for side requests, and says no such thing."""
         return "parallel" in self.model_fields_set and self.parallel > 1
+
+    def wants_head(self, *, has_draft: bool) -> bool:
+        return self.mtp and not has_draft
 
     @model_validator(mode="before")
     @classmethod

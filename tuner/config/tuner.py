@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.tuner.config.fields import (
     Count,
     Length,
@@ -15,6 +15,11 @@ from spectune.tuner.config.fields import (
     Weight,
     split_commas,
 )
+
+LLAMA_SERVER_N_MAX = 3
+NGRAM_SIZES = ((2, 3), (3, 7), (6, 7), (12, 31), (8, 15))
+"""The (match, length) pairs of llama-server's ngram-simple that `spectune best` chooses among.
+It copies at least what it matches. Every other pair is also scored beside each draft setting."""
 
 
 class TunerConfig(Section):
@@ -37,7 +42,7 @@ class TunerConfig(Section):
     adaptive_n_max: Annotated[Length, Field(ge=1)] = 31
     """The adaptive arm's longest draft. Only near-certain copies get this far."""
     tree_tokens: Length = MAX_DRAFT_TOKENS
-    """The most guesses in one of its trees, all branches together; 0 drafts only chains."""
+    """The most tokens in one of its trees, all branches together; 0 drafts only chains."""
     memory_tokens: Count = 65536
     """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
     recycle: bool = True
@@ -47,7 +52,7 @@ class TunerConfig(Section):
     datastore_max_matches: Positive = 5000
     """The most uses of a suffix that one lookup reads."""
     datastore_max_draft_tokens: Positive = 64
-    """The most guesses from the datastore in one draft."""
+    """The most tokens from the datastore in one draft."""
     datastore_continuation_tokens: Positive = 10
     """The longest continuation that is drafted from it."""
     epsilon: Share = 0.15
@@ -67,11 +72,11 @@ class TunerConfig(Section):
     probe_steps: Positive = 128
     """Steps between recovery probes."""
     probe_share: Share = 0.02
-    """The most time that probes may take. Waking an idle draft model is dear."""
+    """The most time that probes may take. An idle draft model's catch-up is costly."""
     adaptive_probe_share: Share = 0.0025
-    """The same beside the adaptive arm, which wakes the draft model itself when that pays."""
+    """The same beside the adaptive arm, which has the draft model catch up when that pays."""
     probe_tokens: Annotated[Length, Field(ge=1)] = 32
-    """Recent tokens that the draft model guesses at in hindsight as it catches up."""
+    """Recent tokens that the draft model proposes for in hindsight as it catches up."""
     change_weight: Weight = 0.05
     """The weight of one step in the moving average that detects a task change."""
     change_margin: Annotated[float, Field(gt=0)] = 0.3

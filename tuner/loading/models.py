@@ -3,13 +3,9 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Literal
 
 import structlog
 
-from spectune.runtime.drafters import Drafter
-from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.mtp import MtpDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.context import LlamaContext
@@ -20,7 +16,7 @@ from spectune.tuner.loading import fit
 from spectune.tuner.loading.abort_handler import exit_on_losing
 from spectune.tuner.loading.calibration import read_calibration
 from spectune.tuner.loading.contexts import open_draft, open_head, open_target
-from spectune.tuner.loading.drafters import make_engine
+from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
 from spectune.tuner.loading.placement import summarise
 from spectune.tuner.loading.setup import (
     ModelSetup,
@@ -47,24 +43,18 @@ class Models:
     def by_role(self) -> dict[str, LlamaContext]:
         return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
 
-    @property
-    def draft_kind(self) -> Literal["model", "mtp"] | None:
-        """What the engine's "model" drafter is."""
-        return "model" if self.draft else "mtp" if self.head else None
-
     def engine(self, config: Config) -> Engine:
-        model: Drafter | None = None
+        target, vocabulary = self.target, self.target.weights.vocabulary
+        if store := open_datastore(config):
+            store.check_vocabulary(vocabulary)
         ram_bytes = math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
+        parts = Parts(
+            config, time.perf_counter, self.draft, ram_bytes * _DRAFT_RAM_SHARE, self.head, store
+        )
         if self.draft:
-            model = ModelDrafter(
-                self.draft, time.perf_counter, config.probe_tokens, ram_bytes * _DRAFT_RAM_SHARE
-            )
             ram_bytes *= 1 - _DRAFT_RAM_SHARE
-        elif self.head and (hidden := self.target.hidden):
-            model = MtpDrafter(
-                self.target, hidden, self.head, time.perf_counter, config.probe_tokens
-            )
-        return make_engine(config, self.target, model, ram_bytes)
+        drafters = make_drafters(parts) if target.can_roll_back else []
+        return Engine(target, vocabulary, drafters, parts.clock, ram_bytes)
 
 
 def settle(config: ModelConfig) -> Setup:

@@ -138,7 +138,7 @@ def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSe
         kernel_set=kernel_set,
         cache_types=(config.cache_type_k, config.cache_type_v),
         load_mode=config.load_mode,
-        with_head=config.mtp and not has_draft and has_head(path),
+        with_head=config.wants_head(has_draft=has_draft) and has_head(path),
         snapshots=config.state_snapshots,
     )
     if setup.needs_flash_attn and config.flash_attn == "off":

@@ -1,10 +1,10 @@
 """What a step spends outside the models even when it drafts nothing."""
 
+from spectune.bandit import memory
 from spectune.runtime.step import Step
 
 STALL_RATIO = 10
-"""A step counts as at most this many times its price: a suspended laptop is not a slow arm."""
-_KEPT = 0.98
+"""A step counts as at most this many times its cost: a suspended laptop is not a slow arm."""
 
 
 class _Mean:
@@ -12,7 +12,7 @@ class _Mean:
         self.value = self._weight = 0.0
 
     def observe(self, value: float) -> None:
-        self._weight = _KEPT * self._weight + 1
+        self._weight = memory.KEPT_IN_A_REQUEST * self._weight + 1
         self.value += (min(value, STALL_RATIO) - self.value) / self._weight
 
 
@@ -24,34 +24,34 @@ class Overhead:
     """
 
     def __init__(self) -> None:
-        self._aside, self._grading, self._asking = _Mean(), _Mean(), _Mean()
+        self._between, self._update, self._search = _Mean(), _Mean(), _Mean()
 
     @property
     def upkeep(self) -> float:
         """Under any arm, the drafters follow the text and the tuner learns."""
-        return self._aside.value + self._grading.value
+        return self._between.value + self._update.value
 
     @property
-    def asking(self) -> float:
+    def search(self) -> float:
         """The adaptive arm also asks the drafters, and weighs what they offer."""
-        return self._asking.value
+        return self._search.value
 
     def verify_seconds(self, step: Step, is_adaptive: bool, pass_seconds: float) -> float:
         """The part of a step that its width accounts for."""
         if step.width == len(step.rounds):
             return step.target_seconds
-        usual = (self._grading.value + is_adaptive * self.asking) * len(step.rounds) * pass_seconds
-        return step.target_seconds + max(0.0, step.grading_seconds + _asking_seconds(step) - usual)
+        usual = (self._update.value + is_adaptive * self.search) * len(step.rounds) * pass_seconds
+        return step.target_seconds + max(0.0, step.update_seconds + _search_seconds(step) - usual)
 
     def observe(self, step: Step, is_adaptive: bool, pass_seconds: float) -> None:
         unit_seconds = pass_seconds * len(step.rounds)
-        self._aside.observe(step.aside_seconds / unit_seconds)
+        self._between.observe((step.start_seconds + step.between_seconds) / unit_seconds)
         if step.width == len(step.rounds):
-            self._grading.observe(step.grading_seconds / unit_seconds)
+            self._update.observe(step.update_seconds / unit_seconds)
             if is_adaptive:
-                self._asking.observe(_asking_seconds(step) / unit_seconds)
+                self._search.observe(_search_seconds(step) / unit_seconds)
 
 
-def _asking_seconds(step: Step) -> float:
+def _search_seconds(step: Step) -> float:
     model_seconds = sum(each.seconds for each in step.draft_passes)
     return max(0.0, step.phase_seconds.get("draft", 0.0) - model_seconds)

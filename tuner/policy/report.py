@@ -3,16 +3,16 @@
 import math
 from pathlib import Path
 from statistics import NormalDist
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from spectune.bandit import Floats
-from spectune.bandit.cost import VERIFY_WIDTHS, Prices
+from spectune.bandit.cost import VERIFY_WIDTHS, Costs
 from spectune.bandit.shadow import Setting
-from spectune.tuner.policy.learner import Learner
-from spectune.tuner.policy.tuner import Regime, Tuner
+from spectune.tuner.policy.regime_stats import Regime, RegimeStats
+from spectune.tuner.policy.tuner import Tuner
 
 THIN_STEPS = 200
 """With fewer steps than this behind the winner, the text so far decides more than the setting."""
@@ -22,9 +22,6 @@ _MIN_GAIN = 1.02
 _STEP_SD = 0.5
 """The luck in one step's log speed. A few samples are too few to show their own spread."""
 _INTERVAL_ERRORS = NormalDist().inv_cdf(0.975)
-
-
-DraftKind = Literal["model", "mtp"]
 
 
 class Ngram(BaseModel):
@@ -38,6 +35,8 @@ class Entry(BaseModel):
 
     name: str
     draft: Literal["model", "off"]
+    spec_type: str | None = None
+    """llama-server's name for that model's kind of drafting."""
     n_max: int
     p_min: float
     ngram: Ngram | None
@@ -52,40 +51,45 @@ class Entry(BaseModel):
 class Report(BaseModel):
     target_model: str
     draft_model: str | None
-    draft_kind: DraftKind = "model"
-    """With mtp, an entry's `model` is the target's own multi-token-prediction head."""
+    draft_kind: Literal["model", "mtp"] = "model"
+    """It is mtp if the target's multi-token-prediction head is the first drafter with a model."""
     regime: Regime
     """The kind of request that most tokens came from. Only those are reported on."""
     served_steps: int
     tuned_speedup: float | None
     winner: Entry | None
     others: list[Entry]
-    """Fastest first. These and the winner are priced for stock kernels, which llama-server has."""
+    """Fastest first. These and the winner are costed for stock kernels, which llama-server has."""
     own_winner: Entry | None = None
     """The winner on our own kernels, if those are what ran."""
 
+    @model_validator(mode="after")
+    def _names_each_spec_type(self) -> Self:
+        """An earlier release, in a file or at the end of a URL, gave only `draft_kind`."""
+        for entry in filter(None, [self.winner, self.own_winner, *self.others]):
+            if entry.draft == "model" and not entry.spec_type:
+                entry.spec_type = "draft-mtp" if self.draft_kind == "mtp" else "draft-simple"
+        return self
+
 
 def make_report(
-    tuner: Tuner,
-    target_model: Path,
-    draft_model: Path | None,
-    draft_kind: DraftKind = "model",
-    stock_curve: Floats | None = None,
+    tuner: Tuner, target_model: Path, draft_model: Path | None, stock_curve: Floats | None = None
 ) -> Report:
     """`stock_curve` is what each width costs on stock kernels, if the tuner ran on our own."""
-    regime, learner = max(tuner.learners.items(), key=lambda item: item[1].served.tokens)
-    served, entries, own_winner = learner.served, [], None
+    regime, stats = max(tuner.regimes.items(), key=lambda item: item[1].served.tokens)
+    served, entries, own_winner = stats.served, [], None
     if served.steps:
-        prices = tuner.costs.prices(served.depth_tokens // served.steps)
-        entries = _entries(tuner, learner, prices)
+        costs = tuner.costs.model.costs(served.depth_tokens // served.steps)
+        entries = _entries(tuner, stats, costs)
         if stock_curve is not None:
             own_winner = max(entries, key=_merit, default=None)
-            entries = _entries(tuner, learner, prices.at_least(stock_curve))
+            entries = _entries(tuner, stats, costs.at_least(stock_curve))
+    spec_types = [tuner.drafters.traits[name].spec_type for name in tuner.drafters.models]
     winner = max(entries, key=_merit, default=None)
     return Report(
         target_model=str(target_model),
         draft_model=str(draft_model) if draft_model else None,
-        draft_kind=draft_kind,
+        draft_kind="mtp" if spec_types[:1] == ["draft-mtp"] else "model",
         regime=regime,
         served_steps=served.steps,
         tuned_speedup=served.target_only_seconds / served.seconds if served.seconds else None,
@@ -101,39 +105,49 @@ def _merit(entry: Entry) -> float:
     return math.sqrt(entry.speedup * entry.speedup_low) / _MIN_GAIN**parts
 
 
-def _entries(tuner: Tuner, learner: Learner, prices: Prices) -> list[Entry]:
-    served, totals, settings = learner.served, learner.totals, learner.roster.exportable
-    # A fixed setting's draft model reads every prompt, whether or not that pays.
-    reading = served.prompt_tokens * prices.bulk_token / served.tokens
+def _entries(tuner: Tuner, stats: RegimeStats, costs: Costs) -> list[Entry]:
+    served, totals, entries = stats.served, stats.totals, []
     searching = served.suffix_seconds / served.target_only_seconds
-    passes = totals.passes_a_token(prices)
-    passes += [reading * bool(each.n_max) + searching * bool(each.ngram_n) for each in settings]
-    errors = np.hypot(totals.errors(), _cost_errors(tuner, totals.usage, prices))
-    drafts = np.array([each != Setting() for each in settings])
-    errors = np.hypot(errors, drafts * _STEP_SD / np.sqrt(np.maximum(totals.steps, 1)))
-    target_only_speed = served.tokens / served.target_only_seconds
-    return [
-        _entry(setting, 1 / passes[row], errors[row], target_only_speed, int(totals.steps[row]))
-        for row, setting in enumerate(settings)
-        if totals.steps[row]
-    ]
+    speed, text_errors = served.tokens / served.target_only_seconds, totals.errors()
+    for drafter, group in tuner.arms.groups.items():
+        spec_type = tuner.drafters.traits[drafter].spec_type if drafter else None
+        if drafter and not spec_type:
+            continue
+        passes = totals.passes_a_token(group.rows, costs, drafter)
+        if drafter:  # A fixed setting's drafter prefills every prompt, whether or not that pays.
+            passes += served.prompt_tokens * costs.prefill_token(drafter) / served.tokens
+        cost_errors = _cost_errors(tuner, totals.usage[group.rows], costs, drafter)
+        errors, counts = np.hypot(text_errors[group.rows], cost_errors), totals.steps[group.rows]
+        for setting, cost, error, steps in zip(
+            group.grid.settings, passes, errors, counts, strict=True
+        ):
+            if steps:
+                luck = _STEP_SD / math.sqrt(steps) * (setting != Setting())
+                speedup = 1 / (cost + searching * bool(setting.ngram_n))
+                entries.append(
+                    _entry(setting, spec_type, speedup, math.hypot(error, luck), speed, int(steps))
+                )
+    return entries
 
 
-def _cost_errors(tuner: Tuner, usage: Floats, prices: Prices) -> Floats:
+def _cost_errors(tuner: Tuner, usage: Floats, costs: Costs, drafter: str | None) -> Floats:
     """The standard error of each setting's log cost over target-only's, from the verify curve."""
     with np.errstate(invalid="ignore"):
-        shares = usage[:, :VERIFY_WIDTHS] * prices.verify / prices.of(usage)[:, None]
+        shares = usage[:, :VERIFY_WIDTHS] * costs.verify / costs.of(usage, drafter)[:, None]
     shares[:, 0] -= shares.sum(axis=1)
-    covariance = tuner.costs.verify.covariance[:VERIFY_WIDTHS, :VERIFY_WIDTHS]
+    covariance = tuner.costs.model.verify.covariance[:VERIFY_WIDTHS, :VERIFY_WIDTHS]
     errors: Floats = np.sqrt(np.abs((shares @ covariance * shares).sum(axis=1)))
     return errors
 
 
-def _entry(setting: Setting, speedup: float, error: float, speed: float, steps: int) -> Entry:
+def _entry(
+    setting: Setting, spec_type: str | None, speedup: float, error: float, speed: float, steps: int
+) -> Entry:
     spread = math.exp(_INTERVAL_ERRORS * error)
     return Entry(
         name=setting.name,
         draft="model" if setting.n_max else "off",
+        spec_type=spec_type,
         n_max=setting.n_max,
         p_min=setting.p_min,
         ngram=Ngram(size_n=setting.ngram_n, size_m=setting.ngram_m) if setting.ngram_n else None,

@@ -1,281 +1,234 @@
-"""Joins the bandit to the engine: a `Plan` for each step, and a lesson from each `Step`."""
+"""Joins the bandit to the engine: it chooses each `Plan`, and learns from each `Step`."""
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
-from spectune.bandit.cost import DRAFT_WIDTHS, Costs
-from spectune.bandit.pace import Pace
-from spectune.bandit.policy import OFF, Choice, Situation
-from spectune.bandit.retry import DRAFT_MODEL, RetrySchedule
+from spectune.bandit.policy import OFF, Situation
+from spectune.runtime.draft_context import DraftContext
+from spectune.runtime.drafters import Traits
+from spectune.runtime.plan import Plan, Rule
 from spectune.runtime.request import Request
-from spectune.runtime.step import DrafterName, Drafting, Plan, Round, Step
+from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.adaptive import AdaptiveRule, Beliefs
-from spectune.tuner.policy.arms import FixedRule, PaddedRule, Roster, SoundingRule
-from spectune.tuner.policy.learner import Learner
-from spectune.tuner.policy.lesson import Lesson
-from spectune.tuner.policy.overhead import STALL_RATIO, Overhead
-from spectune.tuner.policy.thrift import Thrift
+from spectune.tuner.policy.adaptive import AdaptiveRule
+from spectune.tuner.policy.arms import ADAPTIVE, Arms
+from spectune.tuner.policy.backoff import Backoff
+from spectune.tuner.policy.drafter_set import DrafterSet
+from spectune.tuner.policy.overhead import STALL_RATIO
+from spectune.tuner.policy.regime_stats import REGIMES, RegimeStats, regime_of
+from spectune.tuner.policy.request_stats import RequestStats
+from spectune.tuner.policy.rules import CostProbe, FixedRule, NoDraft, PaddedRule
+from spectune.tuner.policy.scoring import Play
+from spectune.tuner.policy.step_costs import StepCosts
 
-Regime = Literal["greedy", "sampled"]
-REGIMES: tuple[Regime, ...] = ("greedy", "sampled")
-
-_RETRIED_LENGTHS = (0, 1, 3, 7, 15)
-"""The curve infers the other widths from these."""
+_MAX_RETRIED_LENGTH = 15
 _CAUGHT_UP_TOKENS = 4
-"""A draft model this close to the text is awake: playing it is no investment."""
-
-
-def regime_of(request: Request) -> Regime:
-    return "greedy" if request.sampling.is_greedy else "sampled"
+"""A drafter this close to the text has no catch-up to speak of."""
 
 
 class Tuner:
-    """Costs belong to the machine and are shared. Greedy and sampled text are learned apart."""
+    """There is a bandit for each regime and load. The oldest request's chooses for the batch."""
 
-    def __init__(self, config: TunerConfig, drafters: set[DrafterName]) -> None:
+    def __init__(self, config: TunerConfig, traits: Mapping[str, Traits]) -> None:
         self.config = config
-        self.roster = Roster(config, drafters)
-        self.choice = Choice(OFF, "exploit")
-        """The choice behind the latest plan."""
-        self.retry: int | None = None
-        """The width that the latest plan is there to time, or `DRAFT_MODEL`."""
+        self.drafters = DrafterSet(traits)
+        self.arms = Arms(config, self.drafters)
+        self.backoff = Backoff(self.drafters)
         self.revision = 0
         """Rises whenever there is something new to save."""
         self.lock = threading.RLock()
-        """Held by the loop while it chooses and updates, and by any other thread that reads."""
-        self.thrift = Thrift(drafters)
+        """Held by the loop while it chooses and observes, and by any other thread that reads."""
         self._conversation_tokens = 0
-        self._plans = [Plan(each.name, FixedRule(each)) for each in self.roster.fixed]
+        self._rules: list[Rule] = [
+            FixedRule(name, each.n_max, each.p_min)
+            if (name := self.arms.drafter_of(arm))
+            else NoDraft()
+            for arm, each in enumerate(self.arms.fixed)
+        ]
         self._start_cold()
 
     @property
     def steps(self) -> int:
-        return sum(learner.served.steps for learner in self.learners.values())
+        return sum(each.served.steps for each in self.regimes.values())
 
     @property
     def is_frozen(self) -> bool:
-        return any(learner.bandit.is_frozen for learner in self.learners.values())
+        return any(each.bandit.is_frozen for each in self.regimes.values())
 
     def freeze(self, is_frozen: bool = True) -> None:
-        """Holds each regime's leader. The arms are still scored, and the costs still learned."""
-        for learner in self.learners.values():
-            learner.bandit.is_frozen = is_frozen
+        """Holds each bandit's leader. The arms are still scored, and the costs still learned."""
+        for regime in self.regimes.values():
+            for bandit in regime.bandits:
+                bandit.is_frozen = is_frozen
 
     def unfreeze(self) -> None:
         self.freeze(False)
 
     def reset(self) -> None:
         """Forgets everything but the counts of events. Running requests go on."""
-        before = self.learners
+        before = self.regimes
         self._start_cold()
-        for regime, learner in self.learners.items():
-            learner.bandit.succeed(before[regime].bandit)
+        for name, regime in self.regimes.items():
+            regime.bandit.succeed(before[name].bandits)
         self.revision += 1
 
-    def reprice(self, depth: int) -> None:
-        self.prices = self.costs.prices(depth, self._overhead.upkeep, self._overhead.asking)
-        self._hopeful_prices = self.costs.discounted(self.prices, depth, self.config.optimism)
-
-    def choose(self, load: Sequence[Drafting]) -> Plan:
-        self.choice, self.retry = Choice(OFF, "exploit"), None
+    def choose(self, load: Sequence[DraftContext]) -> Plan:
+        off = self.arms.names[OFF]
         if not load:
-            return self._plans[OFF]
-        lesson, situation = self._lesson(load[0].request), self._situation(load[0])
-        if self.config.tune and not self.costs.draft.is_timed and situation.toll_passes < math.inf:
-            self.choice = Choice(OFF, "explore")
-            return Plan(self.roster.names[OFF], SoundingRule())
-        may_retry = lesson.learner.bandit.is_choosing and self._retries.is_due
-        if may_retry and (plan := self._retry_plan(load, situation)):
-            return plan
-        if len(load) == 1:
-            self.choice = lesson.learner.bandit.choose(situation)
-        else:
-            self.choice = Choice(self._arm_for_crowd(lesson.learner, len(load)), "exploit")
-        if self.choice.arm != self.roster.adaptive:
-            return self._plans[self.choice.arm]
-        return Plan(self.roster.names[self.choice.arm], self._adaptive_rule(load))
+            return Plan(off, self._rules[OFF])
+        stats = self._stats_at([each.request for each in load])
+        bandit, first = stats[0].load.bandit, load[0]
+        behind = {name: first.catch_up_tokens(name) or 0 for name in self.drafters.models}
+        for name, tokens in behind.items():
+            if self.config.tune and tokens and not self.costs.model.draft[name].is_timed:
+                return Plan(off, CostProbe(name), "explore")
+        if bandit.is_choosing and self.costs.retries.is_due:
+            idle = [name for name, tokens in behind.items() if tokens > _CAUGHT_UP_TOKENS]
+            if plan := self._retry(load, stats, idle):
+                return plan
+        arm, motive = bandit.choose(self._situation(load, stats))
+        rule = self._adaptive_rule(stats) if arm == self.arms.adaptive else self._rules[arm]
+        return Plan(self.arms.names[arm], rule, motive)
 
-    def update(self, step: Step) -> None:
+    def observe(self, step: Step) -> None:
         """A pinned request teaches only what its steps cost."""
+        tuned = [each for each in step.rounds if not each.is_pinned]
         if not step.is_prefill:
-            self._learn_costs(step)
-        played = None if step.is_prefill else self._settle(step)
-        for round_ in step.rounds:
-            if round_.is_pinned:
-                continue
+            self.costs.observe(step, step.arm == ADAPTIVE)
+            self.backoff.observe(step, self.costs.expected)
+            self.revision += 1
+        if tuned and not step.is_prefill:
+            self._book(step, tuned)
+        for round_, play in zip(tuned, self._plays(step, tuned), strict=True):
             if round_.prefill_tokens:
                 self._note_prefill(round_)
             else:
-                self._lesson(round_.request).learn(round_, played, self._hopeful_prices)
+                self._stats(round_.request).observe(round_, play, self.costs.optimistic)
             if round_.finish_reason:
                 self.close(round_.request, was_cut=round_.finish_reason == "length")
 
     def close(self, request: Request, was_cut: bool = True) -> None:
-        """Ends a request's lesson, whether it finished or was cancelled."""
-        if lesson := self._lessons.pop(request, None):
-            lesson.close(self._hopeful_prices)
-            lesson.learner.horizon.observe(len(request.prompt), lesson.generated, was_cut)
+        """Takes the last of a request, whether it finished or was cancelled."""
+        if stats := self._requests.pop(request, None):
+            stats.close(was_cut, self.costs.optimistic)
             # Halved and not cleared, so that a side request does not end a conversation.
             self._conversation_tokens = max(
-                self._conversation_tokens // 2, (lesson.earlier_tokens or 0) + lesson.generated
+                self._conversation_tokens // 2, (stats.earlier_tokens or 0) + stats.generated
             )
 
     def target_only_seconds(self, step: Step) -> float:
         """What the latest step's tokens would have taken with no draft, at the same load."""
-        return self._target_only_passes(step) * self.prices.pass_seconds
+        return self.costs.target_only_passes(step) * self.costs.expected.pass_seconds
 
     def _start_cold(self) -> None:
-        self.costs = Costs()
-        self._overhead = Overhead()
-        self._retries = RetrySchedule()
-        self.learners = {regime: Learner(self.config, self.roster) for regime in REGIMES}
-        self._lessons: dict[Request, Lesson] = {}
-        self._crowd_speedup = Pace(1.0).for_request()
-        self.reprice(0)
+        self.costs = StepCosts(self.drafters.models, self.config.optimism)
+        self.regimes = {regime: RegimeStats(self.config, self.arms) for regime in REGIMES}
+        self._requests: dict[Request, RequestStats] = {}
 
-    def _adaptive_rule(self, load: Sequence[Drafting]) -> AdaptiveRule:
-        beliefs = {each.request: self._beliefs(each.request) for each in load}
-        speedup = self._speedup([each.request for each in load])
-        return AdaptiveRule(beliefs, speedup, self.prices, self._hopeful_prices, self.config)
+    def _stats(self, request: Request) -> RequestStats:
+        if request not in self._requests:
+            self._requests[request] = RequestStats(request, self.regimes[regime_of(request)])
+        return self._requests[request]
 
-    def _speedup(self, requests: list[Request]) -> float:
-        return (self._lesson(requests[0]).rate if len(requests) == 1 else self._crowd_speedup).mean
+    def _stats_at(self, requests: list[Request]) -> list[RequestStats]:
+        """Each request's, at the load that they make together."""
+        found = list(map(self._stats, requests))
+        for stats in found:
+            stats.move_to(stats.regime.at(len(requests), self.costs.expected))
+        return found
 
-    def _retry_plan(self, load: Sequence[Drafting], situation: Situation) -> Plan | None:
+    def _situation(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Situation:
+        """Of the mean request."""
+        costs, by_model = self.costs.expected, [0.0]
+        unit = len(load) * costs.token_passes(len(load))
+        for name in self.drafters.models:
+            behind = [n for each in load if (n := each.catch_up_tokens(name)) is not None]
+            passes = sum(costs.catch_up(name, n) for n in behind if n > _CAUGHT_UP_TOKENS)
+            by_model.append(passes / unit if behind else math.inf)
+        tokens_left = sum(each.tokens_left for each in stats) / len(stats)
+        can_probe = stats[0].generated >= self.config.probe_tokens
+        return Situation(np.array(by_model)[self.arms.table.model_of], tokens_left, can_probe)
+
+    def _adaptive_rule(self, stats: list[RequestStats]) -> AdaptiveRule:
+        costs = self.costs.expected, self.costs.optimistic
+        limits = self.config.adaptive_n_max, self.config.tree_tokens
+        return AdaptiveRule(self.drafters, self._requests, _speedup(stats), *costs, *limits)
+
+    def _retry(
+        self, load: Sequence[DraftContext], stats: list[RequestStats], idle: list[str]
+    ) -> Plan | None:
         """A step that times what has gone unused for longest, whatever it is believed to cost."""
-        prices, names = self.prices, self.roster.names
-        longest = min(self.roster.max_length, *(each.max_depth for each in load))
-        widths = [len(load) * (1 + each) for each in _RETRIED_LENGTHS if each <= longest]
-        suspects = [width for width in widths if prices.measured.item(width - 1) > width]
-        if 0 < situation.toll_passes < math.inf:
-            widths.append(DRAFT_MODEL)
-        self.retry = self._retries.pick(widths, suspects) if longest else None
-        if self.retry is None:
+        longest = min(_MAX_RETRIED_LENGTH, self.arms.max_length, *(e.max_depth for e in load))
+        if not longest or not (retry := self.costs.pick_retry(len(load), longest, idle)):
             return None
-        self.choice, length = Choice(OFF, "probe"), self.retry // len(load) - 1
-        if self.retry == DRAFT_MODEL:
-            return Plan(names[OFF], SoundingRule())
-        if self.roster.adaptive is None or not length:
-            return Plan(names[OFF], PaddedRule(self._plans[OFF].rule, length, "model"))
-        # The width is paid for anyway, so the best guesses ride for nothing.
-        self.choice, config = Choice(self.roster.adaptive, "probe"), self.config
-        limits = {"adaptive_n_max": length, "tree_tokens": min(length, config.tree_tokens)}
+        off = self.arms.names[OFF]
+        if isinstance(retry, str):
+            return Plan(off, CostProbe(retry), "probe", retry)
+        length = retry // len(load) - 1
+        if self.arms.adaptive is None or not length:
+            return Plan(off, PaddedRule(self._rules[OFF], length), "probe", retry)
+        # The width is paid for anyway, so the best candidates ride for nothing.
+        costs, tree_tokens = self.costs.expected, min(length, self.config.tree_tokens)
+        flat = replace(costs, verify=np.ones_like(costs.verify))
         rule = replace(
-            self._adaptive_rule(load),
-            hopeful_prices=replace(prices, verify=np.ones_like(prices.verify)),
-            config=config.model_copy(update=limits),
+            self._adaptive_rule(stats),
+            optimistic_costs=flat,
+            max_depth=length,
+            tree_tokens=tree_tokens,
         )
-        return Plan(names[self.choice.arm], PaddedRule(rule, length, "suffix"))
-
-    def _arm_for_crowd(self, learner: Learner, requests: int) -> int:
-        """The bandit's scores are for one request, so an arm that knows the load takes over."""
-        if not learner.bandit.is_choosing:
-            return learner.bandit.leader
-        if self.roster.adaptive is not None:
-            return self.roster.adaptive
-        return learner.best_fixed_at(requests, self.prices)
-
-    def _situation(self, drafting: Drafting) -> Situation:
-        can_probe = self._lesson(drafting.request).generated >= self.config.probe_tokens
-        toll = self._toll(drafting.backlog("model"))
-        return Situation(toll, self._tokens_left(drafting.request), can_probe)
-
-    def _beliefs(self, request: Request) -> Beliefs:
-        lesson = self._lesson(request)
-        return Beliefs(lesson.odds, lesson.gain, self._tokens_left(request))
+        return Plan(ADAPTIVE, PaddedRule(rule, length), "probe", retry)
 
     def _note_prefill(self, round_: Round) -> None:
-        lesson = self._lesson(round_.request)
-        if lesson.earlier_tokens is None:
+        stats = self._stats(round_.request)
+        if stats.earlier_tokens is None:
             is_follow_up = round_.depth * 2 >= len(round_.request.prompt)
-            lesson.earlier_tokens = min(self._conversation_tokens, round_.depth * is_follow_up)
-        lesson.generated += len(round_.tokens)
-        lesson.learner.served.prompt_tokens += round_.prefill_tokens
+            stats.earlier_tokens = min(self._conversation_tokens, round_.depth * is_follow_up)
+        stats.generated += len(round_.tokens)
+        stats.regime.served.prompt_tokens += round_.prefill_tokens
 
-    def _learn_costs(self, step: Step) -> None:
-        draft_passes = [(each.width, each.seconds) for each in step.draft_passes]
-        is_adaptive = self.choice.arm == self.roster.adaptive
-        seconds = self._overhead.verify_seconds(step, is_adaptive, self.prices.pass_seconds)
-        if self.costs.is_news(step.width, seconds) or draft_passes or self.retry is not None:
-            self.costs.observe(step.depth, step.width, seconds, draft_passes, self.retry)
-            self.reprice(step.depth)
-        self._overhead.observe(step, is_adaptive, self.prices.pass_seconds)
-        self.revision += 1
-        self.thrift.observe(step, self.prices)
-
-    def _settle(self, step: Step) -> tuple[int, float] | None:
-        """Books a step's time. Returns its arm and cost in passes, if one request had it alone."""
-        prices, reads = self.prices, [each.width for each in step.draft_passes]
-        passes = prices.measured.item(step.width - 1) + sum(map(prices.read, reads))
-        tuned = [each for each in step.rounds if not each.is_pinned]
-        if not tuned:
-            return None
-        overhead = prices.overhead * len(step.rounds)
-        self._book_served(step, tuned, STALL_RATIO * (passes + overhead) * prices.pass_seconds)
-        self._book_probing(step, tuned, passes)
-        if len(tuned) < len(step.rounds) or not step.tokens or self.retry is not None:
-            return None
-        # Reading a backlog is paid for by the rest of the request, not by this one step.
-        cost = passes - sum(self._toll(each) for each in reads if each > self.config.probe_tokens)
-        if len(tuned) > 1:
-            undrafted = self._target_only_passes(step) + step.tokens * prices.overhead
-            self._crowd_speedup.observe(undrafted, cost + overhead, step.tokens / len(tuned))
-            return None
-        return self.choice.arm, cost
-
-    def _book_served(self, step: Step, tuned: list[Round], max_seconds: float) -> None:
-        seconds, tokens = min(step.seconds, max_seconds), max(1, step.tokens)
-        suffix_seconds = min(step.drafter_seconds.get("suffix", 0.0), seconds)
-        for round_ in tuned:
-            served, share = self._lesson(round_.request).learner.served, len(round_.tokens) / tokens
-            served.suffix_seconds += share * suffix_seconds
+    def _book(self, step: Step, tuned: list[Round]) -> None:
+        """Adds a step to the long-run sums, and moves the probes and retries on."""
+        costs, passes = self.costs.expected, self.costs.passes(step)
+        stats = self._stats_at([each.request for each in tuned])
+        expected_seconds = (passes + costs.overhead * len(step.rounds)) * costs.pass_seconds
+        seconds = min(step.seconds, STALL_RATIO * expected_seconds)
+        searching_seconds = min(step.drafter_seconds.get(self.drafters.ngram or "", 0.0), seconds)
+        for round_, each in zip(tuned, stats, strict=True):
+            served, share = each.regime.served, len(round_.tokens) / max(1, step.tokens)
             served.steps += 1
             served.tokens += len(round_.tokens)
             served.seconds += share * seconds
+            served.suffix_seconds += share * searching_seconds
             served.target_only_seconds += share * self.target_only_seconds(step)
             served.depth_tokens += step.depth
-
-    def _book_probing(self, step: Step, tuned: list[Round], passes: float) -> None:
-        """Probes and retries move on with every step, whichever requests share it."""
-        yielded = self._target_only_passes(step)
-        has_read_bulk = any(each.width > DRAFT_WIDTHS for each in step.draft_passes)
-        self._retries.served(passes, [step.width, *[DRAFT_MODEL] * has_read_bulk])
-        if self.retry is not None:
-            speedup = max(1.0, self._speedup([each.request for each in tuned]))
-            self._retries.retried(self.retry, passes - yielded / speedup)
-        elif len(tuned) == 1:
-            probes = self._lesson(tuned[0].request).learner.bandit.probes
-            if self.choice.motive == "probe":
-                probes.probed(max(0.0, passes - yielded))
+        self.costs.book_retries(step, _speedup(stats))
+        if not step.plan.retry:
+            probes, unit = stats[0].load.bandit.probes, costs.measured.item(len(step.rounds) - 1)
+            if step.plan.motive == "probe":
+                probes.probed(max(0.0, passes - self.costs.target_only_passes(step)) / unit)
             else:
-                probes.served(passes / len(step.rounds))
+                probes.served(passes / unit)
 
-    def _target_only_passes(self, step: Step) -> float:
-        return step.tokens * self.prices.measured.item(len(step.rounds) - 1) / len(step.rounds)
+    def _plays(self, step: Step, tuned: list[Round]) -> list[Play]:
+        """Shares out what a step cost beyond target-only, by the width that each request took."""
+        requests, costs = len(tuned), self.costs.expected
+        if step.is_prefill or step.plan.retry or requests < len(step.rounds) or not step.tokens:
+            return [Play(requests)] * requests
+        # A long catch-up is paid for by the rest of the answer, not by this one step.
+        passes = self.costs.passes(step) - sum(
+            costs.catch_up(each.drafter, each.width)
+            for each in step.draft_passes
+            if each.width > self.config.probe_tokens
+        )
+        extra, drafted = passes / costs.token_passes(requests) - requests, step.width - requests
+        shares = [len(each.draft.nodes) / drafted if drafted else 1 / requests for each in tuned]
+        # On a jagged curve a wide batch can be the cheaper one, but never a free one.
+        return [Play(requests, self.arms.numbers[step.arm], max(1 + extra * e, e)) for e in shares]
 
-    def _lesson(self, request: Request) -> Lesson:
-        if request not in self._lessons:
-            learner = self.learners[regime_of(request)]
-            self._lessons[request] = Lesson(learner, self.config.sample_tokens)
-        return self._lessons[request]
 
-    def _toll(self, backlog: int | None) -> float:
-        if backlog is None:
-            return math.inf
-        if backlog <= _CAUGHT_UP_TOKENS:
-            return 0.0
-        return max(0.0, self.prices.read(backlog) - self.prices.read(1))
-
-    def _tokens_left(self, request: Request) -> float:
-        lesson = self._lesson(request)
-        limit = math.inf if request.max_tokens is None else request.max_tokens - lesson.generated
-        left = lesson.learner.horizon.tokens_left(len(request.prompt), lesson.generated, limit)
-        # What the draft model reads stays cached for the next turn, and a conversation is likely
-        # to last about as long again as it already has.
-        return left + (lesson.earlier_tokens or 0)
+def _speedup(stats: list[RequestStats]) -> float:
+    return sum(each.speedup.mean for each in stats) / len(stats)

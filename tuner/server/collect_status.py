@@ -1,11 +1,15 @@
 """Takes the daemon's `Status`."""
 
 import time
+from itertools import zip_longest
 
+from spectune.bandit.cost import DRAFT_WIDTHS
+from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
 from spectune.tuner.loading.models import Models
-from spectune.tuner.policy.learner import Served
-from spectune.tuner.policy.tuner import Regime, Tuner
+from spectune.tuner.policy.arms import Arms
+from spectune.tuner.policy.regime_stats import Regime, Served
+from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry import status
 from spectune.tuner.telemetry.history import Counts, Recent
@@ -14,9 +18,9 @@ from spectune.tuner.telemetry.history import Counts, Recent
 def collect_status(service: Service) -> status.Status:
     """Waits for the tuner's lock, which is free while the models run."""
     tuner, loop, models = service.tuner, service.loop, service.models
-    engine, history = loop.engine, loop.journal.history
+    engine, history = loop.engine, loop.history
     with tuner.lock:
-        history.look(tuner)
+        history.look()
         counts = history.counts
         return status.Status(
             target=_model(models.target),
@@ -29,10 +33,10 @@ def collect_status(service: Service) -> status.Status:
                 waiting=loop.waiting.qsize(),
                 slots=len(engine.target.cached),
             ),
-            speed=_speed(*(learner.served for learner in tuner.learners.values())),
+            speed=_speed(*(each.served for each in tuner.regimes.values())),
             recent_speed=_speed(counts.recent),
-            regimes={regime: _regime(tuner, regime, counts) for regime in tuner.learners},
-            costs=_costs(tuner, has_draft=models.draft_kind is not None),
+            regimes={regime: _regime(tuner, regime, counts) for regime in tuner.regimes},
+            costs=_costs(tuner),
             positions=[
                 status.PositionStatus(reached=counts.reached[at], accepted=counts.accepted[at])
                 for at in range(len(counts.reached))
@@ -55,7 +59,7 @@ def _model(context: LlamaContext) -> status.ModelStatus:
 
 
 def _draft(models: Models) -> status.ModelStatus | None:
-    if models.draft_kind == "mtp":
+    if models.head and not models.draft:
         return status.ModelStatus(name="MTP head", device=models.target.weights.device)
     return _model(models.draft) if models.draft else None
 
@@ -70,36 +74,50 @@ def _speed(*sums: Served | Recent) -> status.Speed | None:
 
 
 def _regime(tuner: Tuner, regime: Regime, counts: Counts) -> status.RegimeStatus:
-    learner, names = tuner.learners[regime], tuner.roster.names
-    bandit, settings = learner.bandit, {each.name: each for each in tuner.roster.fixed}
+    stats, loads = tuner.regimes[regime], {}
+    for load, each in sorted(stats.loads.items()):
+        pulled = stats.loads if load == 1 else [load]
+        pulls = [sum(counts.pulls[regime, at, arm] for at in pulled) for arm in tuner.arms.names]
+        loads[load] = _bandit(tuner.arms, each.bandit, pulls)
     return status.RegimeStatus(
-        leader=names[bandit.leader],
-        steps=learner.served.steps,
-        tokens=learner.served.tokens,
-        speed=_speed(learner.served),
-        quarantines=bandit.quarantine.quarantines,
-        recoveries=bandit.quarantine.recoveries,
-        resets=bandit.resets,
+        **dict(loads.pop(1)),
+        steps=stats.served.steps,
+        tokens=stats.served.tokens,
+        speed=_speed(stats.served),
+        quarantines=sum(each.quarantine.quarantines for each in stats.bandits),
+        recoveries=sum(each.quarantine.recoveries for each in stats.bandits),
+        resets=sum(each.resets for each in stats.bandits),
+        loads=loads,
+    )
+
+
+def _bandit(arms: Arms, bandit: Bandit, pulls: list[int]) -> status.BanditStatus:
+    return status.BanditStatus(
+        leader=arms.names[bandit.leader],
         arms=[
             status.ArmStatus(
                 name=name,
-                n_max=settings[name].n_max if name in settings else None,
-                p_min=settings[name].p_min if name in settings else None,
+                n_max=setting.n_max if setting else None,
+                p_min=setting.p_min if setting else None,
+                drafter=arms.drafter_of(arm),
                 speedup=bandit.speedups.item(arm) if bandit.is_scored[arm] else None,
-                pulls=counts.pulls[regime, name],
+                pulls=pulls[arm],
                 is_quarantined=bandit.quarantine.held.item(arm),
             )
-            for arm, name in enumerate(names)
+            for arm, (name, setting) in enumerate(zip_longest(arms.names, arms.fixed))
         ],
     )
 
 
-def _costs(tuner: Tuner, *, has_draft: bool) -> status.CostStatus | None:
-    if not tuner.costs.verify.is_timed:
+def _costs(tuner: Tuner) -> status.CostStatus | None:
+    model, costs = tuner.costs.model, tuner.costs.expected
+    if not model.verify.is_timed:
         return None
-    prices = tuner.prices
+    timed = [name for name, curve in model.draft.items() if curve.is_timed]
+    drafters = {name: costs.draft[name][:DRAFT_WIDTHS].tolist() for name in timed}
     return status.CostStatus(
-        pass_seconds=prices.pass_seconds,
-        verify=prices.verify.tolist(),
-        draft=prices.draft.tolist() if has_draft and tuner.costs.draft.is_timed else None,
+        pass_seconds=costs.pass_seconds,
+        verify=costs.verify.tolist(),
+        draft=next(map(drafters.get, model.draft), None),
+        drafters=drafters,
     )

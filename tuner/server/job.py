@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spectune.runtime.step import FinishReason, Round
+from spectune.runtime.request import FinishReason
+from spectune.runtime.step import Round
 from spectune.tuner.telemetry.usage import Usage
 
 

@@ -14,7 +14,6 @@ from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import restore, snapshot
-from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
 
 _log = structlog.get_logger()
@@ -25,7 +24,7 @@ class Service:
         self.models = models.load(config)
         self.composer = Composer(config, self.models.target.weights)
         engine = self.models.engine(config)
-        self.tuner = Tuner(config, set(engine.drafters))
+        self.tuner = Tuner(config, engine.traits)
         self._metrics = metrics
         self._file = StateFile(config.state_dir, self.models.setup.key())
         self._kept = self._file.load()
@@ -35,21 +34,20 @@ class Service:
         self._saved_revision = self.tuner.revision
         self._saving = threading.Lock()
         self.devices = {role: each.weights.device for role, each in self.models.by_role.items()}
-        metrics.watch_tuner(self.tuner, self.devices)
+        metrics.name_devices(self.devices)
         setup = self.models.setup
         roles = zip(self.devices, setup.models, strict=False)
         metrics.name_kernels({role: each.kernel_set for role, each in roles})
         is_own = setup.target.kernel_set.instructions
         self._stock_curve = measure_stock_curve(setup.target) if is_own else None
-        self.loop = Loop(engine, self.tuner, metrics, Journal(config.summary_steps))
+        self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
         library.release_freed_memory()
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft
-        kind = self.models.draft_kind or "model"
         with self.tuner.lock:
             draft_path = draft.path if draft else None
-            return make_report(self.tuner, target.path, draft_path, kind, self._stock_curve)
+            return make_report(self.tuner, target.path, draft_path, self._stock_curve)
 
     def reset(self) -> None:
         """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""

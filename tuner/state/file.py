@@ -9,7 +9,7 @@ import structlog
 from filelock import FileLock
 
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.tuner.state.snapshot import STATE_VERSION, State
+from spectune.tuner.state.format import STATE_VERSION, State
 from spectune.tuner.util.files import write_atomically
 from spectune.tuner.util.reading import parse_json, read_text
 

@@ -20,18 +20,18 @@ class ArmCollector(Collector):
         resets = _events("resets", "Task changes detected.")
         tuner, seconds, target_only_seconds = self._tuner, 0.0, 0.0
         with tuner.lock:
-            for regime, learner in tuner.learners.items():
-                bandit = learner.bandit
-                speeds = bandit.speedups * bandit.is_scored / tuner.prices.pass_seconds
-                for arm, name in enumerate(tuner.roster.names):
+            for regime, stats in tuner.regimes.items():
+                bandit, bandits = stats.bandit, stats.bandits
+                speeds = bandit.speedups * bandit.is_scored / tuner.costs.expected.pass_seconds
+                for arm, name in enumerate(tuner.arms.names):
                     speed.add_metric([regime, name], float(speeds[arm]))
                     held.add_metric([regime, name], float(bandit.quarantine.held[arm]))
                     leads.add_metric([regime, name], float(arm == bandit.leader))
-                quarantines.add_metric([regime], bandit.quarantine.quarantines)
-                recoveries.add_metric([regime], bandit.quarantine.recoveries)
-                resets.add_metric([regime], bandit.resets)
-                seconds += learner.served.seconds
-                target_only_seconds += learner.served.target_only_seconds
+                quarantines.add_metric([regime], sum(e.quarantine.quarantines for e in bandits))
+                recoveries.add_metric([regime], sum(e.quarantine.recoveries for e in bandits))
+                resets.add_metric([regime], sum(each.resets for each in bandits))
+                seconds += stats.served.seconds
+                target_only_seconds += stats.served.target_only_seconds
         speedup = GaugeMetricFamily(
             "spectune_speedup_ratio",
             "Long-run speed over target-only, across restarts; 0 until a step is served.",

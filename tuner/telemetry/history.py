@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ import structlog
 
 from spectune.bandit import Flags
 from spectune.bandit.policy import Bandit
-from spectune.runtime.step import DrafterName, Round, Step
-from spectune.tuner.policy.tuner import Regime, Tuner, regime_of
+from spectune.runtime.step import Round, Step
+from spectune.tuner.policy.regime_stats import Regime, load_of, regime_of
+from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.status import Event, EventKind
 
 _KEPT_EVENTS = 100
@@ -41,28 +43,27 @@ class Counts:
     """Of the tuner's own drafts. A request that brings its setting is left out."""
 
     def __init__(self) -> None:
-        self.pulls: Counter[tuple[Regime, str]] = Counter()
+        self.pulls: Counter[tuple[Regime, int, str]] = Counter()
         self.reached: Counter[int] = Counter()
         self.accepted: Counter[int] = Counter()
-        self.drafted_by: Counter[DrafterName] = Counter()
-        self.accepted_by: Counter[DrafterName] = Counter()
-        self.seconds_by: defaultdict[DrafterName, float] = defaultdict(float)
+        self.drafted_by: Counter[str] = Counter()
+        self.accepted_by: Counter[str] = Counter()
+        self.seconds_by: defaultdict[str, float] = defaultdict(float)
         self.recent = Recent()
 
-    def add(self, arm: str, round_: Round) -> None:
-        self.pulls[regime_of(round_.request), arm] += 1
-        guesses = round_.draft.nodes
-        for guess in guesses:
-            self.drafted_by[guess.drafter] += 1
+    def add(self, load: int, arm: str, round_: Round) -> None:
+        self.pulls[regime_of(round_.request), load, arm] += 1
+        nodes = round_.draft.nodes
+        for each in nodes:
+            self.drafted_by[each.drafter] += 1
         for position in range(round_.reached):
             self.reached[position] += 1
         for position, node in enumerate(round_.path):
             self.accepted[position] += 1
-            self.accepted_by[guesses[node].drafter] += 1
+            self.accepted_by[nodes[node].drafter] += 1
 
 
 class _Standing(NamedTuple):
-    bandit: Bandit
     resets: int
     leader: int
     held: bytes
@@ -71,52 +72,55 @@ class _Standing(NamedTuple):
 class History:
     """Finds events by comparing each look at the tuner with the last: the bandit keeps no log."""
 
-    def __init__(self) -> None:
+    def __init__(self, tuner: Tuner) -> None:
         self.started_at = time.monotonic()
         self.counts = Counts()
         self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self._tuner = tuner
         self._numbers = itertools.count(1)
-        self._standings: dict[Regime, _Standing] = {}
+        self._regimes = tuner.regimes
+        self._standings: dict[Bandit, _Standing] = {}
         self._is_frozen = False
+        self.look()
 
-    def observe(self, step: Step, tuner: Tuner) -> None:
-        self.look(tuner)
+    def observe(self, step: Step) -> None:
+        self.look()
         tuned = [each for each in step.rounds if not each.is_pinned]
         if step.is_prefill or not tuned:
             return
-        counts = self.counts
-        if tuner.choice.motive == "probe" and tuner.retry is None:
-            self._note("probe", regime_of(tuned[0].request), [step.arm])
+        counts, load = self.counts, load_of(len(tuned))
+        if step.plan.motive == "probe" and not step.plan.retry:
+            self._note("probe", regime_of(tuned[0].request), load, [step.arm])
         for round_ in tuned:
-            counts.add(step.arm, round_)
+            counts.add(load, step.arm, round_)
         for drafter, seconds in step.drafter_seconds.items():
             counts.seconds_by[drafter] += seconds
         if len(tuned) == len(step.rounds):
-            counts.recent.add(step.tokens, step.seconds, tuner.target_only_seconds(step))
+            counts.recent.add(step.tokens, step.seconds, self._tuner.target_only_seconds(step))
 
-    def look(self, tuner: Tuner) -> None:
-        """Notes what has changed. The first look only takes in what was restored."""
-        is_forgotten = False
-        for regime, learner in tuner.learners.items():
-            bandit = learner.bandit
-            now = _Standing(bandit, bandit.resets, bandit.leader, bandit.quarantine.held.tobytes())
-            before, self._standings[regime] = self._standings.get(regime, now), now
-            if before.bandit is not bandit:
-                is_forgotten = True
-            elif before != now:
-                self._compare(regime, before, now, tuner.roster.names)
-        if is_forgotten:
-            self.counts = Counts()
-            self._note("forget", None, [])
+    def look(self) -> None:
+        """Notes what has changed. The first look at a bandit only takes it in."""
+        tuner = self._tuner
+        if tuner.regimes is not self._regimes:
+            self._regimes, self._standings, self.counts = tuner.regimes, {}, Counts()
+            self._note("forget")
+        for regime, stats in tuner.regimes.items():
+            for load, each in stats.loads.items():
+                bandit = each.bandit
+                now = _Standing(bandit.resets, bandit.leader, bandit.quarantine.held.tobytes())
+                before, self._standings[bandit] = self._standings.get(bandit, now), now
+                if before != now:
+                    self._compare(regime, load, before, now)
         if tuner.is_frozen != self._is_frozen:
             self._is_frozen = tuner.is_frozen
-            self._note("freeze" if tuner.is_frozen else "unfreeze", None, [])
+            self._note("freeze" if tuner.is_frozen else "unfreeze")
 
-    def _compare(self, regime: Regime, before: _Standing, now: _Standing, names: list[str]) -> None:
+    def _compare(self, regime: Regime, load: int, before: _Standing, now: _Standing) -> None:
+        names = self._tuner.arms.names
         was_held, is_held = np.frombuffer(before.held, bool), np.frombuffer(now.held, bool)
         if now.resets != before.resets:
-            _log.info("the task changed: quarantines lifted", regime=regime)
-            self._note("reset", regime, [])
+            _log.info("the task changed: quarantines lifted", regime=regime, load=load)
+            self._note("reset", regime, load)
             was_held = np.zeros_like(was_held)  # Lifted, which is no recovery.
         moves: dict[EventKind, Flags] = {
             "recovery": was_held & ~is_held,
@@ -124,12 +128,20 @@ class History:
         }
         for kind, moved in moves.items():
             if moved.any():
-                self._note(kind, regime, list(itertools.compress(names, moved)))
+                self._note(kind, regime, load, itertools.compress(names, moved))
         if now.leader != before.leader:
-            self._note("leader", regime, [names[now.leader]])
+            self._note("leader", regime, load, [names[now.leader]])
 
-    def _note(self, kind: EventKind, regime: Regime | None, arms: list[str]) -> None:
+    def _note(
+        self,
+        kind: EventKind,
+        regime: Regime | None = None,
+        load: int | None = None,
+        arms: Iterable[str] = (),
+    ) -> None:
         number, now = next(self._numbers), time.time()
         self.events.append(
-            Event(number=number, unix_seconds=now, kind=kind, regime=regime, arms=arms)
+            Event(
+                number=number, unix_seconds=now, kind=kind, regime=regime, load=load, arms=[*arms]
+            )
         )

@@ -5,31 +5,30 @@ from collections import Counter
 import structlog
 
 from spectune.runtime.step import Step
-from spectune.tuner.policy.tuner import Tuner, regime_of
-from spectune.tuner.telemetry.history import History
-from spectune.tuner.telemetry.usage import Usage
+from spectune.tuner.policy.regime_stats import regime_of
+from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.telemetry.usage import Ending, Usage
 
 _log = structlog.get_logger()
 
 
 class Journal:
-    def __init__(self, summary_steps: int) -> None:
-        self.history = History()
+    def __init__(self, tuner: Tuner, summary_steps: int) -> None:
+        self._tuner = tuner
         self._summary_steps = summary_steps
         self._pulls: Counter[str] = Counter()
         self._tokens = 0
         self._seconds = self._target_only_seconds = 0.0
 
-    def observe(self, step: Step, tuner: Tuner) -> None:
-        self.history.observe(step, tuner)
+    def observe(self, step: Step) -> None:
         if step.is_prefill:
             return
-        bandit = tuner.learners[regime_of(step.rounds[0].request)].bandit
         self._pulls[step.arm] += 1
         self._tokens += step.tokens
         self._seconds += step.seconds
-        self._target_only_seconds += tuner.target_only_seconds(step)
+        self._target_only_seconds += self._tuner.target_only_seconds(step)
         if self._pulls.total() >= self._summary_steps:
+            bandit = self._tuner.regimes[regime_of(step.rounds[0].request)].bandit
             _log.info(
                 "summary",
                 tokens_per_second=round(self._tokens / self._seconds, 1),
@@ -40,10 +39,10 @@ class Journal:
             self._pulls.clear()
             self._tokens, self._seconds, self._target_only_seconds = 0, 0.0, 0.0
 
-    def finished(self, usage: Usage, outcome: str) -> None:
+    def finished(self, usage: Usage, ending: Ending) -> None:
         _log.info(
             "request finished",
-            outcome=outcome,
+            outcome=ending,
             prompt_tokens=len(usage.request.prompt),
             cached_tokens=usage.cached_tokens,
             generated_tokens=usage.generated_tokens,

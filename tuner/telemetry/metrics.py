@@ -1,7 +1,7 @@
 """Prometheus metrics. Every series exists from the start, and no label holds a user's text."""
 
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -9,15 +9,12 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from spectune.runtime.step import Step
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.arm_metrics import ArmCollector
 from spectune.tuner.telemetry.series import Series
 from spectune.tuner.telemetry.step_metrics import StepMetrics
-from spectune.tuner.telemetry.usage import Usage
-
-Outcome = Literal["stop", "length", "cancelled", "error"]
+from spectune.tuner.telemetry.usage import Ending, Usage
 
 _WAIT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _REQUEST_BUCKETS = (*_WAIT_BUCKETS[2:], 600, 1800)
@@ -51,7 +48,7 @@ class Metrics:
         series = self._series = Series(self.registry)
         count, by, gauge, timer = series.counter, series.counters, series.gauge, series.histogram
 
-        self._requests = by("requests", "Requests ended.", "outcome", get_args(Outcome))
+        self._requests = by("requests", "Requests ended.", "outcome", get_args(Ending))
         self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
         self._steps = StepMetrics(series)
         self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
@@ -74,27 +71,27 @@ class Metrics:
         self._running.set_function(running)
         self._busy.set_function(busy)
 
-    def watch_tuner(self, tuner: Tuner, devices: dict[str, str]) -> None:
-        """Adds the series that depend on the models, once they are loaded."""
+    def watch_tuner(self, tuner: Tuner) -> StepMetrics:
+        """Adds the series that depend on the arms, once the models are loaded."""
         self._steps.watch(tuner)
+        self.registry.register(ArmCollector(tuner))
+        return self._steps
+
+    def name_devices(self, devices: dict[str, str]) -> None:
         placed = self._series.gauge("model_info", "Where each model runs.", "role", "device")
         for role, device in devices.items():
             placed.labels(role, device).set(1)
-        self.registry.register(ArmCollector(tuner))
 
     def name_kernels(self, by_role: dict[str, KernelSet]) -> None:
         for role, kernels in by_role.items():
             self._kernels.labels(role, kernels.name, kernels.instructions or "").set(1)
 
-    def observe(self, step: Step, tuner: Tuner, tuner_seconds: float) -> None:
-        self._steps.observe(step, tuner, max(0.0, tuner_seconds))
-
-    def finished(self, usage: Usage, outcome: Outcome) -> None:
-        self._requests[outcome].inc()
+    def finished(self, usage: Usage, ending: Ending) -> None:
+        self._requests[ending].inc()
         self._cached_tokens.inc(usage.cached_tokens)
         if usage.started_at:
             self._queued.observe(usage.started_at - usage.queued_at)
-        if outcome in ("stop", "length"):
+        if ending in ("stop", "length"):
             self._duration.observe(usage.last_token_at - usage.queued_at)
         if usage.generated_tokens:
             self._first_token.observe(usage.first_token_at - usage.queued_at)

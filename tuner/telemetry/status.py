@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from spectune.tuner.config.kernel_set import KernelSet
-from spectune.tuner.policy.tuner import Regime
+from spectune.tuner.policy.regime_stats import Regime
 
 EventKind = Literal[
     "quarantine", "recovery", "probe", "leader", "reset", "forget", "freeze", "unfreeze"
@@ -25,7 +25,7 @@ class Load(BaseModel):
 
 
 class Speed(BaseModel):
-    """While generating under the tuner: queueing and the reading of prompts are left out."""
+    """While generating under the tuner: queueing and prefill are left out."""
 
     speedup: float
     tokens_per_second: float
@@ -36,21 +36,30 @@ class ArmStatus(BaseModel):
     n_max: int | None
     p_min: float | None
     """Both are None for the adaptive arm, and 0 for off."""
+    drafter: str | None = None
+    """For an arm of a grid, whose model it runs."""
     speedup: float | None
     """On recent text. None until the arm is scored, which it can be without playing."""
     pulls: int
     is_quarantined: bool
 
 
-class RegimeStatus(BaseModel):
+class BanditStatus(BaseModel):
     leader: str
+    arms: list[ArmStatus]
+
+
+class RegimeStatus(BanditStatus):
+    """`leader` and the arms' scores are for one request alone. The counts cover every load."""
+
     steps: int
     tokens: int
     speed: Speed | None
     quarantines: int
     recoveries: int
     resets: int
-    arms: list[ArmStatus]
+    loads: dict[int, BanditStatus] = {}
+    """For each larger batch that has run: up to 2 requests, up to 4, up to 8 and so on."""
 
 
 class CostStatus(BaseModel):
@@ -60,12 +69,14 @@ class CostStatus(BaseModel):
     verify: list[float]
     """`verify[n]` checks a draft of n tokens."""
     draft: list[float] | None
-    """`draft[n]` reads n + 1 tokens. None until the draft model has been timed."""
+    """`draft[n]` processes n + 1 tokens. None until the first drafter's model has been timed."""
+    drafters: dict[str, list[float]] = {}
+    """The same for each that has been."""
 
 
 class PositionStatus(BaseModel):
     reached: int
-    """Drafts that had a guess here, with every guess before it accepted."""
+    """Drafts that had a token here, with every one before it accepted."""
     accepted: int
 
 
@@ -82,6 +93,7 @@ class Event(BaseModel):
     unix_seconds: float
     kind: EventKind
     regime: Regime | None
+    load: int | None = None
     arms: list[str]
 
 

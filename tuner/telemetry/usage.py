@@ -2,9 +2,12 @@
 
 import time
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
+
+Ending = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(slots=True)

@@ -54,7 +54,7 @@ def as_ik_flags(report: Report, winner: Entry) -> str:
         sizes = f"n_max={ngram.size_m},ngram_size_n={ngram.size_n},ngram_size_m={ngram.size_m}"
         flags += ["--spec-type", f"{ngram.type}:{sizes}"]
     if winner.draft == "model":
-        kind = "mtp" if report.draft_kind == "mtp" else "draft"
+        kind = "mtp" if winner.spec_type == "draft-mtp" else "draft"
         p_min = np.format_float_positional(winner.p_min, min_digits=2)
         flags += ["--spec-type", f"{kind}:n_max={winner.n_max},p_min={p_min},n_min=0"]
     if path := _draft_file(report, winner):
@@ -95,12 +95,16 @@ def as_table(report: Report, winner: Entry) -> RenderableType:
         table.add_column(heading, justify="right")
     others = report.others
     # Each length and threshold once, with whichever ngram setting suits it best.
-    distinct = {(each.n_max, each.p_min): each for each in reversed(others) if each.name != "off"}
+    distinct = {
+        (each.spec_type, each.n_max, each.p_min): each
+        for each in reversed(others)
+        if each.name != "off"
+    }
     shown = sorted(distinct.values(), key=lambda each: -each.speedup)[:_OTHERS_SHOWN]
     shown += [each for each in others if each.name == "off"]
     for entry in winner, *shown:
         table.add_row(
-            str(entry.n_max or "off"),
+            "MTP " * (entry.spec_type == "draft-mtp") + str(entry.n_max or "off"),
             f"{entry.p_min:g}" if entry.n_max else "",
             f"{entry.ngram.size_n}×{entry.ngram.size_m}" if entry.ngram else "",
             f"{entry.tokens_per_second:.1f}",
@@ -127,7 +131,7 @@ def _on_own_kernels(report: Report) -> list[Text]:
         return []
     return [
         Text(
-            "That is for llama.cpp's stock kernels, where width is dearer than on spectune's own."
+            "That is for llama.cpp's stock kernels, where width costs more than on spectune's own."
         ),
         Text(f"Best on spectune's own: {_describe(own)}, at {own.speedup:.2f}× target-only."),
     ]
@@ -135,6 +139,8 @@ def _on_own_kernels(report: Report) -> list[Text]:
 
 def _describe(entry: Entry) -> str:
     parts = [f"length {entry.n_max}, threshold {entry.p_min:g}"] if entry.draft == "model" else []
+    if entry.spec_type == "draft-mtp":
+        parts[0] = f"MTP at {parts[0]}"
     if entry.ngram:
         parts.append(f"ngram {entry.ngram.size_n}×{entry.ngram.size_m}")
     return " + ".join(parts if entry.draft == "model" else ["off", *parts])
@@ -148,7 +154,7 @@ def _verdict(winner: Entry) -> str:
 
 
 def _draft_file(report: Report, entry: Entry) -> str | None:
-    return report.draft_model if entry.draft == report.draft_kind == "model" else None
+    return report.draft_model if entry.spec_type == "draft-simple" else None
 
 
 def _llama_server_settings(report: Report, entry: Entry) -> dict[str, str]:
@@ -160,8 +166,8 @@ def _llama_server_settings(report: Report, entry: Entry) -> dict[str, str]:
         settings["--spec-ngram-simple-size-m"] = str(entry.ngram.size_m)
     if path := _draft_file(report, entry):
         settings["-md"] = path
-    if entry.draft == "model":
-        types.append("draft-mtp" if report.draft_kind == "mtp" else "draft-simple")
+    if entry.spec_type:
+        types.append(entry.spec_type)
         settings |= {"--spec-draft-n-max": str(entry.n_max), "--spec-draft-n-min": "0"}
         settings["--spec-draft-p-min"] = f"{entry.p_min:g}"
     # llama-server never drafts without --spec-type, whatever else it is given.

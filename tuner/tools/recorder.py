@@ -1,4 +1,4 @@
-"""Records what replay needs from real models: their answers, their guesses and their costs."""
+"""Records what replay needs from real models: their answers, their proposals and their costs."""
 
 import statistics
 import zlib
@@ -8,22 +8,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from spectune.bandit.shadow import Setting
-from spectune.runtime.drafters.recycled import RUNNERS_UP, RecycledDrafter
-from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Pass
+from spectune.runtime.drafters import Drafter, Query, Traits
+from spectune.runtime.drafters.recycled import RUNNERS_UP
+from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row
+from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request, Sampling
 from spectune.runtime.sampler import Sampler
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Draft, Plan
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.loading.calibration import fill, time_pass
 from spectune.tuner.loading.models import Models
-from spectune.tuner.policy.arms import FixedRule
+from spectune.tuner.policy.rules import NoDraft
 from spectune.tuner.tools.bench.prompts import Conversation
 from spectune.tuner.tools.traces import Choices, CostTable, Trace
 
@@ -32,14 +33,19 @@ _BULK_TOKENS = 256
 _MIN_RECORDED_SHARE = 0.005
 
 
-class _Witness(RecycledDrafter):
-    """Writes down what the recycling drafter would hear."""
+class _Witness(Drafter):
+    """Writes down the target's likeliest tokens, and drafts nothing."""
+
+    name = "witness"
+    traits = Traits(needs_logits=True)
 
     def __init__(self) -> None:
-        super().__init__()
         self.choices: list[Choices] = []
 
-    def hear(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        return [None] * len(queries)
+
+    def observe_logits(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
         self.choices += [_rounded(row.likeliest(RUNNERS_UP)) for row in rows]
 
 
@@ -57,9 +63,9 @@ def record_traces(models: Models, conversation: Conversation, max_tokens: int) -
 
 def _record(models: Models, request: Request) -> Trace:
     witness = _Witness()
-    engine = Engine(models.target, models.target.weights.vocabulary, {"recycled": witness})
+    engine = Engine(models.target, models.target.weights.vocabulary, [witness])
     engine.add(request)
-    plan, output, text = Plan("off", FixedRule(Setting())), list[int](), ""
+    plan, output, text = Plan("off", NoDraft()), list[int](), ""
     while engine.sequences:
         (round_,) = engine.step(plan).rounds
         output += round_.tokens
@@ -122,8 +128,9 @@ def _draft_choices(
         chunk = text[start : start + MAX_DRAFT_TOKENS]
         wanted = min(len(chunk), max(0, start + len(chunk) - len(request.prompt) + 1))
         for row in draft.decode([Feed(0, chunk, wanted)])[0]:
-            if best := row.guess(sampler, len(request.prompt) + len(plain)).drawn:
-                coupled.append(_rounded([(e.token, e.confidence) for e in (best, *best.rivals)]))
+            if best := row.proposal("", sampler, len(request.prompt) + len(plain)).coupled:
+                choices = best, *best.alternatives
+                coupled.append(_rounded([(each.token, each.confidence) for each in choices]))
             plain.append(_rounded(row.likeliest(CONFIDENCE_TOKENS)))
     return plain, coupled
 

@@ -4,12 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import zip_longest
 
 from spectune.bandit.shadow import Setting
-from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.engine import MAX_DRAFT_TOKENS, Engine
-from spectune.runtime.logits import model_guess
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.engine import Engine
+from spectune.runtime.plan import Plan
 from spectune.runtime.recorded import (
     END_TOKEN,
     RecordedContext,
@@ -18,10 +17,10 @@ from spectune.runtime.recorded import (
     VirtualClock,
 )
 from spectune.runtime.request import Request, Sampling
-from spectune.runtime.step import Plan, Round, Step
+from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.loading.drafters import make_drafters, open_datastore
-from spectune.tuner.policy.arms import FixedRule
+from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
+from spectune.tuner.policy.rules import FixedRule
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.traces import CostTable, Trace
 
@@ -80,8 +79,9 @@ class Replay:
         noise: float = 0.1,
         seed: int = 0,
         clients: int = 1,
+        own_time: bool = False,
     ) -> None:
-        self.clock = VirtualClock(noise, seed)
+        self.clock = VirtualClock(noise, seed, own_time=own_time)
         self.score = Score()
         self._verify_seconds = cache(costs.verify_seconds)
         self._target = RecordedContext(
@@ -89,12 +89,16 @@ class Replay:
         )
         draft = RecordedContext(self.clock, cache(costs.draft_seconds), slots=clients)
         draft.recordings = self._target.recordings
-        model = ModelDrafter(draft, self.clock, config.probe_tokens) if costs.draft_ms else None
         config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
-        drafters = make_drafters(config, model, open_datastore(config))
-        self.engine = Engine(self._target, RecordedVocabulary(), drafters, self.clock)
-        self.tuner = Tuner(config, set(drafters))
-        self._fixed_plan = Plan(fixed.name, FixedRule(fixed)) if fixed else None
+        parts = Parts(
+            config, self.clock, draft if costs.draft_ms else None, store=open_datastore(config)
+        )
+        self.engine = Engine(self._target, RecordedVocabulary(), make_drafters(parts), self.clock)
+        self.tuner = Tuner(config, self.engine.traits)
+        self._fixed_plan = None
+        if fixed:
+            drafter = next(iter(self.tuner.drafters.models), "")
+            self._fixed_plan = Plan(fixed.name, FixedRule(drafter, fixed.n_max, fixed.p_min))
 
     def run(self, traces: list[Trace]) -> Score:
         for _ in self.steps(traces):
@@ -110,7 +114,7 @@ class Replay:
                 tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
             started = self.clock.true_seconds
             step = self._turn()
-            if not step.is_prefill:  # No contender pays for the target's reading of the prompt.
+            if not step.is_prefill:  # No contender pays for the target's prefill.
                 load, seconds = len(step.rounds), self.clock.true_seconds - started
                 for round_ in step.rounds:
                     token_seconds = self._verify_seconds(load) / load
@@ -119,7 +123,7 @@ class Replay:
 
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
-        self.engine.add(request, self.tuner.thrift.resting)
+        self.engine.add(request, self.tuner.backoff.resting)
         self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
 
@@ -127,7 +131,7 @@ class Replay:
         if self._fixed_plan:
             return self.engine.step(self._fixed_plan)
         step = self.engine.step(self.tuner.choose(self.engine.load))
-        self.tuner.update(step)
+        self.tuner.observe(step)
         return step
 
 
@@ -150,10 +154,6 @@ def _recording(trace: Trace, limit: int) -> Recording:
         for choices in filter(None, (plain, coupled)):
             choices[-1] = [(END_TOKEN if t == output[-1] else t, p) for t, p in choices[-1]]
         output[-1] = END_TOKEN
-    proposals = (
-        model_guess(each, model_guess(noisy) if noisy else None)
-        for each, noisy in zip_longest(plain, coupled[: len(plain)])
-    )
     return Recording(
-        tuple(trace.prompt_tokens), tuple(output), tuple(proposals), tuple(trace.target_choices)
+        tuple(trace.prompt_tokens), tuple(output), plain, coupled, trace.target_choices
     )

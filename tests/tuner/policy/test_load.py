@@ -41,14 +41,14 @@ def test_an_edit_gets_the_width_and_does_not_upset_the_prose_beside_it():
         for each in step.rounds:
             drafted[len(each.request.prompt) > 100] += len(each.draft.nodes)
     assert drafted[True] > 5 * drafted[False]
-    assert replay.tuner.learners["greedy"].bandit.resets == 0
+    assert replay.tuner.regimes["greedy"].bandit.resets == 0
 
 
 def test_a_frozen_tuner_plays_its_leader_alone_until_it_is_unfrozen():
     replay = Replay(JAGGED, TunerConfig(arms="fixed"))
     replay.run(prose(3, acceptance=0.75))
     replay.tuner.freeze()
-    leader = replay.tuner.roster.names[replay.tuner.learners["greedy"].bandit.leader]
+    leader = replay.tuner.arms.names[replay.tuner.regimes["greedy"].bandit.leader]
     assert {step.arm for step in replay.steps(edits(4)) if not step.is_prefill} == {leader}
     replay.tuner.unfreeze()
     assert len({step.arm for step in replay.steps(edits(4, seed=1))}) > 2
@@ -62,6 +62,6 @@ def test_a_reset_in_mid_answer_forgets_everything_and_the_answer_goes_on():
         if number == 30:
             replay.tuner.reset()
             before = tokens
-            assert not replay.tuner.costs.verify.is_timed
-    learner = replay.tuner.learners["greedy"]
+            assert not replay.tuner.costs.model.verify.is_timed
+    learner = replay.tuner.regimes["greedy"]
     assert (tokens, learner.served.tokens, learner.bandit.resets) == (160, 160 - before, 1)

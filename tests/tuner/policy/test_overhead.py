@@ -9,7 +9,6 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.report import make_report
 from spectune.tuner.server.job import Job
 from spectune.tuner.server.loop import Loop
-from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.tools.replay import Replay, _recording
 from support.traces import JAGGED, edits, prose
@@ -25,8 +24,7 @@ def slowed(replay, owner, method, seconds):
 
 def served(replay, traces):
     """Runs the daemon's own loop. Returns it, its jobs and the true speed-up."""
-    loop, jobs = Loop(replay.engine, replay.tuner, Metrics(0.1), Journal(10**6)), []
-    loop.metrics.watch_tuner(replay.tuner, {})
+    loop, jobs = Loop(replay.engine, replay.tuner, Metrics(0.1), 10**6), []
     for trace in traces:
         jobs.append(Job(Request(tuple(trace.prompt_tokens), 160, GREEDY), lambda reply: None))
         replay.engine.target.recordings[0] = _recording(trace, 160)
@@ -42,7 +40,7 @@ def served(replay, traces):
 @pytest.mark.parametrize("text", [prose, edits])
 @pytest.mark.parametrize(
     ("method", "seconds"),
-    [("guess", 0.025), ("grade", 0.025), ("start", 0.8), ("choose", 0.025), ("update", 0.025)],
+    [("propose", 0.025), ("update", 0.025), ("start", 0.8), ("choose", 0.025), ("observe", 0.025)],
 )
 def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
     replay = Replay(NO_MODEL, TunerConfig(), noise=0)
@@ -54,7 +52,7 @@ def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
         seconds,
     )
     loop, jobs, truth = served(replay, text(4))
-    recent = loop.journal.history.counts.recent
+    recent = loop.history.counts.recent
 
     def metric(name):
         return loop.metrics.registry.get_sample_value(f"spectune_{name}")
@@ -69,15 +67,15 @@ def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
     ]
     assert figures == pytest.approx([truth] * len(figures), rel=0.06)
     assert recent.target_only_seconds / recent.seconds == pytest.approx(truth, rel=0.12)
-    assert tuner.prices.pass_seconds == pytest.approx(PASS_SECONDS, rel=0.05)
+    assert tuner.costs.expected.pass_seconds == pytest.approx(PASS_SECONDS, rel=0.05)
 
 
-@pytest.mark.parametrize(("method", "off"), [("guess", 1.0), ("grade", 0.8)])
+@pytest.mark.parametrize(("method", "off"), [("propose", 1.0), ("update", 0.8)])
 def test_a_drafter_that_proposes_nothing_counts_against_the_arms_that_pay_for_it(method, off):
     replay = Replay(NO_MODEL, TunerConfig(), noise=0)
     slowed(replay, replay.engine.drafters["suffix"], method, PASS_SECONDS / 4)
     _, jobs, _ = served(replay, prose(3))
-    speedups = replay.tuner.learners["greedy"].bandit.speedups
+    speedups = replay.tuner.regimes["greedy"].bandit.speedups
     assert speedups.tolist() == pytest.approx([off, 0.8], rel=0.03)
     assert jobs[-1].target_seconds / jobs[-1].target_calls == pytest.approx(PASS_SECONDS, rel=0.03)
     report = make_report(replay.tuner, Path("target"), None)

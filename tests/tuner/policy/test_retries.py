@@ -37,9 +37,9 @@ def speedup_after(replay, first, then):
 def test_widths_that_were_saved_as_dear_are_tried_again_and_drafting_resumes(exponent, clients):
     misled = Replay(NO_MODEL, TunerConfig())
     for width in [1, 2, 4, 8, 17] * 40:
-        misled.tuner.costs.observe(0, width, 0.1 * width**exponent, [])
+        misled.tuner.costs.model.observe(0, width, 0.1 * width**exponent, [])
     replay = restarted(misled, NO_MODEL, clients=clients)
-    assert replay.tuner.prices.verify[16] <= 18
+    assert replay.tuner.costs.expected.verify[16] <= 18
     texts = edits(8), edits(4, seed=1)
     unmisled = Replay(NO_MODEL, TunerConfig(), clients=clients)
     assert speedup_after(replay, *texts) > 0.93 * speedup_after(unmisled, *texts)
@@ -59,7 +59,7 @@ def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
     replay.run(recorded()[:2])
     target.decode, replay.clock.slowdown = decode, 1
     assert speedup_after(replay, edits(8, seed=1), edits(4, seed=2)) > 2.2
-    assert replay.tuner.prices.verify[15] < 10
+    assert replay.tuner.costs.expected.verify[15] < 10
 
 
 @pytest.mark.parametrize("arms", ["all", "fixed"])
@@ -85,14 +85,17 @@ def test_retrying_widths_that_really_are_dear_costs_under_a_hundredth(clients):
 def test_probes_advance_beside_a_pinned_request(is_due):
     engine, motives = letter_engine(slots=2, blur=9), []
     config = TunerConfig(arms="fixed", probe_steps=40, probe_share=0.5, tuner_seed=0)
-    tuner, endless = Tuner(config, {"model"}), Sampling(GREEDY.temperature, logit_bias={END: -100})
+    tuner, endless = (
+        Tuner(config, {"model": engine.traits["model"]}),
+        Sampling(GREEDY.temperature, logit_bias={END: -100}),
+    )
 
-    probes, waiting = tuner.learners["greedy"].bandit.probes, [Pinned(0)]
+    probes, waiting = tuner.regimes["greedy"].bandit.probes, [Pinned(0)]
 
     def update(step):
         if len(step.rounds) == 2:
-            motives.append(tuner.choice.motive if tuner.retry is None else "retry")
-        tuner.update(step)
+            motives.append("retry" if step.plan.retry else step.plan.motive)
+        tuner.observe(step)
         if waiting and tuner.steps > 100 and probes.is_due == is_due:
             engine.add(Request((3,), 700, endless, pinned=waiting.pop()))
 

@@ -25,7 +25,7 @@ def start(costs, **settings):
 
 
 def bandit_of(replay):
-    return replay.tuner.learners["greedy"].bandit
+    return replay.tuner.regimes["greedy"].bandit
 
 
 def winner_of(replay):
@@ -134,7 +134,7 @@ def test_a_task_change_resets_once_each_way_and_keeps_the_totals(arms):
         replay.run(traces)
         resets.append(bandit_of(replay).resets)
     assert resets == [0, 1, 2]
-    assert replay.tuner.learners["greedy"].totals.tokens[0] == 14 * 159
+    assert replay.tuner.regimes["greedy"].totals.tokens[0] == 14 * 159
 
 
 @both_modes
@@ -169,14 +169,14 @@ def test_one_very_slow_step_does_not_flip_the_winner(arms):
 
 def test_the_users_setting_joins_the_grid_and_with_no_tune_is_the_only_arm():
     own = {"spec_draft_n_max": 6, "spec_draft_p_min": 0.42}
-    assert {"n6-p0.42", "n6-p0", "n3-p0.42", "off"} <= set(start(JAGGED, **own).tuner.roster.names)
+    assert {"n6-p0.42", "n6-p0", "n3-p0.42", "off"} <= set(start(JAGGED, **own).tuner.arms.names)
     steps = start(JAGGED, tune=False, **own).steps(prose(3))
     assert {step.arm for step in steps if not step.is_prefill} == {"n6-p0.42"}
 
 
 def test_fixed_arms_leave_out_the_adaptive_arm_and_the_suffix_drafter():
     replay = start(JAGGED, arms="fixed")
-    assert "adaptive" not in replay.tuner.roster.names
+    assert "adaptive" not in replay.tuner.arms.names
     assert list(replay.engine.drafters) == ["model"]
 
 
@@ -186,11 +186,11 @@ def test_no_draft_goes_beyond_the_tokens_that_a_request_has_left():
 
 
 def test_greedy_and_sampled_requests_are_learned_apart():
-    tuner = Tuner(TunerConfig(), {"model", "suffix"})
+    tuner = Tuner(TunerConfig(), letter_engine().traits)
     for sampling, tokens in (GREEDY, 30), (Sampling(seed=1), 50):
         endless = replace(sampling, logit_bias={END: -100})
         run_tuned(letter_engine(), Request((1, 2), tokens, endless), tuner)
-    served = {regime: each.served.tokens for regime, each in tuner.learners.items()}
+    served = {regime: each.served.tokens for regime, each in tuner.regimes.items()}
     assert served == {"greedy": 29, "sampled": 49}
 
 

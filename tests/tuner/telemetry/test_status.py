@@ -28,16 +28,16 @@ def ask(daemon, route="/status"):
 
 
 def watched(requests, pinned=None, **settings):
-    engine, history = letter_engine(), History()
-    tuner = Tuner(TunerConfig(tuner_seed=0, **settings), set(engine.drafters))
-    rounds = []
+    engine = letter_engine()
+    tuner = Tuner(TunerConfig(tuner_seed=0, **settings), engine.traits)
+    history, rounds = History(tuner), []
     for number in range(requests):
         prompt = (1 + number % 9, 1 + number // 9 % 9, 3)
         engine.add(Request(prompt, 200, GREEDY, pinned=pinned))
         while engine.sequences:
             step = engine.step(tuner.choose(engine.load))
-            tuner.update(step)
-            history.observe(step, tuner)
+            tuner.observe(step)
+            history.observe(step)
             rounds += step.rounds
     return tuner, history, rounds
 
@@ -97,8 +97,8 @@ def test_following_a_link_controls_nothing(daemon, route):
 
 def test_the_events_replay_to_the_bandits_present_state():
     tuner, history, _ = watched(12, arms="fixed", probe_steps=40, probe_share=0.5)
-    bandit, names = tuner.learners["greedy"].bandit, tuner.roster.names
-    held, leader = set(), names[tuner.roster.arms.first]
+    bandit, names = tuner.regimes["greedy"].bandit, tuner.arms.names
+    held, leader = set(), names[tuner.arms.arms.first]
     for event in history.events:
         if event.kind == "quarantine":
             held |= set(event.arms)
@@ -114,7 +114,7 @@ def test_the_events_replay_to_the_bandits_present_state():
 
 def test_a_change_of_task_is_a_reset_and_not_a_recovery():
     tuner, history, _ = watched(12, arms="fixed")
-    bandit, last = tuner.learners["greedy"].bandit, history.events[-1].number
+    bandit, last = tuner.regimes["greedy"].bandit, history.events[-1].number
     assert bandit.quarantine.held.any()
     resets = bandit.resets
     for tokens in [1] * 200 + [30] * 200:
@@ -130,7 +130,7 @@ def test_what_was_restored_is_no_event():
     tuner, _, _ = watched(12, arms="fixed")
     history = History()
     history.look(tuner)
-    assert tuner.learners["greedy"].bandit.quarantine.held.any()
+    assert tuner.regimes["greedy"].bandit.quarantine.held.any()
     assert not history.events
 
 

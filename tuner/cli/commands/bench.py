@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from spectune.bandit.shadow import Setting
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig

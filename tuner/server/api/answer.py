@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
-from spectune.runtime.step import FinishReason, Logprob, Round
+from spectune.runtime.model import Logprob
+from spectune.runtime.request import FinishReason
+from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
 from spectune.tuner.chat.reader import Reader

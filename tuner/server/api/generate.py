@@ -12,7 +12,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from spectune.runtime.engine import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request
 from spectune.tuner.server.api.account import Account, Json, Mode
@@ -50,7 +50,7 @@ def routes(front: Front) -> list[BaseRoute]:
 async def _generate(front: Front, form: Literal["whole", "stream"], http: HttpRequest) -> Response:
     service = front.ready()
     body = await read_body(front, http, GenerateBody)
-    if body.mode == "speculative" and "model" not in service.loop.engine.drafters:
+    if body.mode == "speculative" and not service.tuner.drafters.models:
         raise RequestError(
             "mode: speculative needs a draft model, and this daemon is using none. "
             "Start it with --model-draft, or ask for baseline or auto."

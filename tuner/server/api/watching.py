@@ -51,7 +51,6 @@ def _unfreeze(front: Front, http: Request) -> Response:
 
 def _reset(front: Front, http: Request) -> Response:
     service = front.ready()
-    collect_status(service)  # A reset is noticed against the last look, if there was one.
     service.reset()
     return _status(front, http)
 

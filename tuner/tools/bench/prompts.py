@@ -32,6 +32,10 @@ class Conversation(Prompt):
 _Entry = TypeVar("_Entry", bound=Prompt)
 
 
+class _Entries(RootModel[list[_Entry]]):
+    pass
+
+
 def read_prompts(path: Path | None) -> list[Prompt]:
     return _read(Prompt, path)
 
@@ -45,8 +49,9 @@ def _read(entry: type[_Entry], path: Path | None) -> list[_Entry]:
     path = path or BUILT_IN
     text = read_text(path)
     is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_OPENING.match(text)
+    prompts: list[_Entry]
     if is_json and text.lstrip().startswith("["):
-        prompts = parse_json(RootModel[list[entry]], text, str(path)).root  # type: ignore[valid-type]
+        prompts = parse_json(_Entries[entry], text, str(path)).root  # type: ignore[valid-type]
     elif is_json:
         prompts = parse_json_lines(entry, text, path)
     else:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from spectune.runtime.model import Logprob
 from spectune.runtime.request import Sampling
-from spectune.runtime.step import Logprob, Round
+from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import Answer, Json, Writer

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from spectune.runtime.grammar.source import Schema
-from spectune.runtime.step import Logprob, Round
+from spectune.runtime.model import Logprob
+from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import BUILD, Answer, Json, Writer, new_id

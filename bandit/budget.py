@@ -7,15 +7,15 @@ _MAX_SECONDS = 2.0
 """Neither a long run of gains nor one of losses is remembered beyond this."""
 
 
-class Allowance:
+class TimeBudget:
     """It may spend what it saves, and a hundredth of the time served.
 
-    >>> allowance = Allowance()
-    >>> allowance.settle(served_seconds=10.0, saved_seconds=-0.5)
-    >>> allowance.is_spent
+    >>> budget = TimeBudget()
+    >>> budget.settle(served_seconds=10.0, saved_seconds=-0.5)
+    >>> budget.is_spent
     True
-    >>> allowance.settle(served_seconds=50.0, saved_seconds=0.0)
-    >>> allowance.is_spent
+    >>> budget.settle(served_seconds=50.0, saved_seconds=0.0)
+    >>> budget.is_spent
     False
     """
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectune.runtime.draft import DraftToken
 from spectune.runtime.model import path_to
-from spectune.runtime.step import DraftToken
-from spectune.tuner.policy.evidence import Bet
-from spectune.tuner.policy.forest import Forest, Tree
+from spectune.tuner.policy.acceptance import Candidate
+from spectune.tuner.policy.tree import Tree, TreeBuilder
 
 DEPTH = 3
 pairs = st.tuples(st.floats(0.01, 0.5), st.floats(0.01, 0.3))
@@ -16,10 +16,11 @@ pairs = st.tuples(st.floats(0.01, 0.5), st.floats(0.01, 0.3))
 
 def tree(chances, quota=99):
     """At every node, token i follows with `chances[i]`."""
-    bets = [
-        Bet(DraftToken("datastore", token, 1.0), chance) for token, chance in enumerate(chances)
+    candidates = [
+        Candidate(DraftToken("datastore", token, 1.0), chance)
+        for token, chance in enumerate(chances)
     ]
-    return Tree(lambda path: bets * (len(path) < DEPTH), 20, DEPTH, {"datastore": quota})
+    return Tree(lambda path: candidates * (len(path) < DEPTH), 20, DEPTH, {"datastore": quota})
 
 
 def expected_tokens(draft, chances):
@@ -33,7 +34,7 @@ def expected_tokens(draft, chances):
 )
 def test_the_drafts_are_worth_as_much_as_any_that_a_full_search_finds(requests, steps):
     values = -np.cumsum([1.0, *steps])
-    drafts = Forest([tree(each) for each in requests], branches=99).drafts(values.tolist())
+    drafts = TreeBuilder([tree(each) for each in requests], branches=99).drafts(values.tolist())
     worth = sum(map(expected_tokens, drafts, requests)) + values[sum(len(d.nodes) for d in drafts)]
     reaches = [
         np.prod(path)
@@ -46,16 +47,18 @@ def test_the_drafts_are_worth_as_much_as_any_that_a_full_search_finds(requests, 
 
 
 def test_width_goes_to_the_request_whose_guesses_are_likeliest():
-    sure, unsure = Forest([tree([0.9]), tree([0.4])], 0).drafts([0, 0, 0, 0, -9.0])
+    sure, unsure = TreeBuilder([tree([0.9]), tree([0.4])], 0).drafts([0, 0, 0, 0, -9.0])
     assert (len(sure.nodes), len(unsure.nodes)) == (3, 0)
 
 
 @pytest.mark.parametrize("branches", [0, 1, 4])
 def test_drafts_fork_no_more_than_the_context_allows(branches):
-    drafts = Forest([tree([0.5, 0.4]), tree([0.6, 0.3])], branches).drafts([0.0] * 30)
+    drafts = TreeBuilder([tree([0.5, 0.4]), tree([0.6, 0.3])], branches).drafts([0.0] * 30)
     assert sum(len(each.parents) - len(set(each.parents)) for each in drafts) == branches
 
 
 def test_a_drafter_keeps_to_its_quota():
-    (draft,) = Forest([tree([0.5, 0.4], quota=5)], 9).drafts([-0.01 * each for each in range(15)])
+    (draft,) = TreeBuilder([tree([0.5, 0.4], quota=5)], 9).drafts(
+        [-0.01 * each for each in range(15)]
+    )
     assert len(draft.nodes) == 5

@@ -1,4 +1,4 @@
-"""How much longer an answer is likely to run, which decides what is worth reading for it."""
+"""How much longer an answer is likely to run, which decides what catch-up is worth its cost."""
 
 import math
 from collections import deque
@@ -19,13 +19,13 @@ class _Answer(NamedTuple):
     was_cut: bool
 
 
-class Horizon:
+class AnswerLengths:
     """The mean of what was left of earlier answers, once they had come this far.
 
-    >>> horizon = Horizon()
+    >>> lengths = AnswerLengths()
     >>> for _ in range(30):
-    ...     horizon.observe(prompt_tokens=900, tokens=10, was_cut=False)
-    >>> round(horizon.tokens_left(900, generated=0, limit=500))
+    ...     lengths.observe(prompt_tokens=900, tokens=10, was_cut=False)
+    >>> round(lengths.tokens_left(900, generated=0, limit=500))
     13
     """
 

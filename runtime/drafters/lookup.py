@@ -1,6 +1,7 @@
 """What the drafters that run no model have in common: each looks the last few tokens up."""
 
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,9 +9,10 @@ from itertools import islice
 from operator import itemgetter
 from typing import Generic, TypeVar
 
+from spectune.runtime.draft import MIN_SHARE, DraftToken, Outcome, Pass
+from spectune.runtime.drafters import Drafter, Features, Query, log_odds
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import MIN_SHARE, DrafterName, DraftToken, Outcome, Pass
 
 Found = TypeVar("Found")
 Memory = TypeVar("Memory")
@@ -20,37 +22,39 @@ Shares = dict[int, float]
 
 _MAX_OWNERS = 16
 _KEPT_TOKENS = 12
+_MAX_SHARE = 0.95
+"""A few tokens of context are never proof, however unanimous the vote."""
 
 
 @dataclass(slots=True)
-class Place(Generic[Found]):
+class Match(Generic[Found]):
     """What a search found after some text, and the searches that went on from there."""
 
     found: Found
-    guess: DraftToken | None
-    children: "dict[int, Place[Found]]" = field(default_factory=dict)
+    proposal: DraftToken | None
+    children: "dict[int, Match[Found]]" = field(default_factory=dict)
 
 
-class SearchingDrafter(ABC, Generic[Found]):
-    """Searches each path of a draft once. It is graded on every token, drafted or not."""
+class LookupDrafter(Drafter, Generic[Found]):
+    """Searches each path of a draft once. It has an outcome at every token, drafted or not."""
 
     def __init__(self) -> None:
-        self._roots: dict[int, Place[Found]] = {}
-        self._graded_to: dict[int, int] = {}
+        self._roots: dict[int, Match[Found]] = {}
+        self._reported_to: dict[int, int] = {}
 
     @abstractmethod
     def search(
-        self, sequence: Sequence, suffix: list[int], parent: Place[Found] | None
-    ) -> Place[Found]:
-        """The place after `suffix`, whose last token follows `parent`."""
+        self, sequence: Sequence, suffix: list[int], parent: Match[Found] | None
+    ) -> Match[Found]:
+        """The match after `suffix`, whose last token follows `parent`."""
 
-    def advance(self, sequence: Sequence, suffix: list[int], parent: Place[Found]) -> Place[Found]:
+    def advance(self, sequence: Sequence, suffix: list[int], parent: Match[Found]) -> Match[Found]:
         """The same, for a last token that has come true."""
         drafted = parent.children.get(suffix[-1])
-        return drafted if drafted and drafted.guess else self.search(sequence, suffix, parent)
+        return drafted if drafted and drafted.proposal else self.search(sequence, suffix, parent)
 
     def start(self, sequence: Sequence) -> None:
-        self._graded_to[sequence.slot] = len(sequence.tokens)
+        self._reported_to[sequence.slot] = len(sequence.tokens)
         self.search_again(sequence)
 
     def search_again(self, sequence: Sequence) -> None:
@@ -58,33 +62,30 @@ class SearchingDrafter(ABC, Generic[Found]):
             sequence, sequence.tokens[-MAX_MATCH_TOKENS:], None
         )
 
-    def backlog(self, sequence: Sequence) -> int:
-        return 0
+    def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
+        return [self.follow(*each) for each in queries]
 
-    def read(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        """It is never behind."""
-
-    def guess(self, sequence: Sequence, after: list[int], passes: list[Pass]) -> DraftToken | None:
-        place = self._roots[sequence.slot]
+    def follow(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
+        match = self._roots[sequence.slot]
         for depth, token in enumerate(after, start=1):
-            if token not in place.children:
+            if token not in match.children:
                 suffix = sequence.tokens[-MAX_MATCH_TOKENS:] + after[:depth]
-                place.children[token] = self.search(sequence, suffix, place)
-            place = place.children[token]
-        return place.guess
+                match.children[token] = self.search(sequence, suffix, match)
+            match = match.children[token]
+        return match.proposal
 
-    def grade(self, sequence: Sequence) -> list[Outcome]:
-        slot, true, graded = sequence.slot, sequence.tokens, []
-        for at in range(self._graded_to[slot], len(true)):
-            if guess := self._roots[slot].guess:
-                graded.append(Outcome(at - len(sequence.request.prompt), guess, true[at]))
+    def update(self, sequence: Sequence) -> list[Outcome]:
+        slot, true, outcomes = sequence.slot, sequence.tokens, []
+        for at in range(self._reported_to[slot], len(true)):
+            if proposal := self._roots[slot].proposal:
+                outcomes.append(Outcome(at - len(sequence.request.prompt), proposal, true[at]))
             suffix = true[max(0, at - MAX_MATCH_TOKENS) : at + 1]
             self._roots[slot] = self.advance(sequence, suffix, self._roots[slot])
-        self._graded_to[slot] = len(true)
-        return graded
+        self._reported_to[slot] = len(true)
+        return outcomes
 
     def finish(self, sequence: Sequence) -> None:
-        del self._roots[sequence.slot], self._graded_to[sequence.slot]
+        del self._roots[sequence.slot], self._reported_to[sequence.slot]
 
 
 class Memories(Generic[Memory]):
@@ -112,13 +113,19 @@ def mixed(old: Shares, new: Shares, weight: float) -> Shares:
     return dict(sorted(shares.items(), key=itemgetter(1), reverse=True)[:_KEPT_TOKENS])
 
 
-def offer(
-    drafter: DrafterName, shares: Shares, choices: int, match_tokens: int, support: int
+def best_of(
+    drafter: str, shares: Shares, choices: int, match_tokens: int, support: int
 ) -> DraftToken | None:
     if not shares:
         return None
     best, *others = islice(shares.items(), choices)
-    rivals = (
+    alternatives = (
         DraftToken(drafter, *each, match_tokens, support) for each in others if each[1] >= MIN_SHARE
     )
-    return DraftToken(drafter, *best, match_tokens, support, rivals=tuple(rivals))
+    return DraftToken(drafter, *best, match_tokens, support, alternatives=tuple(alternatives))
+
+
+def vote_features(proposal: DraftToken, is_alternative: bool) -> Features:
+    vote, doubt = log_odds(_MAX_SHARE * proposal.confidence), 1 / proposal.support
+    length = math.log(min(proposal.match_tokens, MAX_MATCH_TOKENS))
+    return Features(proposal.drafter, [vote, length, doubt, vote * doubt])

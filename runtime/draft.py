@@ -1,0 +1,67 @@
+"""Draft tokens, the trees that they form, and what became of them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+MAX_DRAFT_TOKENS = 63
+"""With the token before it, a draft then fills the rows of logits that a context sets aside."""
+MIN_SHARE = 0.02
+"""An alternative with less of its drafter's vote is not worth the time to weigh it."""
+PADDING = "padding"
+"""Stands for the drafter of a token that only fills a batch out."""
+
+
+class DraftToken(NamedTuple):
+    """What one drafter proposes at one position."""
+
+    drafter: str
+    token: int
+    confidence: float
+    """A model's probability among its ten best tokens; otherwise its share of the vote."""
+    match_tokens: int = 0
+    """For a token that was looked up, how many tokens before it matched."""
+    support: int = 0
+    """For the same, how many earlier uses stand behind it."""
+    from_memory: bool = False
+    """For a copy, whether it comes from an earlier request's output."""
+    coupled: "DraftToken | None" = None
+    """For a sampled request, what a model proposes once it is given the target's random noise."""
+    alternatives: "tuple[DraftToken, ...]" = ()
+    """The drafter's next choices for the same position, likeliest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A tree to verify. Each node has its parent's index, where -1 is the last true token."""
+
+    nodes: tuple[DraftToken, ...] = ()
+    parents: tuple[int, ...] = ()
+
+    @classmethod
+    def chain(cls, nodes: list[DraftToken]) -> Self:
+        return cls(tuple(nodes), tuple(range(-1, len(nodes) - 1)))
+
+    @property
+    def is_chain(self) -> bool:
+        return all(parent == node - 1 for node, parent in enumerate(self.parents))
+
+
+class Outcome(NamedTuple):
+    """What a drafter proposed after the true text, drafted or not, beside the target's token."""
+
+    position: int
+    """In the request's output."""
+    proposal: DraftToken
+    target_token: int
+
+    @property
+    def is_hit(self) -> bool:
+        return self.proposal.token == self.target_token
+
+
+class Pass(NamedTuple):
+    """One run of a drafter's model."""
+
+    drafter: str
+    width: int
+    seconds: float

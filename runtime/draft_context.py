@@ -1,0 +1,133 @@
+"""The drafters of one request, as a rule sees them during one step."""
+
+from collections import abc, defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from spectune.runtime.draft import Draft, DraftToken, Outcome, Pass
+from spectune.runtime.drafters import Drafter, Query
+from spectune.runtime.errors import RequestError
+from spectune.runtime.model import Row
+from spectune.runtime.request import Constraint, Request
+from spectune.runtime.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Timings:
+    """What the drafters spend in one step."""
+
+    clock: Callable[[], float]
+    passes: list[Pass] = field(default_factory=list)
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    update_seconds: float = 0.0
+
+    def charge(self, drafter: str, started: float) -> float:
+        seconds = self.clock() - started
+        self.seconds[drafter] += seconds
+        return seconds
+
+
+@dataclass(slots=True, eq=False)
+class DraftContext:
+    sequence: Sequence
+    drafters: Mapping[str, Drafter]
+    room: int
+    """The most draft tokens that this step can use."""
+    branches: int
+    """How many times this step's drafts may fork, all requests together."""
+    is_pinned: bool
+    timings: Timings
+
+    @property
+    def request(self) -> Request:
+        return self.sequence.request
+
+    @property
+    def max_depth(self) -> int:
+        """The most draft tokens that could be accepted."""
+        return min(self.room, self.sequence.tokens_left - 1)
+
+    def catch_up_tokens(self, drafter: str) -> int | None:
+        """What the drafter must process before its first proposal; None if it cannot draft."""
+        found = self.drafters.get(drafter)
+        return found.catch_up_tokens(self.sequence) if found else None
+
+    def catch_up(self, drafter: str, count: int) -> None:
+        """Has the drafter process so many of those tokens, in one pass."""
+        started = self.timings.clock()
+        self.drafters[drafter].catch_up(self.sequence, count, self.timings.passes)
+        self.timings.charge(drafter, started)
+
+    def propose(self, drafter: str, path: list[DraftToken]) -> DraftToken | None:
+        return propose(drafter, {self: path}).get(self)
+
+    def update(self, draft: Draft, rows: list[Row], known: int) -> tuple[Outcome, ...]:
+        """Tells each drafter how the step ended. `known` is how long the text was before it."""
+        outcomes: list[Outcome] = []
+        for name, drafter in self.drafters.items():
+            started = self.timings.clock()
+            outcomes += drafter.update(self.sequence)
+            if rows and drafter.traits.needs_logits:
+                drafter.observe_logits(self.sequence, known, draft, rows)
+            self.timings.update_seconds += self.timings.charge(name, started)
+        return tuple(outcomes)
+
+
+def propose(
+    drafter: str, paths: Mapping[DraftContext, list[DraftToken]]
+) -> dict[DraftContext, DraftToken]:
+    """The token that a drafter proposes after each request's path, where it has a usable one."""
+    queries = {
+        context: Query(context.sequence, [each.token for each in path])
+        for context, path in paths.items()
+        if drafter in context.drafters and len(path) < context.max_depth
+    }
+    if not queries:
+        return {}
+    first = next(iter(queries))
+    started = first.timings.clock()
+    proposals = first.drafters[drafter].propose(list(queries.values()), first.timings.passes)
+    first.timings.charge(drafter, started)
+    usable = {}
+    for (context, (sequence, after)), proposal in zip(queries.items(), proposals, strict=True):
+        if proposal and (constraint := sequence.request.constraint):
+            proposal = _within_grammar(constraint, proposal, after)
+        # An end token is never worth a row: the row before it yields it anyway.
+        if proposal and not sequence.vocabulary.is_end(proposal.token):
+            usable[context] = proposal
+    return usable
+
+
+def fixed_drafts(
+    drafter: str, load: abc.Sequence[DraftContext], limits: abc.Sequence[tuple[int, float]]
+) -> list[Draft]:
+    """For each request's (n_max, p_min): up to n_max tokens, while they are that confident."""
+    limit_of = dict(zip(load, limits, strict=True))
+    paths: dict[DraftContext, list[DraftToken]] = {each: [] for each in load}
+    going = {each: paths[each] for each in load if limit_of[each][0]}
+    while going:
+        proposals, going = propose(drafter, going), {}
+        for context, proposal in proposals.items():
+            (n_max, p_min), path = limit_of[context], paths[context]
+            if proposal.confidence >= p_min:
+                path.append(proposal)
+                if len(path) < n_max:
+                    going[context] = path
+    return [Draft.chain(path) for path in paths.values()]
+
+
+def _within_grammar(
+    constraint: Constraint, proposal: DraftToken, after: list[int]
+) -> DraftToken | None:
+    """The drafter's best choices among those that could be accepted, coupled ones too."""
+
+    def allowed(best: DraftToken) -> DraftToken | None:
+        kept = [e for e in (best, *best.alternatives) if constraint.allows([*after, e.token])]
+        return kept[0]._replace(alternatives=tuple(kept[1:])) if kept else None
+
+    with suppress(RequestError):  # If the grammar has failed, verifying will say so.
+        coupled = allowed(proposal.coupled) if proposal.coupled else None
+        plain = allowed(proposal) or coupled
+        return plain._replace(coupled=coupled) if plain else None
+    return None

@@ -1,0 +1,57 @@
+"""The rule of a fixed arm, and the rules of steps that are there to time something."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spectune.bandit.cost import PREFILL_WIDTH
+from spectune.runtime.draft import PADDING, Draft, DraftToken
+from spectune.runtime.draft_context import DraftContext, fixed_drafts
+from spectune.runtime.plan import Rule
+
+
+class NoDraft:
+    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        return [Draft()] * len(load)
+
+
+@dataclass(frozen=True, slots=True)
+class FixedRule:
+    """One drafter at one length and threshold, for every request."""
+
+    drafter: str
+    n_max: int
+    p_min: float
+
+    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        return fixed_drafts(self.drafter, load, [(self.n_max, self.p_min)] * len(load))
+
+
+@dataclass(frozen=True, slots=True)
+class CostProbe:
+    """Drafts nothing, and times a drafter's model on the first few tokens that it is behind by.
+
+    Until then nobody knows whether its catch-up would pay, and finding out by trying is costly.
+    """
+
+    drafter: str
+
+    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        for count in 1, 1, 1, 2, PREFILL_WIDTH:
+            load[0].catch_up(self.drafter, count)
+        return [Draft()] * len(load)
+
+
+@dataclass(frozen=True, slots=True)
+class PaddedRule:
+    """Fills another rule's drafts out to `length`, to time that width."""
+
+    rule: Rule
+    length: int
+
+    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        return list(map(self._padded, load, self.rule.draft(load, width)))
+
+    def _padded(self, context: DraftContext, draft: Draft) -> Draft:
+        parents = range(len(draft.nodes) - 1, self.length - 1)
+        filler = DraftToken(PADDING, context.request.prompt[-1], 0.0)
+        return Draft((*draft.nodes, *[filler] * len(parents)), (*draft.parents, *parents))
