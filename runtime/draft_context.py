@@ -34,6 +34,8 @@ class DraftContext:
     drafters: Mapping[str, Drafter]
     room: int
     """The most draft tokens that this step can use."""
+    max_depth: int
+    """The most of them that could be accepted."""
     branches: int
     """How many times this step's drafts may fork, all requests together."""
     is_pinned: bool
@@ -42,11 +44,6 @@ class DraftContext:
     @property
     def request(self) -> Request:
         return self.sequence.request
-
-    @property
-    def max_depth(self) -> int:
-        """The most draft tokens that could be accepted."""
-        return min(self.room, self.sequence.tokens_left - 1)
 
     def catch_up_tokens(self, drafter: str) -> int | None:
         """What the drafter must process before its first proposal; None if it cannot draft."""
@@ -60,7 +57,13 @@ class DraftContext:
         self.timings.charge(drafter, started)
 
     def propose(self, drafter: str, path: list[DraftToken]) -> DraftToken | None:
-        return propose(drafter, {self: path}).get(self)
+        """As the function `propose`, for this request alone."""
+        if drafter not in self.drafters or len(path) >= self.max_depth:
+            return None
+        query, started = Query(self.sequence, [each.token for each in path]), self.timings.clock()
+        (proposal,) = self.drafters[drafter].propose([query], self.timings.passes)
+        self.timings.charge(drafter, started)
+        return proposal and _usable(proposal, query)
 
     def update(self, draft: Draft, rows: list[Row], known: int) -> tuple[Outcome, ...]:
         """Tells each drafter how the step ended. `known` is how long the text was before it."""
@@ -89,14 +92,11 @@ def propose(
     started = first.timings.clock()
     proposals = first.drafters[drafter].propose(list(queries.values()), first.timings.passes)
     first.timings.charge(drafter, started)
-    usable = {}
-    for (context, (sequence, after)), proposal in zip(queries.items(), proposals, strict=True):
-        if proposal and (constraint := sequence.request.constraint):
-            proposal = _within_grammar(constraint, proposal, after)
-        # An end token is never worth a row: the row before it yields it anyway.
-        if proposal and not sequence.vocabulary.is_end(proposal.token):
-            usable[context] = proposal
-    return usable
+    return {
+        context: usable
+        for (context, query), proposal in zip(queries.items(), proposals, strict=True)
+        if proposal and (usable := _usable(proposal, query))
+    }
 
 
 def fixed_drafts(
@@ -115,6 +115,13 @@ def fixed_drafts(
                 if len(path) < n_max:
                     going[context] = path
     return [Draft.chain(path) for path in paths.values()]
+
+
+def _usable(proposal: DraftToken, query: Query) -> DraftToken | None:
+    constraint = query.sequence.request.constraint
+    allowed = _within_grammar(constraint, proposal, query.after) if constraint else proposal
+    # An end token is never worth a row: the row before it yields it anyway.
+    return None if not allowed or query.sequence.vocabulary.is_end(allowed.token) else allowed
 
 
 def _within_grammar(

@@ -136,7 +136,8 @@ class Engine:
             DraftContext(
                 each,
                 self._drafters_of[each.request],
-                min(share, each.request.pinned.n_max) if each.request.pinned else share,
+                room := min(share, each.request.pinned.n_max) if each.request.pinned else share,
+                min(room, each.tokens_left - 1),
                 target.branches,
                 self._is_pinned(each.request),
                 timings,

@@ -202,7 +202,7 @@ def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
         step = engine.step(plan)
         draft = step.rounds[0].draft
         for guess, parent in zip(draft.nodes, draft.parents, strict=True):
-            drafted += [guess.token in allowed] * (parent < 0 and tuner.retry is None)
+            drafted += [guess.token in allowed] * (parent < 0 and not plan.retry)
         tuner.observe(step)
     assert len(drafted) > 10
     assert all(drafted)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from spectune.runtime.errors import ContextOverflowError
 from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.arms import Roster
 from spectune.tuner.policy.tuner import Tuner
 from support.engines import END, fixed, letter_engine, run, run_tuned, text_of, tokens_of
 
@@ -42,7 +41,7 @@ def alone(request, **options):
 def test_every_arm_gives_the_target_only_text(sampling):
     request = Request((1, 2, 3), 60, sampling)
     expected = alone(request)
-    for setting in Roster(TunerConfig(), {"model"}).fixed:
+    for setting in Tuner(TunerConfig(), letter_engine().traits).arms.fixed:
         rounds = run(letter_engine(), request, fixed(setting.n_max, setting.p_min))
         assert outcome(rounds) == expected, setting
 
@@ -68,7 +67,26 @@ def test_two_requests_in_one_batch_each_get_the_text_they_get_alone(first, secon
         assert outcome([each for each in rounds if each.request is request]) == alone(request)
 
 
-def test_a_draft_model_equal_to_the_target_has_every_guess_accepted():
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_one_pass_of_the_draft_model_serves_every_request(is_tuned):
+    engine, shared = letter_engine(slots=4, blur=0.1), 0
+    tuner = Tuner(TunerConfig(tuner_seed=0, recycle=False), {"model": engine.traits["model"]})
+    for number in range(4):
+        engine.add(Request((1 + number, 2), 120, ENDLESS))
+    while len(engine.sequences) == 4:
+        tuner.observe(step := engine.step(tuner.choose(engine.load) if is_tuned else fixed(5)))
+        if step.draft_passes and all(each.draft.nodes for each in step.rounds):
+            assert len(step.draft_passes) <= 1 + max(
+                len(each.outcomes) + len(each.draft.nodes) for each in step.rounds
+            )
+            assert is_tuned or len(step.draft_passes) == max(
+                len(each.draft.nodes) for each in step.rounds
+            )
+            shared += step.draft_passes[0].width >= 4
+    assert shared > 3
+
+
+def test_a_draft_model_equal_to_the_target_has_every_token_accepted():
     rounds = run(
         letter_engine(blur=0), Request((1, 2), 41, replace(ENDLESS, logit_bias={})), fixed(7)
     )
@@ -140,10 +158,10 @@ def test_a_follow_up_turn_reads_only_its_new_tokens():
 def test_the_draft_model_grades_every_token_once_it_is_awake():
     rounds = run(letter_engine(), Request((1, 2), 70, ENDLESS), *[fixed()] * 50, *[fixed(4)] * 50)
     graded = [each for r in rounds for each in r.outcomes if each.proposal.drafter == "model"]
-    indices, tokens = [each.index for each in graded], tokens_of(rounds)
+    indices, tokens = [each.position for each in graded], tokens_of(rounds)
     assert indices == list(range(50 - 31, indices[-1] + 1))
     assert indices[-1] >= 67
-    assert all(each.target_token == tokens[each.index] for each in graded)
+    assert all(each.target_token == tokens[each.position] for each in graded)
 
 
 def test_a_cancelled_request_does_not_wait_for_the_draft_model_to_read_its_prompt():

@@ -9,9 +9,11 @@ import httpx
 import pytest
 
 from spectune.runtime.llama.devices import local_gpus
+from spectune.runtime.plan import Plan
 from spectune.runtime.request import GREEDY, Request
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
+from spectune.tuner.policy.rules import FixedRule
 from spectune.tuner.policy.tuner import Tuner
 from support import families
 from support.daemon import eventually, free_port, spectune
@@ -65,6 +67,18 @@ def test_its_guesses_are_accepted_and_the_text_is_the_targets_own(load, n_max):
     rounds = run(load().engine(Config()), request(), fixed(n_max))
     assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert tokens_of(rounds) == tokens_of(run(load(mtp=False).engine(Config()), request(), fixed()))
+
+
+def test_it_drafts_beside_a_draft_model_when_both_types_are_named(load, tiny_model):
+    engine = load(model_draft=tiny_model, spec_type="draft-simple,draft-mtp").engine(Config())
+    plans = [Plan(name, FixedRule(name, 3, 0.0)) for name in ("model", "mtp")]
+    rounds = run(engine, request(), *plans)
+    assert {node.drafter for each in rounds for node in each.draft.nodes} == {"model", "mtp"}
+    plain = tokens_of(run(load(mtp=False).engine(Config()), request(), fixed()))
+    assert tokens_of(rounds) == plain
+    tuner = Tuner(Config(tuner_seed=0), engine.traits)
+    assert tokens_of(run_tuned(engine, request(), tuner)) == plain
+    assert all(curve.is_timed for curve in tuner.costs.model.draft.values())
 
 
 def test_the_tuner_uses_it_as_it_would_a_draft_model(load):

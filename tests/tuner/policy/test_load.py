@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from spectune.bandit.policy import OFF
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay, best_fixed
 from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
@@ -42,6 +43,37 @@ def test_an_edit_gets_the_width_and_does_not_upset_the_prose_beside_it():
             drafted[len(each.request.prompt) > 100] += len(each.draft.nodes)
     assert drafted[True] > 5 * drafted[False]
     assert replay.tuner.regimes["greedy"].bandit.resets == 0
+
+
+@pytest.mark.parametrize("arms", ["all", "fixed"])
+def test_under_load_the_bandit_explores_probes_quarantines_and_resets(arms):
+    replay, motives = Replay(CHEAP_WIDTH, TunerConfig(arms=arms), clients=4), Counter()
+    for traces in prose(8, answer=400), edits(16):
+        for step in replay.steps(traces):
+            if len(step.rounds) == 4 and not step.is_prefill and not step.plan.retry:
+                motives[step.plan.motive] += 1
+    bandit = replay.tuner.regimes["greedy"].loads[4].bandit
+    assert motives["explore"] == pytest.approx(0.15 * motives.total(), rel=0.4)
+    assert motives["probe"] > 1
+    assert bandit.quarantine.quarantines > 10
+    assert bandit.resets >= 1
+
+
+def test_each_load_has_a_leader_of_its_own():
+    replay = Replay(JAGGED, TunerConfig(arms="fixed"), clients=16)
+    for trace in prose(3, acceptance=0.75):
+        replay.run([trace])
+    replay.run(prose(32, seed=1, acceptance=0.75))
+    loads = replay.tuner.regimes["greedy"].loads
+    assert loads[1].bandit.leader != OFF == loads[16].bandit.leader
+
+
+def test_freezing_holds_at_a_load_that_has_not_been_seen():
+    replay = Replay(CHEAP_WIDTH, TunerConfig(arms="fixed"), clients=4)
+    replay.run(prose(1, acceptance=0.75))
+    replay.tuner.freeze()
+    leader = replay.tuner.arms.names[replay.tuner.regimes["greedy"].bandit.leader]
+    assert {step.arm for step in replay.steps(edits(4)) if not step.is_prefill} == {leader}
 
 
 def test_a_frozen_tuner_plays_its_leader_alone_until_it_is_unfrozen():

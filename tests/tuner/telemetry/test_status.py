@@ -98,7 +98,7 @@ def test_following_a_link_controls_nothing(daemon, route):
 def test_the_events_replay_to_the_bandits_present_state():
     tuner, history, _ = watched(12, arms="fixed", probe_steps=40, probe_share=0.5)
     bandit, names = tuner.regimes["greedy"].bandit, tuner.arms.names
-    held, leader = set(), names[tuner.arms.arms.first]
+    held, leader = set(), names[tuner.arms.table.first]
     for event in history.events:
         if event.kind == "quarantine":
             held |= set(event.arms)
@@ -120,7 +120,7 @@ def test_a_change_of_task_is_a_reset_and_not_a_recovery():
     for tokens in [1] * 200 + [30] * 200:
         if bandit.resets == resets:
             bandit.watch(tokens, 1)
-    history.look(tuner)
+    history.look()
     kinds = [each.kind for each in history.events if each.number > last]
     assert kinds[0] == "reset"
     assert "recovery" not in kinds
@@ -128,8 +128,8 @@ def test_a_change_of_task_is_a_reset_and_not_a_recovery():
 
 def test_what_was_restored_is_no_event():
     tuner, _, _ = watched(12, arms="fixed")
-    history = History()
-    history.look(tuner)
+    history = History(tuner)
+    history.look()
     assert tuner.regimes["greedy"].bandit.quarantine.held.any()
     assert not history.events
 
