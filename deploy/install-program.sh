@@ -24,5 +24,5 @@ pip download --require-hashes --no-deps -r "$scratch/lock.txt" --dest "$scratch/
 # A build leaves files beside its source, and root's would be in the way in the checkout.
 mkdir "$scratch/source"
 (cd "$checkout" && cp -R bandit native runtime tuner pyproject.toml setup.py requirements.lock \
-  README.md "$scratch/source")
+  LICENSE README.md "$scratch/source")
 pip install --no-index --find-links "$scratch/wheels" --upgrade --upgrade-strategy eager "$scratch/source"
