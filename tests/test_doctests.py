@@ -4,11 +4,12 @@ import pkgutil
 
 import pytest
 
-import spectune.bandit
-
-MODULES = [
+PACKAGES = [importlib.import_module(f"spectune.{name}") for name in ("bandit", "runtime", "tuner")]
+MODULES = PACKAGES + [
     importlib.import_module(each.name)
-    for each in pkgutil.iter_modules(spectune.bandit.__path__, "spectune.bandit.")
+    for package in PACKAGES
+    for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    if not each.name.endswith((".__main__", "._native"))  # A program, and a C library.
 ]
 WITH_EXAMPLES = [m for m in MODULES if any(t.examples for t in doctest.DocTestFinder().find(m))]
 
