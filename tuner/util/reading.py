@@ -1,6 +1,6 @@
 """The one place where files that people write are read, and their faults are put into words."""
 
-import codecs
+import json
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,15 +14,15 @@ _MAX_QUOTED_CHARACTERS = 60
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, as Windows saves it. Lines end in a bare \\n."""
+    """UTF-8, or UTF-16 as Windows saves it. Lines end in a bare \\n."""
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"Could not read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from error
+        fault = f"{error.reason} at byte {error.start}"
+        raise ConfigError(f"{path} is not UTF-8 ({fault}): save it as UTF-8.") from error
     if "\0" in text:
         raise ConfigError(f"{path} is not UTF-8 text (it has NUL bytes): save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

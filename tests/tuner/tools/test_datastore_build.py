@@ -138,11 +138,12 @@ def test_json_lines_give_each_text_and_each_message_as_a_document(tmp_path):
         ("a.jsonl", "[" * 100_000, r"a\.jsonl, line 1 is not JSON"),
         ("a.json", '[\n{"text": "a"}\n]', r"a\.json, line 1 is not JSON"),
         ("a.jsonl", '{"id": 1, "body": "a"}', "--field: its last record has 'id', 'body'"),
-        ("a.txt", "café au lait".encode("cp1252"), r"a\.txt is not UTF-8"),
+        ("a.txt", "café au lait".encode("cp1252"), r"a\.txt is not UTF-8 \(invalid contin"),
         ("a.gz", b"\x1f\x8b\x08\0\0", "Unpack it"),
+        ("a.bin", np.arange(65, 9000, dtype="<u2").tobytes(), "Unpack it"),
         ("a.txt", "", "Found no text"),
     ],
-    ids=["cut", "deep", "array", "field", "cp1252", "binary", "empty"],
+    ids=["cut", "deep", "array", "field", "cp1252", "binary", "numbers", "empty"],
 )
 def test_a_named_file_that_is_unusable_stops_the_build(tmp_path, tokenizer, name, content, message):
     lay_out(tmp_path, {name: content})

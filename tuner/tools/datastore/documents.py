@@ -1,6 +1,5 @@
 """Reads a file's documents in blocks, so that its size never matters."""
 
-import codecs
 import io
 import json
 import re
@@ -42,7 +41,7 @@ def read_blocks(
 ) -> Iterator[Block]:
     """A text file is one document. In JSON lines, each string under one of `fields` is one.
 
-    `on_read` hears how many bytes of the file have been read so far.
+    `on_read` is told how many bytes of the file have been read so far.
     """
     path, suffix = source.path, source.path.suffix.lower()
     # Data sets often call their lines .json, but in a folder of code such a file is source text.
@@ -60,8 +59,8 @@ def read_blocks(
                 on_read(raw.tell())
     except OSError as error:
         raise ConfigError(f"Could not read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise ConfigError(f"{path} is not UTF-8: save it as UTF-8.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 ({error.reason}): save it as UTF-8.") from error
 
 
 def into_blocks(parts: Iterable[str]) -> Iterator[Block]:
@@ -86,9 +85,9 @@ def _decoding(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
     """Lines come out ending in a bare \\n, as a model writes them."""
     start = raw.read(_SNIFFED_BYTES)
     raw.seek(0)
-    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8-sig"
-    if "\0" in start.decode(encoding, errors="ignore"):
+    encoding = json.detect_encoding(start)
+    # A byte order in the name was inferred from NULs alone, which an array of numbers has too.
+    if encoding.endswith(("-le", "-be")) or "\0" in start.decode(encoding, errors="ignore"):
         raise BinaryFileError(path)
     return io.TextIOWrapper(raw, encoding)
 
