@@ -206,7 +206,7 @@ def acceptance() -> list[bargauge.Panel | timeseries.Panel]:
     return [
         by_position(
             "Acceptance by position, once reached",
-            "Of the drafts that were accepted up to a position and had a guess there.",
+            "Of the drafts that were accepted up to a position and had a token there.",
             ratio(accepted_at, reached_at),
         ),
         by_position(
@@ -250,7 +250,7 @@ def load() -> list[timeseries.Panel]:
     ended = {"{{outcome}}": rate("requests", "outcome")}
     tokens = {
         "generated": rate("generation_tokens"),
-        "prompt, read": rate("prompt_tokens"),
+        "prompt, prefilled": rate("prompt_tokens"),
         "prompt, cached": rate("prompt_tokens_cached"),
     }
     phases = {"{{phase}}": rate("phase_seconds", "phase")}

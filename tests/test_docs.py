@@ -4,7 +4,7 @@ import pytest
 
 from spectune.tuner.cli.commands import COMMANDS
 from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig
-from spectune.tuner.config.llama_flags import GIVENS, PREFIX, VARIABLES
+from spectune.tuner.config.llama_flags import IMPLIED_FLAGS, PREFIX, VARIABLES
 from spectune.tuner.config.settings import flag, shown_default, spellings
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.metrics import Metrics
@@ -34,17 +34,17 @@ def settings_table(section, *earlier):
 
 
 def configuration_tables():
-    givens = [
+    implied_flags = [
         f"| {code(*([f'{each.flags} {each.value}'] if each.value else each.flags.split()))} "
         f"| {code(PREFIX + each.variable)} | {each.fact} |"
-        for each in GIVENS
+        for each in IMPLIED_FLAGS
     ]
     return {
         "Models": settings_table(ModelConfig),
         "Server": settings_table(ServerConfig),
         "Requests": settings_table(RequestConfig),
         "Tuner": settings_table(Config, ModelConfig, ServerConfig, RequestConfig),
-        "Always so": ["| Flag | Variable | Here |", "|---|---|---|", *givens],
+        "Implied flags": ["| Flag | Variable | Here |", "|---|---|---|", *implied_flags],
     }
 
 

@@ -13,14 +13,14 @@ _MAX_FAULT_CHARACTERS = 300
 class GrammarConstraint:
     """Where the grammar leaves one way to go on, only the usual tokens for that text are allowed.
 
-    Other spellings of it would be strange to the model, and a forced token would not be certain.
+    Other tokenizations would be strange to the model, and a forced token would not be certain.
     """
 
     def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
         self._matcher = matcher
         self._end_tokens = end_tokens
-        # Guesses that the matcher has consumed past the text. Drafting and then verifying walk the
-        # same tokens, so they stay until a question is about others.
+        # Draft tokens that the matcher has consumed past the text. Drafting and then verifying walk
+        # the same tokens, so they stay until a question is about others.
         self._ahead: list[int] = []
         self._forced: dict[tuple[int, ...], int | None] = {}
 

@@ -54,8 +54,8 @@ class ChatTemplate:
             **self._defaults,
             **(variables or {}),
             "messages": messages,
-            "bos_token": vocabulary.spelling(vocabulary.bos),
-            "eos_token": vocabulary.spelling(vocabulary.eos),
+            "bos_token": vocabulary.token_text(vocabulary.bos),
+            "eos_token": vocabulary.token_text(vocabulary.eos),
         }
         try:
             return self._template.render(known)

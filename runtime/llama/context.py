@@ -164,7 +164,7 @@ class LlamaContext:
         return wanted
 
     def _probe_rollback(self, drafts: bool) -> bool:
-        """Takes back part of a draft. This first pass also brings the weights into RAM."""
+        """Rolls back part of a draft. This first pass also brings the weights into RAM."""
         self.decode([Feed(0, [0, 0], 2)])
         self.decode([Feed(0, [0, 0], 2)])
         self.keep(0, wanted := 2 if drafts else 3)

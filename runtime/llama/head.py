@@ -34,7 +34,7 @@ class Head:
     def __init__(self, target: LlamaContext) -> None:
         params = llama_cpp.llama_context_params.from_buffer_copy(target.params)
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        params.n_ctx += MAX_DRAFT_TOKENS + 1  # Guesses that have been rejected but not yet cut.
+        params.n_ctx += MAX_DRAFT_TOKENS + 1  # Draft tokens that are rejected but not yet cut.
         params.n_rs_seq = 0
         self.width: int = llama_cpp.llama_model_n_embd_out(target.weights.handle)
         self._handle = open_handle(target.weights, params)

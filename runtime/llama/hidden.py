@@ -12,7 +12,7 @@ from spectune.runtime.model import Feed
 State = NDArray[np.float32]
 
 _KEPT_TOKENS = 4096
-"""For each slot. A head that wakes later starts from there, and guesses with less context."""
+"""For each slot. A head that catches up later starts from there, and drafts with less context."""
 
 
 class HiddenStates:

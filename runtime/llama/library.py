@@ -70,10 +70,10 @@ def listening() -> Iterator[list[str]]:
         _listeners.pop()
 
 
-def on_abort(last_words: Callable[[str], None]) -> None:
-    """Hears why llama.cpp is about to abort the process, on whichever thread it gave up."""
+def on_abort(abort_handler: Callable[[str], None]) -> None:
+    """The handler is told why llama.cpp is about to abort, on whichever thread it gave up."""
     callback_type = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-    callback = callback_type(lambda reason: last_words(reason.decode(errors="replace")))
+    callback = callback_type(lambda reason: abort_handler(reason.decode(errors="replace")))
     _abort_callbacks.append(callback)  # C holds only its address.
     ggml("ggml_set_abort_callback", ctypes.c_void_p, callback_type)(callback)
 

@@ -1,4 +1,4 @@
-"""Taking tokens back, from each kind of memory."""
+"""Rolling tokens back, in each kind of memory."""
 
 import ctypes
 import struct

@@ -51,12 +51,12 @@ class LlamaVocabulary:
             self._pieces[token] = self._to_piece(token, special=False)
         return self._pieces[token]
 
-    def spelled_out(self, token: int) -> bytes:
+    def special_piece(self, token: int) -> bytes:
         """The token's bytes in a prompt, where control tokens are written."""
         return self.piece(token) or self._to_piece(token, special=True)
 
-    def spelling(self, token: int) -> str:
-        """The token as the GGUF spells it; empty for a special token that the model lacks."""
+    def token_text(self, token: int) -> str:
+        """The token's entry in the GGUF; empty for a special token that the model lacks."""
         if not 0 <= token < self.size:
             return ""
         text: bytes = llama_cpp.llama_vocab_get_text(self._handle, token)
@@ -88,7 +88,7 @@ class LlamaVocabulary:
             if value != theirs[trait]:
                 return f"the {trait} is {value} in the target and {theirs[trait]} in the draft"
         for token in range(_FIRST_COMPARED_TOKEN, min(self.size, other.size)):
-            if (mine := self.spelling(token)) != (yours := other.spelling(token)):
+            if (mine := self.token_text(token)) != (yours := other.token_text(token)):
                 return f"token {token} is {mine!r} in the target and {yours!r} in the draft"
         if abs(self.size - other.size) > _MAX_SIZE_DIFFERENCE:
             return f"the target has {self.size} tokens and the draft has {other.size}"

@@ -40,22 +40,22 @@ def compiler(vocabulary):
     return Compiler(vocabulary, {})
 
 
-def wander(constraint, vocabulary, chance):
+def wander(constraint, vocabulary, rng):
     """Draws from the mask until the end, and checks that the other questions agree with it."""
     tokens = []
     while True:
-        guesses = []  # A draft, which is then thrown away.
-        while (forced := constraint.forced(guesses)) is not None:
-            guesses.append(forced)
-            assert constraint.allows(guesses)
+        draft = []  # A draft, which is then thrown away.
+        while (forced := constraint.forced(draft)) is not None:
+            draft.append(forced)
+            assert constraint.allows(draft)
         mask = constraint.mask()
         allowed = mask.nonzero()[0].tolist()
-        others = [*chance.sample(range(vocabulary.size), 30), *vocabulary.end_tokens, *range(20)]
+        others = [*rng.sample(range(vocabulary.size), 30), *vocabulary.end_tokens, *range(20)]
         for token in others + allowed[:30]:
             assert constraint.allows([token]) == mask[token]
-        if guesses:
-            assert allowed == guesses[:1]
-        token = chance.choice(allowed)
+        if draft:
+            assert allowed == draft[:1]
+        token = rng.choice(allowed)
         constraint.accept(token)
         if vocabulary.is_end(token):
             return b"".join(map(vocabulary.piece, tokens)).decode()

@@ -131,7 +131,7 @@ def test_each_row_of_a_tree_is_its_own_paths_and_only_the_path_that_is_followed_
         np.testing.assert_allclose(logits, logits_after(text), atol=0.05)
 
 
-def test_a_model_that_drafts_for_itself_has_its_confident_guesses_accepted(load, small_model):
+def test_a_model_that_drafts_for_itself_has_its_confident_drafts_accepted(load, small_model):
     loaded = load(model=small_model, model_draft=small_model)
     rounds = run(loaded.engine(Config()), ask(loaded, LIST_PROMPT, 48, GREEDY), fixed(5, 0.6))
     assert sum(each.accepted for each in rounds) == sum(len(r.draft.nodes) for r in rounds) > 15
@@ -149,7 +149,7 @@ def test_a_padded_draft_vocabulary_works_and_its_padding_is_never_proposed(
 
     engine = load(model=tiny_model, model_draft=padded).engine(Config())
     rounds = run(engine, request, fixed(4))
-    assert max(guess.token for each in rounds for guess in each.draft.nodes) < tiny.VOCABULARY
+    assert max(node.token for each in rounds for node in each.draft.nodes) < tiny.VOCABULARY
     assert tokens_of(rounds) == tokens_of(run(engine, request, fixed()))
 
 
@@ -172,7 +172,7 @@ def test_what_would_abort_llama_cpp_is_refused_first(load, tiny_model):
 
 def test_the_chat_template_comes_from_the_gguf(pair):
     tokens = Composer(Config(), pair.target.weights).prompt([{"role": "user", "content": "Hi"}])
-    spelled = "".join(map(pair.target.weights.vocabulary.spelling, tokens))
+    spelled = "".join(map(pair.target.weights.vocabulary.token_text, tokens))
     assert spelled.endswith("<|im_start|>userĊHi<|im_end|>Ċ<|im_start|>assistantĊ")
 
 

@@ -26,4 +26,4 @@ def test_a_very_long_word_is_tokenized_whole_and_so_is_the_special_token_after_i
     text = unit * (50 * 4096 - 1)
     *tokens, last = vocabulary.tokenize(text + "<|end|>", add_special=False)
     assert b"".join(map(vocabulary.piece, tokens)).decode() == text
-    assert vocabulary.spelling(last) == "<|end|>"
+    assert vocabulary.token_text(last) == "<|end|>"

@@ -12,10 +12,10 @@ from spectune.runtime.llama.chat import ChatTemplate
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.request import Sampling
-from spectune.tuner.chat.abilities import abilities_of, without_system_role
+from spectune.tuner.chat.capabilities import capabilities_of, without_system_role
 from spectune.tuner.chat.conversation import Conversation, Message
 from spectune.tuner.chat.formats import FORMATS
-from spectune.tuner.chat.reader import Reader
+from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.chat.reasoning import Thinking, continued
 from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
@@ -26,13 +26,13 @@ _SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p",
 
 @dataclass(frozen=True, slots=True)
 class Composition:
-    """A prompt, what its answer must obey, and how to read that answer."""
+    """A prompt, what its answer must obey, and how to parse that answer."""
 
     tokens: list[int]
     grammar: Grammar | None = None
     begun: str = ""
     """The end of the prompt that is already the start of the grammar's text."""
-    reader: Reader = field(default_factory=Reader)
+    parser: OutputParser = field(default_factory=OutputParser)
 
 
 class Composer:
@@ -45,9 +45,9 @@ class Composer:
         self.sampling = _default_sampling(config, weights)
         """The defaults: llama-server's, under any that the GGUF recommends, under the settings."""
         self.template, self._tool_template = _templates(config, weights)
-        tool_format = abilities_of(self._tool_template).tool_format
-        self.abilities = replace(abilities_of(self.template), tool_format=tool_format)
-        tags = self.abilities.thinking_tags
+        tool_format = capabilities_of(self._tool_template).tool_format
+        self.capabilities = replace(capabilities_of(self.template), tool_format=tool_format)
+        tags = self.capabilities.thinking_tags
         markers = [
             *(tool_format.markers if tool_format else ()),
             *((tags.opening, tags.closing) if tags else ()),
@@ -71,13 +71,13 @@ class Composer:
             thinking = None  # It would be part of the content, where a schema forbids it.
         if grammar and thinking:
             grammar = thinking.before(grammar)
-        reader = Reader(thinking if splits or calling else None, calling, splits)
-        return Composition(self.template.tokenize(text), grammar, "" if calling else begun, reader)
+        parser = OutputParser(thinking if splits or calling else None, calling, splits)
+        return Composition(self.template.tokenize(text), grammar, "" if calling else begun, parser)
 
     def _calling(self, conversation: Conversation) -> Calling | None:
         if not (tools := conversation.callable()):
             return None
-        if not (form := self.abilities.tool_format):
+        if not (form := self.capabilities.tool_format):
             known = " or ".join(each.name for each in FORMATS)
             raise RequestError(
                 "tools is not supported with this chat template, which writes no tool call in "
@@ -93,7 +93,7 @@ class Composer:
     def _render(self, conversation: Conversation) -> tuple[str, str, Thinking | None]:
         """The prompt, the part of the answer that it holds, and whether a thought may follow."""
         messages, last = conversation.split()
-        if not self.abilities.has_system_role:
+        if not self.capabilities.has_system_role:
             messages = without_system_role(messages)
         variables = dict(conversation.variables)
         if last:
@@ -102,7 +102,7 @@ class Composer:
         if tools := [each.for_template() for each in conversation.offered]:
             template, variables["tools"] = self._tool_template, tools
         text, content = template.render(messages, variables), last["content"] if last else ""
-        if not (tags := self.abilities.thinking_tags):
+        if not (tags := self.capabilities.thinking_tags):
             return text + content, content, None
         return continued(text, tags, (last or {}).get("reasoning_content", ""), content)
 
@@ -128,7 +128,7 @@ def _control_tokens(markers: list[str], vocabulary: LlamaVocabulary) -> Mapping[
         token: marker.encode()
         for marker in markers
         for token in vocabulary.tokenize(marker, add_special=False)
-        if vocabulary.spelling(token) == marker and not vocabulary.piece(token)
+        if vocabulary.token_text(token) == marker and not vocabulary.piece(token)
     }
 
 

@@ -63,7 +63,7 @@ def continued(
     return prompt + ending + content, content, None
 
 
-class ThoughtReader:
+class ReasoningParser:
     """Drops the tags and the white space around them, or else passes the thought on verbatim."""
 
     def __init__(self, thinking: Thinking, is_verbatim: bool) -> None:

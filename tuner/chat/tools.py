@@ -1,4 +1,4 @@
-"""Tool calls: the grammar that makes each one valid, and the reader that takes them apart."""
+"""Tool calls: the grammar that makes each one valid, and the parser that takes them apart."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,8 +56,8 @@ class Calling:
         return Rules("\n".join(rules), parts)
 
 
-class CallReader:
-    """Reads text that obeys `Calling.grammar`, so it never meets a malformed call."""
+class ToolCallParser:
+    """Parses text that obeys `Calling.grammar`, so it never meets a malformed call."""
 
     def __init__(self, calling: Calling) -> None:
         self._calling = calling

@@ -17,7 +17,7 @@ EXIT_CONFIG = 78
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from spectune.tuner.cli.commands import COMMANDS  # noqa: E402
-from spectune.tuner.cli.spelling import respell  # noqa: E402
+from spectune.tuner.cli.llama_args import normalize_args  # noqa: E402
 from spectune.tuner.config.llama_flags import VARIABLES  # noqa: E402
 from spectune.tuner.util import logs  # noqa: E402
 
@@ -37,7 +37,7 @@ class _ServesByDefault(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, words = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
-            words = respell(command, words, ctx)
+            words = normalize_args(command, words, ctx)
         return name, command, words
 
 

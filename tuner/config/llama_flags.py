@@ -39,7 +39,7 @@ SHORTHANDS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class ImpliedFlag:
     """A flag that asks for what spectune does anyway."""
 
     flags: str
@@ -54,20 +54,28 @@ class Given:
         return "--no-" in self.flags
 
 
-GIVENS = [
-    Given("--jinja", "JINJA", "chat templates are always Jinja"),
-    Given("--metrics", "ENDPOINT_METRICS", "/metrics is always served"),
-    Given("--kv-unified -kvu", "KV_UNIFIED", "requests always share one context"),
-    Given("--cont-batching -cb", "CONT_BATCHING", "batching is always continuous"),
-    Given("--cache-prompt", "CACHE_PROMPT", "a prompt's known beginning is always reused"),
-    Given("--kv-offload -kvo", "KV_OFFLOAD", "a layer's cache is always on the layer's device"),
-    Given("--prefill-assistant", "PREFILL_ASSISTANT", "a last assistant message is continued"),
-    Given("--ui --webui", "UI", "the page at / is always served"),
-    Given("--no-context-shift", "CONTEXT_SHIFT", "an answer always ends when the context is full"),
-    Given("--no-mmproj --no-mmproj-auto", "MMPROJ_AUTO", "images are not supported"),
-    Given("--no-slots", "ENDPOINT_SLOTS", "there is no /slots"),
-    Given("--no-agent -no-ag", "AGENT", "the server runs no tools itself"),
-    Given("--spec-draft-n-min", "SPEC_DRAFT_N_MIN", "no draft is too short to verify", value="0"),
+IMPLIED_FLAGS = [
+    ImpliedFlag("--jinja", "JINJA", "chat templates are always Jinja"),
+    ImpliedFlag("--metrics", "ENDPOINT_METRICS", "/metrics is always served"),
+    ImpliedFlag("--kv-unified -kvu", "KV_UNIFIED", "requests always share one context"),
+    ImpliedFlag("--cont-batching -cb", "CONT_BATCHING", "batching is always continuous"),
+    ImpliedFlag("--cache-prompt", "CACHE_PROMPT", "a cached prefix is always reused"),
+    ImpliedFlag(
+        "--kv-offload -kvo", "KV_OFFLOAD", "a layer's cache is always on the layer's device"
+    ),
+    ImpliedFlag(
+        "--prefill-assistant", "PREFILL_ASSISTANT", "a last assistant message is continued"
+    ),
+    ImpliedFlag("--ui --webui", "UI", "the page at / is always served"),
+    ImpliedFlag(
+        "--no-context-shift", "CONTEXT_SHIFT", "an answer always ends when the context is full"
+    ),
+    ImpliedFlag("--no-mmproj --no-mmproj-auto", "MMPROJ_AUTO", "images are not supported"),
+    ImpliedFlag("--no-slots", "ENDPOINT_SLOTS", "there is no /slots"),
+    ImpliedFlag("--no-agent -no-ag", "AGENT", "the server runs no tools itself"),
+    ImpliedFlag(
+        "--spec-draft-n-min", "SPEC_DRAFT_N_MIN", "no draft is too short to verify", value="0"
+    ),
 ]
 
 SELF_TUNED = [
@@ -102,9 +110,9 @@ _INSTEAD = {
 def advice(name: str) -> str | None:
     """For a flag or a variable that is refused."""
     name = name.removeprefix(PREFIX)
-    for given in GIVENS:
-        if _positive(name) in map(_positive, [*given.flags.split(), given.variable]):
-            return f"Here {given.fact}."
+    for implied in IMPLIED_FLAGS:
+        if _positive(name) in map(_positive, [*implied.flags.split(), implied.variable]):
+            return f"Here {implied.fact}."
     return next((text for names, text in _INSTEAD.items() if name in names.split()), None)
 
 

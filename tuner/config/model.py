@@ -82,9 +82,9 @@ class ModelConfig(StorageConfig):
     parallel: Annotated[int, Field(ge=1, le=32), Also("-np")] = 4
     """Requests that run at once. They share one context, which any of them may fill."""
     cache_ram: Annotated[int, Field(ge=-1), Also("-cram")] = 2048
-    """MiB of RAM for idle conversations; -1 is no limit. With 0, as under --rpc, none is parked."""
+    """MiB of RAM for idle conversations; -1 is no limit. With 0, as under --rpc, none is moved."""
     ubatch_size: Annotated[PassTokens, Also("-ub")] = 512
-    """Prompt tokens read in one pass. A cancelled request ends between two of them."""
+    """Prompt tokens in one prefill pass. A cancelled request ends between two of them."""
     batch_size: Annotated[PassTokens | None, Also("-b")] = None
     """An upper limit on -ub, as in llama-server. A batch here is always one pass."""
     cache_type_k: Annotated[CacheType, Also("-ctk")] = "f16"
@@ -92,7 +92,7 @@ class ModelConfig(StorageConfig):
     cache_type_v: Annotated[CacheType, Also("-ctv")] = "f16"
     """The same for its values. A quantised type turns flash attention on."""
     state_snapshots: Length = DEFAULT_SNAPSHOTS
-    """The longest draft that a hybrid target takes back for free. Each costs a state per slot."""
+    """The longest draft that a hybrid target rolls back for free. Each costs a state per slot."""
     load_mode: Annotated[LoadMode, Also("-lm")] = "auto"
     """How model files are read: auto, none, mmap, mlock, mmap+mlock or dio."""
     n_gpu_layers: Annotated[Layers, Also("-ngl --gpu-layers")] = None
@@ -129,13 +129,13 @@ class ModelConfig(StorageConfig):
         return min(self.ubatch_size, self.batch_size or self.ubatch_size)
 
     @property
-    def expects_crowds(self) -> bool:
-        """The default of four slots is there for side requests, and says no such thing."""
+    def expects_concurrency(self) -> bool:
+        """Whether the user asked for several slots. The default of four is for side requests."""
         return "parallel" in self.model_fields_set and self.parallel > 1
 
     @model_validator(mode="before")
     @classmethod
-    def _parks_nothing_over_a_network(cls, values: Any) -> Any:
+    def _moves_no_cache_over_a_network(cls, values: Any) -> Any:
         return (
             {"cache_ram": 0} | values if isinstance(values, dict) and values.get("rpc") else values
         )

@@ -24,7 +24,7 @@ Command = Callable[..., None]
 Layer = dict[str, tuple[Any, str]]
 """Each setting's value in one source, and the name that it has there."""
 
-_RIVALS = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
+_SAME_MODEL = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
 
 
@@ -175,7 +175,7 @@ def _gather(file: Path | None, given: dict[str, Any]) -> Config:
 def _validated(layers: list[Layer]) -> Config:
     merged: Layer = {}
     for layer in layers:
-        overridden = {name for pair in _RIVALS if layer.keys() & pair for name in pair}
+        overridden = {name for pair in _SAME_MODEL if layer.keys() & pair for name in pair}
         merged = {name: each for name, each in merged.items() if name not in overridden} | layer
     try:
         return Config.model_validate({name: value for name, (value, _) in merged.items()})

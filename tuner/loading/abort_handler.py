@@ -17,7 +17,7 @@ def exit_on_losing(workers: tuple[str, ...]) -> None:
     stream, and saved state is only ever replaced whole.
     """
 
-    def last_words(reason: str) -> None:
+    def abort_handler(reason: str) -> None:
         try:
             if "RPC" in reason:
                 lost = [worker for worker in workers if not rpc.is_connected(worker)]
@@ -28,4 +28,4 @@ def exit_on_losing(workers: tuple[str, ...]) -> None:
         finally:
             os._exit(1)
 
-    library.on_abort(last_words)
+    library.on_abort(abort_handler)

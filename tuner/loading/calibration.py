@@ -94,17 +94,17 @@ def calibrate(
 
         changes = [change for change in _changes(best) if not change.keys() & chosen]
         for change in tqdm(changes, desc=f"Calibrating {setup.path.name}", unit="trial"):
-            rival = best.model_copy(update=change)
+            candidate = best.model_copy(update=change)
             ratios = [
-                math.prod(seconds(best, width) / seconds(rival, width) for width in widths)
+                math.prod(seconds(best, width) / seconds(candidate, width) for width in widths)
                 ** (1 / len(widths))
                 for _ in range(rounds)
             ]
             speedup = statistics.median(ratios)
             trials.append(
-                Trial(kernels=rival, speedup=speedup, slowest=min(ratios), fastest=max(ratios))
+                Trial(kernels=candidate, speedup=speedup, slowest=min(ratios), fastest=max(ratios))
             )
-            best = rival if speedup > _MIN_GAIN else best
+            best = candidate if speedup > _MIN_GAIN else best
     return Calibration(model=setup.path.name, kernels=best, trials=trials)
 
 

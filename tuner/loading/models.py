@@ -75,7 +75,7 @@ def settle(config: ModelConfig) -> Setup:
 
     def settled(setup: ModelSetup, for_draft: bool) -> ModelSetup:
         kernels = read_calibration(config.state_dir, setup) or setup.kernels
-        if config.expects_crowds and kernels.flash_attn == "off" and not for_draft:
+        if config.expects_concurrency and kernels.flash_attn == "off" and not for_draft:
             # Without it, each request's attention runs over the others' tokens too.
             kernels = kernels.model_copy(update={"flash_attn": "on"})
         return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))

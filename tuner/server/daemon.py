@@ -20,7 +20,7 @@ from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.config import Config
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.util.files import discard_scratch_files
@@ -45,11 +45,11 @@ class _Server(uvicorn.Server):
 class Daemon:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._front = Front(config, Metrics(config.request_speed_weight))
+        self._frontend = Frontend(config, Metrics(config.request_speed_weight))
         self._stopping = asyncio.Event()
         self._server = _Server(
             uvicorn.Config(
-                create_app(self._front),
+                create_app(self._frontend),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -79,7 +79,7 @@ class Daemon:
         gc.freeze()
         engine = _in_thread("engine", service.loop.run)
         engine.add_done_callback(lambda _: self._stopping.set())
-        self._front.service = service
+        self._frontend.service = service
         systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
         watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
         _log.info("ready", url=url)
@@ -99,7 +99,7 @@ class Daemon:
         _log.info("stopped")
 
     async def _load(self) -> Service:
-        loading = _in_thread("load", lambda: Service(self._config, self._front.metrics))
+        loading = _in_thread("load", lambda: Service(self._config, self._frontend.metrics))
         for tick in itertools.count():
             if loading.done():
                 break
@@ -113,11 +113,11 @@ class Daemon:
 
     async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
         systemd.notify("STOPPING=1")
-        _log.info("stopping", running=len(self._front.tickets))
+        _log.info("stopping", running=len(self._frontend.handles))
         await _in_thread("save", service.save)  # In case the supervisor runs out of patience.
         self._server.should_exit = True
         await asyncio.wait([http], timeout=self._config.drain_seconds)
-        self._front.abort("The daemon is shutting down.")
+        self._frontend.abort("The daemon is shutting down.")
         await asyncio.wait([http], timeout=1)
         self._server.force_exit = True
         await http
@@ -129,7 +129,7 @@ class Daemon:
 
     def _on_signal(self) -> None:
         if self._stopping.is_set():  # A second signal does not wait for requests.
-            self._front.abort("The daemon is shutting down.")
+            self._frontend.abort("The daemon is shutting down.")
         self._stopping.set()
 
 

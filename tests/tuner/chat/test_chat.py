@@ -1,4 +1,4 @@
-"""Prompts, grammars and readers for chat, on a tiny model whose markers are control tokens."""
+"""Prompts, grammars and parsers for chat, on a tiny model whose markers are control tokens."""
 
 import json
 import random
@@ -43,10 +43,10 @@ def composer(weights, tmp_path):
     return make
 
 
-def read(reader, pieces):
-    parts = [part for piece in pieces for part in reader.feed(piece, is_last=False)]
+def read(parser, pieces):
+    parts = [part for piece in pieces for part in parser.feed(piece, is_last=False)]
     joined = []
-    for kind, run in groupby(parts + reader.feed("", is_last=True), type):
+    for kind, run in groupby(parts + parser.feed("", is_last=True), type):
         same = list(run)
         joined += same if kind is Call else [kind("".join(part.text for part in same))]
     return joined
@@ -101,12 +101,12 @@ ANSWERS = [
 def test_an_answer_is_allowed_and_reads_the_same_however_it_is_cut(
     composer, template, conversation, text, parts
 ):
-    composer, chance = composer(template), random.Random(0)
+    composer, rng = composer(template), random.Random(0)
     assert is_allowed(composer, conversation, text)
     for share in 0, 0.1, 0.1, 0.3, 0.3, 1:
-        cuts = [0, *(at for at in range(len(text)) if chance.random() < share), len(text)]
+        cuts = [0, *(at for at in range(len(text)) if rng.random() < share), len(text)]
         pieces = [text[start:end] for start, end in pairwise(cuts)]
-        assert read(composer.compose(conversation).reader, pieces) == parts
+        assert read(composer.compose(conversation).parser, pieces) == parts
 
 
 @pytest.mark.parametrize(
@@ -140,18 +140,18 @@ def test_any_walk_through_the_grammar_reads_as_valid_calls(composer, template, c
     opening = composer.vocabulary.tokenize('<|python_tag|>{"name": "', add_special=False)
     favourites = [*chat.MARKER_IDS.values(), chat.END, *opening]
     for seed in range(25):
-        chance, composed = random.Random(seed), composer.compose(replace(CHAT, tool_choice=choice))
+        rng, composed = random.Random(seed), composer.compose(replace(CHAT, tool_choice=choice))
         begun = '{"name": "' if template is chat.LLAMA_3 and choice == "auto" else ""
         constraint, text = composer.compiler.compile(composed.grammar, begun), begun.encode()
         while True:
             mask = constraint.mask()
             assert all(constraint.allows([token]) == mask[token] for token in favourites)
-            liked = [token for token in favourites if mask[token] and chance.random() < 0.2]
-            if (token := chance.choice(liked or mask.nonzero()[0].tolist())) == chat.END:
+            liked = [token for token in favourites if mask[token] and rng.random() < 0.2]
+            if (token := rng.choice(liked or mask.nonzero()[0].tolist())) == chat.END:
                 break
             constraint.accept(token)
-            text += composer.vocabulary.spelled_out(token)
-        parts = read(composed.reader, list(text.decode()))
+            text += composer.vocabulary.special_piece(token)
+        parts = read(composed.parser, list(text.decode()))
         for call, arguments in pairwise(parts):
             if isinstance(call, Call):
                 jsonschema.validate(json.loads(arguments.text), schemas[call.name].document)
@@ -186,7 +186,7 @@ def test_a_last_assistant_message_is_continued_inside_or_after_its_thought(
     messages = [USER, {"role": "assistant", "content": ""} | last]
     conversation = Conversation(messages, variables=variables)
     assert composer.text(conversation).endswith(ending)
-    assert read(composer.compose(conversation).reader, ["a</think>b"]) == parts
+    assert read(composer.compose(conversation).parser, ["a</think>b"]) == parts
 
 
 def test_a_requests_template_variables_override_the_daemons_but_not_the_messages(composer):

@@ -13,7 +13,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.tuner.cli.commands.serve import serve as serve_command
 from spectune.tuner.config import Config
 from spectune.tuner.config.llama_flags import (
-    GIVENS,
+    IMPLIED_FLAGS,
     PREFIX,
     SELF_TUNED,
     SHARED,
@@ -198,15 +198,15 @@ def test_each_of_a_real_llama_servers_flags_is_ours_or_refused_by_name(listed):
 
 
 def test_a_flag_that_we_have_brings_its_other_spellings_and_its_variable(listed):
-    givens = {name: given for given in GIVENS for name in given.flags.split()}
-    assert {*givens, *SELF_TUNED, *map(flag, SHARED)} <= {n for flags, _ in listed for n in flags}
+    implied = {name: each for each in IMPLIED_FLAGS for name in each.flags.split()}
+    assert {*implied, *SELF_TUNED, *map(flag, SHARED)} <= {n for flags, _ in listed for n in flags}
     for flags, variable in listed:
         options = {OPTIONS[name] for name in flags if name in OPTIONS}
         if not options:
             continue
         (option,) = options
-        if given := givens.get(option.opts[0]):
-            assert variable == PREFIX + given.variable
+        if each := implied.get(option.opts[0]):
+            assert variable == PREFIX + each.variable
         else:
             assert flag(option.name) in flags
             assert set(flags) <= {*OPTIONS, *SHORTHANDS}

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
-from spectune.tuner.server.api import inference, watching
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api import inference, monitoring
+from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.telemetry.metrics import Metrics
 from support.daemon import Daemon, spectune
 
@@ -57,8 +57,8 @@ def keyless(tmp_path_factory, tiny_model, site):
 
 
 def test_every_route_but_the_page_asks_for_a_key(locked):
-    front = Front(Config(), Metrics(0.3))
-    paths = {route.path for route in [*inference.routes(front), *watching.routes(front)]}
+    frontend = Frontend(Config(), Metrics(0.3))
+    paths = {route.path for route in [*inference.routes(frontend), *monitoring.routes(frontend)]}
     closed = {path for path in paths if path != "/" and not path.startswith("/page")}
     assert {"/best", "/v1/models", "/v1/completions"} <= closed
     for path in [*closed, "/health/", "/pages", "/no-such-route"]:

@@ -104,7 +104,7 @@ def test_a_seed_repeats_an_answer_and_sampling_is_on_by_default(daemon):
         request = {"max_tokens": 8, "temperature": None, "seed": seed}
         return daemon.complete("Once upon a time", **request)["choices"][0]["text"]
 
-    answer(1)  # Leaves the prompt in the cache, so that the two below read it in the same batches.
+    answer(1)  # Leaves the prompt in the cache, so that the two below prefill in the same batches.
     assert answer(1) == answer(1)
     assert len({answer(seed) for seed in range(2, 6)}) > 1
 

@@ -153,7 +153,7 @@ def test_a_full_queue_answers_429(serve, small_model):
 def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
     serve, medium_model, small_model
 ):
-    # Arms trade places where width is dear. Where it is cheap, the adaptive arm leads on any text.
+    # Arms trade places where width is costly. Where it is cheap, the adaptive arm always leads.
     daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0, "--kernels", "stock")
     passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
     names = ["quarantines_total", "recoveries_total", "resets_total"]

@@ -26,7 +26,7 @@ def pair(tmp_path_factory, medium_model, small_model):
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory, tiny_model):
-    """The target drafts for itself, so every guess is right."""
+    """The target drafts for itself, so every draft token is accepted."""
     flags = ["-m", tiny_model, "-md", tiny_model, "-t", 1]
     daemon = Daemon(tmp_path_factory.mktemp("twins"), *flags)
     yield daemon
@@ -105,7 +105,7 @@ def test_the_sum_equals_the_closed_form(alpha, gamma, cost):
 
 
 @pytest.mark.parametrize("body", [{"max_new_tokens": 1}, {"max_new_tokens": 2}, {"K": 0}])
-def test_what_needs_a_guess_is_null_without_one(twins, body):
+def test_what_needs_a_draft_is_null_without_one(twins, body):
     result = generate(twins, "speculative", **body)
     assert [result[name] for name in ("alpha_hat", "c_hat", "predicted_speedup")] == [None] * 3
     assert "".join(result["round_texts"]) == result["text"]

@@ -206,26 +206,24 @@ ROUTES = {
 JUNK = [None, True, -1, 2**64, 0.5, float("inf"), "", "\0", [], [[]], [None], {}, {"type": {}}]
 
 
-def spoiled(value, chance):
+def spoiled(value, rng):
     """`value` with junk in one place, at any depth."""
-    if not isinstance(value, dict | list) or not value or chance.random() < 0.15:
-        return chance.choice(JUNK)
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
+        return rng.choice(JUNK)
     copy = value.copy()
-    key = chance.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
-    copy[key] = spoiled(copy[key], chance)
+    key = rng.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = spoiled(copy[key], rng)
     return copy
 
 
-def generated(chance):
-    route = chance.choices(list(ROUTES), [4, 4, 2, 2, 1, 1])[0]
+def generated(rng):
+    route = rng.choices(list(ROUTES), [4, 4, 2, 2, 1, 1])[0]
     body = {"prompt": "Hi", "messages": HELLO, "max_tokens": 20, "n_predict": 20}
-    body["stream"] = chance.random() < 0.3
+    body["stream"] = rng.random() < 0.3
     for fields, share in (SHARED, 0.12), (ROUTES[route], 0.45):
-        body |= {
-            k: chance.choice(values) for k, values in fields.items() if chance.random() < share
-        }
-    if chance.random() < 0.4:
-        body = spoiled(body, chance)
+        body |= {k: rng.choice(values) for k, values in fields.items() if rng.random() < share}
+    if rng.random() < 0.4:
+        body = spoiled(body, rng)
     if isinstance(body, dict) and body.get("max_tokens") == 2**64:
         body["max_completion_tokens"] = 40
     return route, body
@@ -233,14 +231,14 @@ def generated(chance):
 
 def test_generated_requests_cancels_and_disconnects_leave_no_server_error_and_no_slot(daemon):
     def act(seed):
-        chance = random.Random(seed)
-        route, body = generated(chance)
-        if chance.random() < 0.25:
+        rng = random.Random(seed)
+        route, body = generated(rng)
+        if rng.random() < 0.25:
             if isinstance(body, dict):
                 body |= {"max_tokens": 5000, "ignore_eos": True}
-            with unread(daemon, route, body, share := chance.choice([0.5, 1, 1, 1])) as connection:
+            with unread(daemon, route, body, share := rng.choice([0.5, 1, 1, 1])) as connection:
                 if share == 1 and isinstance(body, dict) and body.get("stream") is True:
-                    connection.recv(chance.choice([1, 2000]))
+                    connection.recv(rng.choice([1, 2000]))
             return None
         response = daemon.http.post(route, content=json.dumps(body))
         assert response.status_code in (200, 400, 429), (route, body, response.text)

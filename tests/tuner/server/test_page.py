@@ -114,7 +114,7 @@ def test_a_sweep_measures_seven_lengths_and_a_new_prompt_drops_them(page, marked
 def test_html_in_a_prompt_an_answer_or_a_name_stays_text(page, marked_up):
     prompt = "</textarea><b id=asked>bold</b><script>document.title = 'ran'</script>"
     visit(page, marked_up.url)
-    page.get_by_label("Show rejected guesses").check()
+    page.get_by_label("Show rejected tokens").check()
     compare(page, prompt)
     expect(page.locator("#prompt")).to_have_value(prompt)
     for place in "#baseline .answer", "#auto .answer", "#speculative .answer":

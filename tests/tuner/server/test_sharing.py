@@ -15,7 +15,7 @@ def words(count, start=0):
 
 
 @pytest.mark.parametrize("flags", [[], ["-np", 1], ["--cache-ram", 0]], ids=str)
-def test_the_second_turn_of_4000_tokens_reads_only_its_new_ones_after_a_side_request(
+def test_the_second_turn_of_4000_tokens_prefills_only_its_new_ones_after_a_side_request(
     serve, tmp_path, flags
 ):
     model = tiny.write_llama(tmp_path / "long.gguf", context=8192)

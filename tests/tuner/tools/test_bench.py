@@ -50,7 +50,7 @@ def race_of(has_draft_model, **timings):
 
 
 @pytest.mark.parametrize(("has_draft_model", "peer_speedup"), [(True, 2.0), (False, 2.5)])
-def test_a_draft_models_reading_counts_before_the_first_token_or_after(
+def test_a_draft_models_prefill_counts_before_the_first_token_or_after(
     has_draft_model, peer_speedup
 ):
     race = race_of(has_draft_model, target_only=(10, 20), tuned=(10, 15), peer=(11, 15))
@@ -197,7 +197,7 @@ def test_what_is_recorded_can_be_replayed(tmp_path, small_model, prompts):
     assert spectune("record", *flags, *sizes, "--traces", traces, "--costs", costs).returncode == 0
     for trace in read_traces(traces):
         rows = zip(trace.draft_tokens, trace.output_tokens, trace.draft_confidence, strict=True)
-        assert {guess == truth for guess, truth, confidence in rows if confidence > 0.65} == {True}
+        assert {draft == target for draft, target, share in rows if share > 0.65} == {True}
     assert read_costs(costs).draft_ms.keys() == read_costs(costs).verify_ms.keys()
     replayed = json.loads(spectune("replay", traces, "--costs", costs, "--json").stdout)
     assert replayed["tuned"].keys() == replayed["best_fixed"].keys() == {"all", "default"}

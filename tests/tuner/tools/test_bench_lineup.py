@@ -27,9 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.do_GET()
         own = psutil.Process()
-        rivals = [each.status() for each in own.parent().children() if each != own]
+        others = [each.status() for each in own.parent().children() if each != own]
         chunk = {
-            "choices": [{"delta": {"content": " ".join(rivals)}}],
+            "choices": [{"delta": {"content": " ".join(others)}}],
             "timings": {"predicted_n": 1},
             "usage": {"prompt_tokens": int(flags.get("--reads", 30))},
         }
@@ -137,8 +137,8 @@ def test_idle_contenders_are_suspended_and_each_server_is_recorded(tmp_path, fak
 
 def test_a_contender_that_reads_other_tokens_is_named(fake_race):
     raced = spectune(*fake_race, "--extra-flags", "ik-suffix=--reads 31")
-    assert "ik-suffix read prompt 1 as 31 tokens, and ik as 30" in raced.stderr
-    assert "ik-suffix read 2 of 2 prompts as another number" in raced.stdout
+    assert "Prompt 1 has 31 tokens for ik-suffix, and 30 for ik" in raced.stderr
+    assert "ik-suffix tokenized 2 of 2 prompts to another length" in raced.stdout
 
 
 def test_an_error_in_a_stream_is_quoted(fake_race):

@@ -133,16 +133,16 @@ def search(path: Path, text: str, top: int, as_json: bool, config: Config) -> No
     store, tokenizer = Datastore.open(path), _tokenizer(config)
     store.check_vocabulary(tokenizer.vocabulary)
 
-    def spell(tokens: list[int]) -> str:
+    def detokenize(tokens: list[int]) -> str:
         return b"".join(map(tokenizer.vocabulary.piece, tokens)).decode(errors="replace")
 
     tokens = tokenizer.tokenize(text).tolist()
     match, root = store.match(tokens), store.lookup(tokens, continuation_tokens=_SHOWN_TOKENS)
     if not match or not root:
         raise SpectuneError(f"Nothing in {path} goes on from the end of {text!r}.")
-    matched = spell(tokens[-match.tokens :])
+    matched = detokenize(tokens[-match.tokens :])
     rows = [
-        {"share": count / root.count, "text": spell(ids), "tokens": ids}
+        {"share": count / root.count, "text": detokenize(ids), "tokens": ids}
         for first, count in root.likeliest(top)
         for ids in [[first, *_likeliest_path(root.child(first))]]
     ]

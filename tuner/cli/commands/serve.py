@@ -5,7 +5,7 @@ import click
 import structlog
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.cli.spelling import (
+from spectune.tuner.cli.llama_args import (
     accepts_llama_servers_flags,
     check_llama_variables,
     self_tuned_flags,

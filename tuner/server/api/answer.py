@@ -10,8 +10,8 @@ from typing import Any
 
 from spectune.runtime.step import FinishReason, Logprob, Round
 from spectune.tuner.chat.composer import Composer
+from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
-from spectune.tuner.chat.reader import Reader
 from spectune.tuner.server.api.errors import error_body
 from spectune.tuner.server.job import Job, Reply
 
@@ -33,7 +33,7 @@ class ToolCall:
 class Answer:
     """What has been said so far."""
 
-    def __init__(self, job: Job, composer: Composer, reader: Reader) -> None:
+    def __init__(self, job: Job, composer: Composer, parser: OutputParser) -> None:
         self.job = job
         self.model = composer.model_name
         self.vocabulary = composer.vocabulary
@@ -45,7 +45,7 @@ class Answer:
         self.logprobs: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
-        self._reader = reader
+        self._parser = parser
 
     @property
     def ends_in_calls(self) -> bool:
@@ -57,7 +57,7 @@ class Answer:
         self.tokens += round_.tokens
         self.logprobs += round_.logprobs
         self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
-        for part in self._reader.feed(reply.text, is_last=reply.is_last):
+        for part in self._parser.feed(reply.text, is_last=reply.is_last):
             match part:
                 case Thought(text):
                     self.thought += text
@@ -71,15 +71,15 @@ class Answer:
 
     def timings(self) -> Json:
         job = self.job
-        read = self.prompt_tokens - job.cached_tokens
+        prefilled = self.prompt_tokens - job.cached_tokens
         prompt_ms = (job.first_token_at - job.started_at) * 1000
         speed = job.tokens_per_second or 0.0
         return {
             "cache_n": job.cached_tokens,
-            "prompt_n": read,
+            "prompt_n": prefilled,
             "prompt_ms": prompt_ms,
-            "prompt_per_token_ms": prompt_ms / read,
-            "prompt_per_second": 1000 * read / prompt_ms,
+            "prompt_per_token_ms": prompt_ms / prefilled,
+            "prompt_per_second": 1000 * prefilled / prompt_ms,
             "predicted_n": job.generated_tokens,
             "predicted_ms": (job.last_token_at - job.first_token_at) * 1000,
             "predicted_per_token_ms": 1000 / speed if speed else 0.0,

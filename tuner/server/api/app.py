@@ -13,30 +13,30 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from spectune.runtime.errors import RequestError
-from spectune.tuner.server.api import inference, watching
+from spectune.tuner.server.api import inference, monitoring
 from spectune.tuner.server.api.access import guarded
 from spectune.tuner.server.api.errors import error_response
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api.frontend import Frontend
 
 
-def create_app(front: Front) -> ASGIApp:
+def create_app(frontend: Frontend) -> ASGIApp:
     routes = [
-        *inference.routes(front),
-        *watching.routes(front),
-        Route("/health", partial(_health, front)),
-        Route("/v1/health", partial(_health, front)),
-        Route("/metrics", partial(_metrics, front, ThreadPoolExecutor(1, "metrics"))),
+        *inference.routes(frontend),
+        *monitoring.routes(frontend),
+        Route("/health", partial(_health, frontend)),
+        Route("/v1/health", partial(_health, frontend)),
+        Route("/metrics", partial(_metrics, frontend, ThreadPoolExecutor(1, "metrics"))),
     ]
     faults = (HTTPException, RequestError, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
-    return guarded(app, front.config)
+    return guarded(app, frontend.config)
 
 
-async def _health(front: Front, _: Request) -> Response:
-    if front.service is None:
+async def _health(frontend: Frontend, _: Request) -> Response:
+    if frontend.service is None:
         unknown = dict.fromkeys(["device", "target_model", "draft_model"])
         return JSONResponse({"status": "loading", **unknown}, 503)
-    target, draft = front.service.models.target, front.service.models.draft
+    target, draft = frontend.service.models.target, frontend.service.models.draft
     return JSONResponse(
         {
             "status": "ok",
@@ -47,7 +47,7 @@ async def _health(front: Front, _: Request) -> Response:
     )
 
 
-async def _metrics(front: Front, thread: Executor, _: Request) -> Response:
+async def _metrics(frontend: Frontend, thread: Executor, _: Request) -> Response:
     """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
-    text = await asyncio.wrap_future(thread.submit(generate_latest, front.metrics.registry))
+    text = await asyncio.wrap_future(thread.submit(generate_latest, frontend.metrics.registry))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -10,7 +10,7 @@ from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.runtime.request import Pinned, Request, Sampling
 from spectune.tuner.chat.composer import Composer, Composition
-from spectune.tuner.chat.reader import Reader
+from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.config import Config
 from spectune.tuner.config.fields import Length, Share
 from spectune.tuner.config.requests import Limit, Penalty, RepeatPenalty, Temperature
@@ -143,7 +143,9 @@ class Body(Shape):
         """How many other tokens to give with each log-probability, if those are wanted."""
         return self.n_probs or None
 
-    def prepare(self, composer: Composer, config: Config, owner: str) -> tuple[Request, Reader]:
+    def prepare(
+        self, composer: Composer, config: Config, owner: str
+    ) -> tuple[Request, OutputParser]:
         """Tokenizes and compiles, so it belongs on a worker thread."""
         composed = self.compose(composer)
         grammar = composed.grammar
@@ -159,7 +161,7 @@ class Body(Shape):
             pinned=self._pinned(config),
             shown_tokens=composer.shown_tokens,
         )
-        return request, composed.reader
+        return request, composed.parser
 
     def _sampling(self, composer: Composer) -> Sampling:
         vocabulary = composer.vocabulary

@@ -16,41 +16,45 @@ from spectune.tuner.server.api.exchange import (
     owner_of,
     read_body,
 )
-from spectune.tuner.server.api.front import Front, Ticket
+from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 
 
-async def complete(front: Front, shape: type[Body], http: HttpRequest) -> Response:
-    composer = front.ready().composer
-    body = await read_body(front, http, shape)
-    front.check_room()
-    request, reader = await asyncio.to_thread(body.prepare, composer, front.config, owner_of(http))
+async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> Response:
+    composer = frontend.ready().composer
+    body = await read_body(frontend, http, shape)
+    frontend.check_queue_limit()
+    request, parser = await asyncio.to_thread(
+        body.prepare, composer, frontend.config, owner_of(http)
+    )
 
-    async def respond(ticket: Ticket) -> Response:
-        writer = body.writer(Answer(ticket.job, composer, reader))
+    async def respond(handle: RequestHandle) -> Response:
+        writer = body.writer(Answer(handle.job, composer, parser))
         if body.stream:
-            return event_stream(_events(ticket, writer, body.timings_per_token))
-        return await _whole(ticket, writer)
+            return event_stream(_events(handle, writer, body.timings_per_token))
+        return await _whole(handle, writer)
 
-    return Generation(front, request, respond)
+    return Generation(frontend, request, respond)
 
 
-async def _whole(ticket: Ticket, writer: Writer) -> Response:
-    async for reply in ticket.replies():
+async def _whole(handle: RequestHandle, writer: Writer) -> Response:
+    async for reply in handle.replies():
         if reply and reply.error:
-            raise HTTPException(ticket.status_of(reply), reply.error)
+            raise HTTPException(handle.status_of(reply), reply.error)
         if reply and reply.round:
             list(writer.answer.add(reply, reply.round))
     return await asyncio.to_thread(lambda: json_response(writer.whole()))
 
 
-async def _events(ticket: Ticket, writer: Writer, is_always_timed: bool) -> AsyncIterator[str]:
+async def _events(
+    handle: RequestHandle, writer: Writer, is_always_timed: bool
+) -> AsyncIterator[str]:
     """Server-sent events. As in llama-server, none but pings leaves before the first token."""
     answer = writer.answer
-    async for reply in ticket.replies():
+    async for reply in handle.replies():
         if reply is None:
             yield writer.PING
         elif reply.error:
-            yield writer.error(ticket.status_of(reply), reply.error)
+            yield writer.error(handle.status_of(reply), reply.error)
         elif reply.round:
             chunks = list(writer.chunks(answer.add(reply, reply.round), reply.round))
             if chunks and (reply.is_last or is_always_timed):

@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import Request
-from spectune.tuner.server.api.front import Front, Ticket
+from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 from spectune.tuner.util.reading import Model, describe
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -26,26 +26,29 @@ class Generation(Response):
     """A response that spans its request from the queueing to the end, and then cancels it."""
 
     def __init__(
-        self, front: Front, request: Request, respond: Callable[[Ticket], Awaitable[Response]]
+        self,
+        frontend: Frontend,
+        request: Request,
+        respond: Callable[[RequestHandle], Awaitable[Response]],
     ) -> None:
-        self._front = front
+        self._frontend = frontend
         self._request = request
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._front.submit(self._request) as ticket:
-            watching = asyncio.create_task(_cancel_on_disconnect(ticket, receive))
+        with self._frontend.submit(self._request) as handle:
+            watcher = asyncio.create_task(_cancel_on_disconnect(handle, receive))
             try:
-                response = await self._respond(ticket)
+                response = await self._respond(handle)
                 with suppress(ClientDisconnect):
                     await response(scope, _silence, send)
             finally:
-                watching.cancel()
+                watcher.cancel()
 
 
-async def read_body(front: Front, http: HttpRequest, shape: type[Model]) -> Model:
+async def read_body(frontend: Frontend, http: HttpRequest, shape: type[Model]) -> Model:
     try:
-        data = await _read(http, front.config.max_body_bytes)
+        data = await _read(http, frontend.config.max_body_bytes)
         return await asyncio.to_thread(shape.model_validate_json, data)
     except ClientDisconnect:
         raise RequestError("The body ended early.") from None
@@ -81,11 +84,11 @@ async def _read(http: HttpRequest, limit: int) -> bytes:
     return bytes(data)
 
 
-async def _cancel_on_disconnect(ticket: Ticket, receive: Receive) -> None:
+async def _cancel_on_disconnect(handle: RequestHandle, receive: Receive) -> None:
     """A failed write would tell too late: a prefill or an unstreamed answer writes nothing."""
     while (await receive())["type"] != "http.disconnect":
         pass
-    ticket.cancel("The client went away.")
+    handle.cancel("The client went away.")
 
 
 async def _silence() -> Message:

@@ -1,4 +1,4 @@
-"""`/generate` and `/generate/stream`: one greedy answer, with an account of its rounds."""
+"""`/generate` and `/generate/stream`: one greedy answer, with statistics of its rounds."""
 
 import asyncio
 import json
@@ -15,9 +15,9 @@ from starlette.routing import BaseRoute, Route
 from spectune.runtime.engine import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request
-from spectune.tuner.server.api.account import Account, Json, Mode
 from spectune.tuner.server.api.exchange import Generation, event_stream, read_body
-from spectune.tuner.server.api.front import Front, Ticket
+from spectune.tuner.server.api.frontend import Frontend, RequestHandle
+from spectune.tuner.server.api.generation_stats import GenerationStats, Json, Mode
 
 
 class GenerateBody(BaseModel):
@@ -40,16 +40,18 @@ class GenerateBody(BaseModel):
         return {"baseline": Pinned(0), "speculative": Pinned(self.K), "auto": None}[self.mode]
 
 
-def routes(front: Front) -> list[BaseRoute]:
+def routes(frontend: Frontend) -> list[BaseRoute]:
     return [
-        Route("/generate", partial(_generate, front, "whole"), methods=["POST"]),
-        Route("/generate/stream", partial(_generate, front, "stream"), methods=["POST"]),
+        Route("/generate", partial(_generate, frontend, "whole"), methods=["POST"]),
+        Route("/generate/stream", partial(_generate, frontend, "stream"), methods=["POST"]),
     ]
 
 
-async def _generate(front: Front, form: Literal["whole", "stream"], http: HttpRequest) -> Response:
-    service = front.ready()
-    body = await read_body(front, http, GenerateBody)
+async def _generate(
+    frontend: Frontend, form: Literal["whole", "stream"], http: HttpRequest
+) -> Response:
+    service = frontend.ready()
+    body = await read_body(frontend, http, GenerateBody)
     if body.mode == "speculative" and "model" not in service.loop.engine.drafters:
         raise RequestError(
             "mode: speculative needs a draft model, and this daemon is using none. "
@@ -60,36 +62,38 @@ async def _generate(front: Front, form: Literal["whole", "stream"], http: HttpRe
     # No owner, so no memory: in a comparison, the tuner would copy its answer of the run before.
     request = Request(tuple(prompt), body.max_new_tokens, GREEDY, owner=None, pinned=body.pinned)
 
-    async def respond(ticket: Ticket) -> Response:
+    async def respond(handle: RequestHandle) -> Response:
         vocabulary = service.composer.vocabulary if body.detail else None
-        account = Account(ticket.job, body.mode, body.K, vocabulary)
+        stats = GenerationStats(handle.job, body.mode, body.K, vocabulary)
         if form == "stream":
-            return event_stream(_events(body, account, ticket))
-        return await _whole(account, ticket)
+            return event_stream(_events(body, stats, handle))
+        return await _whole(stats, handle)
 
-    return Generation(front, request, respond)
+    return Generation(frontend, request, respond)
 
 
-async def _whole(account: Account, ticket: Ticket) -> Response:
-    async for reply in ticket.replies():
+async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
+    async for reply in handle.replies():
         if reply and reply.error:
-            raise HTTPException(503 if ticket.job.request.cancelled.is_set() else 500, reply.error)
+            raise HTTPException(503 if handle.job.request.cancelled.is_set() else 500, reply.error)
         if reply and reply.round:
-            account.add(reply.round)
-    return JSONResponse(account.result())
+            stats.add(reply.round)
+    return JSONResponse(stats.result())
 
 
-async def _events(body: GenerateBody, account: Account, ticket: Ticket) -> AsyncIterator[str]:
+async def _events(
+    body: GenerateBody, stats: GenerationStats, handle: RequestHandle
+) -> AsyncIterator[str]:
     yield _event({"type": "start", **body.model_dump(include={"mode", "K", "max_new_tokens"})})
-    async for reply in ticket.replies():
+    async for reply in handle.replies():
         if reply is None:
             yield ": ping\n\n"
         elif reply.error:
             yield _event({"type": "error", "message": reply.error})
             return
         elif reply.round:
-            yield "".join(map(_event, account.add(reply.round)))
-    yield _event({"type": "done", **account.result()})
+            yield "".join(map(_event, stats.add(reply.round)))
+    yield _event({"type": "done", **stats.result()})
 
 
 def _event(payload: Json) -> str:

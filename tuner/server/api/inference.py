@@ -13,7 +13,7 @@ from spectune.tuner.server.api.dialects.anthropic import MessagesBody
 from spectune.tuner.server.api.dialects.chat import ChatBody
 from spectune.tuner.server.api.dialects.native import NativeBody
 from spectune.tuner.server.api.dialects.openai import TextBody
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api.frontend import Frontend
 
 _OUT_OF_SCOPE = {
     "Embeddings are": "/embedding /embeddings /v1/embeddings",
@@ -30,10 +30,10 @@ _OUT_OF_SCOPE = {
 }
 
 
-def routes(front: Front) -> list[BaseRoute]:
+def routes(frontend: Frontend) -> list[BaseRoute]:
     generate, answer = (
-        partial(partial, complete, front),
-        partial(partial, tokens.answer_with, front),
+        partial(partial, complete, frontend),
+        partial(partial, tokens.answer_with, frontend),
     )
     posts = {
         "/v1/chat/completions /chat/completions": generate(ChatBody),
@@ -49,9 +49,9 @@ def routes(front: Front) -> list[BaseRoute]:
         "/apply-template": answer(ChatBody, tokens.apply_template),
     }
     gets = {
-        "/v1/models /models": partial(properties.models, front),
-        "/v1/models/{name:path}": partial(properties.model, front),
-        "/props": partial(properties.props, front),
+        "/v1/models /models": partial(properties.models, frontend),
+        "/v1/models/{name:path}": partial(properties.model, frontend),
+        "/props": partial(properties.props, frontend),
     }
     refusals = {paths: partial(_refuse, subject) for subject, paths in _OUT_OF_SCOPE.items()}
     tables = [(posts, ["POST"]), (gets, ["GET"]), (refusals, ["GET", "POST"])]

@@ -9,34 +9,34 @@ from spectune.tuner.loading import placement
 from spectune.tuner.server.api.answer import BUILD, Json
 from spectune.tuner.server.api.dialects.native import settings_of
 from spectune.tuner.server.api.exchange import json_response
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.service import Service
 
 _STARTED = int(time.time())
 
 
-async def models(front: Front, _: Request) -> Response:
-    entry = _model(front.ready())
+async def models(frontend: Frontend, _: Request) -> Response:
+    entry = _model(frontend.ready())
     name = entry["id"]
     # Clients written for Ollama read this second list.
     listed = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
     return json_response({"object": "list", "data": [entry], "models": [listed]})
 
 
-async def model(front: Front, _: Request) -> Response:
+async def model(frontend: Frontend, _: Request) -> Response:
     """Any name is accepted, as it is in a request."""
-    return json_response(_model(front.ready()))
+    return json_response(_model(frontend.ready()))
 
 
-async def props(front: Front, _: Request) -> Response:
-    service = front.ready()
+async def props(frontend: Frontend, _: Request) -> Response:
+    service = frontend.ready()
     composer, target = service.composer, service.models.target
-    vocabulary, form = composer.vocabulary, composer.abilities.tool_format
-    defaults = settings_of(composer.sampling, front.config.n_predict)
+    vocabulary, form = composer.vocabulary, composer.capabilities.tool_format
+    defaults = settings_of(composer.sampling, frontend.config.n_predict)
     return json_response(
         {
             "default_generation_settings": {"params": defaults, "n_ctx": target.size},
-            "total_slots": front.config.parallel,
+            "total_slots": frontend.config.parallel,
             "model_alias": composer.model_name,
             "model_path": str(target.weights.path),
             "modalities": dict.fromkeys(["vision", "video", "audio"], False),
@@ -45,14 +45,14 @@ async def props(front: Front, _: Request) -> Response:
             "endpoint_metrics": True,
             "chat_template": composer.template.source,
             "chat_template_caps": {
-                "supports_system_role": composer.abilities.has_system_role,
+                "supports_system_role": composer.capabilities.has_system_role,
                 "supports_tools": form is not None,
                 "supports_tool_calls": form is not None,
                 "supports_parallel_tool_calls": form is not None and form.separator is not None,
             },
             "tool_format": form.name if form else None,
-            "bos_token": vocabulary.spelling(vocabulary.bos),
-            "eos_token": vocabulary.spelling(vocabulary.eos),
+            "bos_token": vocabulary.token_text(vocabulary.bos),
+            "eos_token": vocabulary.token_text(vocabulary.eos),
             "build_info": BUILD,
             "is_sleeping": False,
             "placement": {

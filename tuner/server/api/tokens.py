@@ -14,7 +14,7 @@ from spectune.tuner.server.api.answer import Json
 from spectune.tuner.server.api.bodies import Body, Pieces, Shape, tokens_of
 from spectune.tuner.server.api.dialects.chat import ChatBody
 from spectune.tuner.server.api.exchange import json_response, read_body
-from spectune.tuner.server.api.front import Front
+from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.util.reading import Model
 
 
@@ -30,10 +30,10 @@ class DetokenizeBody(Shape):
 
 
 async def answer_with(
-    front: Front, shape: type[Model], work: Callable[[Model, Composer], Json], http: Request
+    frontend: Frontend, shape: type[Model], work: Callable[[Model, Composer], Json], http: Request
 ) -> Response:
-    composer = front.ready().composer
-    body = await read_body(front, http, shape)
+    composer = frontend.ready().composer
+    body = await read_body(frontend, http, shape)
     return await asyncio.to_thread(lambda: json_response(work(body, composer)))
 
 
@@ -46,7 +46,7 @@ def tokenize(body: TokenizeBody, composer: Composer) -> Json:
 
 
 def detokenize(body: DetokenizeBody, composer: Composer) -> Json:
-    text = b"".join(map(composer.vocabulary.spelled_out, body.tokens))
+    text = b"".join(map(composer.vocabulary.special_piece, body.tokens))
     return {"content": text.decode(errors="replace")}
 
 
@@ -64,7 +64,7 @@ def count_chat_tokens(body: ChatBody, composer: Composer) -> Json:
 
 def _piece(token: int, vocabulary: LlamaVocabulary) -> str | list[int]:
     """Part of a character is given as its bytes."""
-    piece = vocabulary.spelled_out(token)
+    piece = vocabulary.special_piece(token)
     try:
         return piece.decode()
     except UnicodeDecodeError:

@@ -64,7 +64,7 @@ function drawLengths(allPositions, tone) {
   plot(byId("lengths"), {
     first: 0,
     last,
-    xTitle: `guesses accepted${more(last) && `, up to ${last} or more`}`,
+    xTitle: `draft tokens accepted${more(last) && `, up to ${last} or more`}`,
     yLabel: percent,
     about: tips(points),
     series: [
@@ -119,14 +119,14 @@ function drawSpeedups(race, costs) {
 function drawCosts(costs) {
   if (!costs) return empty(byId("costs"), "The target has not been timed yet.");
   const points = costs.verify.slice(0, MAX_LENGTH + 1).map((y, x) => {
-    const tip = `${plural(x, "guess", "guesses")}: ${duration(y * costs.pass_seconds)}`;
+    const tip = `${plural(x, "draft token")}: ${duration(y * costs.pass_seconds)}`;
     return { x, y, tip };
   });
   const name = `1× = ${duration(costs.pass_seconds)}`;
   plot(byId("costs"), {
     first: 0,
     last: MAX_LENGTH,
-    xTitle: "guesses checked in one pass",
+    xTitle: "draft tokens verified in one pass",
     yLabel: (ratio) => `${ratio}×`,
     about: tips(points),
     series: [

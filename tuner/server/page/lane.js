@@ -47,7 +47,7 @@ export class Lane {
   async run(body, signal, onProgress) {
     this.clear();
     this.element.setAttribute("aria-busy", true);
-    show(this.facts, "Reading the prompt…");
+    show(this.facts, "Prefill…");
     const [undrawn, live] = [[], { tokens: 0, passes: 0 }];
     const draw = () => {
       if (!undrawn.length) return;
@@ -107,9 +107,9 @@ export class Lane {
     show(this.facts, progress(live.tokens, live.passes));
   }
 
-  #addRejected(guesses) {
+  #addRejected(rejected) {
     const column = this.columns.lastElementChild;
-    const shown = Math.min(guesses, FULL_COLUMN_TOKENS - column.children.length);
+    const shown = Math.min(rejected, FULL_COLUMN_TOKENS - column.children.length);
     column.append(...range(shown).map(() => html("i", { class: "rejected" })));
   }
 
@@ -118,7 +118,7 @@ export class Lane {
     const [accepted, proposed] = ["accepted", "proposed"].map((name) =>
       sum(rounds.map((r) => r[name])),
     );
-    const guesses = `${count(accepted)} of ${plural(proposed, "guess", "guesses")} accepted`;
+    const tally = `${count(accepted)} of ${plural(proposed, "draft token")} accepted`;
     const formula = `From this share, the classic formula predicts ${times(predicted_speedup)}`;
     const tie = "llama.cpp’s logits vary slightly with a batch’s width, which can tip a near tie.";
     return [
@@ -129,7 +129,7 @@ export class Lane {
         html(
           "span",
           { class: "wide", ...(predicted_speedup && { title: formula }) },
-          `${guesses} (${proposed ? percent(accepted / proposed) : NONE})`,
+          `${tally} (${proposed ? percent(accepted / proposed) : NONE})`,
         ),
     ];
   }

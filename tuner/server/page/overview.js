@@ -6,7 +6,7 @@ const DRAFTERS = {
   model: "The draft model",
   suffix: "Copies from the prompt and earlier answers",
   datastore: "Copies from your datastore",
-  recycled: "Reuses the target’s runners-up",
+  recycled: "Reuses the target’s top alternatives",
   grammar: "Tokens that a schema forces",
 };
 

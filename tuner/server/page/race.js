@@ -21,7 +21,7 @@ export class Race {
     this.lanes = {
       baseline: lane("baseline", "Baseline", "The target alone: one pass for each token."),
       auto: lane("auto", "Tuner", "Picks the drafter and the length, token by token."),
-      speculative: lane("speculative", "Fixed K", "The draft model always guesses K tokens ahead."),
+      speculative: lane("speculative", "Fixed K", "The draft model always drafts K tokens."),
     };
     byId("lanes").append(...Object.values(this.lanes).map((each) => each.element));
     this.#listen();
@@ -68,11 +68,11 @@ export class Race {
     byId("compare").addEventListener("click", (event) => {
       event.preventDefault();
       if (this.#running) return this.#running.abort();
-      // After the fixed K, the tuner would find that the draft model had read the prompt for it.
+      // After the fixed K, the tuner would find the draft model's prefill already paid for.
       this.#run([["baseline"], ["auto"], ...(this.hasDraft ? [["speculative"]] : [])]);
     });
     byId("sweep").addEventListener("click", () => {
-      // The first length runs twice, since the first run pays for the draft model's reading.
+      // The first length runs twice, since the first run pays for the draft model's prefill.
       const lengths = [SWEPT_LENGTHS[0], ...SWEPT_LENGTHS];
       this.#run([["baseline"], ...lengths.map((k) => ["speculative", k])]);
     });

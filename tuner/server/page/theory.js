@@ -4,22 +4,22 @@ export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0)
 
 export const range = (length) => Array.from({ length }, (_, index) => index);
 
-/** Counts rounds of chains by position. A guess after the first miss was never put to the test. */
+/** Counts rounds of chains by position. A token after the first rejection is never reached. */
 export const positionsOf = (rounds, length) =>
   range(length).map((at) => ({
     reached: rounds.filter((round) => round.proposed > at && round.accepted >= at).length,
     accepted: rounds.filter((round) => round.accepted > at).length,
   }));
 
-/** The chance that a guess is accepted once it is reached: the α of the classic analysis. */
+/** The probability that a token is accepted once it is reached: the α of the classic analysis. */
 export const acceptance = (positions) =>
   sum(positions.map((each) => each.accepted)) / sum(positions.map((each) => each.reached));
 
-/** The share of drafts that had 0, 1, 2… guesses accepted. */
+/** The share of drafts that had 0, 1, 2… tokens accepted. */
 export const lengthShares = (positions) =>
   differences([1, ...positions.map((each) => each.accepted / positions[0].reached)]);
 
-/** The same if every guess had the chance `alpha`, and drafts ran out as often as these did. */
+/** The same if each token had the probability `alpha`, and drafts ended as often as these did. */
 export function geometricShares(positions, alpha) {
   const atLeast = [1];
   positions.forEach(({ reached }, at) => {

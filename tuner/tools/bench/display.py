@@ -65,13 +65,13 @@ def _ratios(
     standings: Standings,
     title: str,
     pick: Callable[[Speed], Ratio],
-    rival_of: Callable[[Standing], str | None],
+    other_of: Callable[[Standing], str | None],
 ) -> Table:
     clocks = [each for each in _ORDER if each in standings.contenders[standings.baseline].clocks]
     table = _table(title, (each.replace("_", " ") for each in clocks))
     for name, own in standings.contenders.items():
-        if rival := rival_of(own):
-            shares_clock = own.reference and own.reference == standings.contenders[rival].reference
+        if other := other_of(own):
+            shares_clock = own.reference and own.reference == standings.contenders[other].reference
             missing = "too noisy" if shares_clock else _NONE
             table.add_row(name, *(_spread(pick(own.clocks[c][ALL]), missing) for c in clocks))
     return table
@@ -111,7 +111,7 @@ def _latencies(standings: Standings) -> Table:
 
 
 def _drafters(standings: Standings) -> Table:
-    table = _table("Drafters", ["drafter", "drafted", "accepted", "ms a guess", "of its time"])
+    table = _table("Drafters", ["drafter", "drafted", "accepted", "ms a token", "of its time"])
     for contender, standing in standings.contenders.items():
         for name, work in standing.drafters.items():
             drafted = work.drafted_tokens
@@ -143,8 +143,8 @@ def _chart(standings: Standings, clock: Clock) -> Table:
 def _warnings(standings: Standings) -> list[Text]:
     return [
         Text(
-            f"{name} read {own.other_prompts} of {standings.prompts} prompts as another number "
-            f"of tokens than {standings.baseline}, so its figures do not compare.",
+            f"{name} tokenized {own.other_prompts} of {standings.prompts} prompts to another "
+            f"length than {standings.baseline}, so its figures do not compare.",
             style="red",
         )
         for name, own in standings.contenders.items()

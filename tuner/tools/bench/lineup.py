@@ -24,14 +24,14 @@ TARGET_ONLY = "target-only"
 TUNED = "tuned"
 
 _LLAMA_SERVER_DEFAULT = Setting(3, 0)
-_SETTLED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
-_SETTLED |= {"threads", "flash_attn", "repack"}
-"""These, and their twins for the draft model, are passed as settled rather than as set."""
+_RESOLVED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
+_RESOLVED |= {"threads", "flash_attn", "repack"}
+"""These, and their twins for the draft model, are passed as resolved rather than as set."""
 _PASSED_ON = (
     ModelConfig.model_fields.keys()
     - StorageConfig.model_fields.keys()
-    - _SETTLED
-    - {f"{name}_draft" for name in _SETTLED}
+    - _RESOLVED
+    - {f"{name}_draft" for name in _RESOLVED}
 )
 _FOR_DRAFT = {name for name in _PASSED_ON if "draft" in name}
 _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
@@ -73,7 +73,7 @@ def on_stock(config: Config) -> Config:
 
 
 def stock_contenders(config: Config, state_dir: Path) -> list[Contender]:
-    """Target-only and the tuner, settled afresh: other settings suit llama.cpp's kernels."""
+    """Target-only and the tuner, resolved afresh: other settings suit llama.cpp's kernels."""
     config = on_stock(config)
     contenders = own_contenders(config, settle(config), [], False, state_dir / STOCK)
     return [each.model_copy(update={"name": f"{each.name}-{STOCK}"}) for each in contenders]

@@ -32,7 +32,7 @@ def run(race: Race, folder: Path, baseline: str) -> Standings:
     if path.exists():
         race = resumed(race, path)
     done = {(each.prompt, each.contender) for each in race.results}
-    # The order rotates, so that nobody always runs first or always follows the same rival.
+    # The order rotates, so that nobody always runs first or always follows the same contender.
     turns = [
         (first, race.contenders[(number + offset) % len(race.contenders)])
         for number, first in enumerate(range(0, len(race.prompts), race.clients))
@@ -143,7 +143,7 @@ def _warn_of_other_prompts(race: Race) -> None:
         first = next((each for each in counted if each.prompt == own.prompt), own)
         if own.prompt_tokens not in (None, first.prompt_tokens):
             tqdm.write(
-                f"{own.contender} read prompt {own.prompt + 1} as {own.prompt_tokens} tokens, and "
-                f"{first.contender} as {first.prompt_tokens}. Check their chat templates and -c.",
+                f"Prompt {own.prompt + 1} has {own.prompt_tokens} tokens for {own.contender}, and "
+                f"{first.prompt_tokens} for {first.contender}. Check their chat templates and -c.",
                 file=sys.stderr,
             )

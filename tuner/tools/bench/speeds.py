@@ -49,12 +49,12 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
         clock = "from_first_token"
     measured = {each.name: _measure(race, each.name, clock) for each in race.contenders}
 
-    def ratio(name: str, rival: str | None, mask: Flags) -> Ratio:
-        if name not in measured or rival not in measured:
+    def ratio(name: str, other: str | None, mask: Flags) -> Ratio:
+        if name not in measured or other not in measured:
             return Ratio()
-        if clock == "decode" and race.reference(name) != race.reference(rival):
+        if clock == "decode" and race.reference(name) != race.reference(other):
             return Ratio()
-        return _ratio(measured[name][mask], measured[rival][mask])
+        return _ratio(measured[name][mask], measured[other][mask])
 
     return {
         name: {
@@ -73,17 +73,17 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
 def _measure(race: Race, name: str, clock: Clock) -> Floats:
     """Tokens and seconds, a row for each prompt or heat.
 
-    The decode clock leaves out the target's reading of the prompt, and no more: it takes the
-    reference's time to first token off, so a draft model's reading counts whether it comes before
-    the first token or after. Other kernels read at another speed, so theirs cannot stand in.
+    The decode clock leaves out the target's prefill, and no more: it takes the reference's time to
+    first token off, so a draft model's prefill counts whether it comes before the first token or
+    after. Other kernels prefill at another speed, so theirs cannot stand in.
     """
     if race.clients > 1:
-        # One client's prompt is read while another's answer is written, so no prefill comes off.
+        # One client's prefill overlaps another's decoding, so it cannot be taken off.
         return np.array([(each.tokens, each.seconds) for each in race.heats_of(name)])
     measured = np.array([(each.tokens, each.seconds) for each in race.results_of(name)], float)
     if clock != "with_prefill":
-        reader = race.reference(name) if clock == "decode" else name
-        measured[:, 1] -= [each.first_token_seconds for each in race.results_of(reader)] or np.nan
+        whose = race.reference(name) if clock == "decode" else name
+        measured[:, 1] -= [each.first_token_seconds for each in race.results_of(whose)] or np.nan
     return measured
 
 
@@ -101,9 +101,9 @@ def _speed(tokens_and_seconds: Floats) -> Floats:
     return speed
 
 
-def _ratio(own: Floats, rival: Floats) -> Ratio:
+def _ratio(own: Floats, other: Floats) -> Ratio:
     draws = np.random.default_rng(0).integers(len(own), size=(_RESAMPLES, len(own)))
-    ratios = _speed(own[draws]) / _speed(rival[draws])
+    ratios = _speed(own[draws]) / _speed(other[draws])
     is_usable = np.isnan(ratios).mean() < 0.05
     low, high = np.nanquantile(ratios, [0.05, 0.95]) if is_usable else (np.nan, np.nan)
-    return Ratio(value=float(_speed(own) / _speed(rival)), low=low, high=high)
+    return Ratio(value=float(_speed(own) / _speed(other)), low=low, high=high)

@@ -14,7 +14,7 @@ from spectune.tuner.tools.bench.speeds import Clock, Speed, speeds
 
 class DrafterStanding(Work):
     time_share: float
-    """Of the contender's whole time. Verifying its guesses comes on top."""
+    """Of the contender's whole time. Verifying its draft tokens comes on top."""
 
 
 class Standing(BaseModel):
@@ -29,7 +29,7 @@ class Standing(BaseModel):
     """Prompts on which it wrote what target-only wrote, if that raced."""
     same_text_as_reference: int | None
     other_prompts: int
-    """Prompts that it read as another number of tokens than the baseline did."""
+    """Prompts that it tokenized to another length than the baseline did."""
     drafted_tokens: int
     accepted_tokens: int
     load_seconds: float | None

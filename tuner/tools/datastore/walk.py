@@ -16,7 +16,7 @@ _END = "\0"
 """A last part for paths and patterns, which no file's name can hold."""
 
 Skip = Callable[[str], None]
-"""Hears why something in a folder was left out."""
+"""Is told why something in a folder was left out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ class NativeWriter(Writer):
         answer, body, request = self.answer, self._body, self.answer.job.request
         is_limited = answer.finish_reason == "length"
         chosen = body.model_dump(include={"stop", "stream", "ignore_eos", "n_probs", "grammar"})
-        prompt = b"".join(map(answer.vocabulary.spelled_out, request.prompt))
+        prompt = b"".join(map(answer.vocabulary.special_piece, request.prompt))
         return {
             "stop": True,
             "model": answer.model,

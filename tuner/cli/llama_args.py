@@ -14,7 +14,14 @@ import click
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
-from spectune.tuner.config.llama_flags import GIVENS, PREFIX, SELF_TUNED, SHORTHANDS, Given, advice
+from spectune.tuner.config.llama_flags import (
+    IMPLIED_FLAGS,
+    PREFIX,
+    SELF_TUNED,
+    SHORTHANDS,
+    ImpliedFlag,
+    advice,
+)
 from spectune.tuner.config.settings import Command, llama_variables
 
 _ATTACHED = re.compile(r"(-[A-Za-z])[^A-Za-z=-].*")
@@ -23,17 +30,17 @@ _TRUE = ("on", "enabled", "true", "1")
 _FALSE = ("off", "disabled", "false", "0")
 
 
-def respell(command: click.Command, words: list[str], parent: click.Context) -> list[str]:
+def normalize_args(command: click.Command, words: list[str], parent: click.Context) -> list[str]:
     """The same words in the spellings that `command` declares. Raises for a flag that it lacks."""
     context = click.Context(command, parent, info_name=command.name)
     if isinstance(command, click.Group):
         if words and (inner := command.commands.get(words[0])):
-            return [words[0], *respell(inner, words[1:], context)]
+            return [words[0], *normalize_args(inner, words[1:], context)]
         return words
-    return list(_respelled(command, iter(words), context))
+    return list(_normalized(command, iter(words), context))
 
 
-def _respelled(
+def _normalized(
     command: click.Command, words: Iterator[str], context: click.Context
 ) -> Iterator[str]:
     parameters = command.get_params(context)
@@ -76,13 +83,13 @@ def _declared(word: str, options: dict[str, click.Option], context: click.Contex
 
 def accepts_llama_servers_flags(command: Command) -> Command:
     """Adds those that set nothing here."""
-    for given in GIVENS:
+    for implied in IMPLIED_FLAGS:
         click.option(
-            *given.flags.split(),
-            is_flag=given.value is None,
+            *implied.flags.split(),
+            is_flag=implied.value is None,
             hidden=True,
             expose_value=False,
-            callback=lambda _, __, value, given=given: _check_flag(given, value),
+            callback=lambda _, __, value, implied=implied: _check_flag(implied, value),
         )(command)
     for name in SELF_TUNED:
         click.option(
@@ -103,20 +110,20 @@ def check_llama_variables() -> None:
     for name, value in sorted(os.environ.items()):
         if not (name.startswith(PREFIX) and value) or name in known:
             continue
-        if not any(_agrees(given, name.removeprefix(PREFIX), value) for given in GIVENS):
+        if not any(_agrees(implied, name.removeprefix(PREFIX), value) for implied in IMPLIED_FLAGS):
             raise ConfigError(f"{name} is not supported: unset it. {advice(name) or ''}".strip())
 
 
-def _agrees(given: Given, name: str, value: str) -> bool:
-    if name == f"NO_{given.variable}":
-        return given.is_negative
-    wanted = (given.value,) if given.value else _FALSE if given.is_negative else _TRUE
-    return name == given.variable and value in wanted
+def _agrees(implied: ImpliedFlag, name: str, value: str) -> bool:
+    if name == f"NO_{implied.variable}":
+        return implied.is_negative
+    wanted = (implied.value,) if implied.value else _FALSE if implied.is_negative else _TRUE
+    return name == implied.variable and value in wanted
 
 
-def _check_flag(given: Given, value: object) -> None:
-    if given.value and value not in (None, given.value):
-        raise click.BadParameter(f"only {given.value} is supported. Here {given.fact}.")
+def _check_flag(implied: ImpliedFlag, value: object) -> None:
+    if implied.value and value not in (None, implied.value):
+        raise click.BadParameter(f"only {implied.value} is supported. Here {implied.fact}.")
 
 
 def _note_size(context: click.Context, option: click.Parameter, size: int | None) -> None:

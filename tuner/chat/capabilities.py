@@ -15,16 +15,16 @@ _QUESTION = {"role": "user", "content": "A question."}
 
 
 @dataclass(frozen=True, slots=True)
-class Abilities:
+class Capabilities:
     has_system_role: bool
     tool_format: ToolFormat | None
     thinking_tags: Tags | None
 
 
-def abilities_of(template: ChatTemplate) -> Abilities:
+def capabilities_of(template: ChatTemplate) -> Capabilities:
     system = {"role": "system", "content": "An instruction."}
     has_system_role = system["content"] in _rendered(template, [system, _QUESTION])
-    return Abilities(has_system_role, _tool_format(template), tags_of(template.source))
+    return Capabilities(has_system_role, _tool_format(template), tags_of(template.source))
 
 
 def without_system_role(messages: Sequence[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""The handlers' side of the queue: hands a request to the loop, and reads its replies."""
+"""The HTTP side of the request queue: submits a request to the loop, and reads its replies."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _GATHER_SECONDS = 0.03
 """Replies that come sooner than this wait for the next. Waking a handler slows a fast model."""
 
 
-class Ticket:
+class RequestHandle:
     """A job and its replies. They queue without limit, so a slow reader never holds up the loop."""
 
     def __init__(self, request: Request) -> None:
@@ -63,38 +63,40 @@ class Ticket:
             self._replies.put_nowait(reply)
 
 
-class Front:
+class Frontend:
+    """What every handler shares: the settings, the loaded service and the requests in flight."""
+
     def __init__(self, config: Config, metrics: Metrics) -> None:
         self.config = config
         self.metrics = metrics
         self.service: Service | None = None
-        self.tickets: set[Ticket] = set()
+        self.handles: set[RequestHandle] = set()
 
     def ready(self) -> Service:
         if self.service is None:
             raise HTTPException(503, "The models are still loading.")
         return self.service
 
-    def check_room(self) -> None:
-        unfinished = sum(not ticket.is_generated for ticket in self.tickets)
+    def check_queue_limit(self) -> None:
+        unfinished = sum(not handle.is_generated for handle in self.handles)
         if unfinished >= self.config.parallel + self.config.max_queue:
             message = f"{self.config.max_queue} requests are waiting already. Try again later."
             raise HTTPException(429, message, {"Retry-After": "1"})
 
     @contextmanager
-    def submit(self, request: Request) -> Iterator[Ticket]:
+    def submit(self, request: Request) -> Iterator[RequestHandle]:
         """However the block is left, the loop spends no more than one more step on the request."""
         self.ready().loop.engine.check(request)
-        self.check_room()
-        ticket = Ticket(request)
-        self.tickets.add(ticket)
-        self.ready().loop.waiting.put(ticket.job)
+        self.check_queue_limit()
+        handle = RequestHandle(request)
+        self.handles.add(handle)
+        self.ready().loop.waiting.put(handle.job)
         try:
-            yield ticket
+            yield handle
         finally:
             request.cancelled.set()
-            self.tickets.remove(ticket)
+            self.handles.remove(handle)
 
     def abort(self, reason: str) -> None:
-        for ticket in self.tickets:
-            ticket.cancel(reason)
+        for handle in self.handles:
+            handle.cancel(reason)

@@ -11,8 +11,8 @@ Json = dict[str, Any]
 Mode = Literal["baseline", "speculative", "auto"]
 
 
-class Account:
-    """The prompt's pass yields the first token, so it counts as a round that proposed nothing.
+class GenerationStats:
+    """The prefill yields the first token, so it counts as a round that proposed nothing.
 
     Every target call is then a round, and every round yields one token more than it accepted.
     """
@@ -69,12 +69,12 @@ class Account:
     def _detail(self, round_: Round, vocabulary: Vocabulary) -> Json:
         draft, job = round_.draft, self._job
         drafters = dict(enumerate(draft.nodes[node].drafter for node in round_.path))
-        spelt = [
+        token_bytes = [
             b"" if vocabulary.is_end(each) else vocabulary.piece(each) for each in round_.tokens
         ]
         pieces = [
             {"text": self._transcript.add(piece), "drafter": drafters.get(at)}
-            for at, piece in enumerate(spelt)
+            for at, piece in enumerate(token_bytes)
         ]
         node, rejected = round_.path[-1] if round_.path else -1, b""
         while node in draft.parents:  # Down the likeliest branch that was not taken.

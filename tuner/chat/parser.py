@@ -1,13 +1,13 @@
-"""Takes an answer's text apart as it arrives."""
+"""Splits an answer's text into reasoning, content and tool calls as it arrives."""
 
 from collections.abc import Sequence
 
 from spectune.tuner.chat.parts import Content, Part, Thought
-from spectune.tuner.chat.reasoning import Thinking, ThoughtReader
-from spectune.tuner.chat.tools import Calling, CallReader
+from spectune.tuner.chat.reasoning import ReasoningParser, Thinking
+from spectune.tuner.chat.tools import Calling, ToolCallParser
 
 
-class Reader:
+class OutputParser:
     """However the text is cut into pieces, the parts join to the same answer."""
 
     def __init__(
@@ -17,11 +17,11 @@ class Reader:
         splits_thinking: bool = True,
     ) -> None:
         self._splits_thinking = splits_thinking
-        self._stages: list[ThoughtReader | CallReader] = []
+        self._stages: list[ReasoningParser | ToolCallParser] = []
         if thinking:
-            self._stages.append(ThoughtReader(thinking, is_verbatim=not splits_thinking))
+            self._stages.append(ReasoningParser(thinking, is_verbatim=not splits_thinking))
         if calling:
-            self._stages.append(CallReader(calling))
+            self._stages.append(ToolCallParser(calling))
 
     def feed(self, text: str, *, is_last: bool) -> list[Part]:
         parts: list[Part] = [Content(text)] if text else []
@@ -34,5 +34,5 @@ class Reader:
         return [Content(each.text) if isinstance(each, Thought) else each for each in parts]
 
 
-def _through(stage: ThoughtReader | CallReader, part: Part) -> Sequence[Part]:
+def _through(stage: ReasoningParser | ToolCallParser, part: Part) -> Sequence[Part]:
     return stage.feed(part.text) if isinstance(part, Content) else [part]
