@@ -180,6 +180,26 @@ def test_the_map_shows_the_leader_and_the_quarantined(page, marked_up):
     )
 
 
+def test_a_drafter_that_the_page_does_not_know_has_a_colour_and_no_description(page, marked_up):
+    def rename(route):
+        response = route.fetch()
+        route.fulfill(response=response, body=response.text().replace('"model"', '"card"'))
+
+    def colour(selector):
+        return page.locator(selector).first.evaluate("it => getComputedStyle(it).backgroundColor")
+
+    page.route(re.compile("/(status|generate/stream)$"), rename)
+    visit(page, marked_up.url)
+    compare(page)
+    expect(page.locator("#drafters .other-drafter th")).to_have_text("card")
+    expect(page.locator("#speculative mark").first).to_have_attribute("title", "Drafted by card")
+    expect(page.locator("#drafters .card, #marks .card, .lane .card")).to_have_count(0)
+    own = colour("#drafters .other-drafter .swatch")
+    assert own == colour("#marks .other-drafter") == colour("#speculative .columns .other-drafter")
+    assert own not in ("rgba(0, 0, 0, 0)", colour("#marks .suffix"), colour("#marks .target"))
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_refused_prompt_is_explained_in_its_lane(page, marked_up):
     visit(page, marked_up.url)
     compare(page, "a" * 9000)

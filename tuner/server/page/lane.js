@@ -2,6 +2,7 @@
 
 import { generate } from "./api.js";
 import { NONE, count, html, percent, plural, rate, show, times } from "./dom.js";
+import { toneOf } from "./drafters.js";
 import { range, sum } from "./theory.js";
 
 const FULL_COLUMN_TOKENS = 12;
@@ -95,10 +96,12 @@ export class Lane {
   #addTokens({ count: tokens, pieces, rejected, decode_time_ms }, live) {
     const dropped = rejected && html("del", {}, rejected.replaceAll("\n", "↵"));
     for (const { text, drafter } of pieces) {
-      const marked = { class: drafter, title: `Drafted by ${drafter}` };
+      const marked = { class: toneOf(drafter), title: `Drafted by ${drafter}` };
       this.text.append(...(drafter ? [html("mark", marked, text)] : [dropped, text]));
     }
-    const blocks = pieces.map(({ drafter }) => html("i", { class: drafter ?? "target" }));
+    const blocks = pieces.map(({ drafter }) =>
+      html("i", { class: drafter ? toneOf(drafter) : "target" }),
+    );
     this.columns.append(html("span", {}, blocks.slice(0, FULL_COLUMN_TOKENS)));
     live.tokens += tokens;
     live.passes += 1;

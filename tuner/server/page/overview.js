@@ -1,26 +1,21 @@
 // The models, the headline figures and the drafters.
 
 import { NONE, byId, count, duration, html, percent, plural, rate, show, times } from "./dom.js";
-
-const DRAFTERS = {
-  model: "The draft model",
-  suffix: "Copies from the prompt and earlier answers",
-  datastore: "Copies from your datastore",
-  recycled: "Reuses the target’s top alternatives",
-  grammar: "Tokens that a schema forces",
-};
+import { DRAFTERS, toneOf } from "./drafters.js";
 
 export function drawOverview(status, regimeName) {
   document.body.classList.toggle("no-draft", !status.draft);
   show(byId("models"), model("Target", status.target), model("Draft", status.draft));
   show(byId("figures"), figures(status, regimeName));
   show(byId("drafters"), status.drafters.map(drafterRow));
-  const key = (name, words) => html("li", {}, html("i", { class: `swatch ${name}` }), words);
+  const key = (tone, words) => html("li", {}, html("i", { class: `swatch ${tone}` }), words);
   show(
     byId("marks"),
     html("li", {}, "Accepted from"),
     // No grammar applies to a run from this page.
-    status.drafters.filter(({ name }) => name !== "grammar").map(({ name }) => key(name, name)),
+    status.drafters
+      .filter(({ name }) => name !== "grammar")
+      .map(({ name }) => key(toneOf(name), name)),
     html("li", { class: "gap" }, "A column for each pass"),
     key("target", "target’s token"),
     key("rejected", "rejected"),
@@ -60,13 +55,13 @@ function drafterRow({ name, drafted_tokens, accepted_tokens, seconds }) {
   const share = accepted_tokens / drafted_tokens;
   return html(
     "tr",
-    { class: drafted_tokens ? name : `${name} idle` },
+    { class: drafted_tokens ? toneOf(name) : `${toneOf(name)} idle` },
     html(
       "th",
       { scope: "row" },
       html("i", { class: "swatch" }),
       name,
-      html("small", {}, DRAFTERS[name]),
+      DRAFTERS.has(name) && html("small", {}, DRAFTERS.get(name)),
     ),
     html("td", {}, count(drafted_tokens)),
     html(

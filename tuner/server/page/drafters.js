@@ -1,0 +1,12 @@
+// What the page knows of the built-in drafters. Any other is shown by its name alone.
+
+export const DRAFTERS = new Map([
+  ["model", "The draft model"],
+  ["suffix", "Copies from the prompt and earlier answers"],
+  ["datastore", "Copies from your datastore"],
+  ["recycled", "Reuses the target’s top alternatives"],
+  ["grammar", "Tokens that a schema forces"],
+]);
+
+/** The class that colours a drafter. An unknown name might be any class of the page's. */
+export const toneOf = (name) => (DRAFTERS.has(name) ? name : "other-drafter");
