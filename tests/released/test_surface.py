@@ -1,0 +1,32 @@
+"""Every command, flag, setting, route, field and metric of a release is still there."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support.surface import collect, fields
+
+RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
+
+
+@pytest.fixture(scope="module")
+def today(tmp_path_factory):
+    return collect(tmp_path_factory.mktemp("surface"))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
+def test_nothing_public_has_been_removed(today, release):
+    promised = json.loads(release.read_text())
+    missing = sorted(promised.keys() - today.keys())
+    for heading in promised.keys() & today.keys():
+        missing += [
+            f"{heading}: {name}" for name in promised[heading] if name not in today[heading]
+        ]
+    assert not missing, "\n".join(missing)
+
+
+def test_fields_are_named_through_lists_and_without_keys_that_are_data():
+    value = {"a": [{"b": None}, {"c": 1}], "contenders": {"tuned": {"d": []}}}
+    expected = {"a", "a[].b", "a[].c", "contenders", "contenders.*", "contenders.*.d"}
+    assert set(fields(value)) == expected
