@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectune.tuner.server.api.account import classic_speedup
+from spectune.tuner.server.api.generation_stats import classic_speedup
 from support.daemon import Daemon, eventually
 
 PROMPT = "Repeat exactly: 日本語 🙂 one two three, one two three, one two three."
