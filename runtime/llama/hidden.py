@@ -9,7 +9,7 @@ import numpy as np
 from spectune.runtime.model import Feed, State
 
 _KEPT_TOKENS = 4096
-"""For each slot. A head that wakes later starts from there, and guesses with less context."""
+"""For each slot. A head that catches up later starts from there, and drafts with less context."""
 
 
 class HiddenStates:

@@ -114,7 +114,7 @@ def test_a_sweep_measures_seven_lengths_and_a_new_prompt_drops_them(page, marked
 def test_html_in_a_prompt_an_answer_or_a_name_stays_text(page, marked_up):
     prompt = "</textarea><b id=asked>bold</b><script>document.title = 'ran'</script>"
     visit(page, marked_up.url)
-    page.get_by_label("Show rejected guesses").check()
+    page.get_by_label("Show rejected tokens").check()
     compare(page, prompt)
     expect(page.locator("#prompt")).to_have_value(prompt)
     for place in "#baseline .answer", "#auto .answer", "#speculative .answer":
@@ -178,6 +178,26 @@ def test_the_map_shows_the_leader_and_the_quarantined(page, marked_up):
     expect(page.locator("#arms tr:nth-of-type(4) td:nth-of-type(6)")).to_have_attribute(
         "data-arm", "n7-p0.5"
     )
+
+
+def test_a_drafter_that_the_page_does_not_know_has_a_colour_and_no_description(page, marked_up):
+    def rename(route):
+        response = route.fetch()
+        route.fulfill(response=response, body=response.text().replace('"model"', '"card"'))
+
+    def colour(selector):
+        return page.locator(selector).first.evaluate("it => getComputedStyle(it).backgroundColor")
+
+    page.route(re.compile("/(status|generate/stream)$"), rename)
+    visit(page, marked_up.url)
+    compare(page)
+    expect(page.locator("#drafters .other-drafter th")).to_have_text("card")
+    expect(page.locator("#speculative mark").first).to_have_attribute("title", "Drafted by card")
+    expect(page.locator("#drafters .card, #marks .card, .lane .card")).to_have_count(0)
+    own = colour("#drafters .other-drafter .swatch")
+    assert own == colour("#marks .other-drafter") == colour("#speculative .columns .other-drafter")
+    assert own not in ("rgba(0, 0, 0, 0)", colour("#marks .suffix"), colour("#marks .target"))
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_refused_prompt_is_explained_in_its_lane(page, marked_up):

@@ -2,6 +2,7 @@
 
 import { generate } from "./api.js";
 import { NONE, count, html, percent, plural, rate, show, times } from "./dom.js";
+import { toneOf } from "./drafters.js";
 import { range, sum } from "./theory.js";
 
 const FULL_COLUMN_TOKENS = 12;
@@ -47,7 +48,7 @@ export class Lane {
   async run(body, signal, onProgress) {
     this.clear();
     this.element.setAttribute("aria-busy", true);
-    show(this.facts, "Reading the prompt…");
+    show(this.facts, "Prefill…");
     const [undrawn, live] = [[], { tokens: 0, passes: 0 }];
     const draw = () => {
       if (!undrawn.length) return;
@@ -95,10 +96,12 @@ export class Lane {
   #addTokens({ count: tokens, pieces, rejected, decode_time_ms }, live) {
     const dropped = rejected && html("del", {}, rejected.replaceAll("\n", "↵"));
     for (const { text, drafter } of pieces) {
-      const marked = { class: drafter, title: `Drafted by ${drafter}` };
+      const marked = { class: toneOf(drafter), title: `Drafted by ${drafter}` };
       this.text.append(...(drafter ? [html("mark", marked, text)] : [dropped, text]));
     }
-    const blocks = pieces.map(({ drafter }) => html("i", { class: drafter ?? "target" }));
+    const blocks = pieces.map(({ drafter }) =>
+      html("i", { class: drafter ? toneOf(drafter) : "target" }),
+    );
     this.columns.append(html("span", {}, blocks.slice(0, FULL_COLUMN_TOKENS)));
     live.tokens += tokens;
     live.passes += 1;
@@ -107,9 +110,9 @@ export class Lane {
     show(this.facts, progress(live.tokens, live.passes));
   }
 
-  #addRejected(guesses) {
+  #addRejected(rejected) {
     const column = this.columns.lastElementChild;
-    const shown = Math.min(guesses, FULL_COLUMN_TOKENS - column.children.length);
+    const shown = Math.min(rejected, FULL_COLUMN_TOKENS - column.children.length);
     column.append(...range(shown).map(() => html("i", { class: "rejected" })));
   }
 
@@ -118,7 +121,7 @@ export class Lane {
     const [accepted, proposed] = ["accepted", "proposed"].map((name) =>
       sum(rounds.map((r) => r[name])),
     );
-    const guesses = `${count(accepted)} of ${plural(proposed, "guess", "guesses")} accepted`;
+    const tally = `${count(accepted)} of ${plural(proposed, "draft token")} accepted`;
     const formula = `From this share, the classic formula predicts ${times(predicted_speedup)}`;
     const tie = "llama.cpp’s logits vary slightly with a batch’s width, which can tip a near tie.";
     return [
@@ -129,7 +132,7 @@ export class Lane {
         html(
           "span",
           { class: "wide", ...(predicted_speedup && { title: formula }) },
-          `${guesses} (${proposed ? percent(accepted / proposed) : NONE})`,
+          `${tally} (${proposed ? percent(accepted / proposed) : NONE})`,
         ),
     ];
   }
