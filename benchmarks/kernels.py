@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,7 +26,8 @@ from spectune.tuner.loading.hardware import usable_cores
 
 HERE = Path(__file__).parent
 BUILD = runpy.run_path(str(HERE.parent / "native/build.py"))
-ROUNDS_IN_REGISTERS = 4_000_000
+ROUNDS_IN_REGISTERS = 10_000_000
+STREAMS = (1, 2, 4, 8)
 
 
 class Limits:
@@ -44,12 +46,15 @@ class Limits:
         self._threads = threads
 
     def bytes_per_second(self) -> float:
-        def read(thread: int) -> int:
+        """With as many streams a thread as this machine likes best."""
+
+        def read(streams: int, thread: int) -> int:
             share = np.array_split(self._bytes, self._threads)[thread]
-            self._library.read_all(ctypes.c_void_p(share.ctypes.data), ctypes.c_int64(share.size))
+            place = ctypes.c_void_p(share.ctypes.data), ctypes.c_int64(share.size)
+            self._library.read_all(*place, streams)
             return share.size
 
-        return self._rate(read)
+        return max(self._rate(partial(read, streams)) for streams in STREAMS)
 
     def products_per_second(self, is_8_bits: bool) -> float:
         rounds = ctypes.c_int64(ROUNDS_IN_REGISTERS)

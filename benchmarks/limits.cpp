@@ -5,13 +5,16 @@
 
 using namespace spectune;
 
-// Reads memory from several places at once, which is fastest, and does next to nothing with it.
-EXPORT uint32_t read_all(const uint8_t* bytes, int64_t count) {
+// Reads memory from several places at once, and does next to nothing with it.
+EXPORT uint32_t read_all(const uint8_t* bytes, int64_t count, int streams) {
     Words seen = {};
-    constexpr int streams = 8;
-    const int64_t length = count / streams / cache_line_bytes * cache_line_bytes;
+    // Streams a power of two apart would fight over the same sets of the cache.
+    const int64_t length = (count / streams / cache_line_bytes - 37) * cache_line_bytes;
     for (int64_t at = 0; at < length; at += cache_line_bytes) {
-        for (int i = 0; i < streams; ++i) seen |= load<Words>(bytes + i * length + at);
+        for (int i = 0; i < streams; ++i) {
+            __builtin_prefetch(bytes + i * length + at + 16 * cache_line_bytes);
+            seen |= load<Words>(bytes + i * length + at);
+        }
     }
     return seen[0];
 }

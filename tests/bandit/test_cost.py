@@ -47,7 +47,7 @@ def test_a_width_that_was_never_timed_is_more_doubtful():
     assert spread[11] > 2 * spread[3]
 
 
-def test_depth_is_learned_so_a_short_context_is_priced_right_at_once():
+def test_depth_is_learned_so_a_short_context_is_costed_right_at_once():
     curve = CostCurve(4)
     for depth in [100, 6000] * 20:
         for _ in range(10):
@@ -55,7 +55,7 @@ def test_depth_is_learned_so_a_short_context_is_priced_right_at_once():
     assert curve.estimate(100)[0] == pytest.approx(0.102, rel=0.08)
 
 
-def test_an_idle_draft_models_price_follows_the_machine():
+def test_an_idle_draft_models_cost_follows_the_machine():
     model = CostModel(["model"])
     for _ in range(50):
         model.observe(0, 1, 0.1, [("model", 1, 0.01), ("model", 200, 0.4)])
@@ -76,7 +76,7 @@ def test_the_filter_stays_sound_over_many_wild_timings():
     assert np.isfinite(curve.estimate(10**5)).all()
 
 
-def test_no_width_is_priced_far_above_that_many_single_passes():
+def test_no_width_is_costed_far_above_that_many_single_passes():
     model = CostModel()
     for width, seconds in [(1, 0.1), (4, 3.0)] * 20:
         model.observe(0, width, seconds, [])

@@ -100,7 +100,7 @@ def test_probes_keep_within_their_share_of_the_time(passes):
 
 
 @pytest.mark.parametrize(("passes", "tokens_left", "arm"), [(20, 10, OFF), (20, 100, 1)])
-def test_the_draft_model_is_woken_only_if_the_rest_of_the_answer_pays(passes, tokens_left, arm):
+def test_the_draft_model_is_caught_up_only_if_the_rest_of_the_answer_pays(passes, tokens_left, arm):
     bandit = make()
     score(bandit, [1, 2, 1, 1], 5)
     choices = play(bandit, Situation(behind(passes), tokens_left, False), 50)

@@ -12,16 +12,17 @@ from spectune.tuner.tools.replay import Replay
 from support.traces import JAGGED, prose
 
 SETTINGS = [Setting(), Setting(1), Setting(3, 0.5), Setting(16, 0.75), Setting(4, 0.3, 2, 3)]
-marks = st.builds(TokenRecord, st.floats(0, 1), st.booleans(), st.integers(0, 4), st.booleans())
+records = st.builds(TokenRecord, st.floats(0, 1), st.booleans(), st.integers(0, 4), st.booleans())
 
 
 @pytest.mark.parametrize("setting", SETTINGS[:4], ids=lambda each: each.name)
 def test_a_shadow_takes_the_steps_that_the_real_engine_takes(setting):
     (trace,) = prose(1, answer=600, acceptance=0.7)
     steps = list(Replay(JAGGED, TunerConfig(), fixed=setting).steps([trace]))[1:]
-    guesses = zip(trace.draft_confidence, trace.draft_tokens, trace.output_tokens, strict=True)
+    proposals = zip(trace.draft_confidence, trace.draft_tokens, trace.output_tokens, strict=True)
     tape = [
-        TokenRecord(confidence, guess == truth, 0, False) for confidence, guess, truth in guesses
+        TokenRecord(confidence, proposal == actual, 0, False)
+        for confidence, proposal, actual in proposals
     ]
     tally = Shadow(SettingGrid([setting])).play(tape[1:])
 
@@ -33,9 +34,9 @@ def test_a_shadow_takes_the_steps_that_the_real_engine_takes(setting):
     assert tally.usage[0, VERIFY_WIDTHS:].sum() == pytest.approx(draft_passes, rel=0.02)
 
 
-@given(st.lists(st.lists(marks, min_size=1, max_size=20), min_size=1, max_size=6))
-def test_tokens_and_steps_do_not_depend_on_how_the_marks_are_split(batches):
-    whole = Shadow(SettingGrid(SETTINGS)).play([mark for batch in batches for mark in batch])
+@given(st.lists(st.lists(records, min_size=1, max_size=20), min_size=1, max_size=6))
+def test_tokens_and_steps_do_not_depend_on_how_the_records_are_split(batches):
+    whole = Shadow(SettingGrid(SETTINGS)).play([record for batch in batches for record in batch])
     shadow = Shadow(SettingGrid(SETTINGS))
     parts = [shadow.play(batch) for batch in batches]
     assert sum(each.tokens for each in parts).tolist() == whole.tokens.tolist()

@@ -6,20 +6,20 @@ from spectune.bandit.logistic import LogisticRegression, logistic
 from spectune.bandit.stopping import AcceptanceHistogram, StoppingValues
 
 
-def histogram_of(chance):
+def histogram_of(probability):
     histogram = AcceptanceHistogram(AcceptanceHistogram())
     for _ in range(300):
-        histogram.observe(0.0, chance, accepted=True)
+        histogram.observe(0.0, probability, accepted=True)
     return histogram
 
 
-def gain_of_asking(chance, verify_passes):
+def gain_of_asking(probability, verify_passes):
     stop_values = [-each for each in verify_passes]
-    stopping = StoppingValues(histogram_of(chance), stop_values, pass_value=0.1)
+    stopping = StoppingValues(histogram_of(probability), stop_values, pass_value=0.1)
     return stopping.of_asking(0, 1.0, 0.0, stop_values[0]) - stop_values[0] - 0.1
 
 
-def test_a_guess_that_loses_by_itself_is_made_when_it_leads_to_a_cheap_width():
+def test_a_proposal_that_loses_by_itself_is_made_when_it_leads_to_a_cheap_width():
     assert gain_of_asking(0.99, [1, 2.2]) < 0
     assert gain_of_asking(0.99, [1, 2.2, 3.4, 2.2]) > 0.3
 

@@ -12,6 +12,10 @@ from spectune.runtime.llama import library
 from spectune.runtime.llama.devices import Device, local_gpus
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models, setup
+from spectune.tuner.policy.report import make_report
+from spectune.tuner.state.file import read_state
+from spectune.tuner.state.snapshot import restore, snapshot
+from spectune.tuner.tools.replay import Replay
 from spectune.tuner.tools.traces import read_costs, read_traces
 from support.daemon import ROOT, spectune
 
@@ -45,6 +49,33 @@ def assert_holds(today, released):
 def test_best_says_of_a_state_what_the_release_said(tmp_path):
     shutil.copy(RELEASE / "state.json", tmp_path / "tuner-released.json")
     assert_holds(printed("best", "--state-dir", tmp_path, "--format", "json"), stored("best.json"))
+
+
+def test_a_tuner_restored_from_a_state_knows_all_that_the_release_had_learned():
+    config = Config(draft_lengths=(2, 4), draft_thresholds=(0, 0.5))
+    tuner = Replay(read_costs(RELEASE / "costs.json"), config).tuner
+    restore(tuner, read_state(RELEASE / "state.json"))
+    report = make_report(tuner, Path("target"), Path("draft"))
+    now, then = snapshot(tuner, report).model_dump(mode="json"), stored("state.json")
+    assert now["verify_costs"] == then["verify_costs"]
+    assert now["draft_costs"] == {"model": then["draft_costs"]}
+    assert_holds(now["report"]["winner"], then["report"]["winner"])
+    renamed = {"both": "model agreed", "outvoted copy": "model outvoted"}
+    renamed |= {"pooled copy": "pooled suffix", "pooled": "pooled recycled"}
+    for regime, before in then["learners"].items():
+        before["calibrators"] = {renamed.get(k, k): e for k, e in before["calibrators"].items()}
+        before |= {key: {"model": before[key]} for key in ("gain", "outlook")}
+        assert_holds(now["learners"][regime], before)
+
+
+def test_the_releases_acceptance_weights_are_used_and_not_started_afresh():
+    replay = Replay(read_costs(RELEASE / "costs.json"), Config(spec_draft_n_max=3, optimism=5))
+    restore(replay.tuner, read_state(RELEASE / "state.json"))
+    regressions = replay.tuner.regimes["greedy"].acceptance.regressions
+    restored = {kind: (each, each.weights) for kind, each in regressions.items()}
+    replay.run(read_traces(RELEASE / "traces.jsonl"))
+    assert regressions == {kind: each for kind, (each, _) in restored.items()}
+    assert sum(each.weights != weights for each, weights in restored.values()) >= 4
 
 
 def test_traces_and_a_cost_table_keep_every_value():

@@ -182,10 +182,12 @@ def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
     request = Request((1, 2, 3), 80, sampling, constraint=grammar)
     engine.add(request)
     while engine.sequences:
-        for desk in engine.load:
-            guesses = [desk.propose(name, []) for name in engine.drafters]
-            guesses += [each.coupled for each in guesses if each]
-            choices = [choice for each in guesses if each for choice in (each, *each.alternatives)]
+        for context in engine.load:
+            proposals = [context.propose(name, []) for name in engine.drafters]
+            proposals += [each.coupled for each in proposals if each]
+            choices = [
+                choice for each in proposals if each for choice in (each, *each.alternatives)
+            ]
             offered += [grammar.allows([each.token]) for each in choices]
         engine.step(fixed())
     assert len(offered) > 80
@@ -201,8 +203,8 @@ def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
         allowed = [token for token in range(len(PIECES)) if grammar.allows([token])]
         step = engine.step(plan)
         draft = step.rounds[0].draft
-        for guess, parent in zip(draft.nodes, draft.parents, strict=True):
-            drafted += [guess.token in allowed] * (parent < 0 and not plan.retry)
+        for proposal, parent in zip(draft.nodes, draft.parents, strict=True):
+            drafted += [proposal.token in allowed] * (parent < 0 and not plan.retry)
         tuner.observe(step)
     assert len(drafted) > 10
     assert all(drafted)

@@ -26,8 +26,8 @@ def started(drafter, prompt, owner=""):
 
 
 def choices(drafter, sequence, after=()):
-    guess = drafter.follow(sequence, list(after))
-    return [each.token for each in (guess, *guess.alternatives)] if guess else []
+    proposal = drafter.follow(sequence, list(after))
+    return [each.token for each in (proposal, *proposal.alternatives)] if proposal else []
 
 
 def row(*tokens):
@@ -52,7 +52,7 @@ def test_a_datastore_is_used_from_the_first_step_and_a_useless_one_is_left(tmp_p
     noise = np.random.default_rng(0).integers(30_000, size=200_000).tolist()
     useless = write_store(tmp_path / "useless", [noise])
     steps = list(Replay(NO_MODEL, TunerConfig(datastore=useful)).steps(traces[:1]))
-    assert {guess.drafter for step in steps[:8] for guess in step.rounds[0].draft.nodes} == {
+    assert {proposal.drafter for step in steps[:8] for proposal in step.rounds[0].draft.nodes} == {
         "datastore"
     }
     assert Replay(NO_MODEL, TunerConfig(datastore=useful)).run(traces).speedups()["all"] > 2

@@ -95,9 +95,9 @@ def test_a_draft_model_equal_to_the_target_has_every_token_accepted():
     )
 
 
-def test_a_guess_below_the_threshold_is_not_drafted():
+def test_a_proposal_below_the_threshold_is_not_drafted():
     rounds = run(letter_engine(), Request((1, 2), 80, ENDLESS), fixed(16, 0.6))
-    assert min(guess.confidence for each in rounds for guess in each.draft.nodes) >= 0.6
+    assert min(proposal.confidence for each in rounds for proposal in each.draft.nodes) >= 0.6
 
 
 def test_nothing_after_a_stop_string_inside_a_draft_is_sent_counted_or_cached():
@@ -155,13 +155,13 @@ def test_a_follow_up_turn_reads_only_its_new_tokens():
     assert engine.step(fixed(3)).draft_passes[0].width <= 6
 
 
-def test_the_draft_model_grades_every_token_once_it_is_awake():
+def test_the_draft_model_reports_on_every_token_once_it_is_caught_up():
     rounds = run(letter_engine(), Request((1, 2), 70, ENDLESS), *[fixed()] * 50, *[fixed(4)] * 50)
-    graded = [each for r in rounds for each in r.outcomes if each.proposal.drafter == "model"]
-    indices, tokens = [each.position for each in graded], tokens_of(rounds)
+    outcomes = [each for r in rounds for each in r.outcomes if each.proposal.drafter == "model"]
+    indices, tokens = [each.position for each in outcomes], tokens_of(rounds)
     assert indices == list(range(50 - 31, indices[-1] + 1))
     assert indices[-1] >= 67
-    assert all(each.target_token == tokens[each.position] for each in graded)
+    assert all(each.target_token == tokens[each.position] for each in outcomes)
 
 
 def test_a_cancelled_request_does_not_wait_for_the_draft_model_to_read_its_prompt():

@@ -1,4 +1,4 @@
-"""The head inside a model. A wrong one still gives the right text, so these check its guesses."""
+"""The head inside a model. A wrong one still gives the right text, so these check its proposals."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def drafts_of(rounds):
     return {each.index: each.draft.nodes for each in rounds if each.draft.nodes}
 
 
-def assert_guess_alike(ours, theirs):
+def assert_propose_alike(ours, theirs):
     both = ours.keys() & theirs.keys()
     assert len(both) >= 5
     for index in both:
@@ -63,7 +63,7 @@ def test_it_is_on_when_the_file_has_a_head_and_no_draft_model_is_named(load, tmp
 
 
 @pytest.mark.parametrize("n_max", [1, 3, 8])
-def test_its_guesses_are_accepted_and_the_text_is_the_targets_own(load, n_max):
+def test_its_proposals_are_accepted_and_the_text_is_the_targets_own(load, n_max):
     rounds = run(load().engine(Config()), request(), fixed(n_max))
     assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert tokens_of(rounds) == tokens_of(run(load(mtp=False).engine(Config()), request(), fixed()))
@@ -85,12 +85,14 @@ def test_the_tuner_uses_it_as_it_would_a_draft_model(load):
     engine = load().engine(Config())
     tuner = Tuner(Config(tuner_seed=0, arms="fixed"), engine.traits)
     rounds = run_tuned(engine, request(), tuner)
-    assert any(graded.proposal.drafter == "model" for each in rounds for graded in each.outcomes)
+    assert any(
+        outcomes.proposal.drafter == "model" for each in rounds for outcomes in each.outcomes
+    )
     assert tokens_of(rounds) == tokens_of(run(engine, request(), fixed()))
 
 
 @pytest.mark.parametrize("idle_steps", [0, 2, 10])
-def test_it_guesses_as_a_fresh_head_would_after_sleeping_and_on_a_reused_prefix(load, idle_steps):
+def test_it_proposes_as_a_fresh_head_would_after_idling_and_on_a_reused_prefix(load, idle_steps):
     engine, asked = load().engine(Config()), request(max_tokens=90)
     run(engine, replace(asked, prompt=asked.prompt[:-20]), fixed(3))
     rounds = run(engine, asked, *[fixed()] * idle_steps, fixed(3))
@@ -98,10 +100,10 @@ def test_it_guesses_as_a_fresh_head_would_after_sleeping_and_on_a_reused_prefix(
     for index in list(ours)[:6]:
         so_far = Request((*asked.prompt, *answer[: index - 1]), 5, ENDLESS)
         fresh[index] = drafts_of(run(load().engine(Config()), so_far, fixed(3)))[1]
-    assert_guess_alike(ours, fresh)
+    assert_propose_alike(ours, fresh)
 
 
-def test_it_guesses_the_same_for_each_of_several_requests(load):
+def test_it_proposes_the_same_for_each_of_several_requests(load):
     engine, requests = load().engine(Config()), [request(10 + 9 * n, step=n) for n in (3, 5, 11)]
     for each in requests:
         engine.add(each)
@@ -110,7 +112,7 @@ def test_it_guesses_the_same_for_each_of_several_requests(load):
         rounds += engine.step(fixed(3, 0.5)).rounds
     for each in requests:
         alone = drafts_of(run(load().engine(Config()), each, fixed(3, 0.5)))
-        assert_guess_alike(alone, drafts_of(one for one in rounds if one.request is each))
+        assert_propose_alike(alone, drafts_of(one for one in rounds if one.request is each))
 
 
 def test_it_goes_on_when_conversations_are_parked_and_fill_the_context(load):
@@ -121,7 +123,7 @@ def test_it_goes_on_when_conversations_are_parked_and_fill_the_context(load):
         assert tokens_of(rounds) == tokens_of(run(plain, asked, fixed()))
 
 
-def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
+def test_its_proposals_are_llama_servers(load, model, llama_server, tmp_path):
     asked, port, log = request(), free_port(), tmp_path / "server.log"
     flags = "-c 512 -np 1 -t 1 -fa off -v --spec-type draft-mtp --spec-draft-n-max 3"
     with log.open("w") as output:
@@ -143,7 +145,9 @@ def test_its_guesses_are_llama_servers(load, model, llama_server, tmp_path):
     pattern = rb"draft candidate +0, pos +\d+: +(\d+) \( *([\d.]+)\)"
     theirs = [(int(token), float(p)) for token, p in re.findall(pattern, log.read_bytes())]
     rounds = run(load().engine(Config()), asked, fixed(3))
-    ours = [(guess.token, guess.confidence) for each in rounds for guess in each.draft.nodes]
+    ours = [
+        (proposal.token, proposal.confidence) for each in rounds for proposal in each.draft.nodes
+    ]
     assert min(len(ours), len(theirs)) > 45
     for mine, yours in zip(ours[:45], theirs, strict=False):
         assert mine == pytest.approx(yours, abs=ROUNDING)

@@ -54,7 +54,10 @@ def test_draws_follow_llama_cpps_own_distribution(changes):
     samplers = (Sampler(Sampling(seed=seed, **changes)) for seed in range(draws))
     seen = Counter(sampler.sample(LOGITS, history) for sampler in samplers)
     assert seen.keys() <= expected.keys()
-    assert max(abs(seen[token] / draws - chance) for token, chance in expected.items()) < 0.025
+    assert (
+        max(abs(seen[token] / draws - probability) for token, probability in expected.items())
+        < 0.025
+    )
 
 
 def test_one_seed_draws_independently_at_each_position():
@@ -77,22 +80,22 @@ def test_the_top_tokens_are_those_of_a_full_sort(seed, size, count, has_ties):
 def test_confidence_is_measured_among_the_ten_best_as_in_llama_cpp():
     logits = np.zeros(5000, np.float32)
     logits[1234] = np.log(9)
-    guess = LogitRow(logits).proposal("model", Sampler(GREEDY), 0)
-    assert (guess.token, guess.confidence) == (1234, pytest.approx(0.5))
+    proposal = LogitRow(logits).proposal("model", Sampler(GREEDY), 0)
+    assert (proposal.token, proposal.confidence) == (1234, pytest.approx(0.5))
 
 
-def test_a_draft_that_is_shown_the_draw_guesses_it_far_more_often():
+def test_a_draft_that_is_shown_the_draw_proposes_it_far_more_often():
     sampler, draft = (
         Sampler(Sampling(seed=1)),
         LogitRow(LOGITS + np.float32(0.2) * LOGITS[::-1] / 2.5),
     )
     plain = drawn = 0
     for position in range(500):
-        token, guess = (
+        token, proposal = (
             sampler.sample(LOGITS, [0] * position),
             draft.proposal("model", sampler, position),
         )
-        plain, drawn = plain + (guess.token == token), drawn + (guess.coupled.token == token)
+        plain, drawn = plain + (proposal.token == token), drawn + (proposal.coupled.token == token)
     assert drawn > 1.4 * plain
 
 

@@ -13,17 +13,17 @@ texts = st.lists(st.sampled_from([0, 1, 262_143]), min_size=1, max_size=400)
 def write(drafter, prompt, output, owner=""):
     sequence = Sequence(Request(tuple(prompt), owner=owner), 0, RecordedVocabulary(), 10**6)
     drafter.start(sequence)
-    graded = []
+    outcomes = []
     for token in output:
         sequence.append(token)
-        graded += drafter.update(sequence)
-    return sequence, graded
+        outcomes += drafter.update(sequence)
+    return sequence, outcomes
 
 
 def draft(drafter, sequence, length):
     tokens = []
-    while len(tokens) < length and (guess := drafter.follow(sequence, tokens)):
-        tokens.append(guess.token)
+    while len(tokens) < length and (proposal := drafter.follow(sequence, tokens)):
+        tokens.append(proposal.token)
     return tokens
 
 
@@ -56,9 +56,9 @@ def test_it_follows_a_token_that_another_drafter_chose():
     assert drafter.follow(sequence, [8]).token == 9
 
 
-def test_it_is_graded_on_tokens_that_it_never_drafted_without_seeing_them_first():
-    _, graded = write(SuffixDrafter(0), [1, 2, 3], [1, 2, 4, 2, 4])
-    assert [(each.position, each.proposal.token, each.target_token) for each in graded] == [
+def test_it_has_outcomes_for_tokens_that_it_never_drafted_without_seeing_them_first():
+    _, outcomes = write(SuffixDrafter(0), [1, 2, 3], [1, 2, 4, 2, 4])
+    assert [(each.position, each.proposal.token, each.target_token) for each in outcomes] == [
         (1, 2, 2),
         (2, 3, 4),
         (4, 4, 4),

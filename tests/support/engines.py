@@ -68,7 +68,7 @@ class Bushy:
     def draft(self, load, width):
         branches, drafts = load[0].branches // len(load), []
         for drafting in load:
-            guesses, parents, forks, paths = [], [], 0, {-1: []}
+            proposals, parents, forks, paths = [], [], 0, {-1: []}
             for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
                 offers = [
                     drafting.propose(each, paths[parent])
@@ -79,13 +79,13 @@ class Bushy:
                     g.token: g for each in offers if each for g in (each, *each.alternatives)
                 }
                 # Unlikeliest first, so that the path that is accepted is seldom the first one.
-                for number, guess in enumerate(list(choices.values())[:3][::-1]):
-                    if len(guesses) < min(drafting.room, 12) and (not number or forks < branches):
+                for number, proposal in enumerate(list(choices.values())[:3][::-1]):
+                    if len(proposals) < min(drafting.room, 12) and (not number or forks < branches):
                         forks += bool(number)
-                        paths[len(guesses)] = [*paths[parent], guess]
-                        guesses.append(guess)
+                        paths[len(proposals)] = [*paths[parent], proposal]
+                        proposals.append(proposal)
                         parents.append(parent)
-            drafts.append(Draft(tuple(guesses), tuple(parents)))
+            drafts.append(Draft(tuple(proposals), tuple(parents)))
         return drafts
 
 

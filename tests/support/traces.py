@@ -15,7 +15,7 @@ JAGGED = CostTable(
     draft_ms={1: 9, 32: 90},
     draft_prefill_ms_per_token=2,
 )
-DEAR_WIDTH = CostTable(
+COSTLY_WIDTH = CostTable(
     verify_ms={1: 100, 2: 165, 4: 240, 8: 440, 16: 700, 32: 1300},
     draft_ms={1: 20, 32: 160},
     draft_prefill_ms_per_token=3.5,
@@ -46,12 +46,14 @@ def _trace(generator, prompt, answer, acceptance):
     tokens = [generator.randrange(2, 30_000) for _ in range(prompt + answer)]
     output = tokens[prompt:]
     confidence = [generator.betavariate(3 * acceptance, 3 * (1 - acceptance)) for _ in output]
-    guesses = [t if generator.random() < c else 0 for t, c in zip(output, confidence, strict=True)]
+    proposals = [
+        t if generator.random() < c else 0 for t, c in zip(output, confidence, strict=True)
+    ]
     return Trace(
         task="prose",
         max_tokens=answer,
         prompt_tokens=tokens[:prompt],
         output_tokens=output,
-        draft_tokens=guesses,
+        draft_tokens=proposals,
         draft_confidence=confidence,
     )

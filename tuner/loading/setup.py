@@ -149,7 +149,7 @@ def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSe
 
 
 def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
-    """It stays on this machine unless it is sent away: each guess would cost a round trip."""
+    """It stays on this machine unless it is sent away: each draft token would cost a round trip."""
     local = {gpu.name for gpu in local_gpus()}
     names, workers = config.device_draft, config.rpc
     if not names and config.device:

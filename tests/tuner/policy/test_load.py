@@ -7,13 +7,13 @@ import pytest
 from spectune.bandit.policy import OFF
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay, best_fixed
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
+from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
 
 @pytest.mark.parametrize("arms", ["all", "fixed"])
 @pytest.mark.parametrize("clients", [4, 16])
 @pytest.mark.parametrize(
-    "costs", [CHEAP_WIDTH, JAGGED, DEAR_WIDTH], ids=["cheap", "jagged", "dear"]
+    "costs", [CHEAP_WIDTH, JAGGED, COSTLY_WIDTH], ids=["cheap", "jagged", "costly"]
 )
 def test_total_speed_is_not_below_target_only_at_the_same_load(costs, clients, arms):
     replay = Replay(costs, TunerConfig(arms=arms), clients=clients)
@@ -95,5 +95,5 @@ def test_a_reset_in_mid_answer_forgets_everything_and_the_answer_goes_on():
             replay.tuner.reset()
             before = tokens
             assert not replay.tuner.costs.model.verify.is_timed
-    learner = replay.tuner.regimes["greedy"]
-    assert (tokens, learner.served.tokens, learner.bandit.resets) == (160, 160 - before, 1)
+    regime = replay.tuner.regimes["greedy"]
+    assert (tokens, regime.served.tokens, regime.bandit.resets) == (160, 160 - before, 1)

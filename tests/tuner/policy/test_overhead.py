@@ -52,7 +52,7 @@ def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
         seconds,
     )
     metrics = Metrics(0.1)
-    loop, jobs, truth = served(replay, text(4), metrics)
+    loop, jobs, actual = served(replay, text(4), metrics)
     recent = loop.history.counts.recent
 
     def metric(name):
@@ -66,8 +66,8 @@ def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
         * PASS_SECONDS
         / sum(job.draft_seconds + job.target_seconds for job in jobs),
     ]
-    assert figures == pytest.approx([truth] * len(figures), rel=0.06)
-    assert recent.target_only_seconds / recent.seconds == pytest.approx(truth, rel=0.12)
+    assert figures == pytest.approx([actual] * len(figures), rel=0.06)
+    assert recent.target_only_seconds / recent.seconds == pytest.approx(actual, rel=0.12)
     assert tuner.costs.expected.pass_seconds == pytest.approx(PASS_SECONDS, rel=0.05)
 
 

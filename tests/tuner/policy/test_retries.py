@@ -14,7 +14,7 @@ from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay
 from support.engines import END, letter_engine
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
+from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
 NO_MODEL = JAGGED.model_copy(update={"draft_ms": None})
 
@@ -34,7 +34,7 @@ def speedup_after(replay, first, then):
 
 @pytest.mark.parametrize("clients", [1, 2])
 @pytest.mark.parametrize("exponent", [1.0, 1.4])
-def test_widths_that_were_saved_as_dear_are_tried_again_and_drafting_resumes(exponent, clients):
+def test_widths_that_were_saved_as_costly_are_tried_again_and_drafting_resumes(exponent, clients):
     misled = Replay(NO_MODEL, TunerConfig())
     for width in [1, 2, 4, 8, 17] * 40:
         misled.tuner.costs.model.observe(0, width, 0.1 * width**exponent, [])
@@ -72,9 +72,9 @@ def test_a_draft_model_that_was_first_timed_at_a_bad_moment_is_timed_again(arms)
 
 
 @pytest.mark.parametrize("clients", [1, 4])
-def test_retrying_widths_that_really_are_dear_costs_under_a_hundredth(clients):
+def test_retrying_widths_that_really_are_costly_costs_under_a_hundredth(clients):
     replay = Replay(
-        DEAR_WIDTH.model_copy(update={"draft_ms": None}), TunerConfig(), clients=clients
+        COSTLY_WIDTH.model_copy(update={"draft_ms": None}), TunerConfig(), clients=clients
     )
     widths = Counter(step.width for step in replay.steps(prose(48)) if not step.is_prefill)
     assert sum(width > clients for width in widths) > 1

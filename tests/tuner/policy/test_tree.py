@@ -14,18 +14,18 @@ DEPTH = 3
 pairs = st.tuples(st.floats(0.01, 0.5), st.floats(0.01, 0.3))
 
 
-def tree(chances, quota=99):
-    """At every node, token i follows with `chances[i]`."""
+def tree(probabilities, quota=99):
+    """At every node, token i follows with `probabilities[i]`."""
     candidates = [
-        Candidate(DraftToken("datastore", token, 1.0), chance)
-        for token, chance in enumerate(chances)
+        Candidate(DraftToken("datastore", token, 1.0), probability)
+        for token, probability in enumerate(probabilities)
     ]
     return Tree(lambda path: candidates * (len(path) < DEPTH), 20, DEPTH, {"datastore": quota})
 
 
-def expected_tokens(draft, chances):
+def expected_tokens(draft, probabilities):
     paths = (path_to(node, draft.parents) for node in range(len(draft.nodes)))
-    return sum(np.prod([chances[draft.nodes[node].token] for node in path]) for path in paths)
+    return sum(np.prod([probabilities[draft.nodes[node].token] for node in path]) for path in paths)
 
 
 @given(
@@ -38,15 +38,15 @@ def test_the_drafts_are_worth_as_much_as_any_that_a_full_search_finds(requests, 
     worth = sum(map(expected_tokens, drafts, requests)) + values[sum(len(d.nodes) for d in drafts)]
     reaches = [
         np.prod(path)
-        for chances in requests
+        for probabilities in requests
         for depth in range(1, DEPTH + 1)
-        for path in itertools.product(chances, repeat=depth)
+        for path in itertools.product(probabilities, repeat=depth)
     ]
     best = np.cumsum([0, *sorted(reaches, reverse=True)[:14]]) + values
     assert worth == pytest.approx(best.max())
 
 
-def test_width_goes_to_the_request_whose_guesses_are_likeliest():
+def test_width_goes_to_the_request_whose_proposals_are_likeliest():
     sure, unsure = TreeBuilder([tree([0.9]), tree([0.4])], 0).drafts([0, 0, 0, 0, -9.0])
     assert (len(sure.nodes), len(unsure.nodes)) == (3, 0)
 

@@ -14,9 +14,9 @@ from spectune.tuner.policy.report import make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.replay import Replay, best_fixed
 from support.engines import END, depth_of, letter_engine, run_tuned
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, edits, prose, recorded
+from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
-CURVES = {"cheap width": CHEAP_WIDTH, "jagged": JAGGED, "dear width": DEAR_WIDTH}
+CURVES = {"cheap width": CHEAP_WIDTH, "jagged": JAGGED, "costly width": COSTLY_WIDTH}
 both_modes = pytest.mark.parametrize("arms", ["all", "fixed"])
 
 
@@ -55,7 +55,7 @@ def test_copying_alone_speeds_up_edits_and_leaves_prose_as_it_was():
 
 @both_modes
 def test_a_draft_model_that_slows_prose_is_left_and_the_export_says_off(arms):
-    replay = start(DEAR_WIDTH, arms=arms)
+    replay = start(COSTLY_WIDTH, arms=arms)
     replay.run(prose(4, acceptance=0.4))
     assert drafting_share(replay.steps(prose(16, seed=1, acceptance=0.4))) < 0.05
     assert replay.score.speedups()["all"] > 0.97
@@ -118,7 +118,7 @@ def test_a_rollback_that_costs_more_than_the_draft_saves_is_in_the_reward(arms):
 
 @both_modes
 def test_drafting_resumes_within_500_tokens_when_edits_follow_prose(arms):
-    replay, tokens, streak = start(DEAR_WIDTH, arms=arms), 0, 0
+    replay, tokens, streak = start(COSTLY_WIDTH, arms=arms), 0, 0
     replay.run(prose(8, acceptance=0.4))
     for step in replay.steps(edits(6)):
         tokens, streak = tokens + step.tokens, (streak + 1) * (step.width > 1)

@@ -11,7 +11,7 @@ from spectune.tuner.state.file import StateFile, newest_state, read_state
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay
 from spectune.tuner.util.files import scratch_beside, write_atomically
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, JAGGED, prose
+from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, prose
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "state-v1.json"
 
@@ -43,6 +43,17 @@ def test_all_that_was_saved_comes_back(state, tmp_path):
     assert again == state
 
 
+def test_what_was_learned_under_load_comes_back_too():
+    replay = Replay(JAGGED, TunerConfig(), clients=4)
+    replay.run(prose(8))
+    state = state_of(replay)
+    assert state.learners["greedy"].loads[4].arms["adaptive"].is_scored
+    assert (
+        state_of(restored(state)).learners["greedy"].loads[4].arms
+        == state.learners["greedy"].loads[4].arms
+    )
+
+
 def test_a_file_of_format_1_opens_whole():
     state = read_state(VERSION_1)
     replay = restored(state, draft_lengths=(2, 4), draft_thresholds=(0.5,))
@@ -52,7 +63,7 @@ def test_a_file_of_format_1_opens_whole():
     assert again.verify_costs == state.verify_costs
 
 
-@pytest.mark.parametrize(("costs", "acceptance"), [(CHEAP_WIDTH, 0.9), (DEAR_WIDTH, 0.3)])
+@pytest.mark.parametrize(("costs", "acceptance"), [(CHEAP_WIDTH, 0.9), (COSTLY_WIDTH, 0.3)])
 def test_the_first_request_after_a_restart_uses_the_saved_winner(costs, acceptance):
     state = state_of(learned(costs, acceptance, arms="fixed"))
     steps = restored(state, costs, arms="fixed", epsilon=0).steps(prose(1, seed=1, answer=30))
@@ -75,8 +86,9 @@ def test_a_narrower_grid_does_not_lose_what_was_learned_of_the_rest(state):
         lambda text: "",
         lambda text: "[1, 2]",
         lambda text: text.replace('"mean":[', '"mean":[0.0,', 1),
+        lambda text: VERSION_1.read_text().replace('"gain"', '"lost"'),
     ],
-    ids=["truncated", "empty", "other JSON", "wrong size"],
+    ids=["truncated", "empty", "other JSON", "wrong size", "format 1 with a part missing"],
 )
 def test_a_damaged_file_is_set_aside_and_not_overwritten(state, tmp_path, damage):
     file, damaged = StateFile(tmp_path, "key"), damage(state.model_dump_json())

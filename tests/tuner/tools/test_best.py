@@ -17,7 +17,7 @@ from spectune.tuner.tools.replay import Replay
 from support.commands import served_config
 from support.daemon import free_port, spectune
 from support.families import write_qwen
-from support.traces import CHEAP_WIDTH, DEAR_WIDTH, edits, prose
+from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, edits, prose
 
 AWKWARD_PATH = Path("/models/it's [bold]$(a draft);.gguf")
 
@@ -143,7 +143,7 @@ def test_a_real_llama_server_drafts_with_the_environment_file(tmp_path, llama_se
 
 
 def test_off_is_exported_as_no_speculation(tmp_path):
-    best = learn(tmp_path, DEAR_WIDTH, prose(4, acceptance=0.3))
+    best = learn(tmp_path, COSTLY_WIDTH, prose(4, acceptance=0.3))
     assert best("--format", "flags").stdout == "--spec-type none\n"
 
 
@@ -186,7 +186,7 @@ def test_a_real_llama_server_drafts_with_the_exported_flags(
     if kind == "draft-simple":
         best = learn(tmp_path, CHEAP_WIDTH, prose(3, acceptance=0.8), small_model)
     else:
-        best = learn(tmp_path, DEAR_WIDTH.model_copy(update={"draft_ms": None}), edits(3), None)
+        best = learn(tmp_path, COSTLY_WIDTH.model_copy(update={"draft_ms": None}), edits(3), None)
     flags = shlex.split(best("--format", "flags").stdout)
     assert kind in flags
     command = [llama_server, "-m", str(medium_model), "-c", "1024", *flags]
