@@ -1,8 +1,6 @@
 """Keeps something that may not pay from costing more than a trifle."""
 
 _SHARE = 0.01
-_FIRST_SECONDS = 0.25
-"""So that a little bad luck at the start is forgiven."""
 _MAX_SECONDS = 2.0
 """Neither a long run of gains nor one of losses is remembered beyond this."""
 
@@ -20,7 +18,7 @@ class TimeBudget:
     """
 
     def __init__(self) -> None:
-        self._seconds = _FIRST_SECONDS
+        self._seconds = 0.0
 
     @property
     def is_spent(self) -> bool:

@@ -17,9 +17,6 @@ PREFILL_WIDTH = DRAFT_WIDTHS + 1
 
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
-_WARM_UP_RATIO = 1.6
-_RETRY_SD = 0.06
-"""Doubt that a retry adds to its width, so that one timing counts against many old ones."""
 _SAMPLE_SECONDS = 0.06
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 """A batch costs no more than a pass for each token, and one to roll back."""
@@ -106,7 +103,6 @@ class CostModel:
     def __init__(self, drafters: Iterable[str] = ()) -> None:
         self.verify = CostCurve(VERIFY_WIDTHS)
         self.draft = {name: draft_curve() for name in drafters}
-        self._widths_run: set[int] = set()
         self._last_width, self._skipped_seconds = 0, 0.0
 
     def is_news(self, width: int, seconds: float) -> bool:
@@ -130,10 +126,11 @@ class CostModel:
         A `retry` that comes in far below its estimate shows that the curve was learned at a bad
         moment, so that curve starts afresh.
         """
-        if isinstance(retry, int):
-            self._reconsider(depth, width, seconds)
-        if not self._is_warming_up(depth, width, seconds):
-            self.verify.observe(width, depth, seconds)
+        if isinstance(retry, int) and self.verify.is_refuted(width, depth, seconds):
+            pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
+            self.verify = CostCurve(VERIFY_WIDTHS)
+            self.verify.observe(1, depth, pass_seconds)
+        self.verify.observe(width, depth, seconds)
         if draft_passes:
             self._observe_drafters(depth, draft_passes, retry)
 
@@ -164,19 +161,3 @@ class CostModel:
                 break
         for name, width, cost in passes:
             self.draft[name].observe(width, depth, cost)
-
-    def _reconsider(self, depth: int, width: int, seconds: float) -> None:
-        if not self.verify.is_refuted(width, depth, seconds):
-            self.verify.doubt(width, _RETRY_SD)
-            return
-        pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
-        self.verify = CostCurve(VERIFY_WIDTHS)
-        self.verify.observe(1, depth, pass_seconds)
-
-    def _is_warming_up(self, depth: int, width: int, seconds: float) -> bool:
-        """A backend may load kernels for a new width. If believed, that would be its last try."""
-        if width in self._widths_run:
-            return False
-        self._widths_run.add(width)
-        expected_seconds = self.verify.estimate(depth).item(width - 1)
-        return self.verify.is_timed and seconds > _WARM_UP_RATIO * expected_seconds

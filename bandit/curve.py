@@ -8,19 +8,19 @@ from spectune.bandit import Floats
 
 # Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
 # curve and a linear one, and each width is free to differ from its neighbours.
-_SLOPE_MEAN, _SLOPE_SD, _BEND_SD, _TILE_SD, _JAG_SD = 1.15, 0.6, 0.12, 0.08, 0.06
+_FIRST_COST_SD = 5.0
+_SLOPE_SD, _BEND_SD, _JAG_SD = 0.6, 0.12, 0.06
 _DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
+_TOKEN_PASSES = 0.3
+"""What a further token is taken to add to a pass, until widths have been timed."""
 _DEPTH_SCALE_TOKENS = 2048
 _TIMING_SD = 0.1
-# How far the machine's pace, and any one width, may move between two timings.
-_PACE_DRIFT_SD, _WIDTH_DRIFT_SD = 0.02, 0.001
-_DEPTH_DRIFT_SD = 0.005
-_FIRST_COST_SD = 5.0
-_SLOPE_SCALE = 0.25
-_MAX_PACE_JUMP = 0.25
+# How far the machine's pace, and anything else, may move between two timings.
+_PACE_DRIFT_SD, _DRIFT_SD = 0.02, 0.001
 _OUTLIER_SDS = 2.5
+_MAX_PACE_JUMP = 0.25
 _REFUTING_RATIO = 1.5
-_PACE, _DEPTH, _DEPTH_WIDTH = -3, -2, -1
+_PACE, _DEPTH, _DEPTH_WIDTH = range(-3, 0)
 
 
 class CostCurve:
@@ -40,23 +40,15 @@ class CostCurve:
         self, widths: int, first_cost: float = 1.0, first_cost_sd: float | None = None
     ) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
-        slope = np.log1p(_SLOPE_SCALE * np.arange(widths))
-        apart = self._log_widths[:, None] - self._log_widths
-        self.mean: Floats = np.append(_SLOPE_MEAN * slope, [math.log(first_cost), 0, 0])
-        self.covariance: Floats = np.diag(
-            np.square(
-                [*[_JAG_SD] * widths, first_cost_sd or _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD]
-            )
-        )
+        slope = np.log1p(_TOKEN_PASSES * np.arange(widths))
+        self.mean: Floats = np.append(slope, [math.log(first_cost), 0, 0])
+        others = first_cost_sd or _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD
+        self.covariance: Floats = np.diag(np.square([*[_JAG_SD] * widths, *others]))
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
+        apart = self._log_widths[:, None] - self._log_widths
         self.covariance[:widths, :widths] += _BEND_SD**2 * np.exp(-np.square(apart))
-        # Kernels work in tiles, so what is learned of width 4 says something of 8, 12 and 16.
-        fills_tiles = np.arange(1, widths + 1)[:, None] % np.array([2, 4, 8, 16]) == 0
-        self.covariance[:widths, :widths] += _TILE_SD**2 * (fills_tiles * 1.0) @ fills_tiles.T
         self._ceiling = self.covariance.diagonal().copy()
-        self._drift = np.square(
-            [*[_WIDTH_DRIFT_SD] * widths, _PACE_DRIFT_SD, _DEPTH_DRIFT_SD, _WIDTH_DRIFT_SD]
-        )
+        self._drift = np.square([*[_DRIFT_SD] * widths, _PACE_DRIFT_SD, _DRIFT_SD, _DRIFT_SD])
 
     @property
     def is_timed(self) -> bool:
@@ -71,16 +63,17 @@ class CostCurve:
         linked = self.covariance @ row
         variance = float(row @ linked) + _TIMING_SD**2
         surprise = math.log(max(cost, 1e-9)) - float(row @ self.mean)
+        # A busy machine makes timings too slow and never too quick, so only slow ones are clipped.
         limit = _OUTLIER_SDS * math.sqrt(variance)
-        self.mean += linked * (max(-limit, min(limit, surprise)) / variance)
+        self.mean += linked * (min(limit, surprise) / variance)
         self.covariance -= linked[:, None] * (linked / variance)
         if abs(surprise) > limit:
             # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
             variances[_PACE] += min(surprise**2, _MAX_PACE_JUMP)
-            variances[width - 1] += _JAG_SD**2 / 4
+            variances[width - 1] += (_JAG_SD / 2) ** 2
 
     def is_refuted(self, width: int, depth: int, cost: float) -> bool:
-        """A busy machine can make a timing too slow, but hardly this much too quick."""
+        """Whether a timing is too quick for the estimate to be true."""
         return cost * _REFUTING_RATIO < self.estimate(depth).item(width - 1)
 
     def doubt(self, width: int, sd: float) -> None:

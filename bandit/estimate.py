@@ -37,7 +37,7 @@ class Scoreboard:
     """
 
     def __init__(self, arms: int, half_life_samples: float) -> None:
-        rows = max(4, round(half_life_samples * _HALF_LIVES_KEPT))
+        rows = max(_HALF_LIVES_KEPT, round(half_life_samples * _HALF_LIVES_KEPT))
         self.tokens: Floats = np.zeros((rows, arms))
         self.passes: Floats = np.zeros((rows, arms))
         self._weights = 0.5 ** (np.arange(rows)[:, None] / half_life_samples)
@@ -55,8 +55,8 @@ class Scoreboard:
             self.tokens[row] += tokens
             self.passes[row] += passes
 
-    def forget(self, keep_samples: int) -> None:
-        self.tokens[keep_samples:] = self.passes[keep_samples:] = 0
+    def forget(self) -> None:
+        self.tokens[:] = self.passes[:] = 0
 
     def forget_arm(self, arm: int) -> None:
         self.tokens[:, arm] = self.passes[:, arm] = 0

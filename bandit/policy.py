@@ -17,10 +17,6 @@ OFF = 0
 
 _HOPED_SPEEDUP = 1.5
 """What the first arm is credited with until it is scored, so that it gets tried."""
-_SAMPLES_KEPT_ON_RESET = 4
-"""It takes this much text to notice a change, and that text belongs to the new task."""
-_CHEAP_PROBE_SHARE = 0.08
-"""Of the time that the request has left."""
 _UPSET_RATIO, _UPSET_ERRORS = 1.1, 2.5
 """By how much, and how surely, an arm must beat the favourite. It is tested many times over."""
 
@@ -127,9 +123,8 @@ class Bandit:
         """Takes one step's worth of drafting, and resets if the task has changed."""
         if self.is_choosing and self.changes.observe(tokens, passes):
             self.resets += 1
-            self.board.forget(_SAMPLES_KEPT_ON_RESET)
+            self.board.forget()
             self.quarantine.clear()
-            self.review()
 
     def _find_leader(self) -> tuple[int, Comparison]:
         """The leader, and how every arm compares with it."""
@@ -172,8 +167,7 @@ class Bandit:
             return Choice(favourite, "probe")
         catch_up, model_of = situation.catch_up_passes, self.arms.model_of
         # A costly moment is passed over in the hope of a cheap one, until twice its cost is saved.
-        is_timely = catch_up <= _CHEAP_PROBE_SHARE * situation.tokens_left
-        is_timely |= catch_up <= min(situation.tokens_left, self.probes.credit_passes / 2)
+        is_timely = catch_up <= min(situation.tokens_left, self.probes.credit_passes / 2)
         is_idle = (self.quarantine.held | (catch_up > 0)) & is_timely
         groups = [is_idle & (model_of == each) for each in np.unique(model_of[is_idle])]
         if not groups:

@@ -14,7 +14,6 @@ from spectune.bandit import Floats, memory
 
 _REACH_STEPS = 16
 _BINS, _LOOKUP_BINS = 8, 4
-_EASY_PROBABILITY = 0.75
 
 _REACHES = np.linspace(0, 1, _REACH_STEPS + 1)
 # Closer together near 1, where a small difference decides how long a draft gets.
@@ -33,8 +32,8 @@ def _lookup_bin(probability: float) -> int:
 class AcceptanceHistogram:
     """How likely the best token was once the model had been asked, by how likely it was before.
 
-    Easy tokens come in runs, so positions that follow an easy one are counted apart: those are the
-    ones that a draft goes on with.
+    Easy tokens come in runs, so positions that follow a hit are counted apart: those are the ones
+    that a draft goes on with.
     """
 
     def __init__(self, overall: "AcceptanceHistogram | None" = None) -> None:
@@ -47,14 +46,9 @@ class AcceptanceHistogram:
         self._overall = overall
         self._in_a_run = False
 
-    @property
-    def borrowed(self) -> float:
-        """The share that comes from other requests."""
-        return memory.PRIOR_TOKENS / (memory.PRIOR_TOKENS + float(self.counts.sum()))
-
     def observe(self, before: float, after: float, accepted: bool) -> None:
         cell = int(self._in_a_run), _lookup_bin(before), bisect(_EDGES, after)
-        self._in_a_run = accepted and after >= _EASY_PROBABILITY
+        self._in_a_run = accepted
         self.counts *= memory.KEPT_IN_A_REQUEST
         self.counts[cell] += 1
         if self._overall:

@@ -1,6 +1,6 @@
 """Removes each of the policy's mechanisms and hand-set numbers in turn, in replay.
 
-    .venv/bin/python benchmarks/ablation.py COSTS... [--only PATTERN]
+    .venv/bin/python benchmarks/ablation.py COSTS... [--only PATTERN] [--seeds N]
 
 Our own CPU time is charged to the clock, so a mechanism has to pay for its Python. The traces are
 of prompts that the policy was not developed on. `removals.py` says what each removal is.
@@ -13,14 +13,14 @@ import math
 import multiprocessing
 import random
 import re
-import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from removals import MECHANISMS, NUMBERS, Removal
+from tqdm import tqdm
 
 from spectune.runtime.model import Feed, Row
 from spectune.tuner.config import TunerConfig
@@ -35,19 +35,16 @@ TRACES = Path(__file__).parent / "data" / "traces.jsonl.xz"
 class Scenario:
     costs: CostTable
     settings: dict[str, Any] = field(default_factory=dict)
-    clients: int = 1
     is_busy: bool = False
 
 
 def scenarios(paths: tuple[Path, ...]) -> dict[str, Scenario]:
-    """Each curve as it is, the first in three more ways, and the last with four clients."""
+    """Each curve as it is, and the first in two more ways."""
     plain = {path.stem: Scenario(read_costs(path)) for path in paths}
-    first, last = plain[paths[0].stem].costs, plain[paths[-1].stem].costs
+    first = plain[paths[0].stem].costs
     return plain | {
-        "no model": Scenario(first.model_copy(update={"draft_ms": None})),
         "fixed arms": Scenario(first, {"arms": "fixed"}),
         "busy": Scenario(first, is_busy=True),
-        "4 clients": Scenario(last, clients=4),
     }
 
 
@@ -58,9 +55,9 @@ def disturb(replay: Replay) -> None:
     def disturbed(feeds: list[Feed]) -> list[list[Row]]:
         width, seconds = sum(len(each.tokens) for each in feeds), replay.clock.true_seconds
         pace = random.Random(int(seconds / 40)).choice([1, 1, 1.5, 2])
-        crowded = 3 if seconds < 25 and width > 1 else 1
+        starved = 3 if seconds < 25 and width > 1 else 1
         stalled = 8 if random.Random(int(seconds * 10)).random() < 0.01 else 1
-        replay.clock.slowdown = pace * crowded * stalled * (1 if width in widths else 3)
+        replay.clock.slowdown = pace * starved * stalled * (1 if width in widths else 3)
         widths.add(width)
         rows = decode(feeds)
         replay.clock.slowdown = pace
@@ -91,51 +88,51 @@ def play(removal: Removal, scenario: Scenario, seed: int, traces: list[Trace]) -
         path, owner, name = qualified.rsplit(".", 2)
         setattr(getattr(importlib.import_module(f"spectune.{path}"), owner), name, stand_in)
     config = TunerConfig(**scenario.settings | removal.settings)
-    replay = Replay(scenario.costs, config, seed=seed, clients=scenario.clients, own_time=True)
+    replay = Replay(scenario.costs, config, seed=seed, own_time=True)
     if scenario.is_busy:
         disturb(replay)
     return math.log(replay.run(traces).speedups()[ALL])
 
 
 _runs: list[tuple[Removal, Scenario, int, list[Trace]]] = []
+"""The workers inherit it, because a stand-in method cannot be pickled."""
 
 
 def _play(number: int) -> float:
     return play(*_runs[number])
 
 
-def results(jobs: int) -> Iterator[float]:
-    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=1) as pool:
-        yield from pool.imap(_play, range(len(_runs)))
-
-
 @click.command()
 @click.argument("costs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--only", default="", help="A regular expression for the removals to run.")
 @click.option("--seeds", default=1, show_default=True, help="For each removal.")
-@click.option("--baseline-seeds", default=6, show_default=True)
+@click.option("--baselines", default=8, type=click.IntRange(2), show_default=True)
 @click.option("--jobs", default=usable_cores())
-def main(costs: tuple[Path, ...], only: str, seeds: int, baseline_seeds: int, jobs: int) -> None:
+def main(costs: tuple[Path, ...], only: str, seeds: int, baselines: int, jobs: int) -> None:
     traces = list(map(Trace.model_validate_json, lzma.decompress(TRACES.read_bytes()).splitlines()))
     cases = scenarios(costs)
     removals = MECHANISMS | {name: Removal({name: value}) for name, value in NUMBERS.items()}
-    removals = {name: each for name, each in removals.items() if re.search(only, name)}
-    for removal, count in (Removal(), baseline_seeds), *((e, seeds) for e in removals.values()):
-        _runs.extend((removal, case, n, traces) for case in cases.values() for n in range(count))
-    logs = results(jobs)
-    baseline = [[next(logs) for _ in range(baseline_seeds)] for _ in cases]
-    means = list(map(statistics.fmean, baseline))
-    errors = [statistics.stdev(each) * math.sqrt(1 / seeds + 1 / len(each)) for each in baseline]
-    errors.append(math.hypot(*errors) / len(cases))
+    names = [name for name in removals if re.search(only, name)]
+    # The whole policy takes turns with the removals, so that its spread has the machine's in it.
+    turns = [(name, seed) for name in names for seed in range(seeds)]
+    turns += [("", seed) for seed in range(baselines)]
+    random.Random(0).shuffle(turns)
+    for name, seed in turns:
+        _runs.extend((removals.get(name, Removal()), each, seed, traces) for each in cases.values())
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=1) as pool:
+        results = list(tqdm(pool.imap(_play, range(len(_runs))), total=len(_runs), unit="run"))
+    table = np.reshape(results, (len(turns), len(cases)))
+    table = np.column_stack([table, table.mean(axis=1)])
+    logs = {name: table[[turn == name for turn, _ in turns]] for name in ("", *names)}
+    means = logs[""].mean(axis=0)
+    errors = logs[""].std(axis=0, ddof=1) * math.sqrt(1 / seeds + 1 / baselines)
     print("removed", *cases, "mean", sep=" | ")
-    print("nothing: speed-up", *(f"{math.exp(each):.3f}" for each in means), "", sep=" | ")
-    print("standard error", *(f"{each:.1%}" for each in errors), sep=" | ", flush=True)
-    for name in removals:
-        changes = [statistics.fmean(next(logs) for _ in range(seeds)) - each for each in means]
-        changes.append(statistics.fmean(changes))
-        marks = ["*" * (abs(c) > 2.5 * error) for c, error in zip(changes, errors, strict=True)]
-        cells = (f"{math.expm1(c):+.1%}{mark}" for c, mark in zip(changes, marks, strict=True))
-        print(name, *cells, sep=" | ", flush=True)
+    print("nothing: speed-up", *(f"{each:.3f}" for each in np.exp(means)), sep=" | ")
+    print("standard error", *(f"{each:.1%}" for each in errors), sep=" | ")
+    for name in sorted(names, key=lambda name: logs[name][:, -1].mean()):
+        changes = zip(logs[name].mean(axis=0) - means, errors, strict=True)
+        cells = (f"{math.expm1(each):+.1%}" + "*" * int(abs(each) > 2 * e) for each, e in changes)
+        print(name, *cells, sep=" | ")
 
 
 if __name__ == "__main__":

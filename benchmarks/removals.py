@@ -1,68 +1,107 @@
+"""Every hand-set number of the policy and every mechanism, and what it is to go without each."""
+
 from dataclasses import dataclass, field
 from typing import Any
+
+NEVER = 1e9
 
 
 @dataclass(frozen=True)
 class Removal:
-    numbers: dict[str, Any] = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)
     methods: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-P = "tuner.policy."
-B = "bandit."
+def _without(method: str) -> Removal:
+    return Removal(methods={method: lambda *_: None})
 
 
-def N(**k):
-    return Removal({a.replace("__", "."): v for a, v in k.items()})
-
-
-def R(*p):
-    return Removal(dict(zip(p[::2], p[1::2])))
-
-
-def M(n, f):
-    return Removal(methods={n: f})
-
-
-NUMBERS = {}
 MECHANISMS = {
-    "guards": R(
-        P + "adaptive._MIN_RATE",
-        1,
-        P + "adaptive._CAUTION",
-        0,
-        P + "proposer._BORROWED_GAIN_DISCOUNT",
-        0,
-    ),
-    "tile": R(B + "curve._TILE_SD", 0),
-    "bend": R(B + "curve._BEND_SD", 0),
-    "drifts": R(B + "curve._WIDTH_DRIFT_SD", 0, B + "curve._DEPTH_DRIFT_SD", 0),
-    "outlier": R(B + "curve._OUTLIER_SDS", 1e9),
-    "pace jump": R(B + "curve._MAX_PACE_JUMP", 0),
-    "warm": R(B + "cost._WARM_UP_RATIO", 1e9),
-    "retry sd": R(B + "cost._RETRY_SD", 0),
-    "prefill sd": R(B + "cost._PREFILL_SD", 0),
-    "sample s": R(B + "cost._SAMPLE_SECONDS", 0),
-    "likeness": R(B + "length._PROMPT_LIKENESS_SD", 1e9),
-    "stake": R(B + "length._FIRST_STAKE_TOKENS", 1e9),
-    "lengths": M(B + "length.AnswerLengths.observe", lambda *a: None),
-    "runs": R(B + "stopping._EASY_PROBABILITY", 0),
-    "hoped": R(B + "policy._HOPED_SPEEDUP", 1.001),
-    "kept on reset": R(B + "policy._SAMPLES_KEPT_ON_RESET", 0),
-    "cheap probe": R(B + "policy._CHEAP_PROBE_SHARE", 0),
-    "upset ratio": R(B + "policy._UPSET_RATIO", 1),
-    "sharp": R(B + "epsilon._SHARPNESS", 0),
-    "sample sd": R(B + "estimate._PRIOR_SAMPLE_SD", 0),
-    "offset": R(P + "acceptance._OFFSET_RATE", 0),
-    "rise": R(P + "chain._RISE", 0),
-    "good": R(P + "chain._GOOD_PROBABILITY", 0),
-    "sure": R(P + "proposer._SURE_PROBABILITY", 1),
-    "asked": R(P + "proposer._MAX_ASKED_TOKENS", 99),
-    "hope": R(P + "tree._HOPE", 1),
-    "hope0": R(P + "tree._HOPE", 0),
-    "caught": R(P + "tuner._CAUGHT_UP_TOKENS", 2),
-    "backoff": M(P + "backoff.Backoff.observe", lambda *a: None),
-    "recycle": Removal(settings={"recycle": False}),
-    "precision": R(B + "logistic._PRIOR_PRECISION", 4),
+    "exploring": Removal(settings={"epsilon": 0}),
+    "probes": Removal(settings={"probe_steps": int(NEVER)}),
+    "quarantine": Removal(settings={"quarantine_below": 0}),
+    "resets": Removal(settings={"change_steps": int(NEVER)}),
+    "optimism": Removal(settings={"optimism": 0}),
+    "trees": Removal(settings={"tree_tokens": 0}),
+    "recycling": Removal(settings={"recycle": False}),
+    "retries": _without("bandit.retry.RetrySchedule.pick"),
+    "backoff": _without("tuner.policy.backoff.Backoff.observe"),
+    "learning acceptance": _without("bandit.logistic.LogisticRegression.observe"),
+    "learning histograms": _without("bandit.stopping.AcceptanceHistogram.observe"),
+    "learning lengths": _without("bandit.length.AnswerLengths.observe"),
+    "learning overhead": _without("tuner.policy.overhead.Overhead.observe"),
+}
+
+NUMBERS: dict[str, float] = {
+    "bandit.budget._SHARE": 0,
+    "bandit.budget._MAX_SECONDS": NEVER,
+    "bandit.cost._FIRST_DRAFT_PASSES": 1,
+    "bandit.cost._PREFILL_SD": 0,
+    "bandit.cost._SAMPLE_SECONDS": 0,
+    "bandit.curve._SLOPE_SD": 0,
+    "bandit.curve._BEND_SD": 0,
+    "bandit.curve._JAG_SD": 0,
+    "bandit.curve._TOKEN_PASSES": 1,
+    "bandit.curve._TIMING_SD": 0.01,
+    "bandit.curve._PACE_DRIFT_SD": 0,
+    "bandit.curve._OUTLIER_SDS": NEVER,
+    "bandit.curve._MAX_PACE_JUMP": 0,
+    "bandit.curve._REFUTING_RATIO": NEVER,
+    "bandit.epsilon._SHARPNESS": 0,
+    "bandit.estimate._HALF_LIVES_KEPT": 1,
+    "bandit.estimate._PRIOR_SAMPLE_SD": 0,
+    "bandit.length._USUAL_TOKENS": 0,
+    "bandit.logistic._PRIOR_PRECISION": 0.01,
+    "bandit.logistic._BATCH_OUTCOMES": 1,
+    "bandit.memory.PRIOR_TOKENS": 1,
+    "bandit.memory.KEPT_IN_A_REQUEST": 1,
+    "bandit.policy._HOPED_SPEEDUP": 1,
+    "bandit.policy._UPSET_RATIO": 1,
+    "bandit.policy._UPSET_ERRORS": 0,
+    "bandit.retry._STALE_STEPS": 1,
+    "bandit.retry._SHARE": 1,
+    "bandit.stopping._REACH_STEPS": 1,
+    "bandit.stopping._BINS": 2,
+    "bandit.stopping._LOOKUP_BINS": 1,
+    "tuner.policy.acceptance._OFFSET_RATE": 0,
+    "tuner.policy.acceptance._MIN_PROBABILITY": 1e-6,
+    "tuner.policy.adaptive._MIN_SPEEDUP": 1,
+    "tuner.policy.adaptive._CAUTION": 0,
+    "tuner.policy.arms._FIRST_P_MIN": 0,
+    "tuner.policy.backoff._WEIGHING": 1,
+    "tuner.policy.chain._GOOD_PROBABILITY": 0,
+    "tuner.policy.chain._RISE": 0,
+    "tuner.policy.proposer._SURE_PROBABILITY": 1,
+    "tuner.policy.proposer._MAX_ASKED_TOKENS": 64,
+    "tuner.policy.scoring._COPY_BATCH_TOKENS": 1,
+    "tuner.policy.tuner._CAUGHT_UP_TOKENS": 2,
+}
+"""The value that switches each off or, where none does, one far from it."""
+
+BEYOND_REPLAY = {
+    "The size of a stored array": [
+        "bandit.cost.VERIFY_WIDTHS",
+        "bandit.cost.DRAFT_WIDTHS",
+        "bandit.length._REMEMBERED_ANSWERS",
+    ],
+    "A cost table has no depth": [
+        "bandit.curve._DEPTH_SD",
+        "bandit.curve._DEPTH_WIDTH_SD",
+        "bandit.curve._DEPTH_SCALE_TOKENS",
+    ],
+    "It acts over days, or on a fault that tests hold": [
+        "bandit.curve._FIRST_COST_SD",
+        "bandit.curve._DRIFT_SD",
+        "bandit.memory.KEPT_OVERALL",
+        "tuner.policy.overhead.STALL_RATIO",
+        "tuner.policy.tuner._MAX_RETRIED_LENGTH",
+    ],
+    "It shapes only `spectune best`": [
+        "tuner.policy.report.THIN_STEPS",
+        "tuner.policy.report._MIN_GAIN",
+        "tuner.policy.report._STEP_SD",
+        "tuner.policy.report._INTERVAL_ERRORS",
+        "tuner.policy.scoring._MAX_SAMPLE_WEIGHT",
+    ],
 }

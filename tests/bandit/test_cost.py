@@ -95,12 +95,8 @@ def test_one_quick_retry_outweighs_many_slow_timings_and_a_slow_one_does_not(sec
     assert model.costs(0).measured[15] == pytest.approx(passes, rel=0.1)
 
 
-def test_a_slow_first_pass_at_a_width_is_not_believed_but_a_second_is():
+def test_a_slow_first_pass_at_a_width_is_outweighed_by_a_few_ordinary_ones():
     model = CostModel()
-    for _ in range(20):
-        model.observe(0, 1, 0.1, [])
-    before = model.costs(0).verify[3]
-    model.observe(0, 4, 2.0, [])
-    assert model.costs(0).verify[3] == before
-    model.observe(0, 4, 2.0, [])
-    assert model.costs(0).verify[3] > 1.5 * before
+    for width, seconds in [(1, 0.1)] * 20 + [(4, 2.0)] + [(4, 0.12), (1, 0.1)] * 4:
+        model.observe(0, width, seconds)
+    assert model.costs(0).verify[3] < 1.5

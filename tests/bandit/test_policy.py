@@ -131,4 +131,4 @@ def test_a_change_for_the_worse_or_the_better_resets_once(after):
     for speedup in [2.0] * 200 + [after] * 400:
         bandit.watch(speedup, 1)
     assert bandit.resets == 1
-    assert np.count_nonzero(bandit.board.tokens[:, OFF]) == 4
+    assert np.count_nonzero(bandit.board.tokens) == 0

@@ -15,8 +15,11 @@ from spectune.tuner.policy.proposer import Proposer
 from spectune.tuner.policy.request_stats import RequestStats
 from spectune.tuner.policy.tree import Tree, TreeBuilder
 
-_MIN_RATE = 1.05
+_MIN_SPEEDUP = 1.05
+"""A token that looks just worth drafting has, more often than not, been overrated. This floor on
+the current rate keeps such tokens from adding up to less than target-only."""
 _CAUTION = 4.0
+"""How sharply that floor rises while a request runs slower than target-only."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ class AdaptiveRule:
     tree_tokens: int
 
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        speedup = max(self.speedup, _MIN_RATE + _CAUTION * max(0.0, 1 - self.speedup))
+        speedup = max(self.speedup, _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - self.speedup))
         rate = speedup / (self.costs.token_passes(len(load)) + self.costs.overhead)
         branches = load[0].branches if self.tree_tokens else 0
         quotas = {name: each.max_draft_tokens for name, each in self.drafters.traits.items()}

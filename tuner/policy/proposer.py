@@ -14,8 +14,6 @@ _SURE_PROBABILITY = 0.95
 """A looked-up token this likely is taken with no thought of asking a model."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
-_BORROWED_GAIN_DISCOUNT = 0.05
-"""Passes a token taken off a gain that is forecast from other requests' text."""
 
 
 class Proposer:
@@ -62,8 +60,7 @@ class Proposer:
             now = max(0.0, _advantage(stopping, looked_up, pass_values[name])) / rate
             # Staying caught up means processing the tokens that were looked up, too.
             gain.observe(now - (tokens - 1) * costs.prefill_token(name), tokens, tokens)
-            gain_a_token = gain.mean - _BORROWED_GAIN_DISCOUNT * histogram.borrowed
-            later = max(0.0, gain_a_token) * self._stats.tokens_left
+            later = max(0.0, gain.mean) * self._stats.tokens_left
             if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
                 chosen, most_passes, self._stopping = name, passes, stopping
         self.chain = Chain(values, optimistic_values)

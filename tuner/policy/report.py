@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from statistics import NormalDist
 from typing import Literal, Self
 
 import numpy as np
@@ -21,7 +20,8 @@ _MIN_GAIN = 1.02
 """A setting with one more moving part has to win by this much."""
 _STEP_SD = 0.5
 """The luck in one step's log speed. A few samples are too few to show their own spread."""
-_INTERVAL_ERRORS = NormalDist().inv_cdf(0.975)
+_INTERVAL_ERRORS = 1.96
+"""Standard errors in half of a 95% interval."""
 
 
 class Ngram(BaseModel):

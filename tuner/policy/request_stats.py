@@ -28,7 +28,7 @@ class RequestStats:
         """What a drafter's catch-up would be good for."""
         request = self._request
         limit = math.inf if request.max_tokens is None else request.max_tokens - self.generated
-        left = self.regime.lengths.tokens_left(len(request.prompt), self.generated, limit)
+        left = self.regime.lengths.tokens_left(self.generated, limit)
         # It stays cached for the next turn, and a conversation is likely to last about as long
         # again as it already has.
         return left + (self.earlier_tokens or 0)

@@ -10,9 +10,6 @@ from spectune.runtime.draft import Draft, DraftToken
 from spectune.runtime.model import path_to
 from spectune.tuner.policy.acceptance import Candidate
 
-_HOPE = 0.5
-"""The best that the token after a long shot is expected to be. Searching for it takes time."""
-
 
 @dataclass(slots=True)
 class Tree:
@@ -94,8 +91,7 @@ class TreeBuilder:
             return None
         tree.quotas[drafter] -= 1
         self._branches -= is_fork
-        hope = leaf.reach * min(1.0, _HOPE + leaf.reach)
-        self._offer(leaf._replace(rank=-hope, parent=len(tree.nodes), is_unexplored=True))
+        self._offer(leaf._replace(parent=len(tree.nodes), is_unexplored=True))
         tree.nodes.append(leaf.path[-1])
         tree.parents.append(leaf.parent)
         return tree
