@@ -17,7 +17,10 @@ PREFILL_WIDTH = DRAFT_WIDTHS + 1
 
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
+_WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.06
+_RAGGED_RATIO = 1.1
+"""Requests' drafts differ in length, so they share passes and cheap widths only in part."""
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 """A batch costs no more than a pass for each token, and one to roll back."""
 
@@ -57,7 +60,7 @@ class Costs:
         return self.measured.item(requests - 1) / requests
 
     def shared_by(self, requests: int) -> "Costs":
-        """One request's share when so many draft alike, in units of its share with no draft."""
+        """One request's share when so many draft, in units of its share with no draft."""
         if requests == 1:
             return self
         unit = self.token_passes(requests)
@@ -66,7 +69,7 @@ class Costs:
             widths = requests * np.arange(1, len(curve) + 1)
             # A batch too wide to have been timed costs in proportion.
             total = curve[np.minimum(widths, len(curve)) - 1] * np.maximum(1, widths / len(curve))
-            shares: Floats = total / (requests * unit)
+            shares: Floats = _RAGGED_RATIO * total / (requests * unit)
             return shares
 
         draft = {name: share(curve) for name, curve in self.draft.items()}
@@ -103,6 +106,7 @@ class CostModel:
     def __init__(self, drafters: Iterable[str] = ()) -> None:
         self.verify = CostCurve(VERIFY_WIDTHS)
         self.draft = {name: draft_curve() for name in drafters}
+        self._widths_run: set[int] = set()
         self._last_width, self._skipped_seconds = 0, 0.0
 
     def is_news(self, width: int, seconds: float) -> bool:
@@ -130,7 +134,8 @@ class CostModel:
             pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
             self.verify = CostCurve(VERIFY_WIDTHS)
             self.verify.observe(1, depth, pass_seconds)
-        self.verify.observe(width, depth, seconds)
+        if not self._is_warming_up(depth, width, seconds):
+            self.verify.observe(width, depth, seconds)
         if draft_passes:
             self._observe_drafters(depth, draft_passes, retry)
 
@@ -161,3 +166,11 @@ class CostModel:
                 break
         for name, width, cost in passes:
             self.draft[name].observe(width, depth, cost)
+
+    def _is_warming_up(self, depth: int, width: int, seconds: float) -> bool:
+        """A backend may load kernels for a new width. If believed, that would be its last try."""
+        if width in self._widths_run:
+            return False
+        self._widths_run.add(width)
+        expected_seconds = self.verify.estimate(depth).item(width - 1)
+        return self.verify.is_timed and seconds > _WARM_UP_RATIO * expected_seconds

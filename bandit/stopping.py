@@ -46,6 +46,11 @@ class AcceptanceHistogram:
         self._overall = overall
         self._in_a_run = False
 
+    @property
+    def borrowed(self) -> float:
+        """The share that comes from other requests."""
+        return memory.PRIOR_TOKENS / (memory.PRIOR_TOKENS + float(self.counts.sum()))
+
     def observe(self, before: float, after: float, accepted: bool) -> None:
         cell = int(self._in_a_run), _lookup_bin(before), bisect(_EDGES, after)
         self._in_a_run = accepted

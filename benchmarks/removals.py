@@ -38,6 +38,7 @@ NUMBERS: dict[str, float] = {
     "bandit.budget._MAX_SECONDS": NEVER,
     "bandit.cost._FIRST_DRAFT_PASSES": 1,
     "bandit.cost._PREFILL_SD": 0,
+    "bandit.cost._WARM_UP_RATIO": NEVER,
     "bandit.cost._SAMPLE_SECONDS": 0,
     "bandit.curve._SLOPE_SD": 0,
     "bandit.curve._BEND_SD": 0,
@@ -96,6 +97,10 @@ BEYOND_REPLAY = {
         "bandit.memory.KEPT_OVERALL",
         "tuner.policy.overhead.STALL_RATIO",
         "tuner.policy.tuner._MAX_RETRIED_LENGTH",
+    ],
+    "It acts only under load, where tests hold it": [
+        "bandit.cost._RAGGED_RATIO",
+        "tuner.policy.adaptive._SHARED_GAIN_DISCOUNT",
     ],
     "It shapes only `spectune best`": [
         "tuner.policy.report.THIN_STEPS",

@@ -86,7 +86,7 @@ def test_no_width_is_costed_far_above_that_many_single_passes():
     assert costs.measured[3] > 20
 
 
-@pytest.mark.parametrize(("seconds", "passes"), [(0.8, 8), (4.0, 40), (400.0, 45)])
+@pytest.mark.parametrize(("seconds", "passes"), [(0.8, 8), (4.0, 40), (400.0, 40)])
 def test_one_quick_retry_outweighs_many_slow_timings_and_a_slow_one_does_not(seconds, passes):
     model = CostModel()
     for width, slow_seconds in [(1, 0.1), (16, 4.0)] * 50:
@@ -95,8 +95,12 @@ def test_one_quick_retry_outweighs_many_slow_timings_and_a_slow_one_does_not(sec
     assert model.costs(0).measured[15] == pytest.approx(passes, rel=0.1)
 
 
-def test_a_slow_first_pass_at_a_width_is_outweighed_by_a_few_ordinary_ones():
+def test_a_slow_first_pass_at_a_width_is_not_believed_but_a_second_is():
     model = CostModel()
-    for width, seconds in [(1, 0.1)] * 20 + [(4, 2.0)] + [(4, 0.12), (1, 0.1)] * 4:
-        model.observe(0, width, seconds)
-    assert model.costs(0).verify[3] < 1.5
+    for _ in range(20):
+        model.observe(0, 1, 0.1)
+    before = model.costs(0).verify[3]
+    model.observe(0, 4, 2.0)
+    assert model.costs(0).verify[3] == before
+    model.observe(0, 4, 2.0)
+    assert model.costs(0).verify[3] > 1.5 * before

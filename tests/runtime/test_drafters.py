@@ -52,7 +52,8 @@ def test_a_datastore_is_used_from_the_first_step_and_a_useless_one_is_left(tmp_p
     noise = np.random.default_rng(0).integers(30_000, size=200_000).tolist()
     useless = write_store(tmp_path / "useless", [noise])
     steps = list(Replay(NO_MODEL, TunerConfig(datastore=useful)).steps(traces[:1]))
-    assert {proposal.drafter for step in steps[:8] for proposal in step.rounds[0].draft.nodes} == {
+    rounds = [step.rounds[0] for step in steps[:8]]
+    assert {each.draft.nodes[node].drafter for each in rounds for node in each.path} == {
         "datastore"
     }
     assert Replay(NO_MODEL, TunerConfig(datastore=useful)).run(traces).speedups()["all"] > 2

@@ -20,6 +20,8 @@ _MIN_SPEEDUP = 1.05
 the current rate keeps such tokens from adding up to less than target-only."""
 _CAUTION = 4.0
 """How sharply that floor rises while a request runs slower than target-only."""
+_SHARED_GAIN_DISCOUNT = 0.05
+"""Passes a token. Under load, a model's gain is forecast as if every request shared its passes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,18 +61,23 @@ class AdaptiveRule:
         requests = len(proposers)
         shares = _share(values, requests), _share(optimistic, requests)
         pass_values = {n: self._pass_value(n, requests, rate) for n in self.drafters.models}
+        discount = _SHARED_GAIN_DISCOUNT * (requests > 1)
         groups: dict[str, list[Proposer]] = {}
         for each in proposers:
             own, own_optimistic = (share[: each.depth + 1] for share in shares)
-            if name := each.choose_model(own, own_optimistic, pass_values, self.costs, rate):
+            if name := each.choose_model(
+                own, own_optimistic, pass_values, self.costs, rate, discount
+            ):
                 groups.setdefault(name, []).append(each)
         for name, asking in groups.items():
             while asking:
                 pass_value = self._pass_value(name, len(asking), rate)
-                asking = [each for each in asking if each.wants_model(pass_value)]
-                proposals = propose(name, {each.context: each.chain.path for each in asking})
-                for each in asking:
-                    each.take(proposals.get(each.context))
+                willing = [each for each in asking if each.wants_model(pass_value)]
+                if willing == asking:  # Otherwise fewer share the pass, and each must think again.
+                    proposals = propose(name, {each.context: each.chain.path for each in asking})
+                    for each in asking:
+                        each.take(proposals.get(each.context))
+                asking = willing
 
     def _pass_value(self, drafter: str, requests: int, rate: float) -> float:
         """What one request gives up for one token of that drafter's."""

@@ -47,20 +47,28 @@ class Proposer:
         pass_values: Mapping[str, float],
         costs: Costs,
         rate: float,
+        discount: float,
     ) -> str | None:
-        """The one whose gain, in this step and the rest of the answer, best pays its catch-up."""
+        """The one whose gain, in this step and the rest of the answer, best pays its catch-up.
+
+        `discount` comes off each later token's gain, as far as other requests' text forecasts it.
+        """
         looked_up = Chain(values, optimistic_values)
         while looked_up.is_open and (candidates := self.candidates_after(looked_up.path)):
             looked_up.add(candidates[0])
         tokens = 1 + looked_up.expected[looked_up.best_length]
+        step_passes = -values[looked_up.best_length] / rate
         chosen, most_passes = None, 0.0
         for name, behind in self.models.items():
             histogram, gain = self._stats.acceptance.histograms[name], self._stats.gains[name]
             stopping = StoppingValues(histogram, values[:_MAX_ASKED_TOKENS], pass_values[name])
-            now = max(0.0, _advantage(stopping, looked_up, pass_values[name])) / rate
+            advantage = max(0.0, _advantage(stopping, looked_up, pass_values[name]))
+            # As if the lookups' step yielded that many more tokens in the same time.
+            saved = step_passes * advantage / (advantage + tokens)
             # Staying caught up means processing the tokens that were looked up, too.
-            gain.observe(now - (tokens - 1) * costs.prefill_token(name), tokens, tokens)
-            later = max(0.0, gain.mean) * self._stats.tokens_left
+            gain.observe(saved - (tokens - 1) * costs.prefill_token(name), tokens, tokens)
+            gain_a_token = gain.mean - discount * histogram.borrowed
+            now, later = advantage / rate, max(0.0, gain_a_token) * self._stats.tokens_left
             if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
                 chosen, most_passes, self._stopping = name, passes, stopping
         self.chain = Chain(values, optimistic_values)

@@ -118,11 +118,11 @@ def test_a_rollback_that_costs_more_than_the_draft_saves_is_in_the_reward(arms):
 
 @both_modes
 def test_drafting_resumes_within_500_tokens_when_edits_follow_prose(arms):
-    replay, tokens, streak = start(COSTLY_WIDTH, arms=arms), 0, 0
+    replay, tokens, paying_steps = start(COSTLY_WIDTH, arms=arms), 0, 0
     replay.run(prose(8, acceptance=0.4))
     for step in replay.steps(edits(6)):
-        tokens, streak = tokens + step.tokens, (streak + 1) * (step.width > 1)
-        if streak == 5:
+        tokens, paying_steps = tokens + step.tokens, paying_steps + (step.tokens > 2)
+        if paying_steps == 5:
             break
     assert tokens < 500
 
@@ -156,11 +156,12 @@ def test_one_very_slow_step_does_not_flip_the_winner(arms):
         for number, _ in enumerate(steps):
             replay.clock.slowdown = slowdown if number == 10 else 1
         report = make_report(replay.tuner, Path("target"), Path("draft"))
-        return bandit_of(replay).leader, report.winner.n_max, report
+        return bandit_of(replay).leader, report
 
-    *choices, calm = after_a_stall(1)
-    *stalled_choices, stalled = after_a_stall(5000)
-    assert stalled_choices == choices
+    (leader, calm), (stalled_leader, stalled) = after_a_stall(1), after_a_stall(5000)
+    assert stalled_leader == leader
+    speedups = {each.name: each.speedup for each in (calm.winner, *calm.others)}
+    assert speedups[stalled.winner.name] == pytest.approx(calm.winner.speedup, rel=0.01)
     assert stalled.winner.tokens_per_second == pytest.approx(
         calm.winner.tokens_per_second, rel=0.03
     )

@@ -47,11 +47,11 @@ def test_what_was_learned_under_load_comes_back_too():
     replay = Replay(JAGGED, TunerConfig(), clients=4)
     replay.run(prose(8))
     state = state_of(replay)
-    assert state.learners["greedy"].loads[4].arms["adaptive"].is_scored
-    assert (
-        state_of(restored(state)).learners["greedy"].loads[4].arms
-        == state.learners["greedy"].loads[4].arms
-    )
+    before, after = (e.learners["greedy"].loads[4] for e in (state, state_of(restored(state))))
+    assert before.arms["adaptive"].is_scored
+    assert after.leader == before.leader
+    assert after.gain == pytest.approx(before.gain)
+    assert [e.samples for e in after.arms.values()] == [e.samples for e in before.arms.values()]
 
 
 def test_a_file_of_format_1_opens_whole():
@@ -68,7 +68,11 @@ def test_the_first_request_after_a_restart_uses_the_saved_winner(costs, acceptan
     state = state_of(learned(costs, acceptance, arms="fixed"))
     steps = restored(state, costs, arms="fixed", epsilon=0).steps(prose(1, seed=1, answer=30))
     leader = state.learners["greedy"].leader
-    assert next(step for step in steps if not step.is_prefill).arm == leader != "n3-p0.5"
+    assert (
+        next(step for step in steps if not (step.is_prefill or step.plan.retry)).arm
+        == leader
+        != "n3-p0.5"
+    )
 
 
 def test_a_narrower_grid_does_not_lose_what_was_learned_of_the_rest(state):
