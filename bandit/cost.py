@@ -7,22 +7,30 @@ from statistics import median
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.bandit.curve import CostCurve
+from spectune.bandit.curve import SETTLED, CostCurve
 
 VERIFY_WIDTHS = 64
 DRAFT_WIDTHS = 32
 """Beyond this a drafter's model is prefilling, at a cost a token."""
-COSTED_ITEMS = VERIFY_WIDTHS + DRAFT_WIDTHS
+VERIFY_CHANGES = VERIFY_WIDTHS + DRAFT_WIDTHS
+DRAFT_CHANGES = VERIFY_CHANGES + SETTLED
+COSTED_ITEMS = DRAFT_CHANGES + SETTLED
+"""Where counts start in a row of usage: each model's passes by width, and then by repeats."""
 PREFILL_WIDTH = DRAFT_WIDTHS + 1
 
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.06
+_STEADY_FROM_PASSES = 0.15
+"""A change that costs less is not worth giving up trees for."""
 _RAGGED_RATIO = 1.1
 """Requests' drafts differ in length, so they share passes and cheap widths only in part."""
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 """A batch costs no more than a pass for each token, and one to roll back."""
+
+DraftPass = tuple[str, int, float, int]
+"""The drafter, the width, the seconds and the repeats of the shape."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +42,9 @@ class Costs:
     draft: Mapping[str, Floats]
     measured: Floats
     """`verify` with no ceiling, for booking a step that was run."""
+    change: tuple[float, float]
+    draft_change: Mapping[str, tuple[float, float]]
+    """What a new shape adds to its first pass and its second. The curves leave that out."""
     upkeep: float = 0.0
     """What a request's step takes outside the models under any arm, even with no draft."""
     search: float = 0.0
@@ -42,6 +53,10 @@ class Costs:
     @property
     def overhead(self) -> float:
         return self.upkeep + self.search
+
+    @property
+    def wants_steady_shape(self) -> bool:
+        return sum(self.change) > _STEADY_FROM_PASSES
 
     def draft_pass(self, drafter: str, tokens: int) -> float:
         if tokens > DRAFT_WIDTHS:
@@ -53,7 +68,11 @@ class Costs:
 
     def catch_up(self, drafter: str, tokens: int) -> float:
         """What so many tokens add to the pass that yields the drafter's next proposal."""
-        return max(0.0, self.draft_pass(drafter, tokens) - self.draft_pass(drafter, 1))
+        if tokens <= 1:
+            return 0.0
+        first, second = self.draft_change[drafter]
+        wider = self.draft_pass(drafter, tokens) - self.draft_pass(drafter, 1)
+        return max(0.0, wider + 2 * first + second)  # There, and back.
 
     def token_passes(self, requests: int) -> float:
         """One request's share of a step with no draft."""
@@ -74,7 +93,10 @@ class Costs:
 
         draft = {name: share(curve) for name, curve in self.draft.items()}
         curves = share(self.verify), draft, share(self.measured)
-        return Costs(self.pass_seconds * unit, *curves, self.upkeep / unit, self.search / unit)
+        shared = 1 / (requests * unit)
+        draft_change = {name: _scaled(each, shared) for name, each in self.draft_change.items()}
+        changes, own = (_scaled(self.change, shared), draft_change), (self.upkeep, self.search)
+        return Costs(self.pass_seconds * unit, *curves, *changes, *_scaled(own, 1 / unit))
 
     def at_least(self, curve: Floats) -> "Costs":
         """On kernels whose products cost `curve`. The drafters' width grows costlier alike.
@@ -86,11 +108,17 @@ class Costs:
         return replace(self, verify=verify, draft={n: c * growth for n, c in self.draft.items()})
 
     def of(self, usage: Floats, drafter: str | None = None) -> Floats:
-        """Of counts of verify passes and then that drafter's passes, each by width."""
+        """Of rows of `COSTED_ITEMS` counts."""
         passes: Floats = usage[..., :VERIFY_WIDTHS] @ self.verify
+        passes += usage[..., VERIFY_CHANGES:DRAFT_CHANGES] @ self.change
         if drafter is not None:
-            passes += usage[..., VERIFY_WIDTHS:] @ self.draft[drafter][:DRAFT_WIDTHS]
+            passes += usage[..., VERIFY_WIDTHS:VERIFY_CHANGES] @ self.draft[drafter][:DRAFT_WIDTHS]
+            passes += usage[..., DRAFT_CHANGES:] @ self.draft_change[drafter]
         return passes
+
+
+def _scaled(pair: tuple[float, float], factor: float) -> tuple[float, float]:
+    return pair[0] * factor, pair[1] * factor
 
 
 def draft_curve() -> CostCurve:
@@ -107,23 +135,24 @@ class CostModel:
         self.verify = CostCurve(VERIFY_WIDTHS)
         self.draft = {name: draft_curve() for name in drafters}
         self._widths_run: set[int] = set()
-        self._last_width, self._skipped_seconds = 0, 0.0
+        self._skipped_seconds = 0.0
 
-    def is_news(self, width: int, seconds: float) -> bool:
-        """A run of quick passes at one width is only sampled, because learning takes time too."""
+    def is_news(self, repeats: int, seconds: float) -> bool:
+        """A run of quick passes of one shape is only sampled, because learning takes time too."""
         self._skipped_seconds += seconds
-        is_repeat = width == self._last_width and self._skipped_seconds < _SAMPLE_SECONDS
-        if not is_repeat:
-            self._last_width, self._skipped_seconds = width, 0.0
-        return not is_repeat
+        if repeats == SETTLED and self._skipped_seconds < _SAMPLE_SECONDS:
+            return False
+        self._skipped_seconds = 0.0 if repeats == SETTLED else _SAMPLE_SECONDS
+        return True
 
     def observe(
         self,
         depth: int,
         width: int,
         seconds: float,
-        draft_passes: Sequence[tuple[str, int, float]] = (),
+        draft_passes: Sequence[DraftPass] = (),
         retry: int | str | None = None,
+        repeats: int = SETTLED,
     ) -> None:
         """Takes one step's timings. `seconds` is the part that its width accounts for.
 
@@ -135,7 +164,7 @@ class CostModel:
             self.verify = CostCurve(VERIFY_WIDTHS)
             self.verify.observe(1, depth, pass_seconds)
         if not self._is_warming_up(depth, width, seconds):
-            self.verify.observe(width, depth, seconds)
+            self.verify.observe(width, depth, seconds, repeats)
         if draft_passes:
             self._observe_drafters(depth, draft_passes, retry)
 
@@ -144,28 +173,36 @@ class CostModel:
         draft = {name: curve.estimate(depth) for name, curve in self.draft.items()}
         measured = verify / verify.item(0)
         capped = np.minimum(measured, _CEILINGS)
-        return Costs(verify.item(0), capped, draft, measured, upkeep, search)
+        draft_change = {n: _scaled(e.change(), draft[n].item(0)) for n, e in self.draft.items()}
+        changes = self.verify.change(), draft_change
+        return Costs(verify.item(0), capped, draft, measured, *changes, upkeep, search)
 
     def optimistic(self, costs: Costs, depth: int, optimism: float) -> Costs:
-        """Takes so many standard errors off each width, so that the doubtful ones get timed."""
+        """Takes so many standard errors off each width, so that the doubtful ones get timed.
+
+        It adds them to the price of a change, so that a shape is held for long enough to tell.
+        """
         verify = costs.measured * np.exp(-optimism * self.verify.spread(depth))
-        return replace(costs, verify=np.minimum(verify, _CEILINGS))
+        return replace(
+            costs, verify=np.minimum(verify, _CEILINGS), change=self.verify.change(optimism)
+        )
 
     def _observe_drafters(
-        self, depth: int, draft_passes: Sequence[tuple[str, int, float]], retry: int | str | None
+        self, depth: int, draft_passes: Sequence[DraftPass], retry: int | str | None
     ) -> None:
         pass_seconds = self.verify.estimate(depth).item(0)
-        timings: dict[tuple[str, int], list[float]] = {}
-        for name, tokens, seconds in draft_passes:
+        timings: dict[tuple[str, int, int], list[float]] = {}
+        for name, tokens, seconds, repeats in draft_passes:
             width = min(tokens, PREFILL_WIDTH)
-            timings.setdefault((name, width), []).append(seconds * width / tokens / pass_seconds)
-        passes = [(name, width, median(each)) for (name, width), each in timings.items()]
-        for name, width, cost in passes:
+            cost = seconds * width / tokens / pass_seconds
+            timings.setdefault((name, width, repeats), []).append(cost)
+        passes = [(*kind, median(each)) for kind, each in timings.items()]
+        for name, width, _, cost in passes:
             if name == retry and self.draft[name].is_refuted(width, depth, cost):
                 self.draft[name] = draft_curve()
                 break
-        for name, width, cost in passes:
-            self.draft[name].observe(width, depth, cost)
+        for name, width, repeats, cost in passes:
+            self.draft[name].observe(width, depth, cost, repeats)
 
     def _is_warming_up(self, depth: int, width: int, seconds: float) -> bool:
         """A backend may load kernels for a new width. If believed, that would be its last try."""

@@ -11,6 +11,7 @@ from spectune.bandit import Floats
 _FIRST_COST_SD = 5.0
 _SLOPE_SD, _BEND_SD, _JAG_SD = 0.6, 0.12, 0.06
 _DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
+_CHANGE_SD = 0.15
 _TOKEN_PASSES = 0.3
 """What a further token is taken to add to a pass, until widths have been timed."""
 _DEPTH_SCALE_TOKENS = 2048
@@ -20,14 +21,18 @@ _PACE_DRIFT_SD, _DRIFT_SD = 0.02, 0.001
 _OUTLIER_SDS = 2.5
 _MAX_PACE_JUMP = 0.25
 _REFUTING_RATIO = 1.5
-_PACE, _DEPTH, _DEPTH_WIDTH = range(-3, 0)
+_CHANGE, _REPEAT, _PACE, _DEPTH, _DEPTH_WIDTH = range(-5, 0)
+SETTLED = 2
+"""A pass whose shape has been repeated this often pays nothing for a change."""
 
 
 class CostCurve:
-    """A Kalman filter over log cost = shape[width] + pace + terms in the context's depth.
+    """A Kalman filter over log cost = shape[width] + pace + terms in depth and in repeats.
 
     The pace drifts quickly and the shape slowly, so a busy neighbour moves every width at once
     and leaves their ratios alone. A width that has not been timed lately grows uncertain.
+    A change of the batch's shape adds to its first pass, and less to its second. The curve is of
+    passes that have settled.
 
     >>> curve = CostCurve(4)
     >>> for width, seconds in [(1, 0.1), (2, 0.1), (3, 0.2)] * 50:
@@ -41,24 +46,33 @@ class CostCurve:
     ) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
         slope = np.log1p(_TOKEN_PASSES * np.arange(widths))
-        self.mean: Floats = np.append(slope, [math.log(first_cost), 0, 0])
-        others = first_cost_sd or _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD
+        self.mean: Floats = np.append(slope, [0, 0, math.log(first_cost), 0, 0])
+        others = (
+            _CHANGE_SD,
+            _CHANGE_SD / 2,
+            first_cost_sd or _FIRST_COST_SD,
+            _DEPTH_SD,
+            _DEPTH_WIDTH_SD,
+        )
         self.covariance: Floats = np.diag(np.square([*[_JAG_SD] * widths, *others]))
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
         apart = self._log_widths[:, None] - self._log_widths
         self.covariance[:widths, :widths] += _BEND_SD**2 * np.exp(-np.square(apart))
         self._ceiling = self.covariance.diagonal().copy()
-        self._drift = np.square([*[_DRIFT_SD] * widths, _PACE_DRIFT_SD, _DRIFT_SD, _DRIFT_SD])
+        self._drift = np.full(len(self.mean), _DRIFT_SD**2)
+        self._drift[_PACE] = _PACE_DRIFT_SD**2
 
     @property
     def is_timed(self) -> bool:
         return bool(self.covariance[_PACE, 0])
 
-    def observe(self, width: int, depth: int, cost: float) -> None:
+    def observe(self, width: int, depth: int, cost: float, repeats: int = SETTLED) -> None:
         row, variances = np.zeros(len(self.mean)), self.covariance.ravel()[:: len(self.mean) + 1]
         deep = _deep(depth)
         row[width - 1] = row[_PACE] = 1
         row[_DEPTH], row[_DEPTH_WIDTH] = deep, deep * self._log_widths[width - 1]
+        if repeats < SETTLED:  # It takes the same time at any width, so less of a wide pass's.
+            row[_CHANGE + repeats] = min(1, math.exp(self.mean.item(0) - self.mean.item(width - 1)))
         variances += self._drift * (variances < self._ceiling)
         linked = self.covariance @ row
         variance = float(row @ linked) + _TIMING_SD**2
@@ -84,14 +98,19 @@ class CostCurve:
         """Each width's cost, from width 1 up."""
         pace, by_depth, by_depth_and_width = self.mean[_PACE:].tolist()
         deep = _deep(depth)
-        shape = self.mean[:_PACE] + deep * by_depth_and_width * self._log_widths
+        shape = self.mean[:_CHANGE] + deep * by_depth_and_width * self._log_widths
         costs: Floats = np.exp(shape + (pace + deep * by_depth))
         return costs
 
+    def change(self, errors: float = 0.0) -> tuple[float, float]:
+        """What a new shape adds to its first pass and to its second, over the cost of width 1."""
+        doubt = errors * math.sqrt(self.covariance.item(_CHANGE, _CHANGE))
+        return math.expm1(self.mean.item(_CHANGE) + doubt), math.expm1(self.mean.item(_REPEAT))
+
     def spread(self, depth: int) -> Floats:
         """The standard error of each width's log cost, beyond the best-known width's."""
-        links = self.covariance[_PACE, :_PACE] + _deep(depth) * self.covariance[_DEPTH, :_PACE]
-        variance = self.covariance.diagonal()[:_PACE] + 2 * links
+        links = self.covariance[_PACE, :_CHANGE] + _deep(depth) * self.covariance[_DEPTH, :_CHANGE]
+        variance = self.covariance.diagonal()[:_CHANGE] + 2 * links
         spread: Floats = np.sqrt(variance - variance.min())
         return spread
 

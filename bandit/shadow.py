@@ -9,9 +9,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from spectune.bandit import Flags, Floats, Ints
-from spectune.bandit.cost import COSTED_ITEMS, DRAFT_WIDTHS, VERIFY_WIDTHS
+from spectune.bandit.cost import (
+    COSTED_ITEMS,
+    DRAFT_CHANGES,
+    DRAFT_WIDTHS,
+    VERIFY_CHANGES,
+    VERIFY_WIDTHS,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +89,7 @@ class Shadow:
         self._grid = grid
         self._records: list[TokenRecord] = []
         self._cursors = np.zeros(len(grid.settings), np.int64)
+        self._lengths, self._changed = self._cursors.copy(), self._cursors.copy()
 
     def play(self, records: list[TokenRecord]) -> Tally:
         """Tallies the steps that end within these tokens. The rest wait for the next."""
@@ -99,14 +107,25 @@ class Shadow:
         del self._records[:done]
         cursors -= done
 
-        setting, passes = taken.nonzero()[0], draft_passes[taken]
+        setting, passes, lengths = taken.nonzero()[0], draft_passes[taken], drafted[taken]
+        changed = lengths != _previous(lengths, setting, self._lengths)
+        repeated = ~changed & _previous(changed.astype(np.int64), setting, self._changed)
+        is_wide = (catch_up[taken] > 0) & (passes > 0)
         # A step is one verify pass, one draft pass that catches up, and the rest of width 1.
-        draft = np.full(len(setting), VERIFY_WIDTHS)
-        items = np.stack([drafted[taken], draft + catch_up[taken], draft]) + setting * COSTED_ITEMS
-        counts = np.stack([np.ones(len(setting)), passes > 0, np.maximum(passes - 1, 0)])
-        usage = np.bincount(items.ravel(), counts.ravel(), count * COSTED_ITEMS)
+        used: list[tuple[Ints | int, ArrayLike]] = [
+            (lengths, np.ones(len(setting))),
+            (VERIFY_WIDTHS + catch_up[taken], passes > 0),
+            (VERIFY_WIDTHS, np.maximum(passes - 1, 0)),
+            (VERIFY_CHANGES, changed),
+            (VERIFY_CHANGES + 1, repeated),
+            (DRAFT_CHANGES, 2 * is_wide),
+            (DRAFT_CHANGES + 1, is_wide),
+        ]
+        items = np.concatenate([setting * COSTED_ITEMS + item for item, _ in used])
+        counts = np.concatenate([each for _, each in used])
+        usage = np.bincount(items, counts, count * COSTED_ITEMS).astype(float)
         tokens = np.bincount(setting, accepted[taken] + 1, count)
-        return Tally(tokens.astype(float), usage.astype(float).reshape(count, COSTED_ITEMS))
+        return Tally(tokens.astype(float), usage.reshape(count, COSTED_ITEMS))
 
     def _steps_from_each(self) -> tuple[Ints, Ints, Ints, Ints]:
         """For each setting and start: tokens drafted and accepted, draft passes, catch-up."""
@@ -123,6 +142,14 @@ class Shadow:
         passes = -(-np.minimum(grid.n_max, np.where(copies, 1, asked + 1)) // grid.block_tokens)
         catch_up = np.where(copies, np.minimum(drafted, DRAFT_WIDTHS - 1), accepted == grid.n_max)
         return drafted, accepted, passes, catch_up
+
+
+def _previous(values: Ints, setting: Ints, latest: Ints) -> Ints:
+    """What each step's setting had at its step before. `latest` carries that between calls."""
+    previous = latest[setting]
+    previous[1:] = np.where(setting[1:] == setting[:-1], values[:-1], previous[1:])
+    latest[setting] = values
+    return previous
 
 
 def _runs(flags: Flags) -> Ints:

@@ -1,7 +1,6 @@
 """Draft tokens, the trees that they form, and what became of them."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 MAX_DRAFT_TOKENS = 63
 """With the token before it, a draft then fills the rows of logits that a context sets aside."""
@@ -9,6 +8,8 @@ MIN_SHARE = 0.02
 """An alternative with less of its drafter's vote is not worth the time to weigh it."""
 PADDING = "padding"
 """Stands for the drafter of a token that only fills a batch out."""
+
+_CHAIN = tuple(range(-1, MAX_DRAFT_TOKENS))
 
 
 class DraftToken(NamedTuple):
@@ -30,20 +31,22 @@ class DraftToken(NamedTuple):
     """The drafter's next choices for the same position, likeliest first."""
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(NamedTuple):
     """A tree to verify. Each node has its parent's index, where -1 is the last true token."""
 
     nodes: tuple[DraftToken, ...] = ()
     parents: tuple[int, ...] = ()
 
     @classmethod
-    def chain(cls, nodes: list[DraftToken]) -> Self:
-        return cls(tuple(nodes), tuple(range(-1, len(nodes) - 1)))
+    def chain(cls, nodes: list[DraftToken]) -> "Draft":
+        return cls(tuple(nodes), _CHAIN[: len(nodes)])
 
     @property
     def is_chain(self) -> bool:
-        return all(parent == node - 1 for node, parent in enumerate(self.parents))
+        return self.parents == _CHAIN[: len(self.parents)]
+
+
+NO_DRAFT = Draft()
 
 
 class Outcome(NamedTuple):
@@ -65,3 +68,5 @@ class Pass(NamedTuple):
     drafter: str
     width: int
     seconds: float
+    repeats: int
+    """Of its shape, as `ShapeHistory` counts them."""

@@ -1,4 +1,4 @@
-"""The drafters of one request, as a rule sees them during one step."""
+"""The drafters of one request, as a rule sees them."""
 
 from collections import abc, defaultdict
 from collections.abc import Callable, Mapping
@@ -32,14 +32,17 @@ class Timings:
 class DraftContext:
     sequence: Sequence
     drafters: Mapping[str, Drafter]
-    room: int
-    """The most draft tokens that this step can use."""
-    max_depth: int
-    """The most of them that could be accepted."""
-    branches: int
-    """How many times this step's drafts may fork, all requests together."""
     is_pinned: bool
     timings: Timings
+    """The engine sets this and the next three for each step."""
+    room: int = 0
+    """The most draft tokens that this step can use."""
+    max_depth: int = 0
+    """The most of them that could be accepted."""
+    branches: int = 0
+    """How many times this step's drafts may fork, all requests together."""
+    chain_length: int | None = None
+    """Of its last draft, unless that was a tree."""
 
     @property
     def request(self) -> Request:
@@ -65,16 +68,23 @@ class DraftContext:
         self.timings.charge(drafter, started)
         return proposal and _usable(proposal, query)
 
-    def update(self, draft: Draft, rows: list[Row], known: int) -> tuple[Outcome, ...]:
-        """Tells each drafter how the step ended. `known` is how long the text was before it."""
-        outcomes: list[Outcome] = []
+    def update(self) -> tuple[Outcome, ...]:
+        """Has each drafter follow the text."""
+        outcomes, timings = list[Outcome](), self.timings
         for name, drafter in self.drafters.items():
-            started = self.timings.clock()
+            started = timings.clock()
             outcomes += drafter.update(self.sequence)
-            if rows and drafter.traits.needs_logits:
-                drafter.observe_logits(self.sequence, known, draft, rows)
-            self.timings.update_seconds += self.timings.charge(name, started)
+            timings.update_seconds += timings.charge(name, started)
         return tuple(outcomes)
+
+    def show_logits(self, known: int, draft: Draft, rows: list[Row], *, is_charged: bool) -> None:
+        """`known` is how long the text was before the step. Time beside a pass is not charged."""
+        for name, drafter in self.drafters.items():
+            if drafter.traits.needs_logits:
+                started = self.timings.clock()
+                drafter.observe_logits(self.sequence, known, draft, rows)
+                if is_charged:
+                    self.timings.update_seconds += self.timings.charge(name, started)
 
 
 def propose(

@@ -2,30 +2,62 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft
+from spectune.runtime.batch import Entry
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, NO_DRAFT
 from spectune.runtime.draft_context import DraftContext, Timings, fixed_drafts
 from spectune.runtime.drafters import Drafter, Traits
 from spectune.runtime.errors import ContextOverflowError, RequestError
-from spectune.runtime.model import Context, Feed, Row, Vocabulary
+from spectune.runtime.model import Context, Vocabulary
 from spectune.runtime.plan import Plan
 from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.request import Request
 from spectune.runtime.schedule import Schedule
 from spectune.runtime.sequence import Sequence
-from spectune.runtime.step import Round, Step
-from spectune.runtime.verify import verify
+from spectune.runtime.step import Step
 
 
-class _Entry(NamedTuple):
-    """One request's part of a batch."""
+@dataclass(slots=True)
+class Flight:
+    """A step, from its launch until it is reported."""
 
-    context: DraftContext
-    feed: Feed
+    plan: Plan
+    entries: list[Entry]
+    timings: Timings
     depth: int
-    draft: Draft = Draft()
-    prefill_tokens: int = 0
+    width: int
+    repeats: int
+    is_prefill: bool
+    overlaps: bool
+    """Whether the device is still at work when the launch returns."""
+    start_seconds: float
+    between_seconds: float
+    times: list[float]
+    """When it started, was launched, was verified and ended."""
+    changes_load: bool = False
+
+    def report(self) -> Step:
+        """Once it is collected, and before the next one is."""
+        started, launched, verified, ended = self.times
+        phases = {"prefill": ended - started}
+        if not self.is_prefill:
+            phases = {"draft": launched - started, "verify": verified - launched}
+            phases["accept"] = ended - verified
+        return Step(
+            plan=self.plan,
+            rounds=tuple([each.report() for each in self.entries]),
+            depth=self.depth,
+            width=self.width,
+            repeats=self.repeats,
+            is_prefill=self.is_prefill,
+            draft_passes=tuple(self.timings.passes),
+            phase_seconds=phases,
+            drafter_seconds=self.timings.seconds,
+            update_seconds=self.timings.update_seconds,
+            start_seconds=self.start_seconds,
+            between_seconds=self.between_seconds,
+        )
 
 
 class Engine:
@@ -44,7 +76,7 @@ class Engine:
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
         self._pinned_drafter = next((n for n, t in self.traits.items() if t.runs_model), "")
-        self._drafters_of: dict[Request, dict[str, Drafter]] = {}
+        self._contexts: dict[Sequence, DraftContext] = {}
         self._starts = Timings(clock)
         """What the drafters spent on taking requests on, until a decoding step reports it."""
         self._ended_at: float | None = None
@@ -62,7 +94,7 @@ class Engine:
     @property
     def load(self) -> list[DraftContext]:
         """The requests that the next plan will draft for: none during a prefill."""
-        contexts = [] if self._schedule.prefilling else self._contexts(Timings(self.clock))
+        contexts = [] if self._schedule.prefilling else self._running(self._starts)
         return [each for each in contexts if not each.is_pinned]
 
     def check(self, request: Request) -> None:
@@ -77,9 +109,12 @@ class Engine:
         free = set(range(len(self.target.cached))) - {each.slot for each in self.sequences.values()}
         slot = self._prefixes.best_slot(free, list(request.prompt))
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
-        names = [self._pinned_drafter] if self._is_pinned(request) else list(self.drafters)
-        self._drafters_of[request] = {n: self.drafters[n] for n in names if n and n not in without}
-        for name, drafter in self._drafters_of[request].items():
+        self.target.want_whole_rows(slot, sequence.needs_whole_rows)
+        is_pinned = self._is_pinned(request)
+        names = [self._pinned_drafter] if is_pinned else list(self.drafters)
+        drafters = {name: self.drafters[name] for name in names if name and name not in without}
+        self._contexts[sequence] = DraftContext(sequence, drafters, is_pinned, self._starts)
+        for name, drafter in drafters.items():
             started = self.clock()
             drafter.start(sequence)
             self._starts.charge(name, started)
@@ -89,128 +124,93 @@ class Engine:
 
     def remove(self, request: Request) -> None:
         sequence = self.sequences.pop(request)
-        for drafter in self._drafters_of.pop(request).values():
+        for drafter in self._contexts.pop(sequence).drafters.values():
             drafter.finish(sequence)
         if not self.sequences:
             self._starts = Timings(self.clock)
         self._schedule.update(self.sequences.values())
 
     def step(self, plan: Plan) -> Step:
-        """Drafts, verifies in one batch and rolls back; or prefills a chunk of the prompts."""
-        started, is_prefill = self.clock(), bool(self._schedule.prefilling)
+        """One whole step. A `Pipeline` takes the same parts, and overlaps them."""
+        flight = self.launch(plan)
+        self.collect(flight)
+        return flight.report()
+
+    def launch(self, plan: Plan) -> Flight:
+        """Drafts, or takes a chunk of the prompts, and starts the target on that batch."""
+        started, is_prefill, target = self.clock(), bool(self._schedule.prefilling), self.target
         timings = Timings(self.clock)
         if not is_prefill:
             timings, self._starts = self._starts, timings
-        start_seconds, contexts = sum(timings.seconds.values()), self._contexts(timings)
-        batch = self._prefill(contexts) if is_prefill else self._draft(contexts, plan)
-        drafted, width = self.clock(), sum(len(each.feed.tokens) for each in batch)
+        start_seconds, contexts = sum(timings.seconds.values()), self._running(timings)
+        entries = self._prefill(contexts) if is_prefill else self._draft(contexts, plan)
+        feeds = [each.feed for each in entries]
+        width = sum([len(each.tokens) for each in feeds])
         self._schedule.make_room(width)
-        depth = sum(map(len, self.target.cached))
-        rows = self.target.decode([each.feed for each in batch])
-        verified = self.clock()
-        rounds = self._commit(batch, rows)
-        ended = self.clock()
-        if is_prefill:
-            phases = {"prefill": ended - started}
-            self._schedule.note_prefill(width, ended - started)
-        else:
-            phases = {"draft": drafted - started, "verify": verified - drafted}
-            phases["accept"] = ended - verified
+        depth, launched = sum(map(len, target.cached)), self.clock()
+        target.launch(feeds)
         between_seconds = 0.0 if self._ended_at is None else started - self._ended_at
-        self._ended_at = ended
-        self._retire(rounds)
-        spent = phases, timings.seconds, timings.update_seconds, start_seconds, between_seconds
-        return Step(plan, rounds, depth, width, is_prefill, tuple(timings.passes), *spent)
+        shape = depth, width, target.repeats, is_prefill, target.is_async and not is_prefill
+        seconds = start_seconds, between_seconds, [started, launched]
+        return Flight(plan, entries, timings, *shape, *seconds)
+
+    def collect(self, flight: Flight) -> None:
+        """Waits for the target, verifies each draft and rolls the rest back."""
+        rows, ending = self.target.collect(), []
+        flight.times.append(self.clock())
+        for entry, own in zip(flight.entries, rows, strict=True):
+            entry.context.timings = flight.timings
+            if not entry.accept(own, flight.overlaps):
+                ending.append(entry.context.request)
+        # Only now, because rolling back can run the model, which would overwrite the rows.
+        for entry in flight.entries:
+            entry.roll_back(self.target)
+        self._ended_at = self.clock()
+        flight.times.append(self._ended_at)
+        if flight.is_prefill:
+            self._schedule.note_prefill(flight.width, self._ended_at - flight.times[0])
+        before = self._schedule.running
+        for request in ending:
+            self.remove(request)
+        self._schedule.update(self.sequences.values())
+        flight.changes_load = before != self._schedule.running
 
     def _is_pinned(self, request: Request) -> bool:
         """With no draft model, a request's own length is only a limit on the plan's drafts."""
         pinned = request.pinned
         return pinned is not None and bool(not pinned.n_max or self._pinned_drafter)
 
-    def _contexts(self, timings: Timings) -> list[DraftContext]:
+    def _running(self, timings: Timings) -> list[DraftContext]:
         running, target = self._schedule.running, self.target
         rows = min(MAX_DRAFT_TOKENS + 1, target.batch_size) - len(running)
         # Shared evenly, so that no mixture of rules can overfill the batch or the context.
-        share = min(rows, self._schedule.room) // max(1, len(running))
-        return [
-            DraftContext(
-                each,
-                self._drafters_of[each.request],
-                room := min(share, each.request.pinned.n_max) if each.request.pinned else share,
-                min(room, each.tokens_left - 1),
-                target.branches,
-                self._is_pinned(each.request),
-                timings,
-            )
-            for each in running
-        ]
+        share = min(min(rows, self._schedule.room) // max(1, len(running)), target.max_rows - 1)
+        contexts = [self._contexts[each] for each in running]
+        for each in contexts:
+            pinned = each.sequence.request.pinned
+            each.room = min(share, pinned.n_max) if pinned else share
+            each.max_depth = min(each.room, each.sequence.tokens_left - 1)
+            each.branches, each.timings = target.branches, timings
+        return contexts
 
-    def _prefill(self, contexts: list[DraftContext]) -> list[_Entry]:
+    def _prefill(self, contexts: list[DraftContext]) -> list[Entry]:
         prefilling = self._schedule.prefilling
-        batch = [self._entry(each, Draft()) for each in contexts if each.sequence not in prefilling]
+        batch = [Entry.decoding(e, NO_DRAFT) for e in contexts if e.sequence not in prefilling]
         chunks = self._schedule.chunks(len(batch))
         for context in contexts:
             if feed := chunks.get(context.sequence):
                 depth = len(self.target.cached[feed.slot])
-                batch.append(_Entry(context, feed, depth, prefill_tokens=len(feed.tokens)))
+                batch.append(Entry(context, feed, depth, prefill_tokens=len(feed.tokens)))
         return batch
 
-    def _draft(self, contexts: list[DraftContext], plan: Plan) -> list[_Entry]:
-        batch: list[_Entry] = []
-        if pinned := [each for each in contexts if each.is_pinned]:
+    def _draft(self, contexts: list[DraftContext], plan: Plan) -> list[Entry]:
+        batch: list[Entry] = []
+        load, width = [each for each in contexts if not each.is_pinned], len(contexts)
+        if len(load) < len(contexts):
+            pinned = [each for each in contexts if each.is_pinned]
             limits = [(own.n_max, own.p_min) for each in pinned if (own := each.request.pinned)]
-            batch += map(self._entry, pinned, fixed_drafts(self._pinned_drafter, pinned, limits))
-        if load := [each for each in contexts if not each.is_pinned]:
-            width = len(contexts) + sum(len(each.draft.nodes) for each in batch)
-            batch += map(self._entry, load, plan.rule.draft(load, width))
+            batch += map(Entry.decoding, pinned, fixed_drafts(self._pinned_drafter, pinned, limits))
+            width += sum(len(each.draft.nodes) for each in batch)
+        if load:
+            batch += map(Entry.decoding, load, plan.rule.draft(load, width))
         return batch
-
-    def _commit(self, batch: list[_Entry], rows: list[list[Row]]) -> tuple[Round, ...]:
-        rounds = tuple(map(self._accept, batch, rows))
-        # Only now, because rolling back can run the model, which would overwrite the rows.
-        for entry, round_ in zip(batch, rounds, strict=True):
-            self._roll_back(entry, round_)
-        return rounds
-
-    def _retire(self, rounds: tuple[Round, ...]) -> None:
-        for round_ in rounds:
-            if round_.finish_reason or round_.error:
-                self.remove(round_.request)
-        self._schedule.update(self.sequences.values())
-
-    def _entry(self, context: DraftContext, draft: Draft) -> _Entry:
-        sequence = context.sequence
-        tokens = [sequence.tokens[-1], *(node.token for node in draft.nodes)]
-        parents = () if draft.is_chain else (-1, *(parent + 1 for parent in draft.parents))
-        feed = Feed(sequence.slot, tokens, len(tokens), parents)
-        return _Entry(context, feed, len(sequence.tokens) - 1, draft)
-
-    def _accept(self, entry: _Entry, rows: list[Row]) -> Round:
-        sequence = entry.context.sequence
-        index, known = sequence.generated, len(sequence.tokens)
-        if rows and not sequence.tokens_left:
-            sequence.finish("length")
-        verdict = verify(sequence, entry.draft, rows)
-        return Round(
-            request=sequence.request,
-            depth=entry.depth,
-            prefill_tokens=entry.prefill_tokens,
-            draft=entry.draft,
-            path=tuple(verdict.path),
-            index=index,
-            tokens=tuple(sequence.tokens[known:]),
-            text=verdict.text,
-            finish_reason=sequence.finish_reason,
-            outcomes=entry.context.update(entry.draft, rows, known),
-            is_pinned=entry.context.is_pinned,
-            logprobs=tuple(verdict.logprobs),
-            stop_string=sequence.transcript.stop,
-            error=verdict.error,
-        )
-
-    def _roll_back(self, entry: _Entry, round_: Round) -> None:
-        sequence = entry.context.sequence
-        if entry.feed.parents:
-            self.target.follow(sequence.slot, round_.path[-1] + 1 if round_.path else 0)
-        if entry.draft.nodes:
-            self.target.keep(sequence.slot, len(sequence.tokens) - 1)

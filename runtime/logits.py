@@ -17,21 +17,18 @@ CONFIDENCE_TOKENS = 10
 _ALTERNATIVES = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LogitRow:
+    """The whole vocabulary, as a view of the model's own buffer."""
+
     logits: NDArray[np.float32]
+    is_lasting = False
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return sampler.sample(self.logits, history)
 
     def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
-        tokens, logits = top_tokens(self.logits, CONFIDENCE_TOKENS)
-        coupled = None
-        if not sampler.sampling.is_greedy:
-            scores = sampler.scores(tokens, logits, position)
-            order = (-scores).argsort(kind="stable")
-            coupled = model_proposal(drafter, _shares(tokens[order], scores[order]))
-        return model_proposal(drafter, _shares(tokens, logits), coupled)
+        return _proposal(drafter, sampler, position, *top_tokens(self.logits, CONFIDENCE_TOKENS))
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         return _shares(*top_tokens(self.logits, count))
@@ -44,12 +41,53 @@ class LogitRow:
         return Logprob(token, self.logits.item(token) - total, top[:alternatives])
 
 
+@dataclass(slots=True)
+class TopRow:
+    """Only the likeliest tokens, which the device picked, in any order."""
+
+    tokens: NDArray[np.int32]
+    logits: NDArray[np.float32]
+    is_lasting = True
+
+    def sample(self, sampler: Sampler, history: list[int]) -> int:
+        if not sampler.sampling.is_greedy:
+            return sampler.draw(*self._top(sampler.sampling.top_k), len(history))
+        first, last = self.logits.argmax(), ~self.logits[::-1].argmax()
+        token = self.tokens.item(first)
+        return token if token == self.tokens.item(last) else self._top(1)[0].item(0)
+
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+        return _proposal(drafter, sampler, position, *self._top(CONFIDENCE_TOKENS))
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        return _shares(*self._top(count))
+
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        raise TypeError("A log probability takes the whole row.")
+
+    def _top(self, count: int) -> tuple[Tokens, Floats]:
+        """As `top_tokens` would find them in the whole row."""
+        order = np.lexsort((self.tokens, -self.logits))[:count]
+        return self.tokens[order], self.logits[order].astype(np.float64)
+
+
+def _proposal(
+    drafter: str, sampler: Sampler, position: int, tokens: Tokens, logits: Floats
+) -> DraftToken:
+    coupled = None
+    if not sampler.sampling.is_greedy:
+        scores = sampler.scores(tokens, logits, position)
+        order = (-scores).argsort(kind="stable")
+        coupled = model_proposal(drafter, _shares(tokens[order], scores[order]))
+    return model_proposal(drafter, _shares(tokens, logits), coupled)
+
+
 def model_proposal(
     drafter: str, shares: list[tuple[int, float]], coupled: DraftToken | None = None
 ) -> DraftToken:
     others = shares[1 : _ALTERNATIVES + 1]
-    alternatives = tuple(DraftToken(drafter, *each) for each in others if each[1] >= MIN_SHARE)
-    return DraftToken(drafter, *shares[0], coupled=coupled, alternatives=alternatives)
+    alternatives = [DraftToken(drafter, *each) for each in others if each[1] >= MIN_SHARE]
+    return DraftToken(drafter, *shares[0], coupled=coupled, alternatives=tuple(alternatives))
 
 
 def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:

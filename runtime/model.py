@@ -1,6 +1,5 @@
 """What the engine needs from a model. llama.cpp and recorded traces both stand behind this."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,8 +20,7 @@ class Logprob(NamedTuple):
     top: tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Feed:
+class Feed(NamedTuple):
     """Tokens to append to one slot, with a row of logits for each of the last `rows`."""
 
     slot: int
@@ -32,8 +30,17 @@ class Feed:
     """For a tree, the index of each token's parent, which comes before it; the root's is -1."""
 
 
+def shape_of(feeds: list[Feed]) -> tuple[object, ...]:
+    """With samplers on the device, llama.cpp reuses a graph only if each row keeps its sequence."""
+    return tuple([(slot, len(tokens), rows, parents) for slot, tokens, rows, parents in feeds])
+
+
 class Row(Protocol):
-    """A model's logits at one position. It is valid until that model's next decode."""
+    """A model's logits at one position."""
+
+    @property
+    def is_lasting(self) -> bool:
+        """Otherwise it is valid only until that model's next launch."""
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         """The token that follows `history`."""
@@ -44,7 +51,8 @@ class Row(Protocol):
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         """Tokens and their shares of the probability that they have between them, best first."""
 
-    def logprob(self, token: int, alternatives: int) -> Logprob: ...
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        """Only for a slot that wants whole rows."""
 
 
 class HeadFeed(NamedTuple):
@@ -84,6 +92,18 @@ class Context(Protocol):
         """How many times the trees in one batch may fork. With 0 it takes only chains."""
 
     @property
+    def max_rows(self) -> int:
+        """Of logits, for one feed."""
+
+    @property
+    def is_async(self) -> bool:
+        """Whether a launch returns while the device is still at work."""
+
+    @property
+    def repeats(self) -> int:
+        """Of the last batch's shape, as `ShapeHistory` counts them."""
+
+    @property
     def cached(self) -> list[list[int]]:
         """The tokens in each slot."""
 
@@ -103,14 +123,26 @@ class Context(Protocol):
     def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
         """Puts back what `save` gave. If that fails, the slot is left empty."""
 
+    def want_whole_rows(self, slot: int, is_whole: bool) -> None:
+        """Otherwise the slot's rows may hold only their likeliest tokens."""
+
+    def launch(self, feeds: list[Feed]) -> None:
+        """Starts one batch. Nothing else may touch the context until it is collected."""
+
+    def collect(self) -> list[list[Row]]:
+        """Waits for it, and returns each feed's rows."""
+
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        """Runs one batch, and returns once the device has finished it."""
+        """Both."""
 
 
 def shared_prefix(left: list[int], right: list[int], start: int = 0) -> int:
     """The length of the common prefix, given that it is at least `start`."""
     end = min(len(left), len(right))
-    return next((at for at in range(start, end) if left[at] != right[at]), end)
+    for at in range(start, end):
+        if left[at] != right[at]:
+            return at
+    return end
 
 
 def path_to(node: int, parents: tuple[int, ...]) -> list[int]:

@@ -2,14 +2,16 @@
 
 import random
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectune.runtime.draft import DraftToken
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.logits import model_proposal
-from spectune.runtime.model import Feed, Logprob, Row, path_to
+from spectune.runtime.model import Feed, Logprob, Row, path_to, shape_of
 from spectune.runtime.sampler import Sampler
+from spectune.runtime.shape import ShapeHistory
 
 END_TOKEN = 2**31 - 1
 
@@ -48,11 +50,13 @@ class VirtualClock:
     def true_seconds(self) -> float:
         return self._modelled_seconds + self._own_seconds()
 
-    def spend(self, seconds: float) -> None:
+    def spend(self, seconds: float, since: float | None = None) -> None:
+        """With `since`, the work began at that true time, and only the rest is waited for."""
         seconds *= self.slowdown
-        self._modelled_seconds += seconds
         error = self._random.lognormvariate(0, self._noise) if self._noise else 1
-        self._noisy_seconds += seconds * error
+        passed = 0.0 if since is None else self.true_seconds - since
+        self._modelled_seconds += max(0.0, seconds - passed)
+        self._noisy_seconds += max(0.0, seconds * error - passed)
 
 
 class RecordedVocabulary:
@@ -67,6 +71,10 @@ class _RecordedRow(NamedTuple):
     recording: Recording
     at: int
     """The index of the output token that it yields; -1 off the recorded text."""
+
+    @property
+    def is_lasting(self) -> bool:
+        return True
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]
@@ -88,12 +96,36 @@ class _RecordedRow(NamedTuple):
         return Logprob(token, 0.0, ())
 
 
-class ListContext:
+class ListContext(ABC):
     """The part of a context that only keeps track of tokens."""
+
+    max_rows = MAX_DRAFT_TOKENS + 1
+    is_async = False
 
     def __init__(self, slots: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.repeats = 0
+        self._shapes = ShapeHistory()
         self._trees: dict[int, Feed] = {}
+        self._rows: list[list[Row]] = []
+
+    @abstractmethod
+    def run(self, feeds: list[Feed]) -> list[list[Row]]:
+        """Appends each feed, and makes its rows."""
+
+    def want_whole_rows(self, slot: int, is_whole: bool) -> None:
+        return None
+
+    def launch(self, feeds: list[Feed]) -> None:
+        self.repeats = self._shapes.note(shape_of(feeds))
+        self._rows = self.run(feeds)
+
+    def collect(self) -> list[list[Row]]:
+        return self._rows
+
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        self.launch(feeds)
+        return self.collect()
 
     def keep(self, slot: int, count: int) -> None:
         del self.cached[slot][count:]
@@ -130,20 +162,33 @@ class RecordedContext(ListContext):
     def __init__(
         self,
         clock: VirtualClock,
-        pass_seconds: Callable[[int], float],
+        pass_seconds: Callable[[int, int], float],
         *,
         slots: int = 1,
         branches: int = 0,
+        is_async: bool = False,
     ) -> None:
+        """`pass_seconds` takes a batch's width and the repeats of its shape."""
         super().__init__(slots)
+        self.is_async = is_async
+        self._owed: tuple[float, float] = (0.0, 0.0)
         self.branches = branches
         self.recordings: dict[int, Recording] = {}
         self._clock = clock
         self._pass_seconds = pass_seconds
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        self._clock.spend(self._pass_seconds(sum(len(feed.tokens) for feed in feeds)))
+    def run(self, feeds: list[Feed]) -> list[list[Row]]:
+        seconds = self._pass_seconds(sum([len(feed.tokens) for feed in feeds]), self.repeats)
+        if self.is_async:
+            self._owed = seconds, self._clock.true_seconds
+        else:
+            self._clock.spend(seconds)
         return list(map(self._play, feeds))
+
+    def collect(self) -> list[list[Row]]:
+        if self.is_async:
+            self._clock.spend(*self._owed)
+        return self._rows
 
     def _play(self, feed: Feed) -> list[Row]:
         recording, first = self.recordings[feed.slot], len(feed.tokens) - feed.rows

@@ -9,6 +9,7 @@ and propose the token that the target will *draw*, instead of its most likely on
 import math
 import secrets
 from collections import Counter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,13 @@ from numpy.typing import NDArray
 from spectune.runtime.request import Constraint, Sampling
 
 Floats = NDArray[np.float64]
-Tokens = NDArray[np.intp]
+Tokens = NDArray[np.signedinteger[Any]]
+
+MAX_DEVICE_TOP_K = 64
+"""A request with a `top_k` up to this needs no more of a row than its likeliest tokens."""
 
 _COLUMNS = 1024
+_BANDS_A_LOGIT, _BANDS = 64, 4096
 _MASK = 2**64 - 1
 _BANNED = np.float32(-1e30)
 """A token that a bias bans still beats one that the grammar forbids."""
@@ -42,6 +47,21 @@ def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]
     if not len(tokens):  # Every comparison with NaN is false.
         return np.zeros(1, np.intp), np.zeros(1)
     return tokens, logits[tokens].astype(np.float64)
+
+
+def _nucleus(logits: Floats, top_p: float) -> Tokens:
+    """The fewest indices whose probability reaches `top_p`, in no order.
+
+    It adds the probability up in narrow bands of logits, and sorts only the band where it ends.
+    """
+    weights, depths = softmax(logits), (logits.max() - logits) * _BANDS_A_LOGIT
+    bands = np.fmin(depths, _BANDS).astype(np.intp)
+    totals = np.bincount(bands, weights).cumsum()
+    last = min(int(totals.searchsorted(top_p)), len(totals) - 1)
+    (edge,) = (bands == last).nonzero()
+    edge = edge[np.argsort(-logits[edge], kind="stable")]
+    count = weights[edge].cumsum().searchsorted(top_p - (totals[last - 1] if last else 0)) + 1
+    return np.concatenate([(bands < last).nonzero()[0], edge[:count]])
 
 
 def softmax(scores: Floats) -> Floats:
@@ -71,6 +91,12 @@ class Sampler:
             or sampling.presence_penalty != 0
         )
 
+    @property
+    def needs_whole_rows(self) -> bool:
+        sampling = self.sampling
+        is_narrow = sampling.is_greedy or 0 < sampling.top_k <= MAX_DEVICE_TOP_K
+        return bool(self.constraint or self._penalises or sampling.logit_bias or not is_narrow)
+
     def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
         if self._penalises or self.sampling.logit_bias:
             logits = self._adjusted(logits, history)
@@ -81,34 +107,59 @@ class Sampler:
         allowed = self.constraint.mask()[: len(logits)]
         return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), len(history))
 
+    def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
+        """Among the top-k tokens, best first."""
+        if (kept := self._kept(logits)) == 1:
+            return int(tokens[0])
+        return int(tokens[self._noisy(tokens[:kept], logits[:kept], position).argmax()])
+
     def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
         """Noisy scores for the candidates that survive top-p and min-p. The largest is drawn."""
-        sampling, kept = self.sampling, len(tokens)
-        if sampling.top_p < 1:
-            kept = int(softmax(logits).cumsum().searchsorted(sampling.top_p)) + 1
+        kept = self._kept(logits)
+        return self._noisy(tokens[:kept], logits[:kept], position)
+
+    def _kept(self, logits: Floats) -> int:
+        sampling, kept = self.sampling, len(logits)
         if sampling.min_p > 0:
-            kept = min(kept, int(np.count_nonzero(logits >= logits[0] + math.log(sampling.min_p))))
-        kept = max(kept, 1)
+            kept = int(np.count_nonzero(logits >= logits[0] + math.log(sampling.min_p)))
+        if sampling.top_p < 1 and kept > 1:
+            kept = min(kept, int(softmax(logits).cumsum().searchsorted(sampling.top_p)) + 1)
+        return max(kept, 1)
+
+    def _noisy(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
         counter = np.uint64((self._key + (position << 32)) & _MASK)
-        bits = _mix(tokens[:kept].astype(np.uint64) + counter)
+        bits = _mix(tokens.astype(np.uint64) + counter)
         uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
         gumbel = -np.log(-np.log(uniform))
-        scores: Floats = (logits[:kept] - logits[0]) / max(sampling.temperature, 1e-9) + gumbel
+        scores: Floats = (logits - logits.max()) / max(self.sampling.temperature, 1e-9) + gumbel
         return scores
 
     def _draw(self, logits: NDArray[np.float32], position: int) -> int:
-        if self.sampling.is_greedy:
-            return int(logits.argmax())
-        tokens, values = top_tokens(logits, self._candidates(logits))
-        return int(tokens[self.scores(tokens, values, position).argmax()])
-
-    def _candidates(self, logits: NDArray[np.float32]) -> int:
         sampling = self.sampling
-        if sampling.top_k > 0:
-            return sampling.top_k
-        if sampling.min_p > 0 and sampling.top_p >= 1:
-            return max(1, int(np.count_nonzero(logits >= logits.max() + math.log(sampling.min_p))))
-        return len(logits)
+        if sampling.is_greedy:
+            return int(logits.argmax())
+        if 0 < sampling.top_k < _COLUMNS:
+            return self.draw(*top_tokens(logits, sampling.top_k), position)
+        tokens = self._many_candidates(logits)
+        if not len(tokens):  # Every comparison with NaN is false.
+            return 0
+        return int(tokens[self._noisy(tokens, logits[tokens].astype(float), position).argmax()])
+
+    def _many_candidates(self, logits: NDArray[np.float32]) -> Tokens:
+        """Those that survive a wide top-k or none, top-p and min-p. Nothing large is sorted."""
+        sampling, floor = self.sampling, -math.inf
+        if 0 < sampling.top_k < len(logits):
+            floor = np.partition(logits, -sampling.top_k).item(-sampling.top_k)
+        tokens: Tokens = (logits > floor).nonzero()[0]
+        if floor > -math.inf:
+            ties = (logits == floor).nonzero()[0][: sampling.top_k - len(tokens)]
+            tokens = np.concatenate([tokens, ties])
+        if sampling.top_p < 1 and len(tokens):
+            tokens = tokens[_nucleus(logits[tokens].astype(float), sampling.top_p)]
+        if sampling.min_p > 0 and len(tokens):
+            values = logits[tokens].astype(float)
+            tokens = tokens[values >= values.max() + math.log(min(sampling.min_p, 1))]
+        return tokens
 
     def _adjusted(self, logits: NDArray[np.float32], history: list[int]) -> NDArray[np.float32]:
         sampling, logits = self.sampling, logits.copy()

@@ -54,6 +54,8 @@ class Step:
     """Tokens of context behind the batch."""
     width: int
     """Tokens in the batch."""
+    repeats: int
+    """Of the batch's shape, as `ShapeHistory` counts them."""
     is_prefill: bool
     """In such a step the other requests get one token each, with no draft."""
     draft_passes: tuple[Pass, ...]
@@ -65,7 +67,7 @@ class Step:
     start_seconds: float
     """In no phase: the drafters' taking on of new requests."""
     between_seconds: float
-    """In no phase: since the last step ended, which the tuner and the other observers spend."""
+    """In no phase: how long the tuner and the other observers kept it waiting for its turn."""
 
     @property
     def arm(self) -> str:

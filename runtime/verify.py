@@ -12,7 +12,6 @@ from spectune.runtime.sequence import Sequence
 class Verdict:
     path: list[int] = field(default_factory=list)
     """The nodes that were accepted."""
-    text: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
 
@@ -30,7 +29,7 @@ def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
             token = rows[node + 1].sample(sequence.sampler, sequence.tokens)
             if alternatives is not None:
                 verdict.logprobs.append(rows[node + 1].logprob(token, alternatives))
-            verdict.text += sequence.append(token)
+            sequence.append(token)
             if (node, token) not in children:
                 break
             node = children[node, token]

@@ -55,9 +55,6 @@ class LookupDrafter(Drafter, Generic[Found]):
 
     def start(self, sequence: Sequence) -> None:
         self._reported_to[sequence.slot] = len(sequence.tokens)
-        self.search_again(sequence)
-
-    def search_again(self, sequence: Sequence) -> None:
         self._roots[sequence.slot] = self.search(
             sequence, sequence.tokens[-MAX_MATCH_TOKENS:], None
         )

@@ -44,7 +44,7 @@ class ModelDrafter(Drafter):
         self._context = context
         self._prefixes = Prefixes(context, ram_bytes)
         self._clock = clock
-        self._hindsight_tokens = hindsight_tokens
+        self._hindsight_tokens = min(hindsight_tokens, context.max_rows)
         self._progress: dict[int, _Progress] = {}
 
     def start(self, sequence: Sequence) -> None:
@@ -121,7 +121,7 @@ class ModelDrafter(Drafter):
         started, width = self._clock(), sum(len(each.tokens) for each in feeds)
         self._prefixes.make_room(width, self._progress)
         rows = self._context.decode(feeds)
-        passes.append(Pass(self.name, width, self._clock() - started))
+        passes.append(Pass(self.name, width, self._clock() - started, self._context.repeats))
         return rows
 
     def _rewind(self, slot: int, count: int) -> None:

@@ -43,7 +43,7 @@ class MtpDrafter(Drafter):
         self._target = head.target
         self._head = head
         self._clock = clock
-        self._hindsight_tokens = hindsight_tokens
+        self._hindsight_tokens = min(hindsight_tokens, head.target.max_rows)
         self._progress = [_Progress() for _ in head.target.cached]
         for slot in range(len(self._progress)):
             head.cut(slot, 0)
@@ -160,7 +160,7 @@ class MtpDrafter(Drafter):
         started = self._clock()
         outputs = self._head.decode(feeds)
         width = sum(len(each.tokens) for each in feeds)
-        passes.append(Pass(self.name, width, self._clock() - started))
+        passes.append(Pass(self.name, width, self._clock() - started, self._head.shapes.repeats))
         return outputs
 
     def _cut(self, slot: int, count: int) -> None:

@@ -75,7 +75,6 @@ class RecycledDrafter(LookupDrafter[None]):
             rejected += not depth
             if depth or rejected <= _MAX_REJECTED_ROWS:
                 _remember(table, ending, dict(row.likeliest(RUNNERS_UP)))
-        self.search_again(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         super().finish(sequence)

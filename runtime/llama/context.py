@@ -1,23 +1,27 @@
 """A loaded model's cache and batch: the real thing behind `model.Context`."""
 
-import ctypes
+from itertools import islice
 from typing import Literal
 
 import llama_cpp
-import numpy as np
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library, native, rpc
 from spectune.runtime.llama.branches import Branches
 from spectune.runtime.llama.hidden import HiddenStates
+from spectune.runtime.llama.outputs import ROWS_A_SLOT, Outputs
 from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.logits import LogitRow
-from spectune.runtime.model import Feed, Row
+from spectune.runtime.logits import CONFIDENCE_TOKENS
+from spectune.runtime.model import Feed, Row, shape_of
+from spectune.runtime.sampler import MAX_DEVICE_TOP_K
+from spectune.runtime.shape import ShapeHistory
 
 FlashAttention = Literal["on", "off", "auto"]
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_DEVICE_TOP_K = MAX_DEVICE_TOP_K + 16
+"""A device may break a tie at the end of its list either way, so that is kept out of reach."""
 
 
 class LlamaContext:
@@ -34,6 +38,7 @@ class LlamaContext:
         trees: bool = False,
         cache_types: tuple[str, str] = ("f16", "f16"),
         snapshots: int = 0,
+        backend_sampling: bool = False,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
         # A head reads the hidden states of a chain, and a recurrent state cannot fork.
@@ -44,18 +49,26 @@ class LlamaContext:
         params.n_outputs_max = min(MAX_DRAFT_TOKENS + 1, batch_size)
         # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
         params.n_seq_max = max(slots, params.n_outputs_max) if forks else slots
-        params.n_outputs_max_per_seq = 0
         params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.type_k, params.type_v = map(library.tensor_type, cache_types)
         params.kv_unified = params.swa_full = params.no_perf = True
+        known = weights.vocabulary.size
+        top_k = _DEVICE_TOP_K if shared_tokens is None else CONFIDENCE_TOKENS
+        self.outputs = Outputs(
+            known, min(known, shared_tokens or known), top_k if backend_sampling else None, slots
+        )
+        self.outputs.configure(params)
         handle = open_handle(weights, params)
         self.weights = weights
         self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
         self.branches: int = params.n_seq_max - slots
+        self.max_rows: int = ROWS_A_SLOT if self.outputs.is_on_device else params.n_outputs_max
+        self.is_async = weights.is_on_gpu
+        self.repeats = 0
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self.hidden = HiddenStates(handle, slots) if weights.with_head else None
         self._handle = handle
@@ -63,7 +76,9 @@ class LlamaContext:
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle), range(slots, slots + self.branches)
         )
-        self._row_size = min(weights.vocabulary.size, shared_tokens or weights.vocabulary.size)
+        self._shapes = ShapeHistory()
+        self._running: list[Feed] = []
+        self._first_row, self._sequences = 0, set[int]()
         self._rollback = Rollback(handle, self.cached)
         if weights.is_recurrent:
             self._rollback = StateRollback(handle, self.cached, drafts=shared_tokens is not None)
@@ -80,7 +95,8 @@ class LlamaContext:
         accepted = cached[left:count]
         self._truncate(slot, left)
         if accepted and left == start:  # It went back to before the draft.
-            self._run([Feed(slot, accepted, 0)])
+            self._start([Feed(slot, accepted, 0)])
+            self._wait()
 
     def follow(self, slot: int, node: int) -> None:
         start, tokens = self._branches.follow(slot, node)
@@ -108,11 +124,26 @@ class LlamaContext:
         else:
             self._rollback.clear(slot)
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        width = sum(len(feed.tokens) for feed in feeds)
+    def want_whole_rows(self, slot: int, is_whole: bool) -> None:
+        self.outputs.want_whole(self._handle, slot, is_whole)
+
+    def launch(self, feeds: list[Feed]) -> None:
+        width = sum([len(feed.tokens) for feed in feeds])
         if width > self.batch_size:  # llama.cpp would abort the process.
             raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
-        return self._rollback.decode(feeds, self._run)
+        self._rollback.launch(feeds, self._start)
+
+    def collect(self) -> list[list[Row]]:
+        counts = [feed.rows for feed in self._running]
+        self._wait()
+        if not any(counts):
+            return [[] for _ in counts]
+        rows = iter(self.outputs.read(self._handle, self._first_row, sum(counts), self._sequences))
+        return [list(islice(rows, count)) for count in counts]
+
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        self.launch(feeds)
+        return self.collect()
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
@@ -120,10 +151,12 @@ class LlamaContext:
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._handle)
+        self.outputs.close()
 
-    def _run(self, feeds: list[Feed]) -> list[list[Row]]:
+    def _start(self, feeds: list[Feed]) -> None:
+        self._wait()
         self._branches.release()
-        wanted = self._fill_batch(feeds)
+        self._fill_batch(feeds)
         native.select(self.weights.instructions)
         if status := llama_cpp.llama_decode(self._handle, self._batch):
             # Part of a failed batch may have been cached, so nothing in these slots is trusted.
@@ -131,37 +164,42 @@ class LlamaContext:
             for feed in feeds:
                 self._truncate(feed.slot, self._rollback.clear(feed.slot))
             raise DecodeError(f"llama_decode returned {status}: {library.take_error()}")
-        llama_cpp.llama_synchronize(self._handle)
+        self._running, self.repeats = feeds, self._shapes.note(shape_of(feeds))
         for feed in feeds:
             self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
-        if self.hidden:
-            self.hidden.record(feeds)
-        return [[read_row(self._handle, at, self._row_size) for at in rows] for rows in wanted]
+
+    def _wait(self) -> None:
+        if feeds := self._running:
+            self._running = []
+            llama_cpp.llama_synchronize(self._handle)
+            if self.hidden:
+                self.hidden.record(feeds)
 
     def _truncate(self, slot: int, count: int) -> None:
         if self.hidden:
             self.hidden.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
 
-    def _fill_batch(self, feeds: list[Feed]) -> list[range]:
-        """Returns the batch indices whose logits each feed wants."""
-        batch, known, index, wanted = self._batch, self.weights.vocabulary.size, 0, []
+    def _fill_batch(self, feeds: list[Feed]) -> None:
+        batch, known, index = self._batch, self.weights.vocabulary.size, 0
+        tokens, positions, counts, all_ids = batch.token, batch.pos, batch.n_seq_id, batch.seq_id
+        outputs, self._sequences = batch.logits, set()
         for feed in feeds:
-            end = index + len(feed.tokens)
-            wanted.append(range(end - feed.rows, end))
+            first_row = index + len(feed.tokens) - feed.rows
+            if feed.rows and not self._sequences:
+                self._first_row = first_row
             places = self._branches.place(feed, len(self.cached[feed.slot]))
             for token, (position, sequences) in zip(feed.tokens, places, strict=True):
                 # Only a draft model meets an unknown id: one of the target's padding tokens.
-                batch.token[index] = token if token < known else 0
-                batch.pos[index] = position
-                batch.n_seq_id[index] = len(sequences)
-                ids = batch.seq_id[index]
+                tokens[index] = token if token < known else 0
+                positions[index], counts[index], ids = position, len(sequences), all_ids[index]
                 for at, sequence in enumerate(sequences):
                     ids[at] = sequence
-                batch.logits[index] = index >= end - feed.rows
+                outputs[index] = index >= first_row
                 index += 1
+            if feed.rows:
+                self._sequences.update(places[0][1])
         batch.n_tokens = index
-        return wanted
 
     def _probe_rollback(self, drafts: bool) -> bool:
         """Rolls back part of a draft. This first pass also brings the weights into RAM."""
@@ -186,10 +224,3 @@ def open_handle(
             f"{library.take_error()}. Try a smaller -c or -cd, or fewer GPU layers."
         )
     return handle
-
-
-def read_row(handle: llama_cpp.llama_context_p, index: int, size: int) -> Row:
-    # A view, not a copy: the buffer is reused by the next decode.
-    logits = llama_cpp.llama_get_logits_ith(handle, index)
-    memory = (ctypes.c_float * size).from_address(ctypes.addressof(logits.contents))
-    return LogitRow(np.frombuffer(memoryview(memory), np.float32))

@@ -1,6 +1,7 @@
 """A model's multi-token-prediction head, with a cache of its own."""
 
 import ctypes
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import numpy as np
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError
 from spectune.runtime.llama import library, native, tensors
-from spectune.runtime.llama.context import LlamaContext, open_handle, read_row
+from spectune.runtime.llama.context import LlamaContext, open_handle
 from spectune.runtime.llama.hidden import read_state
+from spectune.runtime.llama.outputs import Outputs
+from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import HeadFeed, HeadOutput
+from spectune.runtime.shape import ShapeHistory
 
 _ARCHITECTURES = frozenset(
     """bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next
@@ -38,10 +42,15 @@ class Head:
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         params.n_ctx += MAX_DRAFT_TOKENS + 1  # Draft tokens that are rejected but not yet cut.
         params.n_rs_seq = 0
+        known, top_k = target.weights.vocabulary.size, CONFIDENCE_TOKENS
+        self._outputs = Outputs(
+            known, known, top_k if target.outputs.is_on_device else None, len(target.cached)
+        )
+        self._outputs.configure(params)
+        self.shapes = ShapeHistory()
         self.width: int = llama_cpp.llama_model_n_embd_out(target.weights.handle)
         self._handle = open_handle(target.weights, params)
         self._memory = llama_cpp.llama_get_memory(self._handle)
-        self._row_size = target.weights.vocabulary.size
         self._batch = llama_cpp.llama_batch_init(target.batch_size, 0, 1)
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
 
@@ -73,14 +82,20 @@ class Head:
         # Some architectures give states by token and others by row. llama.cpp takes it that they
         # are by row, which is safe only when the two are the same.
         has_states = index == sum(map(len, wanted))
+        self.shapes.note(tuple([(each.slot, len(each.tokens), each.rows) for each in feeds]))
+        indices, slots = [at for own in wanted for at in own], {e.slot for e in feeds if e.rows}
+        rows = iter(
+            self._outputs.read(self._handle, indices[0], len(indices), slots) if slots else ()
+        )
         return [
             HeadOutput(
-                [read_row(self._handle, at, self._row_size) for at in rows],
-                [read_state(self._handle, rows[-1], self.width)] if has_states else [],
+                list(islice(rows, len(own))),
+                [read_state(self._handle, own[-1], self.width)] if has_states else [],
             )
-            for rows in wanted
+            for own in wanted
         ]
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._handle)
+        self._outputs.close()

@@ -3,12 +3,11 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import llama_cpp
 
-from spectune.runtime.model import Feed, Row
+from spectune.runtime.model import Feed
 
 _STATE_ONLY = 1
 """The recurrent state, without the attention cache beside it."""
@@ -19,7 +18,8 @@ _TAIL_TOKENS = 8
 _CHECKPOINTS = 2
 _TRAILER = struct.Struct("<qq")
 
-Run = Callable[[list[Feed]], list[list[Row]]]
+Start = Callable[[list[Feed]], None]
+"""Launches a batch. llama.cpp waits for it before it reads or writes a state."""
 
 
 class _Checkpoint(NamedTuple):
@@ -39,9 +39,9 @@ class Rollback:
         self.starts: dict[int, int] = {}
         """Where each feed of the last batch began."""
 
-    def decode(self, feeds: list[Feed], run: Run) -> list[list[Row]]:
+    def launch(self, feeds: list[Feed], start: Start) -> None:
         self.starts = {feed.slot: len(self._cached[feed.slot]) for feed in feeds}
-        return run(feeds)
+        start(feeds)
 
     def rewind(self, slot: int, count: int) -> int:
         """Returns how many tokens are left: `count`, or fewer if it cannot get to there."""
@@ -105,21 +105,22 @@ class StateRollback(Rollback):
         self._checkpoints: list[list[_Checkpoint]] = [[] for _ in cached]
         self._rewound: set[int] = set()
 
-    def decode(self, feeds: list[Feed], run: Run) -> list[list[Row]]:
+    def launch(self, feeds: list[Feed], start: Start) -> None:
         self._before_feed.clear()
         if self._drafts:
-            return self._decode_as_drafter(feeds, run)
+            self._launch_as_drafter(feeds, start)
+            return
         prompts = [feed for feed in feeds if feed.rows == 1 < len(feed.tokens)]
         if heads := [
             Feed(feed.slot, feed.tokens[:-_TAIL_TOKENS], 0)
             for feed in prompts
             if len(feed.tokens) > _TAIL_TOKENS
         ]:
-            run(heads)
+            start(heads)
         for feed in prompts:
             self._remember(feed.slot)
         feeds = [
-            replace(feed, tokens=feed.tokens[-_TAIL_TOKENS:]) if feed in prompts else feed
+            feed._replace(tokens=feed.tokens[-_TAIL_TOKENS:]) if feed in prompts else feed
             for feed in feeds
         ]
         # Feeds of different widths run as several passes, and a later pass can move an earlier
@@ -129,7 +130,7 @@ class StateRollback(Rollback):
         for feed in feeds:
             if feed.rows > 1 and not self._has_snapshots:
                 self._before_feed[feed.slot] = self._take(feed.slot, _STATE_ONLY | _ON_DEVICE)
-        return super().decode(feeds, run)
+        super().launch(feeds, start)
 
     def rewind(self, slot: int, count: int) -> int:
         self._rewound.add(slot)
@@ -171,14 +172,13 @@ class StateRollback(Rollback):
         self._checkpoints[slot] = [_Checkpoint(count, state[end - size : end], _STATE_ONLY)]
         return super().load(slot, state)
 
-    def _decode_as_drafter(self, feeds: list[Feed], run: Run) -> list[list[Row]]:
+    def _launch_as_drafter(self, feeds: list[Feed], start: Start) -> None:
         """A drafter goes back to where it last caught up with the true text."""
-        result = run(feeds)
+        start(feeds)
         for feed in feeds:
             if feed.rows and (len(feed.tokens) > 1 or feed.slot in self._rewound):
                 self._remember(feed.slot)
             self._rewound.discard(feed.slot)
-        return result
 
     def _remember(self, slot: int) -> None:
         if len(self._cached[slot]) > self._newest(slot).tokens:

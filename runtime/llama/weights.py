@@ -8,6 +8,7 @@ import llama_cpp
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library, native
+from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.llama.placement import Placement
 from spectune.runtime.llama.tensors import check_gguf, type_bytes
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
@@ -65,6 +66,12 @@ class Weights:
     @property
     def architecture(self) -> str | None:
         return self.metadata("general.architecture")
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether all of it is, and on this machine."""
+        gpus = {each.name for each in local_gpus()}
+        return set(self.layer_devices) <= gpus and not self.placement.cpu_moe
 
     @property
     def is_recurrent(self) -> bool:

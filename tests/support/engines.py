@@ -120,7 +120,7 @@ class FixedLogits(ListContext):
         self.size, self.batch_size, self.branches = size, 64, branches
         self._clock, self._pass_seconds, self._blur = clock, pass_seconds, blur
 
-    def decode(self, feeds):
+    def run(self, feeds):
         assert sum(len(feed.tokens) for feed in feeds) <= self.batch_size
         forks = sum(len(feed.parents) - len(set(feed.parents)) for feed in feeds)
         assert forks <= self.branches

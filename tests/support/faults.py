@@ -28,7 +28,7 @@ if __name__ == "__main__":
     from spectune.runtime.engine import Engine
     from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
-    Engine.step = hanging(Engine.step, "stuck-step")
+    Engine.collect = hanging(Engine.collect, "stuck-step")
     LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
     Path.replace = hanging(Path.replace, "stuck-write")
     main()

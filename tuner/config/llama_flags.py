@@ -5,7 +5,7 @@ from dataclasses import dataclass
 PREFIX = "LLAMA_ARG_"
 
 _NAMED_ALIKE = (
-    "alias api_key_file cache_ram cache_type_k cache_type_v chat_template_file "
+    "alias api_key_file backend_sampling cache_ram cache_type_k cache_type_v chat_template_file "
     "chat_template_kwargs cors_origins cpu_moe ctx_size device flash_attn frequency_penalty "
     "hf_repo host load_mode min_p model n_gpu_layers n_gpu_layers_draft n_predict port "
     "presence_penalty repack repeat_penalty rpc spec_draft_n_max spec_draft_p_min spec_type "

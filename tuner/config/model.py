@@ -109,6 +109,8 @@ class ModelConfig(StorageConfig):
     """Keep the experts of a mixture-of-experts target on the CPU."""
     rpc: Endpoints = ()
     """Workers that hold the target's layers, as HOST:PORT,HOST:PORT. See `spectune worker`."""
+    backend_sampling: Annotated[bool | None, Also("-bs")] = None
+    """Copy only each row's likeliest tokens from the device. By default on for a model on a GPU."""
     threads: Annotated[Threads, Also("-t")] = None
     """CPU threads. By default as calibrated, or else the cores that this process may use."""
     threads_draft: Annotated[Threads, Also("-td --spec-draft-threads")] = None

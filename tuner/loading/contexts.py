@@ -31,6 +31,7 @@ def _size(chosen: int | None, weights: Weights, default: int) -> int:
 def _open(
     config: ModelConfig, setup: ModelSetup, weights: Weights, size: int, shared: int | None = None
 ) -> LlamaContext:
+    chosen = config.backend_sampling
     return LlamaContext(
         weights,
         size=size,
@@ -42,4 +43,5 @@ def _open(
         trees=shared is None,
         cache_types=setup.cache_types,
         snapshots=setup.snapshots if shared is None else 0,
+        backend_sampling=weights.is_on_gpu if chosen is None else chosen,
     )

@@ -51,11 +51,16 @@ class RequestAcceptance:
         self._estimates: list[tuple[tuple[str, bool], list[float], Candidate]] = []
 
     def of_lookups(
-        self, proposals: list[DraftToken], target_token: int | None = None
+        self, proposals: list[DraftToken], target_token: int | None = None, may_fork: bool = True
     ) -> list[Candidate]:
-        """One candidate for each token that those drafters offer, likeliest first."""
+        """One candidate for each token that those drafters offer, likeliest first.
+
+        A draft that cannot fork has no use for their alternatives.
+        """
         offers = [
             [self._alone(each, each is not best) for each in (best, *best.alternatives)]
+            if may_fork
+            else [self._alone(best, False)]
             for best in proposals
         ]
         candidates = offers[0] if len(offers) == 1 else self._pooled(offers)
@@ -63,7 +68,11 @@ class RequestAcceptance:
         return _ranked(candidates)
 
     def with_model(
-        self, proposal: DraftToken, looked_up: list[Candidate], target_token: int | None = None
+        self,
+        proposal: DraftToken,
+        looked_up: list[Candidate],
+        target_token: int | None = None,
+        may_fork: bool = True,
     ) -> list[Candidate]:
         """The same, now that a model's proposal is known too."""
         best, lookup = proposal.coupled or proposal, looked_up[0] if looked_up else None
@@ -79,7 +88,7 @@ class RequestAcceptance:
         # The others share what the favourites leave.
         left = max(0.0, 1 - sum(map(_probability, favourites)))
         by_token = {each.token: Candidate(each, share * left) for each, share in looked_up[1:]}
-        for other in best.alternatives:
+        for other in best.alternatives if may_fork else ():
             probability = self._alone(other, True).probability
             probability += by_token[other.token].probability if other.token in by_token else 0.0
             by_token[other.token] = Candidate(other, min(left, probability))

@@ -1,7 +1,6 @@
 """The adaptive arm: chooses the drafters, the shape and the width of a draft, token by token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,10 +8,9 @@ from spectune.bandit import Floats
 from spectune.bandit.cost import Costs
 from spectune.runtime.draft import Draft
 from spectune.runtime.draft_context import DraftContext, propose
-from spectune.runtime.request import Request
-from spectune.tuner.policy.drafter_set import DrafterSet
-from spectune.tuner.policy.proposer import Proposer
+from spectune.tuner.policy.proposer import Proposer, Values
 from spectune.tuner.policy.request_stats import RequestStats
+from spectune.tuner.policy.rules import padded
 from spectune.tuner.policy.tree import Tree, TreeBuilder
 
 _MIN_SPEEDUP = 1.05
@@ -24,54 +22,70 @@ _SHARED_GAIN_DISCOUNT = 0.05
 """Passes a token. Under load, a model's gain is forecast as if every request shared its passes."""
 
 
-@dataclass(frozen=True, slots=True)
 class AdaptiveRule:
-    """Maximises expected tokens, less the tokens that the cost would yield at the current rate."""
+    """Maximises expected tokens, less the tokens that the cost would yield at the current rate.
 
-    drafters: DrafterSet
-    stats: Mapping[Request, RequestStats]
-    speedup: float
-    """Over drafting nothing at the same load, lately."""
-    costs: Costs
-    optimistic_costs: Costs
-    max_depth: int
-    tree_tokens: int
+    It is made while the last pass runs, so all that does not depend on the next token is done here.
+    """
+
+    def __init__(
+        self,
+        load: Mapping[DraftContext, RequestStats],
+        costs: Costs,
+        optimistic: Costs,
+        max_depth: int,
+        tree_tokens: int,
+    ) -> None:
+        requests, first = len(load), next(iter(load.values()))
+        speedup = mean_speedup(list(load.values()))
+        speedup = max(speedup, _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - speedup))
+        self._rate = speedup / (costs.token_passes(requests) + costs.overhead)
+        self._costs, self._max_depth, self._tree_tokens = costs, max_depth, tree_tokens
+        self._drafters = first.regime.arms.drafters
+        self._steady = first.load.steady if optimistic.wants_steady_shape else None
+        self._price = self._rate * sum(optimistic.change)
+        self._width_values = (-self._rate * optimistic.verify).tolist()
+        # Unless its shape is held, a batch with a draft is taken to be a change.
+        self._change_value = 0.0 if self._steady else -self._rate * costs.change[0]
+        if self._steady:
+            self._steady.learn()
+        values = Values(
+            self._shares(costs.verify, requests),
+            self._shares(optimistic.verify, requests),
+            {name: self._pass_value(name, requests) for name in self._drafters.models},
+            self._rate,
+            _SHARED_GAIN_DISCOUNT * (requests > 1),
+        )
+        self._may_fork = bool(tree_tokens and next(iter(load)).branches and not self._steady)
+        self._proposers = [Proposer(*each, values, self._may_fork) for each in load.items()]
 
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        speedup = max(self.speedup, _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - self.speedup))
-        rate = speedup / (self.costs.token_passes(len(load)) + self.costs.overhead)
-        branches = load[0].branches if self.tree_tokens else 0
-        quotas = {name: each.max_draft_tokens for name, each in self.drafters.traits.items()}
-        proposers, trees = [], []
-        for context in load:
-            room = min(context.room, self.tree_tokens if branches else self.max_depth)
-            depth = min(room, self.max_depth, context.max_depth)
-            proposers.append(Proposer(context, self.stats[context.request], depth))
-            trees.append(Tree(proposers[-1].candidates_after, room, depth, dict(quotas)))
-        widths = slice(width - 1, width + sum(each.room for each in trees))
-        optimistic = -rate * self.optimistic_costs.verify[widths]
-        if any(each.models for each in proposers):
-            self._ask_models(proposers, -rate * self.costs.verify[widths], optimistic, rate)
-        return TreeBuilder(trees, branches).drafts(optimistic.tolist())
+        most = self._tree_tokens if self._may_fork else self._max_depth
+        for each in self._proposers:
+            each.depth = min(most, self._max_depth, each.context.max_depth)
+        if self._drafters.models:
+            self._ask_models()
+        if self._steady:
+            return self._steady_chains(load, width)
+        trees = [
+            Tree(
+                e.candidates_after, min(most, e.context.room), e.depth, dict(self._drafters.quotas)
+            )
+            for e in self._proposers
+        ]
+        values = self._width_values[width - 1 : width + sum([each.room for each in trees])]
+        values[0] -= self._change_value
+        return TreeBuilder(trees, load[0].branches if self._may_fork else 0).drafts(values)
 
-    def _ask_models(
-        self, proposers: list[Proposer], values: Floats, optimistic: Floats, rate: float
-    ) -> None:
+    def _ask_models(self) -> None:
         """Requests that ask the same model go forward together, and share each of its passes."""
-        requests = len(proposers)
-        shares = _share(values, requests), _share(optimistic, requests)
-        pass_values = {n: self._pass_value(n, requests, rate) for n in self.drafters.models}
-        discount = _SHARED_GAIN_DISCOUNT * (requests > 1)
         groups: dict[str, list[Proposer]] = {}
-        for each in proposers:
-            own, own_optimistic = (share[: each.depth + 1] for share in shares)
-            if name := each.choose_model(
-                own, own_optimistic, pass_values, self.costs, rate, discount
-            ):
+        for each in self._proposers:
+            if name := each.choose_model(self._costs):
                 groups.setdefault(name, []).append(each)
         for name, asking in groups.items():
             while asking:
-                pass_value = self._pass_value(name, len(asking), rate)
+                pass_value = self._pass_value(name, len(asking))
                 willing = [each for each in asking if each.wants_model(pass_value)]
                 if willing == asking:  # Otherwise fewer share the pass, and each must think again.
                     proposals = propose(name, {each.context: each.chain.path for each in asking})
@@ -79,17 +93,43 @@ class AdaptiveRule:
                         each.take(proposals.get(each.context))
                 asking = willing
 
-    def _pass_value(self, drafter: str, requests: int, rate: float) -> float:
+    def _steady_chains(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        """One length for all, and as a rule the last step's. A tree would be a new shape."""
+        assert self._steady
+        requests, last = len(load), load[0].chain_length
+        if any(each.chain_length != last for each in load[1:]):
+            last = None
+        room = min(self._max_depth, *[each.room for each in load])
+        worth = self._width_values[width - 1 :: requests][: room + 1]
+        chains = [each.best_chain(last or 0) for each in self._proposers]
+        for chain in chains:
+            expected = chain.expected + chain.expected[-1:] * room
+            worth = list(map(float.__add__, worth, expected))
+        length = self._steady.choose(worth, last, self._price)
+        return [
+            padded(Draft.chain(chain.path[:length]), length, context)
+            for chain, context in zip(chains, load, strict=True)
+        ]
+
+    def _pass_value(self, drafter: str, requests: int) -> float:
         """What one request gives up for one token of that drafter's."""
-        tokens = requests * self.drafters.traits[drafter].block_tokens
-        return rate * self.costs.draft_pass(drafter, requests) / tokens
+        passes = self._costs.draft_pass(drafter, requests)
+        if requests > 1:  # They drop out one by one, so its shape seldom lasts.
+            passes += self._costs.draft_change[drafter][0]
+        return self._rate * passes / (requests * self._drafters.traits[drafter].block_tokens)
+
+    def _shares(self, verify: Floats, requests: int) -> list[float]:
+        """One request's, by its draft's length, if the others' are as long.
+
+        A draft can always be padded out to a wider batch that happens to be cheaper.
+        """
+        values = -self._rate * verify[requests - 1 :]
+        values[1:] += self._change_value
+        padded_values = np.maximum.accumulate(values[::-1])[::-1]
+        shares: list[float] = (padded_values[::requests] / requests).tolist()
+        return shares[: self._max_depth + 1]
 
 
-def _share(values: Floats, requests: int) -> list[float]:
-    """One request's, by its draft's length, if the others' are as long.
-
-    A draft can always be padded out to a wider batch that happens to be cheaper.
-    """
-    padded = np.maximum.accumulate(values[::-1])[::-1]
-    shares: list[float] = (padded[::requests] / requests).tolist()
-    return shares
+def mean_speedup(stats: list[RequestStats]) -> float:
+    """Over drafting nothing at the same load, lately."""
+    return sum([each.speedup.mean for each in stats]) / len(stats)

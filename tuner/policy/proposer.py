@@ -1,6 +1,7 @@
 """Finds one request's candidates, and decides where a drafter's model is worth asking."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from spectune.bandit.cost import Costs
 from spectune.bandit.stopping import StoppingValues
@@ -12,27 +13,48 @@ from spectune.tuner.policy.request_stats import RequestStats
 
 _SURE_PROBABILITY = 0.95
 """A looked-up token this likely is taken with no thought of asking a model."""
+_MIN_REACH = 0.05
+"""Even a free place is not worth the search for a token that is reached less often."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
+
+
+class Values(NamedTuple):
+    """In tokens, for one request."""
+
+    stop: list[float]
+    optimistic: list[float]
+    """As a `Chain` takes them."""
+    of_a_pass: Mapping[str, float]
+    rate: float
+    """Tokens a pass."""
+    discount: float
+    """Comes off each later token's gain, as far as other requests' text forecasts it."""
 
 
 class Proposer:
     """Lookups are asked at every node. A model is costly, so one is asked along one path."""
 
-    def __init__(self, context: DraftContext, stats: RequestStats, depth: int) -> None:
+    def __init__(
+        self, context: DraftContext, stats: RequestStats, values: Values, may_fork: bool
+    ) -> None:
         self.context = context
-        self.depth = depth
-        self.chain = Chain([], [])
-        self._stats = stats
+        self.depth = 0
+        """The most tokens on one path. It is known only once the last step has ended."""
+        self.chain = Chain(values.stop, values.optimistic)
+        self._stats, self._values, self._may_fork = stats, values, may_fork
         self._candidates: dict[tuple[int, ...], list[Candidate]] = {}
         self._stopping: StoppingValues | None = None
         drafters = stats.regime.arms.drafters
-        behind = {name: context.catch_up_tokens(name) for name in context.drafters}
-        ready = {name: tokens for name, tokens in behind.items() if tokens is not None}
-        self.models = {name: ready[name] for name in drafters.models if name in ready}
-        """The catch-up tokens of each that could draft."""
+        ready = [name for name in context.drafters if context.catch_up_tokens(name) is not None]
         self._certain = [name for name in drafters.certain if name in ready]
         self._lookups = [name for name in drafters.lookups if name in ready]
+        stop_values, histograms = values.stop[:_MAX_ASKED_TOKENS], stats.acceptance.histograms
+        self._models = {
+            name: StoppingValues(histograms[name], stop_values, values.of_a_pass[name])
+            for name in drafters.models
+            if name in ready
+        }
 
     def candidates_after(self, path: list[DraftToken]) -> list[Candidate]:
         """Likeliest first."""
@@ -40,44 +62,38 @@ class Proposer:
             self._candidates[key] = self._look_up(path) if len(path) < self.depth else []
         return self._candidates[key]
 
-    def choose_model(
-        self,
-        values: list[float],
-        optimistic_values: list[float],
-        pass_values: Mapping[str, float],
-        costs: Costs,
-        rate: float,
-        discount: float,
-    ) -> str | None:
-        """The one whose gain, in this step and the rest of the answer, best pays its catch-up.
-
-        `discount` comes off each later token's gain, as far as other requests' text forecasts it.
-        """
-        looked_up = Chain(values, optimistic_values)
-        while looked_up.is_open and (candidates := self.candidates_after(looked_up.path)):
-            looked_up.add(candidates[0])
+    def choose_model(self, costs: Costs) -> str | None:
+        """The one whose gain, in this step and the rest of the answer, best pays its catch-up."""
+        stop_values, optimistic_values, pass_values, rate, discount = self._values
+        looked_up = self._extended(Chain(stop_values, optimistic_values), 0)
         tokens = 1 + looked_up.expected[looked_up.best_length]
-        step_passes = -values[looked_up.best_length] / rate
+        step_passes = -stop_values[looked_up.best_length] / rate
         chosen, most_passes = None, 0.0
-        for name, behind in self.models.items():
+        for name, stopping in self._models.items():
+            if not self.depth or (behind := self.context.catch_up_tokens(name)) is None:
+                continue
             histogram, gain = self._stats.acceptance.histograms[name], self._stats.gains[name]
-            stopping = StoppingValues(histogram, values[:_MAX_ASKED_TOKENS], pass_values[name])
             advantage = max(0.0, _advantage(stopping, looked_up, pass_values[name]))
             # As if the lookups' step yielded that many more tokens in the same time.
             saved = step_passes * advantage / (advantage + tokens)
             # Staying caught up means processing the tokens that were looked up, too.
             gain.observe(saved - (tokens - 1) * costs.prefill_token(name), tokens, tokens)
-            gain_a_token = gain.mean - discount * histogram.borrowed
+            gain_a_token = gain.mean - (discount and discount * histogram.borrowed)
             now, later = advantage / rate, max(0.0, gain_a_token) * self._stats.tokens_left
             if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
                 chosen, most_passes, self._stopping = name, passes, stopping
-        self.chain = Chain(values, optimistic_values)
+        if not chosen:
+            self.chain = looked_up
         return chosen
+
+    def best_chain(self, free_length: int) -> Chain:
+        """As far as pays, and beyond that into a width that is paid for anyway."""
+        return self._extended(self.chain, free_length)
 
     def wants_model(self, pass_value: float) -> bool:
         """Grows the chain from lookups, up to the next position where the model is worth asking."""
         chain = self.chain
-        while self._stopping and chain.is_open:
+        while self._stopping and len(chain.path) < self.depth and chain.is_open:
             candidates = self.candidates_after(chain.path)
             before = candidates[0].probability if candidates else 0.0
             if _should_ask(self._stopping, chain, before, pass_value):
@@ -91,19 +107,32 @@ class Proposer:
         """The model's answer at the end of the chain."""
         path, candidates = self.chain.path, []
         if proposal:
-            candidates = self._stats.acceptance.with_model(proposal, self.candidates_after(path))
+            candidates = self._stats.acceptance.with_model(
+                proposal, self.candidates_after(path), may_fork=self._may_fork
+            )
         self._candidates[_tokens(path)] = candidates
         if candidates:
             self.chain.add(candidates[0])
         else:
             self._stopping = None
 
+    def _extended(self, chain: Chain, free_length: int) -> Chain:
+        path = chain.path
+        while (len(path) < free_length and chain.reach > _MIN_REACH) or chain.is_open:
+            if len(path) + 1 >= len(chain.stop_values):
+                break
+            if not (candidates := self.candidates_after(path)):
+                break
+            chain.add(candidates[0])
+        return chain
+
     def _look_up(self, path: list[DraftToken]) -> list[Candidate]:
         for name in self._certain:
             if forced := self.context.propose(name, path):
                 return [Candidate(forced, 1.0)]
         proposals = (self.context.propose(name, path) for name in self._lookups)
-        return self._stats.acceptance.of_lookups([each for each in proposals if each])
+        offered = [each for each in proposals if each]
+        return self._stats.acceptance.of_lookups(offered, may_fork=self._may_fork)
 
 
 def _tokens(path: list[DraftToken]) -> tuple[int, ...]:

@@ -1,17 +1,17 @@
-"""The rule of a fixed arm, and the rules of steps that are there to time something."""
+"""The rule of a fixed arm, and those that pad a draft or time something."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectune.bandit.cost import PREFILL_WIDTH
-from spectune.runtime.draft import PADDING, Draft, DraftToken
+from spectune.runtime.draft import NO_DRAFT, PADDING, Draft, DraftToken
 from spectune.runtime.draft_context import DraftContext, fixed_drafts
 from spectune.runtime.plan import Rule
 
 
 class NoDraft:
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        return [Draft()] * len(load)
+        return [NO_DRAFT] * len(load)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,20 +38,23 @@ class CostProbe:
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         for count in 1, 1, 1, 2, PREFILL_WIDTH:
             load[0].catch_up(self.drafter, count)
-        return [Draft()] * len(load)
+        return [NO_DRAFT] * len(load)
 
 
 @dataclass(frozen=True, slots=True)
 class PaddedRule:
-    """Fills another rule's drafts out to `length`, to time that width."""
+    """Fills another rule's drafts out to `length`, or with none to that of the last step's."""
 
     rule: Rule
-    length: int
+    length: int | None = None
 
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        return list(map(self._padded, load, self.rule.draft(load, width)))
+        lengths = [(e.chain_length or 0) if self.length is None else self.length for e in load]
+        return list(map(padded, self.rule.draft(load, width), lengths, load))
 
-    def _padded(self, context: DraftContext, draft: Draft) -> Draft:
-        parents = range(len(draft.nodes) - 1, self.length - 1)
-        filler = DraftToken(PADDING, context.request.prompt[-1], 0.0)
-        return Draft((*draft.nodes, *[filler] * len(parents)), (*draft.parents, *parents))
+
+def padded(draft: Draft, length: int, context: DraftContext) -> Draft:
+    if not (parents := range(len(draft.nodes) - 1, min(length, context.room) - 1)):
+        return draft
+    filler = DraftToken(PADDING, context.request.prompt[-1], 0.0)
+    return Draft(draft.nodes + (filler,) * len(parents), (*draft.parents, *parents))

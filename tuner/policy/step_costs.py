@@ -24,16 +24,20 @@ class StepCosts:
 
     def observe(self, step: Step, is_adaptive: bool) -> None:
         seconds = self._overhead.verify_seconds(step, is_adaptive, self.expected.pass_seconds)
-        if self.model.is_news(step.width, seconds) or step.draft_passes or step.plan.retry:
-            self.model.observe(step.depth, step.width, seconds, step.draft_passes, step.plan.retry)
+        if self.model.is_news(step.repeats, seconds) or step.draft_passes or step.plan.retry:
+            self.model.observe(
+                step.depth, step.width, seconds, step.draft_passes, step.plan.retry, step.repeats
+            )
             self.refresh(step.depth)
         self._overhead.observe(step, is_adaptive, self.expected.pass_seconds)
 
     def passes(self, step: Step) -> float:
         """What its models' passes cost by the curves, which is free of the timings' noise."""
         costs = self.expected
-        drafting = sum(costs.draft_pass(each.drafter, each.width) for each in step.draft_passes)
-        return costs.measured.item(step.width - 1) + drafting
+        passes = costs.measured.item(step.width - 1) + (*costs.change, 0.0)[step.repeats]
+        for drafter, width, _, repeats in step.draft_passes:
+            passes += costs.draft_pass(drafter, width) + (*costs.draft_change[drafter], 0)[repeats]
+        return passes
 
     def target_only_passes(self, step: Step) -> float:
         """What its tokens would have taken with no draft, at the same load."""

@@ -14,7 +14,7 @@ from spectune.runtime.plan import Plan, Rule
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.adaptive import AdaptiveRule
+from spectune.tuner.policy.adaptive import AdaptiveRule, mean_speedup
 from spectune.tuner.policy.arms import ADAPTIVE, Arms
 from spectune.tuner.policy.backoff import Backoff
 from spectune.tuner.policy.drafter_set import DrafterSet
@@ -91,7 +91,10 @@ class Tuner:
             if plan := self._retry(load, stats, idle):
                 return plan
         arm, motive = bandit.choose(self._situation(load, stats))
-        rule = self._adaptive_rule(stats) if arm == self.arms.adaptive else self._rules[arm]
+        rule = self._rules[arm] if arm != self.arms.adaptive else self._adaptive_rule(load, stats)
+        is_aside = arm not in (bandit.leader, self.arms.adaptive)
+        if is_aside and motive != "exploit" and self.costs.optimistic.wants_steady_shape:
+            rule = PaddedRule(rule)
         return Plan(self.arms.names[arm], rule, motive)
 
     def observe(self, step: Step) -> None:
@@ -153,10 +156,10 @@ class Tuner:
         can_probe = stats[0].generated >= self.config.probe_tokens
         return Situation(np.array(by_model)[self.arms.table.model_of], tokens_left, can_probe)
 
-    def _adaptive_rule(self, stats: list[RequestStats]) -> AdaptiveRule:
+    def _adaptive_rule(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Rule:
         costs = self.costs.expected, self.costs.optimistic
         limits = self.config.adaptive_n_max, self.config.tree_tokens
-        return AdaptiveRule(self.drafters, self._requests, _speedup(stats), *costs, *limits)
+        return AdaptiveRule(dict(zip(load, stats, strict=True)), *costs, *limits)
 
     def _retry(
         self, load: Sequence[DraftContext], stats: list[RequestStats], idle: list[str]
@@ -173,13 +176,8 @@ class Tuner:
             return Plan(off, PaddedRule(self._rules[OFF], length), "probe", retry)
         # The width is paid for anyway, so the best candidates ride for nothing.
         costs, tree_tokens = self.costs.expected, min(length, self.config.tree_tokens)
-        flat = replace(costs, verify=np.ones_like(costs.verify))
-        rule = replace(
-            self._adaptive_rule(stats),
-            optimistic_costs=flat,
-            max_depth=length,
-            tree_tokens=tree_tokens,
-        )
+        flat = replace(costs, verify=np.ones_like(costs.verify), change=(0.0, 0.0))
+        rule = AdaptiveRule(dict(zip(load, stats, strict=True)), costs, flat, length, tree_tokens)
         return Plan(ADAPTIVE, PaddedRule(rule, length), "probe", retry)
 
     def _note_prefill(self, round_: Round) -> None:
@@ -205,7 +203,7 @@ class Tuner:
             served.suffix_seconds += share * searching_seconds
             served.target_only_seconds += share * self.target_only_seconds(step)
             served.depth_tokens += step.depth
-        self.costs.book_retries(step, _speedup(stats))
+        self.costs.book_retries(step, mean_speedup(stats))
         if not step.plan.retry:
             probes, unit = stats[0].load.bandit.probes, costs.measured.item(len(step.rounds) - 1)
             if step.plan.motive == "probe":
@@ -228,7 +226,3 @@ class Tuner:
         shares = [len(each.draft.nodes) / drafted if drafted else 1 / requests for each in tuned]
         # On a jagged curve a wide batch can be the cheaper one, but never a free one.
         return [Play(requests, self.arms.numbers[step.arm], max(1 + extra * e, e)) for e in shares]
-
-
-def _speedup(stats: list[RequestStats]) -> float:
-    return sum(each.speedup.mean for each in stats) / len(stats)

@@ -3,12 +3,16 @@
 import queue
 import threading
 import time
+from contextlib import suppress
 from typing import Protocol
 
 import structlog
 
+from spectune.runtime.draft_context import DraftContext
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import SpectuneError
+from spectune.runtime.pipeline import Pipeline
+from spectune.runtime.plan import Plan
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, Reply
@@ -40,6 +44,7 @@ class Loop:
             journal,
             self._running,
         ]
+        self._pipeline = Pipeline(engine, self._choose, self._observe)
         self._stopping = threading.Event()
         self._busy_since: float | None = None
         metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
@@ -58,15 +63,12 @@ class Loop:
             except Exception as error:  # One request's fault must not cost the others a daemon.
                 _log.exception("a step failed")
                 reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
+                with suppress(Exception):  # What was generated before the fault is still sent.
+                    self._pipeline.settle()
                 self._running.fail(Reply(error=f"Generation failed. {reason}"))
 
     def turn(self) -> None:
-        with self.tuner.lock:
-            plan = self.tuner.choose(self.engine.load)
-        step = self.engine.step(plan)
-        with self.tuner.lock:
-            for observer in self.observers:
-                observer.observe(step)
+        self._pipeline.turn()
 
     def stop(self) -> None:
         """Makes `run` return after the step that it is in. Any thread may call this."""
@@ -76,15 +78,25 @@ class Loop:
     def admit(self) -> bool:
         """Waits until there is work, and says whether to do it."""
         self._busy_since = time.monotonic()
-        self._running.drop_cancelled()
+        if self._running.has_cancelled:
+            self._pipeline.settle()
+            self._running.drop_cancelled()
         while not self._stopping.is_set() and self.engine.has_free_slot:
-            try:
-                job = self.waiting.get_nowait() if self._running else self._wait()
-            except queue.Empty:
+            if self._running and self.waiting.empty():
                 break
-            if job:
+            self._pipeline.settle()
+            if job := self._wait():
                 self._running.start(job)
         return not self._stopping.is_set()
+
+    def _choose(self, load: list[DraftContext]) -> Plan:
+        with self.tuner.lock:
+            return self.tuner.choose(load)
+
+    def _observe(self, step: Step) -> None:
+        with self.tuner.lock:
+            for observer in self.observers:
+                observer.observe(step)
 
     def _wait(self) -> Job | None:
         self._busy_since = None

@@ -25,6 +25,10 @@ class RunningJobs:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def has_cancelled(self) -> bool:
+        return any(each.cancelled.is_set() for each in self._jobs)
+
     def start(self, job: Job) -> None:
         self._jobs[job.request] = job
         if job.request.cancelled.is_set():

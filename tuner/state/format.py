@@ -84,7 +84,7 @@ class State(_Stored):
             return stored
         try:
             return from_version_1(stored)
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"a part of format 1 is missing or damaged: {error}") from error
 
     @model_validator(mode="after")

@@ -3,11 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.draft_context import DraftContext
 from spectune.runtime.engine import Engine
+from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
 from spectune.runtime.recorded import (
     END_TOKEN,
@@ -85,9 +87,15 @@ class Replay:
         self.score = Score()
         self._verify_seconds = cache(costs.verify_seconds)
         self._target = RecordedContext(
-            self.clock, self._verify_seconds, slots=clients, branches=MAX_DRAFT_TOKENS + 1 - clients
+            self.clock,
+            self._verify_seconds,
+            slots=clients,
+            branches=MAX_DRAFT_TOKENS + 1 - clients,
+            is_async=costs.is_async,
         )
-        draft = RecordedContext(self.clock, cache(costs.draft_seconds), slots=clients)
+        draft = RecordedContext(
+            self.clock, cache(costs.draft_seconds), slots=clients, is_async=costs.is_async
+        )
         draft.recordings = self._target.recordings
         config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
         parts = Parts(
@@ -108,18 +116,30 @@ class Replay:
     def steps(self, traces: list[Trace]) -> Iterator[Step]:
         longest, waiting = max(len(trace.output_tokens) for trace in traces), deque(traces)
         tasks: dict[Request, str] = {}
+        # A step may be observed a turn after the one that it ran in.
+        steps, turn_seconds = deque[Step](), deque[float]()
+
+        def observe(step: Step) -> None:
+            steps.append(step)
+            if not self._fixed_plan:
+                self.tuner.observe(step)
+
+        pipeline = Pipeline(self.engine, self._choose, observe)
         while waiting or self.engine.sequences:
             while waiting and self.engine.has_free_slot:
+                pipeline.settle()
                 trace = waiting.popleft()
                 tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
             started = self.clock.true_seconds
-            step = self._turn()
-            if not step.is_prefill:  # No contender pays for the target's prefill.
-                load, seconds = len(step.rounds), self.clock.true_seconds - started
-                for round_ in step.rounds:
-                    token_seconds = self._verify_seconds(load) / load
+            pipeline.turn()
+            turn_seconds.append(self.clock.true_seconds - started)
+            while steps:
+                step, seconds = steps.popleft(), turn_seconds.popleft()
+                load = len(step.rounds)
+                token_seconds = self._verify_seconds(load) / load
+                for round_ in () if step.is_prefill else step.rounds:  # Nobody pays for a prefill.
                     self.score.add(tasks[round_.request], round_, seconds / load, token_seconds)
-            yield step
+                yield step
 
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
@@ -127,20 +147,17 @@ class Replay:
         self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
 
-    def _turn(self) -> Step:
-        if self._fixed_plan:
-            return self.engine.step(self._fixed_plan)
-        step = self.engine.step(self.tuner.choose(self.engine.load))
-        self.tuner.observe(step)
-        return step
+    def _choose(self, load: list[DraftContext]) -> Plan:
+        return self._fixed_plan or self.tuner.choose(load)
 
 
-def best_fixed(traces: list[Trace], costs: CostTable, clients: int = 1) -> tuple[Setting, Score]:
+def best_fixed(
+    traces: list[Trace], costs: CostTable, clients: int = 1, own_time: bool = False
+) -> tuple[Setting, Score]:
     """The one setting that is fastest over all the traces, in hindsight."""
-    scores = {
-        setting: Replay(costs, TunerConfig(), fixed=setting, noise=0, clients=clients).run(traces)
-        for setting in [Setting(), *(FIXED_CANDIDATES if costs.draft_ms else [])]
-    }
+    replay = partial(Replay, costs, TunerConfig(), noise=0, clients=clients, own_time=own_time)
+    settings = [Setting(), *(FIXED_CANDIDATES if costs.draft_ms else [])]
+    scores = {setting: replay(fixed=setting).run(traces) for setting in settings}
     return max(scores.items(), key=lambda item: item[1].speedups()[ALL])
 
 

@@ -7,11 +7,13 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from spectune.runtime.errors import ConfigError
+from spectune.runtime.shape import SETTLED
 from spectune.tuner.util.reading import parse_json, parse_json_lines, read_text
 
 Token = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 Choices = Annotated[list[tuple[Token, Annotated[float, Field(gt=0, le=1)]]], Field(min_length=1)]
 Milliseconds = Annotated[float, Field(gt=0)]
+Change = tuple[Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0)]]
 Curve = Annotated[dict[Annotated[int, Field(ge=1)], Milliseconds], Field(min_length=1)]
 
 
@@ -58,15 +60,20 @@ class CostTable(BaseModel):
     draft_ms: Curve | None = None
     draft_prefill_ms_per_token: Annotated[float, Field(ge=0)] = 0.0
     """For more tokens at once than `draft_ms` lists."""
+    verify_change_ms: Change = (0.0, 0.0)
+    draft_change_ms: Change = (0.0, 0.0)
+    """What a change of shape adds to its first pass, and to its second."""
+    is_async: bool = False
+    """Whether the host is free while a pass runs."""
 
-    def verify_seconds(self, width: int) -> float:
-        return _interpolate(self.verify_ms, width) / 1000
+    def verify_seconds(self, width: int, repeats: int = SETTLED) -> float:
+        return (_interpolate(self.verify_ms, width) + (*self.verify_change_ms, 0)[repeats]) / 1000
 
-    def draft_seconds(self, width: int) -> float:
-        curve = self.draft_ms or {1: 0.0}
+    def draft_seconds(self, width: int, repeats: int = SETTLED) -> float:
+        curve, change_ms = self.draft_ms or {1: 0.0}, (*self.draft_change_ms, 0)[repeats]
         if width > max(curve) and self.draft_prefill_ms_per_token:
-            return width * self.draft_prefill_ms_per_token / 1000
-        return _interpolate(curve, width) / 1000
+            return (width * self.draft_prefill_ms_per_token + change_ms) / 1000
+        return (_interpolate(curve, width) + change_ms) / 1000
 
 
 def _interpolate(curve: dict[int, float], width: int) -> float:

@@ -58,15 +58,15 @@ class Oracle(RecordedContext):
     """A second model: right nine times in ten, and twice as slow as the first."""
 
     def __init__(self, parts):
-        super().__init__(parts.clock, lambda width: 2 * CHEAP_WIDTH.draft_seconds(width), slots=4)
+        super().__init__(parts.clock, lambda *shape: 2 * CHEAP_WIDTH.draft_seconds(*shape), slots=4)
         self._source = parts.draft.recordings
 
-    def decode(self, feeds):
+    def run(self, feeds):
         for feed in feeds:
             source = self._source[feed.slot]
             choices = [[(token if token % 10 else 0, 0.9)] for token in source.output]
             self.recordings[feed.slot] = replace(source, draft_choices=choices)
-        return super().decode(feeds)
+        return super().run(feeds)
 
 
 @pytest.fixture

@@ -48,16 +48,16 @@ def test_widths_that_were_saved_as_costly_are_tried_again_and_drafting_resumes(e
 @pytest.mark.parametrize("seed", range(6))
 def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
     replay, generator = Replay(NO_MODEL, TunerConfig(), seed=seed), random.Random(seed)
-    target, decode = replay.engine.target, replay.engine.target.decode
+    target, decode = replay.engine.target, replay.engine.target.run
 
     def decode_while_busy(feeds):
         """A wide pass needs every core, so it suffers most."""
         replay.clock.slowdown = generator.uniform(2, 6) if len(feeds[0].tokens) > 1 else 1
         return decode(feeds)
 
-    target.decode = decode_while_busy
+    target.run = decode_while_busy
     replay.run(recorded()[:2])
-    target.decode, replay.clock.slowdown = decode, 1
+    target.run, replay.clock.slowdown = decode, 1
     assert speedup_after(replay, edits(8, seed=1), edits(4, seed=2)) > 2.2
     assert replay.tuner.costs.expected.verify[15] < 10
 

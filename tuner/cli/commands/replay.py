@@ -27,6 +27,9 @@ from spectune.tuner.config.settings import with_config
 @click.option(
     "--clients", type=click.IntRange(1, 32), default=1, show_default=True, help="Requests at once."
 )
+@click.option(
+    "--own-time", is_flag=True, help="Charge spectune's own CPU time too. Runs then vary a little."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the speed-ups as JSON.")
 @with_config(TunerConfig)
 def replay(
@@ -36,6 +39,7 @@ def replay(
     runs: int,
     noise: float,
     clients: int,
+    own_time: bool,
     as_json: bool,
     config: Config,
 ) -> None:
@@ -47,13 +51,15 @@ def replay(
     if not all(trace.draft_tokens for trace in traces):
         table = table.model_copy(update={"draft_ms": None})
     scores = [
-        Replay(table, config, noise=noise, seed=seed + run, clients=clients).run(traces)
+        Replay(table, config, noise=noise, seed=seed + run, clients=clients, own_time=own_time).run(
+            traces
+        )
         for run in range(runs)
     ]
     tuned = _means([each.speedups() for each in scores])
     tokens = _means([each.tokens_a_step() for each in scores])
     misses = _means([each.shares_accepting_nothing() for each in scores])
-    setting, score = best_fixed(traces, table, clients)
+    setting, score = best_fixed(traces, table, clients, own_time)
     fixed = score.speedups()
     if as_json:
         chosen = {"n_max": setting.n_max, "p_min": setting.p_min}

@@ -1,0 +1,77 @@
+"""One request's part of a batch, from its feed to its `Round`."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from spectune.runtime.draft import NO_DRAFT, Draft, Outcome
+from spectune.runtime.draft_context import DraftContext
+from spectune.runtime.model import Context, Feed, Row
+from spectune.runtime.step import Round
+from spectune.runtime.verify import Verdict, verify
+
+
+@dataclass(slots=True)
+class Entry:
+    context: DraftContext
+    feed: Feed
+    depth: int
+    draft: Draft = NO_DRAFT
+    prefill_tokens: int = 0
+    _known: int = 0
+    _verdict: Verdict | None = None
+    _outcomes: tuple[Outcome, ...] = ()
+    _unseen_rows: list[Row] | None = None
+
+    @classmethod
+    def decoding(cls, context: DraftContext, draft: Draft) -> Self:
+        sequence = context.sequence
+        tokens = [sequence.tokens[-1], *[node.token for node in draft.nodes]]
+        parents = () if draft.is_chain else (-1, *[parent + 1 for parent in draft.parents])
+        context.chain_length = None if parents else len(draft.nodes)
+        feed = Feed(sequence.slot, tokens, len(tokens), parents)
+        return cls(context, feed, len(sequence.tokens) - 1, draft)
+
+    def accept(self, rows: list[Row], may_wait: bool) -> bool:
+        """Does what the next draft depends on, and says whether the request goes on."""
+        sequence = self.context.sequence
+        self._known = len(sequence.tokens)
+        if rows and not sequence.tokens_left:
+            sequence.finish_reason = "length"
+        self._verdict = verify(sequence, self.draft, rows)
+        self._outcomes = self.context.update()
+        goes_on = not (sequence.finish_reason or self._verdict.error)
+        if rows and may_wait and goes_on and rows[0].is_lasting:
+            self._unseen_rows = rows
+        elif rows:
+            self.context.show_logits(self._known, self.draft, rows, is_charged=True)
+        return goes_on
+
+    def roll_back(self, target: Context) -> None:
+        sequence, path = self.context.sequence, self._verdict and self._verdict.path
+        if self.feed.parents:
+            target.follow(sequence.slot, path[-1] + 1 if path else 0)
+        if self.draft.nodes:
+            target.keep(sequence.slot, len(sequence.tokens) - 1)
+
+    def report(self) -> Round:
+        """Does the rest. The next batch may be running by now."""
+        sequence, verdict = self.context.sequence, self._verdict or Verdict()
+        if self._unseen_rows:
+            self.context.show_logits(self._known, self.draft, self._unseen_rows, is_charged=False)
+        text = sequence.read()
+        return Round(
+            request=sequence.request,
+            depth=self.depth,
+            prefill_tokens=self.prefill_tokens,
+            draft=self.draft,
+            path=tuple(verdict.path),
+            index=self._known - len(sequence.request.prompt),
+            tokens=tuple(sequence.tokens[self._known :]),
+            text=text,
+            finish_reason=sequence.finish_reason,
+            outcomes=self._outcomes,
+            is_pinned=self.context.is_pinned,
+            logprobs=tuple(verdict.logprobs),
+            stop_string=sequence.transcript.stop,
+            error=verdict.error,
+        )

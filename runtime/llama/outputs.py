@@ -1,0 +1,85 @@
+"""What leaves the device after a pass: each row's likeliest tokens, or all of its logits."""
+
+import ctypes
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.logits import LogitRow, TopRow
+from spectune.runtime.model import Row
+
+ROWS_A_SLOT = 32
+"""llama.cpp builds a sampler for each row that a slot may have, in every graph."""
+
+
+class Outputs:
+    """Runs llama.cpp's top-k sampler on the backend. The draw itself stays with our sampler."""
+
+    def __init__(self, vocabulary_size: int, row_size: int, top_k: int | None, slots: int) -> None:
+        """Rows are cut to `row_size`. With no `top_k`, they all leave whole."""
+        self._stride, self._row_size = vocabulary_size, row_size
+        self._top_k = top_k if top_k and top_k < row_size else 0
+        self._samplers = {slot: self._sampler() for slot in range(slots if self._top_k else 0)}
+        self._configs = (llama_cpp.llama_sampler_seq_config * len(self._samplers))()
+        for config, (slot, sampler) in zip(self._configs, self._samplers.items(), strict=True):
+            config.seq_id, config.sampler = slot, ctypes.cast(sampler, ctypes.c_void_p)
+
+    @property
+    def is_on_device(self) -> bool:
+        return bool(self._top_k)
+
+    def configure(self, params: llama_cpp.llama_context_params) -> None:
+        params.samplers, params.n_samplers = self._configs, len(self._configs)
+        params.n_outputs_max_per_seq = ROWS_A_SLOT if self._top_k else 0
+
+    def want_whole(self, handle: llama_cpp.llama_context_p, slot: int, is_whole: bool) -> None:
+        """A change makes llama.cpp plan its memory again, so a slot stays as it is until asked."""
+        if is_whole and slot in self._samplers:
+            llama_cpp.llama_set_sampler(handle, slot, None)
+            llama_cpp.llama_sampler_free(self._samplers.pop(slot))
+        elif not is_whole and self._top_k and slot not in self._samplers:
+            self._samplers[slot] = self._sampler()
+            llama_cpp.llama_set_sampler(handle, slot, self._samplers[slot])
+
+    def read(
+        self, handle: llama_cpp.llama_context_p, first: int, count: int, sequences: set[int]
+    ) -> list[Row]:
+        """The batch's rows, from its index `first`. `sequences` are the ids that have any.
+
+        If one of those has no sampler, as a tree's branch has none, llama.cpp copies every row.
+        """
+        if not sequences <= self._samplers.keys():
+            return self._whole(llama_cpp.llama_get_logits(handle), count)
+        logits = llama_cpp.llama_get_sampled_logits_ith(handle, first)
+        if llama_cpp.llama_get_sampled_logits_count_ith(handle, first) != self._top_k:
+            # This device has no top-k, so the sampler has passed everything on.
+            return self._whole(logits or llama_cpp.llama_get_logits(handle), count)
+        ids = llama_cpp.llama_get_sampled_candidates_ith(handle, first)
+        # Copies, which outlive the next launch.
+        tokens = self._view(ids, count, np.int32)[:, : self._top_k].copy()
+        values = self._view(logits, count, np.float32)[:, : self._top_k].copy()
+        if self._row_size < self._stride:
+            values[tokens >= self._row_size] = -np.inf
+            tokens[tokens >= self._row_size] = 0
+        return list(map(TopRow, tokens, values))
+
+    def close(self) -> None:
+        """After the context has been freed."""
+        while self._samplers:
+            llama_cpp.llama_sampler_free(self._samplers.popitem()[1])
+
+    def _whole(self, logits: Any, count: int) -> list[Row]:
+        return list(map(LogitRow, self._view(logits, count, np.float32)[:, : self._row_size]))
+
+    def _view(self, pointer: Any, rows: int, kind: type[np.generic]) -> NDArray[Any]:
+        address = ctypes.addressof(pointer.contents)
+        memory = (ctypes.c_int32 * (rows * self._stride)).from_address(address)
+        return np.frombuffer(memoryview(memory), kind).reshape(rows, -1)
+
+    def _sampler(self) -> llama_cpp.llama_sampler_p:
+        chain: llama_cpp.llama_sampler_p
+        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(self._top_k))
+        return chain
