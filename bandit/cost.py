@@ -24,6 +24,7 @@ _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.06
 _STEADY_FROM_PASSES = 0.15
 """A change that costs less is not worth giving up trees for."""
+_CHANGE_ERRORS = 2.5
 _RAGGED_RATIO = 1.1
 """Requests' drafts differ in length, so they share passes and cheap widths only in part."""
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
@@ -177,15 +178,15 @@ class CostModel:
         changes = self.verify.change(), draft_change
         return Costs(verify.item(0), capped, draft, measured, *changes, upkeep, search)
 
-    def optimistic(self, costs: Costs, depth: int, optimism: float) -> Costs:
+    def optimistic(self, costs: Costs, depth: int, optimism: float, is_async: bool) -> Costs:
         """Takes so many standard errors off each width, so that the doubtful ones get timed.
 
-        It adds them to the price of a change, so that a shape is held for long enough to tell.
+        The price of a change shows only if a shape is held. On a device that runs by itself it is
+        taken to be high until it is known, and elsewhere to be low.
         """
         verify = costs.measured * np.exp(-optimism * self.verify.spread(depth))
-        return replace(
-            costs, verify=np.minimum(verify, _CEILINGS), change=self.verify.change(optimism)
-        )
+        change = self.verify.change(_CHANGE_ERRORS if is_async else -_CHANGE_ERRORS)
+        return replace(costs, verify=np.minimum(verify, _CEILINGS), change=change)
 
     def _observe_drafters(
         self, depth: int, draft_passes: Sequence[DraftPass], retry: int | str | None

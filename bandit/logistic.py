@@ -31,7 +31,8 @@ class LogisticRegression:
         self._batch: list[list[float]] = []
 
     def log_odds(self, features: list[float]) -> float:
-        return float(sum(map(mul, self.weights, features)))
+        total: float = sum(map(mul, self.weights, features))
+        return total
 
     def observe(self, features: list[float], offset: float, accepted: bool) -> None:
         """`offset` is what the request's own run of luck added to the log odds."""

@@ -98,9 +98,10 @@ class StoppingValues:
 
     def of_asking(self, length: int, reach: float, before: float, fallback: float) -> float:
         """Of asking the model for that token, if it were free. Stopping is worth `fallback`."""
-        value = fallback
+        value, worth = fallback, self._worth[length]
         for share, probability in self._shares[_lookup_bin(before)]:
-            better = self.of_taking(length, reach * probability) - fallback
+            below = int(place := reach * probability * _REACH_STEPS)
+            better = worth[below] + (worth[below + 1] - worth[below]) * (place - below) - fallback
             if better <= 0:  # And so it is for every lower probability.
                 break
             value += share * better

@@ -1,121 +1,121 @@
-"""Times everything in a step but the models, which are replaced by rows of ready-made logits.
+"""How long a device waits between the end of one pass and the launch of the next, for each step.
 
-Run it with `.venv/bin/python benchmarks/overhead.py`, on an idle machine.
+    .venv/bin/python benchmarks/overhead.py [--costs FILE] [--against CHECKOUT_OF_6584c26]
+
+The daemon's own loop serves recorded answers with its default drafters, on ready-made logits of
+150,000 tokens. Each run is a process of its own, and the contenders take turns.
 """
 
+import json
+import lzma
+import os
 import statistics
-import time
-from collections.abc import Callable
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+import click
+from ready_made import Clock, ReadyMade
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS
-from spectune.runtime.drafters import Drafter
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
-from spectune.runtime.logits import LogitRow
-from spectune.runtime.model import Feed, Row, path_to
-from spectune.runtime.recorded import ListContext, RecordedVocabulary, VirtualClock
+from spectune.runtime.recorded import RecordedVocabulary
 from spectune.runtime.request import GREEDY, Request
 from spectune.tuner.config import Config
-from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.server.job import Job
-from spectune.tuner.server.loop import Loop
-from spectune.tuner.telemetry.metrics import Metrics
-from spectune.tuner.util import logs
 
-ANSWER_TOKENS = 3000
-ROUNDS = 5
-CASES = {"150,000-token vocabulary": (150_000, 500), "100,000 tokens of context": (49_152, 100_000)}
+DATA = Path(__file__).parent / "data"
+TARGET_TOP_K, DRAFT_TOP_K = 80, 10
 
 
-class ScriptedContext(ListContext):
-    """Favours the script's token at each position, and keeps count of the time that it takes."""
-
-    size = 2**20
-    batch_size = 512
-    branches = MAX_DRAFT_TOKENS
-
-    def __init__(
-        self, script: list[int], margins: list[float], vocabulary: int, spend: Callable[[int], None]
-    ) -> None:
-        super().__init__(slots=1)
-        self.own_seconds = 0.0
-        self._script, self._margins, self._spend = script, margins, spend
-        noise = np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
-        self._rows = np.tile(noise, (MAX_DRAFT_TOKENS + 1, 1))
-        self._noise = noise
-
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        started, (feed,) = time.perf_counter(), feeds
-        start, count = len(self.cached[0]), len(feed.tokens)
-        self.append(feed)
-        rows: list[Row] = []
-        for row, node in enumerate(range(count - feed.rows, count)):
-            position = start + (len(path_to(node, feed.parents)) if feed.parents else node + 1)
-            self._rows[row] = self._noise
-            self._rows[row, self._script[position]] = 5 + self._margins[position]
-            rows.append(LogitRow(self._rows[row]))
-        self._spend(len(feed.tokens))
-        self.own_seconds += time.perf_counter() - started
-        return [rows]
+def tuner_module(name: str) -> Any:
+    return import_module(f"spectune.tuner.{name}")
 
 
-def make_script(random: np.random.Generator, vocabulary: int, length: int) -> list[int]:
-    """Zipf-distributed tokens, of which about a third repeat an earlier passage."""
-    script: list[int] = []
-    while len(script) < length:
-        script += (random.zipf(1.2, 24) % vocabulary).tolist()
-        start = int(random.integers(len(script)))
-        script += script[start : start + int(random.integers(24))]
-    return script
+def todays_loop(clock: Clock, target: ReadyMade, draft: ReadyMade | None) -> tuple[Any, Any]:
+    tuner_module("util.logs").configure("warning")
+    config, drafters = Config(), tuner_module("loading.drafters")
+    made = drafters.make_drafters(drafters.Parts(config, clock, draft))
+    engine = Engine(target, RecordedVocabulary(), made, clock)
+    tuner = tuner_module("policy.tuner").Tuner(config, engine.traits)
+    metrics = tuner_module("telemetry.metrics").Metrics(config.request_speed_weight)
+    loop = tuner_module("server.loop").Loop(engine, tuner, metrics, config.summary_steps)
+    return loop, tuner_module("server.job").Job
 
 
-def measure(vocabulary: int, context: int, with_model: bool, seed: int) -> tuple[float, float]:
-    """Milliseconds a step, and tokens a step."""
-    random, clock, config = np.random.default_rng(seed), VirtualClock(0.1, seed), Config()
-    script = make_script(random, vocabulary, context + ANSWER_TOKENS + MAX_DRAFT_TOKENS + 2)
-    margins = random.uniform(0, 6, len(script))
-    is_right = random.random(len(script)) < 0.4 + margins / 10
-    proposed = np.where(is_right, script, (np.array(script) + 1) % vocabulary).tolist()
-    target = ScriptedContext(
-        script, [9.0] * len(script), vocabulary, lambda width: clock.spend(0.08 + 0.02 * width)
-    )
-    draft = ScriptedContext(
-        proposed, margins.tolist(), vocabulary, lambda width: clock.spend(0.008 + 1e-5 * width)
-    )
-    drafters: list[Drafter] = [SuffixDrafter(config.memory_tokens)]
-    if with_model:
-        drafters.append(ModelDrafter(draft, clock, config.probe_tokens))
-    engine = Engine(target, RecordedVocabulary(), drafters, clock)
-    tuner = Tuner(config, engine.traits)
-    metrics = Metrics(config.request_speed_weight)
-    loop = Loop(engine, tuner, metrics, config.summary_steps)
-    request = Request(tuple(script[:context]), ANSWER_TOKENS, GREEDY)
-    loop.waiting.put(Job(request, lambda _: None))
-    loop.admit()
-    while not engine.load:
-        loop.turn()
-    started, target.own_seconds, steps = time.perf_counter(), 0.0, 0
-    while engine.sequences:
-        loop.turn()
-        steps += 1
-    seconds = time.perf_counter() - started - target.own_seconds - draft.own_seconds
-    return 1000 * seconds / steps, ANSWER_TOKENS / steps
+def released_loop(clock: Clock, target: ReadyMade, draft: ReadyMade | None) -> tuple[Any, Any]:
+    tuner_module("logs").configure("warning")
+    config = Config()
+    model = ModelDrafter(draft, clock, config.probe_tokens) if draft else None
+    made = tuner_module("drafting").make_drafters(config, model, None)
+    engine = Engine(target, RecordedVocabulary(), made, clock)
+    tuner = tuner_module("tuner").Tuner(config, {*made})
+    metrics = tuner_module("metrics").Metrics(config.request_speed_weight)
+    metrics.watch_tuner(tuner, {})
+    journal = tuner_module("journal").Journal(config.summary_steps)
+    return tuner_module("loop").Loop(engine, tuner, metrics, journal), tuner_module("job").Job
 
 
-def main() -> None:
-    logs.configure("warning")
-    for name, (vocabulary, context) in CASES.items():
-        for with_model in False, True:
-            runs = [measure(vocabulary, context, with_model, seed) for seed in range(ROUNDS)]
-            times, tokens = zip(*runs, strict=True)
+def measure(costs: Path, with_model: bool, is_released: bool) -> dict[str, float]:
+    table, clock = json.loads(costs.read_text()), Clock()
+    picks = table.get("is_async", False) and not is_released
+    target = ReadyMade(clock, table, "verify", 63, TARGET_TOP_K * picks)
+    draft = ReadyMade(clock, table, "draft", 0, DRAFT_TOP_K * picks)
+    make = released_loop if is_released else todays_loop
+    loop, job = make(clock, target, draft if with_model else None)
+    idle_seconds = seconds = steps = tokens = 0.0
+    for line in lzma.decompress((DATA / "traces.jsonl.xz").read_bytes()).splitlines():
+        target.trace = draft.trace = trace = json.loads(line)
+        request = Request(tuple(trace["prompt_tokens"]), len(trace["output_tokens"]), GREEDY)
+        loop.waiting.put(job(request, lambda _: None))
+        loop.admit()
+        while loop.engine.sequences and not loop.engine.load:
+            loop.turn()
+        clock.idle_seconds, started = 0.0, clock()
+        while loop.engine.sequences:
+            loop.admit()
+            loop.turn()
+            steps += 1
+        idle_seconds += clock.idle_seconds
+        seconds += clock() - started
+        tokens += len(trace["output_tokens"]) - 1
+    return {"ms": 1000 * idle_seconds / steps, "tokens": tokens / steps, "speed": tokens / seconds}
+
+
+def in_a_process(costs: Path, with_model: bool, checkout: Path | None) -> dict[str, float]:
+    arguments = f"Path({str(costs)!r}), {with_model}, {bool(checkout)}"
+    program = f"from overhead import *; print(json.dumps(measure({arguments})))"
+    paths = [Path(__file__).parent, *([checkout / ".mypy"] if checkout else [])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    return dict(json.loads(printed))
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+
+
+@click.command()
+@click.option("--costs", type=click.Path(exists=True, path_type=Path), default=DATA / "gpu.json")
+@click.option("--against", type=click.Path(exists=True, path_type=Path))
+@click.option("--rounds", default=5, show_default=True)
+def main(costs: Path, against: Path | None, rounds: int) -> None:
+    contenders = {"now": None} | ({"released": against} if against else {})
+    for with_model in False, True:
+        turns = [
+            {name: in_a_process(costs, with_model, each) for name, each in contenders.items()}
+            for _ in range(rounds)
+        ]
+        print("With a draft model" if with_model else "No draft model")
+        for name in contenders:
+            ms, tokens, speed = zip(*(each[name].values() for each in turns), strict=True)
             print(
-                f"{name}, {'with' if with_model else 'no'} draft model: "
-                f"{statistics.median(times):.2f} ms a step ({min(times):.2f} to {max(times):.2f}), "
-                f"{statistics.fmean(tokens):.1f} tokens a step"
+                f"  {name}: {spread(list(ms))} ms a step, {statistics.fmean(tokens):.2f} tokens a "
+                f"step, {statistics.fmean(speed):.0f} modelled tokens/s"
             )
+        if against:
+            print(f"  ratio: {spread([e['now']['ms'] / e['released']['ms'] for e in turns])}")
 
 
 if __name__ == "__main__":

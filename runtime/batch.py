@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from spectune.runtime.draft import NO_DRAFT, Draft, Outcome
-from spectune.runtime.draft_context import DraftContext
+from spectune.runtime.draft_context import DraftContext, Timings
 from spectune.runtime.model import Context, Feed, Row
 from spectune.runtime.step import Round
 from spectune.runtime.verify import Verdict, verify
@@ -30,6 +30,13 @@ class Entry:
         context.chain_length = None if parents else len(draft.nodes)
         feed = Feed(sequence.slot, tokens, len(tokens), parents)
         return cls(context, feed, len(sequence.tokens) - 1, draft)
+
+    def while_running(self, timings: Timings) -> None:
+        work, self.context.meanwhile = self.context.meanwhile, None
+        if work:
+            self.context.timings = Timings(timings.clock)  # Time beside a pass is not charged.
+            work()
+        self.context.timings = timings
 
     def accept(self, rows: list[Row], may_wait: bool) -> bool:
         """Does what the next draft depends on, and says whether the request goes on."""

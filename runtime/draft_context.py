@@ -43,6 +43,8 @@ class DraftContext:
     """How many times this step's drafts may fork, all requests together."""
     chain_length: int | None = None
     """Of its last draft, unless that was a tree."""
+    meanwhile: Callable[[], object] | None = None
+    """What a rule has left to be done once the target is running."""
 
     @property
     def request(self) -> Request:
@@ -59,14 +61,18 @@ class DraftContext:
         self.drafters[drafter].catch_up(self.sequence, count, self.timings.passes)
         self.timings.charge(drafter, started)
 
-    def propose(self, drafter: str, path: list[DraftToken]) -> DraftToken | None:
-        """As the function `propose`, for this request alone."""
-        if drafter not in self.drafters or len(path) >= self.max_depth:
-            return None
-        query, started = Query(self.sequence, [each.token for each in path]), self.timings.clock()
-        (proposal,) = self.drafters[drafter].propose([query], self.timings.passes)
-        self.timings.charge(drafter, started)
-        return proposal and _usable(proposal, query)
+    def look_up(self, drafters: list[str], after: list[int]) -> list[DraftToken]:
+        """What those drafters propose after these tokens, as far as they have a usable token."""
+        found, timings, query = [], self.timings, Query(self.sequence, after)
+        started = timings.clock()
+        for name in drafters:
+            (proposal,) = self.drafters[name].propose([query], timings.passes)
+            ended = timings.clock()
+            timings.seconds[name] += ended - started
+            started = ended
+            if proposal and (usable := _usable(proposal, query)):
+                found.append(usable)
+        return found
 
     def update(self) -> tuple[Outcome, ...]:
         """Has each drafter follow the text."""
@@ -88,11 +94,15 @@ class DraftContext:
 
 
 def propose(
-    drafter: str, paths: Mapping[DraftContext, list[DraftToken]]
+    drafter: str,
+    paths: Mapping[DraftContext, list[DraftToken]],
+    meanwhile: Mapping[DraftContext, Callable[[], object]] | None = None,
 ) -> dict[DraftContext, DraftToken]:
     """The token that a drafter proposes after each request's path, where it has a usable one."""
     queries = {
-        context: Query(context.sequence, [each.token for each in path])
+        context: Query(
+            context.sequence, [each.token for each in path], (meanwhile or {}).get(context)
+        )
         for context, path in paths.items()
         if drafter in context.drafters and len(path) < context.max_depth
     }

@@ -50,6 +50,7 @@ class Flight:
             depth=self.depth,
             width=self.width,
             repeats=self.repeats,
+            is_async=self.overlaps,
             is_prefill=self.is_prefill,
             draft_passes=tuple(self.timings.passes),
             phase_seconds=phases,
@@ -156,10 +157,13 @@ class Engine:
 
     def collect(self, flight: Flight) -> None:
         """Waits for the target, verifies each draft and rolls the rest back."""
-        rows, ending = self.target.collect(), []
+        try:
+            for entry in flight.entries:
+                entry.while_running(flight.timings)
+        finally:
+            rows, ending = self.target.collect(), []
         flight.times.append(self.clock())
         for entry, own in zip(flight.entries, rows, strict=True):
-            entry.context.timings = flight.timings
             if not entry.accept(own, flight.overlaps):
                 ending.append(entry.context.request)
         # Only now, because rolling back can run the model, which would overwrite the rows.

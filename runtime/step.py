@@ -56,6 +56,8 @@ class Step:
     """Tokens in the batch."""
     repeats: int
     """Of the batch's shape, as `ShapeHistory` counts them."""
+    is_async: bool
+    """Whether the host was free while the target ran."""
     is_prefill: bool
     """In such a step the other requests get one token each, with no draft."""
     draft_passes: tuple[Pass, ...]

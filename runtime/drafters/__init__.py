@@ -23,7 +23,8 @@ class Features(NamedTuple):
 
 
 def log_odds(probability: float) -> float:
-    probability = min(max(probability, _MIN_DOUBT), 1 - _MIN_DOUBT)
+    if not _MIN_DOUBT < probability < 1 - _MIN_DOUBT:
+        probability = min(max(probability, _MIN_DOUBT), 1 - _MIN_DOUBT)
     return math.log(probability / (1 - probability))
 
 
@@ -60,6 +61,8 @@ class Query(NamedTuple):
 
     sequence: Sequence
     after: list[int]
+    meanwhile: Callable[[], object] | None = None
+    """Work that does not depend on the answer. A drafter may call it while its model runs."""
 
 
 class Drafter(ABC):

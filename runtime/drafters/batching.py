@@ -25,6 +25,8 @@ def in_batches(
     batch_size: int,
 ) -> list[DraftToken | None]:
     """Each job yields what it needs decoded, is sent the result, and returns its proposal."""
+    if len(jobs) == 1:
+        return [_alone(jobs[0], decode)]
     proposals: list[DraftToken | None] = [None] * len(jobs)
     waiting: deque[tuple[int, Input]] = deque()
 
@@ -47,3 +49,15 @@ def in_batches(
         for job, output in zip(batch, decode(list(batch.values())), strict=True):
             resume(job, output)
     return proposals
+
+
+def _alone(
+    job: Generator[Input, Output, DraftToken | None], decode: Callable[[list[Input]], list[Output]]
+) -> DraftToken | None:
+    try:
+        feed = next(job)
+        while True:
+            feed = job.send(decode([feed])[0])
+    except StopIteration as end:
+        proposal: DraftToken | None = end.value
+        return proposal

@@ -9,6 +9,10 @@ MAX_MATCH_TOKENS = 32
 _MAX_CANDIDATES = 40
 _BOUNDARY = -1
 
+Use = tuple[int, int, int, "Corpus"]
+"""Of a suffix: the tokens matched, the position after them, and the token there. A search makes so
+many that a named tuple's cost would show."""
+
 
 class Corpus:
     """Searched by one vectorised scan, which needs no index to build, bound or evict from."""
@@ -42,22 +46,24 @@ class Corpus:
             self._size = MAX_MATCH_TOKENS + limit
             self._tokens[MAX_MATCH_TOKENS : self._size] = newest
 
-    def find(self, suffix: list[int], most: int) -> list[tuple[int, int]]:
-        """Up to `most` pairs of (tokens matched, position after them), longest and newest first."""
+    def find(self, suffix: list[int], most: int) -> list[Use]:
+        """Longest and newest first."""
         tokens, wanted = self._tokens, suffix[: -MAX_MATCH_TOKENS - 1 : -1]
         (ends,) = (tokens[: self._size - 1] == wanted[0]).nonzero()
-        for back in range(1, len(wanted)):
-            if len(ends) <= _MAX_CANDIDATES:
-                break
+        back, limit = 1, len(wanted)
+        while len(ends) > _MAX_CANDIDATES and back < limit:
             longer = ends[tokens[ends - back] == wanted[back]]
             if not len(longer):
+                ends = ends[-most:]  # They all match as far, so the newest win.
                 break
-            ends = longer
+            ends, back = longer, back + 1
         # So few are left that plain Python beats the fixed cost of more numpy calls.
-        text, found = tokens.data, []
+        text, found = tokens.data, list[Use]()
         for end in ends[-_MAX_CANDIDATES:].tolist():
-            length = 1
-            while length < len(wanted) and text[end - length] == wanted[length]:
+            length = back
+            while length < limit and text[end - length] == wanted[length]:
                 length += 1
-            found.append((length, end + 1))
-        return sorted(found, reverse=True)[:most]
+            if (token := text[end + 1]) != _BOUNDARY:
+                found.append((length, end + 1, token, self))
+        found.sort(reverse=True)
+        return found[:most]

@@ -18,7 +18,7 @@ class GrammarDrafter(Drafter):
         return 0 if sequence.request.constraint else None
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        return [self._forced(*each) for each in queries]
+        return [self._forced(each.sequence, each.after) for each in queries]
 
     def _forced(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         constraint = sequence.request.constraint

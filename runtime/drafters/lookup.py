@@ -60,7 +60,7 @@ class LookupDrafter(Drafter, Generic[Found]):
         )
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        return [self.follow(*each) for each in queries]
+        return [self.follow(each.sequence, each.after) for each in queries]
 
     def follow(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         match = self._roots[sequence.slot]
@@ -115,11 +115,13 @@ def best_of(
 ) -> DraftToken | None:
     if not shares:
         return None
-    best, *others = islice(shares.items(), choices)
-    alternatives = (
-        DraftToken(drafter, *each, match_tokens, support) for each in others if each[1] >= MIN_SHARE
-    )
-    return DraftToken(drafter, *best, match_tokens, support, alternatives=tuple(alternatives))
+    (token, share), *others = islice(shares.items(), choices)
+    alternatives = [
+        DraftToken(drafter, other, each, match_tokens, support)
+        for other, each in others
+        if each >= MIN_SHARE
+    ]
+    return DraftToken(drafter, token, share, match_tokens, support, False, None, (*alternatives,))
 
 
 def vote_features(proposal: DraftToken, is_alternative: bool) -> Features:

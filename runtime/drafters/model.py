@@ -62,12 +62,12 @@ class ModelDrafter(Drafter):
         self._rewind(slot, progress.true_tokens)
         start = progress.true_tokens
         if chunk := sequence.tokens[start : min(start + count, self._space(slot))]:
-            self._decode(passes, [Feed(slot, chunk, 1)])
+            self._decode(passes, [], [Feed(slot, chunk, 1)])
             progress.true_tokens += len(chunk)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(*each) for each in queries]
-        return in_batches(jobs, partial(self._decode, passes), self._context.batch_size)
+        jobs = [self._answer(each.sequence, each.after) for each in queries]
+        return in_batches(jobs, partial(self._decode, passes, queries), self._context.batch_size)
 
     def update(self, sequence: Sequence) -> list[Outcome]:
         progress, true = self._progress[sequence.slot], sequence.tokens
@@ -117,10 +117,18 @@ class ModelDrafter(Drafter):
         progress.reserved = 0
         return progress.proposals.get(position)
 
-    def _decode(self, passes: list[Pass], feeds: list[Feed]) -> list[list[Row]]:
-        started, width = self._clock(), sum(len(each.tokens) for each in feeds)
+    def _decode(
+        self, passes: list[Pass], queries: list[Query], feeds: list[Feed]
+    ) -> list[list[Row]]:
+        started, width = self._clock(), sum([len(each.tokens) for each in feeds])
         self._prefixes.make_room(width, self._progress)
-        rows = self._context.decode(feeds)
+        self._context.launch(feeds)
+        try:
+            for each in queries if self._context.is_async else ():
+                if each.meanwhile:
+                    each.meanwhile()
+        finally:
+            rows = self._context.collect()
         passes.append(Pass(self.name, width, self._clock() - started, self._context.repeats))
         return rows
 
@@ -131,8 +139,8 @@ class ModelDrafter(Drafter):
 
     def _space(self, slot: int) -> int:
         cached = self._context.cached
-        return self._context.size - sum(
-            max(len(cached[other]), progress.reserved)
-            for other, progress in self._progress.items()
-            if other != slot
-        )
+        space = self._context.size
+        for other, progress in self._progress.items():
+            if other != slot:
+                space -= max(len(cached[other]), progress.reserved)
+        return space

@@ -62,7 +62,7 @@ class MtpDrafter(Drafter):
             self._advance(sequence, count, 1, passes)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(*each, passes) for each in queries]
+        jobs = [self._answer(each.sequence, each.after, passes) for each in queries]
         return in_batches(jobs, partial(self._decode, passes), self._target.batch_size)
 
     def update(self, sequence: Sequence) -> list[Outcome]:

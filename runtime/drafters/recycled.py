@@ -6,9 +6,9 @@ nothing to copy.
 """
 
 from collections import OrderedDict
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from spectune.runtime.draft import Draft
+from spectune.runtime.draft import Draft, DraftToken
 from spectune.runtime.drafters import Traits
 from spectune.runtime.drafters.lookup import (
     LookupDrafter,
@@ -33,13 +33,15 @@ _MAX_REJECTED_ROWS = 8
 _MAX_ENTRIES = 2**15
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     rows: int
     shares: Shares
+    proposal: DraftToken | None = None
+    """Made when it is first asked for."""
 
 
 _Table = OrderedDict[tuple[int, ...], _Entry]
-_NOTHING = _Entry(0, {})
 
 
 class RecycledDrafter(LookupDrafter[None]):
@@ -59,10 +61,15 @@ class RecycledDrafter(LookupDrafter[None]):
         self, sequence: Sequence, suffix: list[int], parent: Match[None] | None
     ) -> Match[None]:
         table = self._tables[sequence.slot]
-        single, pair = (table.get(tuple(suffix[-count:]), _NOTHING) for count in (1, 2))
-        shares = mixed(single.shares, pair.shares, _PAIR_WEIGHT) if pair.rows else single.shares
-        facts = (2, pair.rows) if pair.rows else (1, single.rows)
-        return Match(None, best_of(self.name, shares, RUNNERS_UP, *facts))
+        single, pair = table.get((suffix[-1],)), table.get(tuple(suffix[-2:]))
+        if not (entry := pair or single):
+            return Match(None, None)
+        if not entry.proposal:
+            shares = entry.shares
+            if pair and single:
+                shares = mixed(single.shares, shares, _PAIR_WEIGHT)
+            entry.proposal = best_of(self.name, shares, RUNNERS_UP, 2 if pair else 1, entry.rows)
+        return Match(None, entry.proposal)
 
     def observe_logits(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
         table, true = self._tables[sequence.slot], sequence.tokens
@@ -83,7 +90,10 @@ class RecycledDrafter(LookupDrafter[None]):
 
 def _remember(table: _Table, ending: tuple[int, ...], shares: Shares) -> None:
     for key in {ending, ending[-1:]} if shares else ():
-        rows, before = table.pop(key, _NOTHING)
-        table[key] = _Entry(rows + 1, mixed(before, shares, max(_MIN_WEIGHT, 1 / (rows + 1))))
+        if before := table.pop(key, None):
+            weight = max(_MIN_WEIGHT, 1 / (before.rows + 1))
+            table[key] = _Entry(before.rows + 1, mixed(before.shares, shares, weight))
+        else:
+            table[key] = _Entry(1, shares)
         if len(table) > _MAX_ENTRIES:
             table.popitem(last=False)

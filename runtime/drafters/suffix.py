@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from spectune.runtime.draft import MIN_SHARE, DraftToken
 from spectune.runtime.drafters import Features, Traits
-from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus
+from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus, Use
 from spectune.runtime.drafters.lookup import LookupDrafter, Match, Memories
 from spectune.runtime.sequence import Sequence
 
@@ -16,15 +16,6 @@ _TRUSTED_MATCH_TOKENS = 6
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
 _ALTERNATIVES = 5
-
-
-class _Use(NamedTuple):
-    """An earlier place where the current suffix occurs."""
-
-    corpus: Corpus
-    position: int
-    match_tokens: int
-    token: int
 
 
 class _Sources(NamedTuple):
@@ -41,7 +32,7 @@ def _features(proposal: DraftToken, is_alternative: bool) -> Features:
     return Features("copy", [*values, match_tokens == MAX_MATCH_TOKENS, share == 1])
 
 
-class SuffixDrafter(LookupDrafter[list[_Use]]):
+class SuffixDrafter(LookupDrafter[list[Use]]):
     name = "suffix"
     traits = Traits(spec_type="ngram-simple", features=_features)
 
@@ -57,29 +48,21 @@ class SuffixDrafter(LookupDrafter[list[_Use]]):
         super().start(sequence)
 
     def search(
-        self, sequence: Sequence, suffix: list[int], parent: Match[list[_Use]] | None
-    ) -> Match[list[_Use]]:
-        sources = self._sources[sequence.slot]
-        uses = _uses(
-            [
-                (use.corpus, use.position + 1, use.match_tokens + 1)
-                for use in (parent.found if parent else [])
-                if use.token == suffix[-1]
-            ]
-        )
-        if not any(use.match_tokens >= _TRUSTED_MATCH_TOKENS for use in uses):
-            uses = _uses(
-                [
-                    (corpus, position, match_tokens)
-                    for corpus in sources
-                    for match_tokens, position in corpus.find(suffix, _VOTERS)
-                ]
-            )
-        return Match(uses, _vote(uses, sources.memory))
+        self, sequence: Sequence, suffix: list[int], parent: Match[list[Use]] | None
+    ) -> Match[list[Use]]:
+        text, memory = self._sources[sequence.slot]
+        last, uses, longest = suffix[-1], list[Use](), 0
+        for match_tokens, position, token, corpus in parent.found if parent else ():
+            if token == last and (following := corpus.at(position + 1)) is not None:
+                uses.append((match_tokens + 1, position + 1, following, corpus))
+                longest = max(longest, match_tokens + 1)
+        if longest < _TRUSTED_MATCH_TOKENS:
+            uses = text.find(suffix, _VOTERS) + memory.find(suffix, _VOTERS)
+        return Match(uses, _vote(uses, memory))
 
     def advance(
-        self, sequence: Sequence, suffix: list[int], parent: Match[list[_Use]]
-    ) -> Match[list[_Use]]:
+        self, sequence: Sequence, suffix: list[int], parent: Match[list[Use]]
+    ) -> Match[list[Use]]:
         self._sources[sequence.slot].text.extend(suffix[-1:])
         return super().advance(sequence, suffix, parent)
 
@@ -90,40 +73,33 @@ class SuffixDrafter(LookupDrafter[list[_Use]]):
             memory.add_document(sequence.tokens[-sequence.generated :], self._memory_tokens)
 
 
-def _uses(places: list[tuple[Corpus, int, int]]) -> list[_Use]:
-    return [
-        _Use(corpus, position, match_tokens, token)
-        for corpus, position, match_tokens in places
-        if (token := corpus.at(position)) is not None
-    ]
-
-
-def _vote(uses: list[_Use], memory: Corpus) -> DraftToken | None:
-    if not uses:
+def _vote(uses: list[Use], memory: Corpus) -> DraftToken | None:
+    # By token: its votes, its longest match, its uses, and whether all of them are in memory.
+    tallies: dict[int, tuple[float, int, int, bool]] = {}
+    total = 0.0
+    for match_tokens, _, token, corpus in uses:
+        is_memory = corpus is memory
+        weight = match_tokens**3 * (_MEMORY_WEIGHT if is_memory else 1.0)
+        total += weight
+        if token in tallies:
+            votes, longest, count, all_memory = tallies[token]
+            longest = longest if longest > match_tokens else match_tokens
+            tallies[token] = votes + weight, longest, count + 1, all_memory and is_memory
+        else:
+            tallies[token] = weight, match_tokens, 1, is_memory
+    if not tallies:
         return None
-    if len(uses) == 1:
-        corpus, _, match_tokens, token = uses[0]
-        return DraftToken(SuffixDrafter.name, token, 1.0, match_tokens, 1, corpus is memory)
-    votes: dict[int, float] = {}
-    for corpus, _, match_tokens, token in uses:
-        weight = match_tokens**3 * (_MEMORY_WEIGHT if corpus is memory else 1.0)
-        votes[token] = votes.get(token, 0.0) + weight
-    total = sum(votes.values())
-
-    def proposal(token: int, alternatives: tuple[DraftToken, ...] = ()) -> DraftToken:
-        backers = [use for use in uses if use.token == token]
-        return DraftToken(
-            SuffixDrafter.name,
-            token,
-            votes[token] / total,
-            match_tokens=max(use.match_tokens for use in backers),
-            support=len(backers),
-            from_memory=all(use.corpus is memory for use in backers),
-            alternatives=alternatives,
-        )
-
     # Ties go to the newest use, which is listed first.
-    winner, *others = sorted(votes, key=votes.__getitem__, reverse=True)[: 1 + _ALTERNATIVES]
-    return proposal(
-        winner, tuple(proposal(each) for each in others if votes[each] >= MIN_SHARE * total)
-    )
+    (winner, tally), *others = sorted(tallies.items(), key=_votes, reverse=True)
+    alternatives = [
+        DraftToken(SuffixDrafter.name, token, each / total, longest, count, all_memory)
+        for token, (each, longest, count, all_memory) in others[:_ALTERNATIVES]
+        if each >= MIN_SHARE * total
+    ]
+    votes, longest, count, all_memory = tally
+    name, share = SuffixDrafter.name, votes / total
+    return DraftToken(name, winner, share, longest, count, all_memory, None, tuple(alternatives))
+
+
+def _votes(item: tuple[int, tuple[float, int, int, bool]]) -> float:
+    return item[1][0]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectune.runtime.draft_context import propose
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request, Sampling
 from spectune.tuner.config import TunerConfig
@@ -183,7 +184,7 @@ def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
     engine.add(request)
     while engine.sequences:
         for context in engine.load:
-            proposals = [context.propose(name, []) for name in engine.drafters]
+            proposals = [propose(name, {context: []}).get(context) for name in engine.drafters]
             proposals += [each.coupled for each in proposals if each]
             choices = [
                 choice for each in proposals if each for choice in (each, *each.alternatives)

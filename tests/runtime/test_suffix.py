@@ -40,7 +40,7 @@ def test_the_longest_match_equals_a_brute_force_search(text, suffix):
     corpus = Corpus(text)
     length, end = max(((matched(end), end) for end in range(len(text))), default=(0, 0))
     found = corpus.find(suffix, 1)
-    assert [(n, corpus.at(at)) for n, at in found] == ([(length, text[end])] if length else [])
+    assert [(n, token) for n, _, token, _ in found] == ([(length, text[end])] if length else [])
 
 
 def test_it_copies_what_followed_the_longest_match():

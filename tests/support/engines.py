@@ -7,6 +7,7 @@ import numpy as np
 
 from spectune.bandit.shadow import Setting
 from spectune.runtime.draft import Draft
+from spectune.runtime.draft_context import propose
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
@@ -70,11 +71,8 @@ class Bushy:
         for drafting in load:
             proposals, parents, forks, paths = [], [], 0, {-1: []}
             for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
-                offers = [
-                    drafting.propose(each, paths[parent])
-                    for each in ("grammar", "suffix", "datastore", "recycled")
-                ]
-                offers += [drafting.propose("model", paths[parent])] * (parent < 1)
+                names = ["grammar", "suffix", "datastore", "recycled", *["model"] * (parent < 1)]
+                offers = [propose(n, {drafting: paths[parent]}).get(drafting) for n in names]
                 choices = {
                     g.token: g for each in offers if each for g in (each, *each.alternatives)
                 }

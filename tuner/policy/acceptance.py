@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import attrgetter
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
 from spectune.bandit import memory
@@ -23,7 +24,7 @@ class Candidate(NamedTuple):
     probability: float
 
 
-_probability = attrgetter("probability")
+_probability = itemgetter(1)
 
 
 class AcceptanceModel:
@@ -49,6 +50,7 @@ class RequestAcceptance:
         # Long shots and likely tokens apart: the many long shots say little about the rest.
         self._offsets: defaultdict[tuple[str, bool], float] = defaultdict(float)
         self._estimates: list[tuple[tuple[str, bool], list[float], Candidate]] = []
+        self._target_token: int | None = None
 
     def of_lookups(
         self, proposals: list[DraftToken], target_token: int | None = None, may_fork: bool = True
@@ -57,14 +59,14 @@ class RequestAcceptance:
 
         A draft that cannot fork has no use for their alternatives.
         """
-        offers = [
-            [self._alone(each, each is not best) for each in (best, *best.alternatives)]
-            if may_fork
-            else [self._alone(best, False)]
-            for best in proposals
-        ]
+        self._target_token, offers = target_token, []
+        for best in proposals:
+            features = self._traits[best.drafter].features
+            offers.append(offer := [self._estimate(best, *features(best, False))])
+            for other in best.alternatives if may_fork else ():
+                offer.append(self._estimate(other, *features(other, True)))
         candidates = offers[0] if len(offers) == 1 else self._pooled(offers)
-        self._learn(target_token)
+        self._learn()
         return _ranked(candidates)
 
     def with_model(
@@ -75,53 +77,53 @@ class RequestAcceptance:
         may_fork: bool = True,
     ) -> list[Candidate]:
         """The same, now that a model's proposal is known too."""
+        self._target_token = target_token
         best, lookup = proposal.coupled or proposal, looked_up[0] if looked_up else None
         before = lookup.probability if lookup else _MIN_PROBABILITY
         kind, values = self._traits[best.drafter].features(best, False)
         values = [*values, log_odds(before)]
         if lookup and lookup.proposal.token == best.token:
-            favourites = [self._estimate(f"{kind} agreed", best, values)]
+            favourites = [self._estimate(best, f"{kind} agreed", values)]
         else:
-            favourites = [self._estimate(kind, best, values)]
+            favourites = [self._estimate(best, kind, values)]
             if lookup:
-                favourites.append(self._estimate(f"{kind} outvoted", lookup.proposal, values, -1))
+                favourites.append(self._estimate(lookup.proposal, f"{kind} outvoted", values, -1))
+        if not may_fork and target_token is None:
+            return [max(favourites, key=_probability)]
         # The others share what the favourites leave.
         left = max(0.0, 1 - sum(map(_probability, favourites)))
         by_token = {each.token: Candidate(each, share * left) for each, share in looked_up[1:]}
         for other in best.alternatives if may_fork else ():
-            probability = self._alone(other, True).probability
+            features = self._traits[other.drafter].features(other, True)
+            probability = self._estimate(other, *features).probability
             probability += by_token[other.token].probability if other.token in by_token else 0.0
             by_token[other.token] = Candidate(other, min(left, probability))
         by_token |= {each.proposal.token: each for each in favourites}
         if target_token is not None:
             leader, after = max(favourites, key=_probability)
             self.histograms[best.drafter].observe(before, after, leader.token == target_token)
-        self._learn(target_token)
+        self._learn()
         return _ranked(by_token.values())
-
-    def _alone(self, proposal: DraftToken, is_alternative: bool) -> Candidate:
-        kind, values = self._traits[proposal.drafter].features(proposal, is_alternative)
-        return self._estimate(kind, proposal, values)
 
     def _pooled(self, offers: list[list[Candidate]]) -> list[Candidate]:
         """Each token's best offer, with how far the other drafters back it or differ from it."""
         backers: dict[int, list[Candidate]] = {}
-        for each in sorted((e for offer in offers for e in offer), key=_probability, reverse=True):
+        for each in sorted(chain(*offers), key=_probability, reverse=True):
             backers.setdefault(each.proposal.token, []).append(each)
-        pool = []
+        pool, favourites = [], [each[0] for each in offers]
         for token, ((proposal, probability), *others) in backers.items():
             doubt = 0.0
-            for (favourite, against), *_ in offers:
-                if favourite.token != token and favourite.drafter != proposal.drafter:
-                    doubt = max(doubt, against)
-            backing = math.sqrt(sum(map(_probability, others)))
+            for favourite, against in favourites:
+                is_rival = favourite.token != token and favourite.drafter != proposal.drafter
+                doubt = against if is_rival and against > doubt else doubt
+            backing = math.sqrt(sum(map(_probability, others))) if others else 0.0
             room = math.log(1 + _MIN_PROBABILITY - doubt)
             values = [log_odds(probability), bool(others), backing, room]
-            pool.append(self._estimate(f"pooled {proposal.drafter}", proposal, values))
+            pool.append(self._estimate(proposal, "pooled " + proposal.drafter, values))
         return pool
 
     def _estimate(
-        self, kind: str, proposal: DraftToken, values: list[float], first_weight: float = 1
+        self, proposal: DraftToken, kind: str, values: list[float], first_weight: float = 1
     ) -> Candidate:
         features, regression = [1.0, *values], self._regressions.get(kind)
         if regression is None or len(regression.weights) != len(features):
@@ -130,27 +132,26 @@ class RequestAcceptance:
         estimate = regression.log_odds(features)
         key = kind, estimate > 0
         candidate = Candidate(proposal, logistic(estimate + self._offsets[key]))
-        self._estimates.append((key, features, candidate))
+        if self._target_token is not None:
+            self._estimates.append((key, features, candidate))
         return candidate
 
-    def _learn(self, target_token: int | None) -> None:
+    def _learn(self) -> None:
         """Only once a position's estimates are all made, or the first would give the rest away."""
-        estimates, self._estimates = self._estimates, []
-        if target_token is None:
-            return
-        for key, features, (proposal, probability) in estimates:
-            offset, accepted = self._offsets[key], proposal.token == target_token
+        for key, features, (proposal, probability) in self._estimates:
+            offset, accepted = self._offsets[key], proposal.token == self._target_token
             self._regressions[key[0]].observe(features, offset, accepted)
             surprise = accepted - probability
             self._offsets[key] = offset * memory.KEPT_IN_A_REQUEST + _OFFSET_RATE * surprise
+        self._estimates.clear()
 
 
 def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Only one can be right, so each is held to what the likelier ones leave."""
     ranked, left = [], 1.0
-    for proposal, probability in sorted(candidates, key=_probability, reverse=True):
-        if min(probability, left) < _MIN_PROBABILITY:
+    for each in sorted(candidates, key=_probability, reverse=True):
+        if each.probability < _MIN_PROBABILITY or left < _MIN_PROBABILITY:
             break
-        ranked.append(Candidate(proposal, min(probability, left)))
-        left -= probability
+        ranked.append(each if each.probability <= left else Candidate(each.proposal, left))
+        left -= each.probability
     return ranked

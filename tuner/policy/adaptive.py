@@ -35,6 +35,7 @@ class AdaptiveRule:
         optimistic: Costs,
         max_depth: int,
         tree_tokens: int,
+        is_async: bool,
     ) -> None:
         requests, first = len(load), next(iter(load.values()))
         speedup = mean_speedup(list(load.values()))
@@ -57,7 +58,9 @@ class AdaptiveRule:
             _SHARED_GAIN_DISCOUNT * (requests > 1),
         )
         self._may_fork = bool(tree_tokens and next(iter(load)).branches and not self._steady)
-        self._proposers = [Proposer(*each, values, self._may_fork) for each in load.items()]
+        self._proposers = [
+            Proposer(*each, values, self._may_fork, is_async) for each in load.items()
+        ]
 
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         most = self._tree_tokens if self._may_fork else self._max_depth
@@ -88,7 +91,8 @@ class AdaptiveRule:
                 pass_value = self._pass_value(name, len(asking))
                 willing = [each for each in asking if each.wants_model(pass_value)]
                 if willing == asking:  # Otherwise fewer share the pass, and each must think again.
-                    proposals = propose(name, {each.context: each.chain.path for each in asking})
+                    paths = {each.context: each.chain.path for each in asking}
+                    proposals = propose(name, paths, {e.context: e.look_ahead for e in asking})
                     for each in asking:
                         each.take(proposals.get(each.context))
                 asking = willing

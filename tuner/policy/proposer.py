@@ -1,6 +1,7 @@
 """Finds one request's candidates, and decides where a drafter's model is worth asking."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from spectune.bandit.cost import Costs
@@ -13,7 +14,7 @@ from spectune.tuner.policy.request_stats import RequestStats
 
 _SURE_PROBABILITY = 0.95
 """A looked-up token this likely is taken with no thought of asking a model."""
-_MIN_REACH = 0.05
+_MIN_REACH = 0.15
 """Even a free place is not worth the search for a token that is reached less often."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
@@ -36,13 +37,21 @@ class Proposer:
     """Lookups are asked at every node. A model is costly, so one is asked along one path."""
 
     def __init__(
-        self, context: DraftContext, stats: RequestStats, values: Values, may_fork: bool
+        self,
+        context: DraftContext,
+        stats: RequestStats,
+        values: Values,
+        may_fork: bool,
+        is_async: bool,
     ) -> None:
         self.context = context
         self.depth = 0
         """The most tokens on one path. It is known only once the last step has ended."""
         self.chain = Chain(values.stop, values.optimistic)
         self._stats, self._values, self._may_fork = stats, values, may_fork
+        self._is_async = is_async
+        self._is_copying = True
+        """Whether the lookups foresaw the chain's last token, and so may well know the next."""
         self._candidates: dict[tuple[int, ...], list[Candidate]] = {}
         self._stopping: StoppingValues | None = None
         drafters = stats.regime.arms.drafters
@@ -58,11 +67,60 @@ class Proposer:
 
     def candidates_after(self, path: list[DraftToken]) -> list[Candidate]:
         """Likeliest first."""
-        if (key := _tokens(path)) not in self._candidates:
-            self._candidates[key] = self._look_up(path) if len(path) < self.depth else []
-        return self._candidates[key]
+        if (found := self._candidates.get(key := _tokens(path))) is None:
+            found = self._candidates[key] = self._look_up([*key]) if len(key) < self.depth else []
+        return found
+
+    def look_ahead(self) -> None:
+        """What `take` will need. It can be done while the model runs."""
+        self.candidates_after(self.chain.path)
 
     def choose_model(self, costs: Costs) -> str | None:
+        """A lone model that is caught up needs no weighing, so that waits for the target's pass."""
+        if self._is_async and len(self._models) == 1:
+            (name,) = self._models
+            if self.context.catch_up_tokens(name) in (1, 2):
+                self.context.meanwhile = partial(self._weigh_models, costs)
+                self._stopping = self._models[name]
+                return name
+        chosen = self._weigh_models(costs)
+        self._stopping = self._models[chosen] if chosen else None
+        return chosen
+
+    def best_chain(self, free_length: int) -> Chain:
+        """As far as pays, and beyond that into a width that is paid for anyway."""
+        return self._extended(self.chain, free_length)
+
+    def wants_model(self, pass_value: float) -> bool:
+        """Grows the chain from lookups, up to the next position where the model is worth asking."""
+        chain = self.chain
+        while self._stopping and len(chain.path) < self.depth and chain.is_open:
+            if not self._is_copying and _should_ask(self._stopping, chain, 0.0, pass_value):
+                return True
+            candidates = self.candidates_after(chain.path)
+            before = candidates[0].probability if candidates else 0.0
+            if _should_ask(self._stopping, chain, before, pass_value):
+                return True
+            if not candidates:
+                break
+            chain.add(candidates[0])
+        return False
+
+    def take(self, proposal: DraftToken | None) -> None:
+        """The model's answer at the end of the chain."""
+        path, candidates = self.chain.path, []
+        if proposal:
+            looked_up, acceptance = self.candidates_after(path), self._stats.acceptance
+            candidates = acceptance.with_model(proposal, looked_up, may_fork=self._may_fork)
+            is_foreseen = any(e.proposal.token == proposal.token for e in looked_up[:1])
+            self._is_copying = not self._is_async or (is_foreseen and looked_up[0][1] > 0.5)
+        self._candidates[_tokens(path)] = candidates
+        if candidates:
+            self.chain.add(candidates[0])
+        else:
+            self._stopping = None
+
+    def _weigh_models(self, costs: Costs) -> str | None:
         """The one whose gain, in this step and the rest of the answer, best pays its catch-up."""
         stop_values, optimistic_values, pass_values, rate, discount = self._values
         looked_up = self._extended(Chain(stop_values, optimistic_values), 0)
@@ -81,40 +139,8 @@ class Proposer:
             gain_a_token = gain.mean - (discount and discount * histogram.borrowed)
             now, later = advantage / rate, max(0.0, gain_a_token) * self._stats.tokens_left
             if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
-                chosen, most_passes, self._stopping = name, passes, stopping
-        if not chosen:
-            self.chain = looked_up
+                chosen, most_passes = name, passes
         return chosen
-
-    def best_chain(self, free_length: int) -> Chain:
-        """As far as pays, and beyond that into a width that is paid for anyway."""
-        return self._extended(self.chain, free_length)
-
-    def wants_model(self, pass_value: float) -> bool:
-        """Grows the chain from lookups, up to the next position where the model is worth asking."""
-        chain = self.chain
-        while self._stopping and len(chain.path) < self.depth and chain.is_open:
-            candidates = self.candidates_after(chain.path)
-            before = candidates[0].probability if candidates else 0.0
-            if _should_ask(self._stopping, chain, before, pass_value):
-                return True
-            if not candidates:
-                break
-            chain.add(candidates[0])
-        return False
-
-    def take(self, proposal: DraftToken | None) -> None:
-        """The model's answer at the end of the chain."""
-        path, candidates = self.chain.path, []
-        if proposal:
-            candidates = self._stats.acceptance.with_model(
-                proposal, self.candidates_after(path), may_fork=self._may_fork
-            )
-        self._candidates[_tokens(path)] = candidates
-        if candidates:
-            self.chain.add(candidates[0])
-        else:
-            self._stopping = None
 
     def _extended(self, chain: Chain, free_length: int) -> Chain:
         path = chain.path
@@ -126,12 +152,10 @@ class Proposer:
             chain.add(candidates[0])
         return chain
 
-    def _look_up(self, path: list[DraftToken]) -> list[Candidate]:
-        for name in self._certain:
-            if forced := self.context.propose(name, path):
-                return [Candidate(forced, 1.0)]
-        proposals = (self.context.propose(name, path) for name in self._lookups)
-        offered = [each for each in proposals if each]
+    def _look_up(self, after: list[int]) -> list[Candidate]:
+        if self._certain and (forced := self.context.look_up(self._certain, after)):
+            return [Candidate(forced[0], 1.0)]
+        offered = self.context.look_up(self._lookups, after)
         return self._stats.acceptance.of_lookups(offered, may_fork=self._may_fork)
 
 

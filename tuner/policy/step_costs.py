@@ -16,13 +16,15 @@ class StepCosts:
         self.retries = RetrySchedule()
         self._overhead = Overhead()
         self._optimism = optimism
+        self.is_async = False
         self.refresh(0)
 
     def refresh(self, depth: int) -> None:
         self.expected = self.model.costs(depth, self._overhead.upkeep, self._overhead.search)
-        self.optimistic = self.model.optimistic(self.expected, depth, self._optimism)
+        self.optimistic = self.model.optimistic(self.expected, depth, self._optimism, self.is_async)
 
     def observe(self, step: Step, is_adaptive: bool) -> None:
+        self.is_async = step.is_async
         seconds = self._overhead.verify_seconds(step, is_adaptive, self.expected.pass_seconds)
         if self.model.is_news(step.repeats, seconds) or step.draft_passes or step.plan.retry:
             self.model.observe(

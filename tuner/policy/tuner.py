@@ -159,7 +159,9 @@ class Tuner:
     def _adaptive_rule(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Rule:
         costs = self.costs.expected, self.costs.optimistic
         limits = self.config.adaptive_n_max, self.config.tree_tokens
-        return AdaptiveRule(dict(zip(load, stats, strict=True)), *costs, *limits)
+        return AdaptiveRule(
+            dict(zip(load, stats, strict=True)), *costs, *limits, self.costs.is_async
+        )
 
     def _retry(
         self, load: Sequence[DraftContext], stats: list[RequestStats], idle: list[str]
@@ -177,7 +179,9 @@ class Tuner:
         # The width is paid for anyway, so the best candidates ride for nothing.
         costs, tree_tokens = self.costs.expected, min(length, self.config.tree_tokens)
         flat = replace(costs, verify=np.ones_like(costs.verify), change=(0.0, 0.0))
-        rule = AdaptiveRule(dict(zip(load, stats, strict=True)), costs, flat, length, tree_tokens)
+        rule = AdaptiveRule(
+            dict(zip(load, stats, strict=True)), costs, flat, length, tree_tokens, False
+        )
         return Plan(ADAPTIVE, PaddedRule(rule, length), "probe", retry)
 
     def _note_prefill(self, round_: Round) -> None:
