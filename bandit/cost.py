@@ -24,6 +24,7 @@ _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.06
 _STEADY_FROM_PASSES = 0.15
 """A change that costs less is not worth giving up trees for."""
+_STEADY_DRAFT_WIDTH = 4
 _CHANGE_ERRORS = 2.5
 _RAGGED_RATIO = 1.1
 """Requests' drafts differ in length, so they share passes and cheap widths only in part."""
@@ -69,11 +70,18 @@ class Costs:
 
     def catch_up(self, drafter: str, tokens: int) -> float:
         """What so many tokens add to the pass that yields the drafter's next proposal."""
-        if tokens <= 1:
+        if tokens <= (width := self.draft_width(drafter)):
             return 0.0
         first, second = self.draft_change[drafter]
-        wider = self.draft_pass(drafter, tokens) - self.draft_pass(drafter, 1)
+        wider = self.draft_pass(drafter, tokens) - self.draft_pass(drafter, width)
         return max(0.0, wider + 2 * first + second)  # There, and back.
+
+    def draft_width(self, drafter: str) -> int:
+        """What to fill its passes out to, so that a short catch-up is no change of shape."""
+        curve, (first, _) = self.draft[drafter], self.draft_change[drafter]
+        extra = curve.item(_STEADY_DRAFT_WIDTH - 1) - curve.item(0)
+        is_worth = self.wants_steady_shape and _STEADY_DRAFT_WIDTH * extra < first
+        return _STEADY_DRAFT_WIDTH if is_worth else 1
 
     def token_passes(self, requests: int) -> float:
         """One request's share of a step with no draft."""

@@ -6,6 +6,7 @@ The daemon's own loop serves recorded answers with its default drafters, on read
 150,000 tokens. Each run is a process of its own, and the contenders take turns.
 """
 
+import gc
 import json
 import lzma
 import os
@@ -64,6 +65,8 @@ def measure(costs: Path, with_model: bool, is_released: bool) -> dict[str, float
     draft = ReadyMade(clock, table, "draft", 0, DRAFT_TOP_K * picks)
     make = released_loop if is_released else todays_loop
     loop, job = make(clock, target, draft if with_model else None)
+    gc.collect()
+    gc.freeze()  # As the daemon does.
     idle_seconds = seconds = steps = tokens = 0.0
     for line in lzma.decompress((DATA / "traces.jsonl.xz").read_bytes()).splitlines():
         target.trace = draft.trace = trace = json.loads(line)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from spectune.runtime.draft import NO_DRAFT, Draft, Outcome
+from spectune.runtime.draft import NO_DRAFT, Draft
 from spectune.runtime.draft_context import DraftContext, Timings
 from spectune.runtime.model import Context, Feed, Row
 from spectune.runtime.step import Round
@@ -19,7 +19,6 @@ class Entry:
     prefill_tokens: int = 0
     _known: int = 0
     _verdict: Verdict | None = None
-    _outcomes: tuple[Outcome, ...] = ()
     _unseen_rows: list[Row] | None = None
 
     @classmethod
@@ -45,9 +44,10 @@ class Entry:
         if rows and not sequence.tokens_left:
             sequence.finish_reason = "length"
         self._verdict = verify(sequence, self.draft, rows)
-        self._outcomes = self.context.update()
         goes_on = not (sequence.finish_reason or self._verdict.error)
-        if rows and may_wait and goes_on and rows[0].is_lasting:
+        may_wait = may_wait and goes_on and bool(rows) and rows[0].is_lasting
+        self.context.update(may_wait)
+        if may_wait:
             self._unseen_rows = rows
         elif rows:
             self.context.show_logits(self._known, self.draft, rows, is_charged=True)
@@ -63,6 +63,7 @@ class Entry:
     def report(self) -> Round:
         """Does the rest. The next batch may be running by now."""
         sequence, verdict = self.context.sequence, self._verdict or Verdict()
+        outcomes = self.context.take_outcomes()
         if self._unseen_rows:
             self.context.show_logits(self._known, self.draft, self._unseen_rows, is_charged=False)
         text = sequence.read()
@@ -76,7 +77,7 @@ class Entry:
             tokens=tuple(sequence.tokens[self._known :]),
             text=text,
             finish_reason=sequence.finish_reason,
-            outcomes=self._outcomes,
+            outcomes=outcomes,
             is_pinned=self.context.is_pinned,
             logprobs=tuple(verdict.logprobs),
             stop_string=sequence.transcript.stop,

@@ -45,6 +45,8 @@ class DraftContext:
     """Of its last draft, unless that was a tree."""
     meanwhile: Callable[[], object] | None = None
     """What a rule has left to be done once the target is running."""
+    _behind: list[str] = field(default_factory=list)
+    _outcomes: list[Outcome] = field(default_factory=list)
 
     @property
     def request(self) -> Request:
@@ -63,6 +65,8 @@ class DraftContext:
 
     def look_up(self, drafters: list[str], after: list[int]) -> list[DraftToken]:
         """What those drafters propose after these tokens, as far as they have a usable token."""
+        if self._behind:
+            self.catch_up_lookups()
         found, timings, query = [], self.timings, Query(self.sequence, after)
         started = timings.clock()
         for name in drafters:
@@ -74,13 +78,15 @@ class DraftContext:
                 found.append(usable)
         return found
 
-    def update(self) -> tuple[Outcome, ...]:
-        """Has each drafter follow the text."""
-        outcomes, timings = list[Outcome](), self.timings
-        for name, drafter in self.drafters.items():
-            started = timings.clock()
-            outcomes += drafter.update(self.sequence)
-            timings.update_seconds += timings.charge(name, started)
+    def update(self, may_wait: bool) -> None:
+        """Has each drafter follow the text. If they may, lookups wait until they are needed."""
+        self._behind = [n for n, e in self.drafters.items() if may_wait and not e.traits.runs_model]
+        self._follow([name for name in self.drafters if name not in self._behind])
+
+    def take_outcomes(self) -> tuple[Outcome, ...]:
+        """Of the last `update`."""
+        self.catch_up_lookups()
+        outcomes, self._outcomes = self._outcomes, []
         return tuple(outcomes)
 
     def show_logits(self, known: int, draft: Draft, rows: list[Row], *, is_charged: bool) -> None:
@@ -92,16 +98,29 @@ class DraftContext:
                 if is_charged:
                     self.timings.update_seconds += self.timings.charge(name, started)
 
+    def catch_up_lookups(self) -> None:
+        behind, self._behind = self._behind, []
+        for name in behind:
+            self._outcomes += self.drafters[name].update(self.sequence)
+
+    def _follow(self, drafters: list[str]) -> None:
+        timings = self.timings
+        for name in drafters:
+            started = timings.clock()
+            self._outcomes += self.drafters[name].update(self.sequence)
+            timings.update_seconds += timings.charge(name, started)
+
 
 def propose(
     drafter: str,
     paths: Mapping[DraftContext, list[DraftToken]],
     meanwhile: Mapping[DraftContext, Callable[[], object]] | None = None,
+    width: int = 1,
 ) -> dict[DraftContext, DraftToken]:
     """The token that a drafter proposes after each request's path, where it has a usable one."""
     queries = {
         context: Query(
-            context.sequence, [each.token for each in path], (meanwhile or {}).get(context)
+            context.sequence, [each.token for each in path], (meanwhile or {}).get(context), width
         )
         for context, path in paths.items()
         if drafter in context.drafters and len(path) < context.max_depth
@@ -109,6 +128,9 @@ def propose(
     if not queries:
         return {}
     first = next(iter(queries))
+    if not first.drafters[drafter].traits.runs_model:
+        for context in queries:
+            context.catch_up_lookups()
     started = first.timings.clock()
     proposals = first.drafters[drafter].propose(list(queries.values()), first.timings.passes)
     first.timings.charge(drafter, started)

@@ -100,6 +100,10 @@ class Context(Protocol):
         """Whether a launch returns while the device is still at work."""
 
     @property
+    def is_recurrent(self) -> bool:
+        """Then going back may take a pass."""
+
+    @property
     def repeats(self) -> int:
         """Of the last batch's shape, as `ShapeHistory` counts them."""
 

@@ -28,8 +28,7 @@ class Pipeline:
         flight = engine.launch(plan or self._choose(engine.load))
         try:
             self.settle()
-            # What follows a probe depends on how it went.
-            if flight.overlaps and flight.plan.motive != "probe":
+            if flight.overlaps:
                 self._next_plan = self._choose(engine.load)
         finally:
             engine.collect(flight)

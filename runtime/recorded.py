@@ -100,7 +100,7 @@ class ListContext(ABC):
     """The part of a context that only keeps track of tokens."""
 
     max_rows = MAX_DRAFT_TOKENS + 1
-    is_async = False
+    is_async = is_recurrent = False
 
     def __init__(self, slots: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]

@@ -63,6 +63,8 @@ class Query(NamedTuple):
     after: list[int]
     meanwhile: Callable[[], object] | None = None
     """Work that does not depend on the answer. A drafter may call it while its model runs."""
+    width: int = 1
+    """A drafter may fill a narrower pass out to this, so that its shape stays the same."""
 
 
 class Drafter(ABC):

@@ -66,7 +66,7 @@ class ModelDrafter(Drafter):
             progress.true_tokens += len(chunk)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(each.sequence, each.after) for each in queries]
+        jobs = [self._answer(each.sequence, each.after, each.width) for each in queries]
         return in_batches(jobs, partial(self._decode, passes, queries), self._context.batch_size)
 
     def update(self, sequence: Sequence) -> list[Outcome]:
@@ -91,7 +91,7 @@ class ModelDrafter(Drafter):
         del self._progress[sequence.slot]
 
     def _answer(
-        self, sequence: Sequence, after: list[int]
+        self, sequence: Sequence, after: list[int], steady_width: int
     ) -> Generator[Feed, list[Row], DraftToken | None]:
         slot, true = sequence.slot, sequence.tokens
         position = len(true) + len(after)
@@ -101,17 +101,21 @@ class ModelDrafter(Drafter):
         usable = progress.true_tokens
         if usable == len(true):
             usable += shared_prefix(cached[usable:], after)
-        self._rewind(slot, min(usable, position - 1))
+        usable = min(usable, position - 1)
+        rows = min(position - usable, position - progress.reported_to + 1, self._hindsight_tokens)
+        rows, filled = max(rows, 1), 0
+        if position - usable <= steady_width <= position and not self._context.is_recurrent:
+            usable, filled = position - steady_width, steady_width  # With tokens it has seen.
+        self._rewind(slot, usable)
         pending = true[len(cached) :] + after[max(0, len(cached) - len(true)) :]
-        rows = min(len(pending), position - progress.reported_to + 1, self._hindsight_tokens)
         progress.reserved = position
         while pending and not sequence.request.cancelled.is_set():
             # The odd chunk goes first, so that the last one holds every row that is wanted.
             width = (len(pending) - 1) % self._context.batch_size + 1
             chunk, pending = pending[:width], pending[width:]
-            wanted = 0 if pending else min(max(rows, 1), width)
-            found = yield Feed(slot, chunk, wanted)
-            for at, row in enumerate(found, start=position - wanted + 1):
+            wanted = 0 if pending else min(max(rows, filled), width)
+            found = (yield Feed(slot, chunk, wanted))[-rows:]
+            for at, row in enumerate(found, start=position - len(found) + 1):
                 progress.proposals[at] = row.proposal(self.name, sequence.sampler, at)
             progress.true_tokens = min(len(cached), len(true))
         progress.reserved = 0

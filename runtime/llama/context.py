@@ -68,6 +68,7 @@ class LlamaContext:
         self.branches: int = params.n_seq_max - slots
         self.max_rows: int = ROWS_A_SLOT if self.outputs.is_on_device else params.n_outputs_max
         self.is_async = weights.is_on_gpu
+        self.is_recurrent = weights.is_recurrent
         self.repeats = 0
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self.hidden = HiddenStates(handle, slots) if weights.with_head else None

@@ -27,6 +27,10 @@ class Candidate(NamedTuple):
 _probability = itemgetter(1)
 
 
+def is_foreseen(token: int, ranked: list[Candidate]) -> bool:
+    return bool(ranked) and ranked[0].proposal.token == token and ranked[0].probability > 0.5
+
+
 class AcceptanceModel:
     """What has been learned from all requests."""
 

@@ -48,6 +48,8 @@ class AdaptiveRule:
         self._width_values = (-self._rate * optimistic.verify).tolist()
         # Unless its shape is held, a batch with a draft is taken to be a change.
         self._change_value = 0.0 if self._steady else -self._rate * costs.change[0]
+        models = self._drafters.models
+        self._draft_widths = {n: costs.draft_width(n) if requests == 1 else 1 for n in models}
         if self._steady:
             self._steady.learn()
         values = Values(
@@ -92,7 +94,8 @@ class AdaptiveRule:
                 willing = [each for each in asking if each.wants_model(pass_value)]
                 if willing == asking:  # Otherwise fewer share the pass, and each must think again.
                     paths = {each.context: each.chain.path for each in asking}
-                    proposals = propose(name, paths, {e.context: e.look_ahead for e in asking})
+                    meanwhile = {each.context: each.look_ahead for each in asking}
+                    proposals = propose(name, paths, meanwhile, self._draft_widths[name])
                     for each in asking:
                         each.take(proposals.get(each.context))
                 asking = willing
@@ -105,7 +108,7 @@ class AdaptiveRule:
             last = None
         room = min(self._max_depth, *[each.room for each in load])
         worth = self._width_values[width - 1 :: requests][: room + 1]
-        chains = [each.best_chain(last or 0) for each in self._proposers]
+        chains = [each.likely_chain() for each in self._proposers]
         for chain in chains:
             expected = chain.expected + chain.expected[-1:] * room
             worth = list(map(float.__add__, worth, expected))
@@ -117,7 +120,7 @@ class AdaptiveRule:
 
     def _pass_value(self, drafter: str, requests: int) -> float:
         """What one request gives up for one token of that drafter's."""
-        passes = self._costs.draft_pass(drafter, requests)
+        passes = self._costs.draft_pass(drafter, requests * self._draft_widths[drafter])
         if requests > 1:  # They drop out one by one, so its shape seldom lasts.
             passes += self._costs.draft_change[drafter][0]
         return self._rate * passes / (requests * self._drafters.traits[drafter].block_tokens)

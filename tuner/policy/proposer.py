@@ -8,13 +8,13 @@ from spectune.bandit.cost import Costs
 from spectune.bandit.stopping import StoppingValues
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.draft_context import DraftContext
-from spectune.tuner.policy.acceptance import Candidate
+from spectune.tuner.policy.acceptance import Candidate, is_foreseen
 from spectune.tuner.policy.chain import Chain
 from spectune.tuner.policy.request_stats import RequestStats
 
 _SURE_PROBABILITY = 0.95
 """A looked-up token this likely is taken with no thought of asking a model."""
-_MIN_REACH = 0.15
+_MIN_REACH = 0.3
 """Even a free place is not worth the search for a token that is reached less often."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
@@ -81,22 +81,25 @@ class Proposer:
             (name,) = self._models
             if self.context.catch_up_tokens(name) in (1, 2):
                 self.context.meanwhile = partial(self._weigh_models, costs)
-                self._stopping = self._models[name]
+                self._stopping, self._is_copying = self._models[name], self._stats.is_copying
                 return name
         chosen = self._weigh_models(costs)
         self._stopping = self._models[chosen] if chosen else None
         return chosen
 
-    def best_chain(self, free_length: int) -> Chain:
-        """As far as pays, and beyond that into a width that is paid for anyway."""
-        return self._extended(self.chain, free_length)
+    def likely_chain(self) -> Chain:
+        """For a width that is paid for anyway: as far as is worth the search."""
+        chain = self.chain
+        while chain.reach > _MIN_REACH and (candidates := self.candidates_after(chain.path)):
+            chain.add(candidates[0])
+        return chain
 
     def wants_model(self, pass_value: float) -> bool:
         """Grows the chain from lookups, up to the next position where the model is worth asking."""
         chain = self.chain
         while self._stopping and len(chain.path) < self.depth and chain.is_open:
-            if not self._is_copying and _should_ask(self._stopping, chain, 0.0, pass_value):
-                return True
+            if not self._is_copying:
+                return _should_ask(self._stopping, chain, 0.0, pass_value)
             candidates = self.candidates_after(chain.path)
             before = candidates[0].probability if candidates else 0.0
             if _should_ask(self._stopping, chain, before, pass_value):
@@ -112,8 +115,7 @@ class Proposer:
         if proposal:
             looked_up, acceptance = self.candidates_after(path), self._stats.acceptance
             candidates = acceptance.with_model(proposal, looked_up, may_fork=self._may_fork)
-            is_foreseen = any(e.proposal.token == proposal.token for e in looked_up[:1])
-            self._is_copying = not self._is_async or (is_foreseen and looked_up[0][1] > 0.5)
+            self._is_copying = not self._is_async or is_foreseen(proposal.token, looked_up)
         self._candidates[_tokens(path)] = candidates
         if candidates:
             self.chain.add(candidates[0])
@@ -123,7 +125,9 @@ class Proposer:
     def _weigh_models(self, costs: Costs) -> str | None:
         """The one whose gain, in this step and the rest of the answer, best pays its catch-up."""
         stop_values, optimistic_values, pass_values, rate, discount = self._values
-        looked_up = self._extended(Chain(stop_values, optimistic_values), 0)
+        looked_up = Chain(stop_values, optimistic_values)
+        while looked_up.is_open and (candidates := self.candidates_after(looked_up.path)):
+            looked_up.add(candidates[0])
         tokens = 1 + looked_up.expected[looked_up.best_length]
         step_passes = -stop_values[looked_up.best_length] / rate
         chosen, most_passes = None, 0.0
@@ -141,16 +145,6 @@ class Proposer:
             if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
                 chosen, most_passes = name, passes
         return chosen
-
-    def _extended(self, chain: Chain, free_length: int) -> Chain:
-        path = chain.path
-        while (len(path) < free_length and chain.reach > _MIN_REACH) or chain.is_open:
-            if len(path) + 1 >= len(chain.stop_values):
-                break
-            if not (candidates := self.candidates_after(path)):
-                break
-            chain.add(candidates[0])
-        return chain
 
     def _look_up(self, after: list[int]) -> list[Candidate]:
         if self._certain and (forced := self.context.look_up(self._certain, after)):

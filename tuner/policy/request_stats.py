@@ -6,7 +6,7 @@ from spectune.bandit.cost import Costs
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
-from spectune.tuner.policy.acceptance import Candidate, RequestAcceptance
+from spectune.tuner.policy.acceptance import Candidate, RequestAcceptance, is_foreseen
 from spectune.tuner.policy.regime_stats import LoadStats, RegimeStats
 from spectune.tuner.policy.scoring import Play, Scorer
 
@@ -18,6 +18,8 @@ class RequestStats:
         self.generated = 0
         self.earlier_tokens: int | None = None
         """What earlier turns of its conversation generated. None until its prefill begins."""
+        self.is_copying = False
+        """Whether the lookups foresaw the latest token, and were fairly sure of it."""
         self._request = request
         self._scorer = Scorer(regime)
         self._looked_up: dict[int, list[Candidate]] = {}
@@ -69,6 +71,7 @@ class RequestStats:
             self._looked_up.pop(position - 2 * (MAX_DRAFT_TOKENS + 1), None)
             if position in offered:
                 self._looked_up[position] = self.acceptance.of_lookups(offered[position], token)[:1]
+            self.is_copying = is_foreseen(token, self._looked_up.get(position, []))
         for position, proposal, token in round_.outcomes:
             if proposal.drafter in drafters.models:
                 self.acceptance.with_model(proposal, self._looked_up.get(position, []), token)

@@ -43,6 +43,7 @@ class Tuner:
         self.lock = threading.RLock()
         """Held by the loop while it chooses and observes, and by any other thread that reads."""
         self._conversation_tokens = 0
+        self._awaits_probe = False
         self._rules: list[Rule] = [
             FixedRule(name, each.n_max, each.p_min)
             if (name := self.arms.drafter_of(arm))
@@ -77,25 +78,10 @@ class Tuner:
         self.revision += 1
 
     def choose(self, load: Sequence[DraftContext]) -> Plan:
-        off = self.arms.names[OFF]
-        if not load:
-            return Plan(off, self._rules[OFF])
-        stats = self._stats_at([each.request for each in load])
-        bandit, first = stats[0].load.bandit, load[0]
-        behind = {name: first.catch_up_tokens(name) or 0 for name in self.drafters.models}
-        for name, tokens in behind.items():
-            if self.config.tune and tokens and not self.costs.model.draft[name].is_timed:
-                return Plan(off, CostProbe(name), "explore")
-        if bandit.is_choosing and self.costs.retries.is_due:
-            idle = [name for name, tokens in behind.items() if tokens > _CAUGHT_UP_TOKENS]
-            if plan := self._retry(load, stats, idle):
-                return plan
-        arm, motive = bandit.choose(self._situation(load, stats))
-        rule = self._rules[arm] if arm != self.arms.adaptive else self._adaptive_rule(load, stats)
-        is_aside = arm not in (bandit.leader, self.arms.adaptive)
-        if is_aside and motive != "exploit" and self.costs.optimistic.wants_steady_shape:
-            rule = PaddedRule(rule)
-        return Plan(self.arms.names[arm], rule, motive)
+        """Beside a running pass, the last plan's step has not been observed yet."""
+        plan = self._plan(load, may_probe=not self._awaits_probe)
+        self._awaits_probe = self.costs.is_async and plan.motive != "exploit"
+        return plan
 
     def observe(self, step: Step) -> None:
         """A pinned request teaches only what its steps cost."""
@@ -127,6 +113,32 @@ class Tuner:
         """What the latest step's tokens would have taken with no draft, at the same load."""
         return self.costs.target_only_passes(step) * self.costs.expected.pass_seconds
 
+    def _plan(self, load: Sequence[DraftContext], may_probe: bool) -> Plan:
+        off = self.arms.names[OFF]
+        if not load:
+            return Plan(off, self._rules[OFF])
+        stats = self._stats_at([each.request for each in load])
+        bandit, first = stats[0].load.bandit, load[0]
+        behind = {name: first.catch_up_tokens(name) or 0 for name in self.drafters.models}
+        for name, tokens in behind.items():
+            if (
+                may_probe
+                and self.config.tune
+                and tokens
+                and not self.costs.model.draft[name].is_timed
+            ):
+                return Plan(off, CostProbe(name), "explore")
+        if may_probe and bandit.is_choosing and self.costs.retries.is_due:
+            idle = [name for name, tokens in behind.items() if tokens > _CAUGHT_UP_TOKENS]
+            if plan := self._retry(load, stats, idle):
+                return plan
+        arm, motive = bandit.choose(self._situation(load, stats, may_probe))
+        rule = self._rules[arm] if arm != self.arms.adaptive else self._adaptive_rule(load, stats)
+        is_aside = arm not in (bandit.leader, self.arms.adaptive)
+        if is_aside and motive != "exploit" and self.costs.optimistic.wants_steady_shape:
+            rule = PaddedRule(rule)
+        return Plan(self.arms.names[arm], rule, motive)
+
     def _start_cold(self) -> None:
         self.costs = StepCosts(self.drafters.models, self.config.optimism)
         self.regimes = {regime: RegimeStats(self.config, self.arms) for regime in REGIMES}
@@ -144,7 +156,9 @@ class Tuner:
             stats.move_to(stats.regime.at(len(requests), self.costs.expected))
         return found
 
-    def _situation(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Situation:
+    def _situation(
+        self, load: Sequence[DraftContext], stats: list[RequestStats], may_probe: bool
+    ) -> Situation:
         """Of the mean request."""
         costs, by_model = self.costs.expected, [0.0]
         unit = len(load) * costs.token_passes(len(load))
@@ -153,7 +167,7 @@ class Tuner:
             passes = sum(costs.catch_up(name, n) for n in behind if n > _CAUGHT_UP_TOKENS)
             by_model.append(passes / unit if behind else math.inf)
         tokens_left = sum(each.tokens_left for each in stats) / len(stats)
-        can_probe = stats[0].generated >= self.config.probe_tokens
+        can_probe = may_probe and stats[0].generated >= self.config.probe_tokens
         return Situation(np.array(by_model)[self.arms.table.model_of], tokens_left, can_probe)
 
     def _adaptive_rule(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Rule:
