@@ -78,9 +78,8 @@ class Costs:
 
     def draft_width(self, drafter: str) -> int:
         """What to fill its passes out to, so that a short catch-up is no change of shape."""
-        curve, (first, _) = self.draft[drafter], self.draft_change[drafter]
-        extra = curve.item(_STEADY_DRAFT_WIDTH - 1) - curve.item(0)
-        is_worth = self.wants_steady_shape and _STEADY_DRAFT_WIDTH * extra < first
+        share = sum(self.draft_change[drafter]) / self.draft_pass(drafter, 1)
+        is_worth = self.wants_steady_shape and share > _STEADY_DRAFT_WIDTH * _STEADY_FROM_PASSES
         return _STEADY_DRAFT_WIDTH if is_worth else 1
 
     def token_passes(self, requests: int) -> float:

@@ -33,11 +33,17 @@ class Pipeline:
         finally:
             engine.collect(flight)
             self._unobserved = flight
-        if not self._next_plan or flight.changes_load:
+        if not (flight.overlaps and engine.sequences):
             self.settle()
+        elif flight.changes_load:
+            self.replan()
+
+    def replan(self) -> None:
+        """Call it when a request is added."""
+        self._next_plan = None
 
     def settle(self) -> None:
-        """Leaves nothing for later. Call it before a request is added or removed."""
+        """Leaves nothing for later. Call it before a request is removed."""
         flight, self._unobserved, self._next_plan = self._unobserved, None, None
         if flight:
             self._observe(flight.report())

@@ -1,11 +1,13 @@
 """The adaptive arm: chooses the drafters, the shape and the width of a draft, token by token."""
 
 from collections.abc import Mapping, Sequence
+from operator import add
 
 import numpy as np
 
 from spectune.bandit import Floats
 from spectune.bandit.cost import Costs
+from spectune.bandit.steady import choose_lengths
 from spectune.runtime.draft import Draft
 from spectune.runtime.draft_context import DraftContext, propose
 from spectune.tuner.policy.proposer import Proposer, Values
@@ -43,21 +45,21 @@ class AdaptiveRule:
         self._rate = speedup / (costs.token_passes(requests) + costs.overhead)
         self._costs, self._max_depth, self._tree_tokens = costs, max_depth, tree_tokens
         self._drafters = first.regime.arms.drafters
-        self._steady = first.load.steady if optimistic.wants_steady_shape else None
+        self._steady = [each.steady for each in load.values() if optimistic.wants_steady_shape]
         self._price = self._rate * sum(optimistic.change)
         self._width_values = (-self._rate * optimistic.verify).tolist()
         # Unless its shape is held, a batch with a draft is taken to be a change.
         self._change_value = 0.0 if self._steady else -self._rate * costs.change[0]
         models = self._drafters.models
-        self._draft_widths = {n: costs.draft_width(n) if requests == 1 else 1 for n in models}
-        if self._steady:
-            self._steady.learn()
+        self._draft_widths = {n: costs.draft_width(n) for n in models}
+        for each in self._steady:
+            each.learn(self._price)
         values = Values(
             self._shares(costs.verify, requests),
             self._shares(optimistic.verify, requests),
             {name: self._pass_value(name, requests) for name in self._drafters.models},
             self._rate,
-            _SHARED_GAIN_DISCOUNT * (requests > 1),
+            _SHARED_GAIN_DISCOUNT * (requests > 1 and not self._steady),
         )
         self._may_fork = bool(tree_tokens and next(iter(load)).branches and not self._steady)
         self._proposers = [
@@ -89,39 +91,58 @@ class AdaptiveRule:
             if name := each.choose_model(self._costs):
                 groups.setdefault(name, []).append(each)
         for name, asking in groups.items():
-            while asking:
-                pass_value = self._pass_value(name, len(asking))
-                willing = [each for each in asking if each.wants_model(pass_value)]
-                if willing == asking:  # Otherwise fewer share the pass, and each must think again.
-                    paths = {each.context: each.chain.path for each in asking}
-                    meanwhile = {each.context: each.look_ahead for each in asking}
-                    proposals = propose(name, paths, meanwhile, self._draft_widths[name])
-                    for each in asking:
-                        each.take(proposals.get(each.context))
-                asking = willing
+            if self._steady and len(asking) > 1:
+                self._ask_in_lockstep(name, asking)
+            else:
+                self._ask_while_willing(name, asking)
+
+    def _ask_while_willing(self, drafter: str, asking: list[Proposer]) -> None:
+        while asking:
+            pass_value = self._pass_value(drafter, len(asking))
+            willing = [each for each in asking if each.wants_model(pass_value)]
+            if willing == asking:  # Otherwise fewer share the pass, and each must think again.
+                self._ask(drafter, asking)
+            asking = willing
+
+    def _ask_in_lockstep(self, drafter: str, asking: list[Proposer]) -> None:
+        """One that dropped out would change the drafter's shape, so they all stop together."""
+        while asking := [each for each in asking if each.can_ask]:
+            gain = sum([each.gain_of_asking() for each in asking]) / len(asking)
+            if gain <= self._pass_value(drafter, len(asking)):
+                break
+            self._ask(drafter, asking)
+
+    def _ask(self, drafter: str, asking: list[Proposer]) -> None:
+        paths = {each.context: each.chain.path for each in asking}
+        meanwhile = {each.context: each.look_ahead for each in asking}
+        proposals = propose(drafter, paths, meanwhile, self._draft_widths[drafter])
+        for each in asking:
+            each.take(proposals.get(each.context))
 
     def _steady_chains(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        """One length for all, and as a rule the last step's. A tree would be a new shape."""
-        assert self._steady
-        requests, last = len(load), load[0].chain_length
-        if any(each.chain_length != last for each in load[1:]):
-            last = None
-        room = min(self._max_depth, *[each.room for each in load])
-        worth = self._width_values[width - 1 :: requests][: room + 1]
-        chains = [each.likely_chain() for each in self._proposers]
-        for chain in chains:
+        """As a rule each request keeps its last length. A tree would be a new shape."""
+        rooms = [min(self._max_depth, each.room) for each in load]
+        last = [min(each.chain_length or 0, room) for each, room in zip(load, rooms, strict=True)]
+        chains, totals = [each.likely_chain() for each in self._proposers], []
+        for chain, steady, own, room in zip(chains, self._steady, last, rooms, strict=True):
+            start = width - 1 + sum(last) - own
             expected = chain.expected + chain.expected[-1:] * room
-            worth = list(map(float.__add__, worth, expected))
-        length = self._steady.choose(worth, last, self._price)
+            totals.append(
+                steady.totals([*map(add, self._width_values[start : start + room + 1], expected)])
+            )
+        is_held = last == [each.chain_length for each in load]
+        lengths = choose_lengths(totals, last if is_held else None, self._price)
         return [
             padded(Draft.chain(chain.path[:length]), length, context)
-            for chain, context in zip(chains, load, strict=True)
+            for chain, length, context in zip(chains, lengths, load, strict=True)
         ]
 
     def _pass_value(self, drafter: str, requests: int) -> float:
         """What one request gives up for one token of that drafter's."""
         passes = self._costs.draft_pass(drafter, requests * self._draft_widths[drafter])
-        if requests > 1:  # They drop out one by one, so its shape seldom lasts.
+        if (
+            requests > 1 and not self._steady
+        ):  # They drop out one by one, so its shape seldom lasts.
             passes += self._costs.draft_change[drafter][0]
         return self._rate * passes / (requests * self._drafters.traits[drafter].block_tokens)
 

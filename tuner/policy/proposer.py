@@ -76,16 +76,14 @@ class Proposer:
         self.candidates_after(self.chain.path)
 
     def choose_model(self, costs: Costs) -> str | None:
-        """A lone model that is caught up needs no weighing, so that waits for the target's pass."""
-        if self._is_async and len(self._models) == 1:
-            (name,) = self._models
-            if self.context.catch_up_tokens(name) in (1, 2):
-                self.context.meanwhile = partial(self._weigh_models, costs)
-                self._stopping, self._is_copying = self._models[name], self._stats.is_copying
-                return name
-        chosen = self._weigh_models(costs)
-        self._stopping = self._models[chosen] if chosen else None
-        return chosen
+        """On a device, models are weighed while the target runs, for the step after."""
+        if self._is_async:
+            self.context.meanwhile = partial(self._weigh_models, costs)
+            self._is_copying = self._stats.is_copying
+        else:
+            self._weigh_models(costs)
+        self._stopping = self._models.get(self._stats.model or "")
+        return self._stats.model if self._stopping else None
 
     def likely_chain(self) -> Chain:
         """For a width that is paid for anyway: as far as is worth the search."""
@@ -99,15 +97,25 @@ class Proposer:
         chain = self.chain
         while self._stopping and len(chain.path) < self.depth and chain.is_open:
             if not self._is_copying:
-                return _should_ask(self._stopping, chain, 0.0, pass_value)
+                return _gain_of_asking(self._stopping, chain, 0.0) > pass_value
             candidates = self.candidates_after(chain.path)
             before = candidates[0].probability if candidates else 0.0
-            if _should_ask(self._stopping, chain, before, pass_value):
+            if _gain_of_asking(self._stopping, chain, before) > pass_value:
                 return True
             if not candidates:
                 break
             chain.add(candidates[0])
         return False
+
+    @property
+    def can_ask(self) -> bool:
+        return self._stopping is not None and len(self.chain.path) < self.depth
+
+    def gain_of_asking(self) -> float:
+        """At the end of the chain as it stands."""
+        candidates = self.candidates_after(self.chain.path) if self._is_copying else []
+        before = candidates[0].probability if candidates else 0.0
+        return _gain_of_asking(self._stopping, self.chain, before) if self._stopping else 0.0
 
     def take(self, proposal: DraftToken | None) -> None:
         """The model's answer at the end of the chain."""
@@ -122,8 +130,8 @@ class Proposer:
         else:
             self._stopping = None
 
-    def _weigh_models(self, costs: Costs) -> str | None:
-        """The one whose gain, in this step and the rest of the answer, best pays its catch-up."""
+    def _weigh_models(self, costs: Costs) -> None:
+        """Picks the one whose gain, now and in the rest of the answer, best pays its catch-up."""
         stop_values, optimistic_values, pass_values, rate, discount = self._values
         looked_up = Chain(stop_values, optimistic_values)
         while looked_up.is_open and (candidates := self.candidates_after(looked_up.path)):
@@ -142,9 +150,12 @@ class Proposer:
             gain.observe(saved - (tokens - 1) * costs.prefill_token(name), tokens, tokens)
             gain_a_token = gain.mean - (discount and discount * histogram.borrowed)
             now, later = advantage / rate, max(0.0, gain_a_token) * self._stats.tokens_left
-            if now and (passes := now + later - costs.catch_up(name, behind)) > most_passes:
+            # The next step's text is not this one's, so there only the long run counts.
+            if (now or self._is_async) and (
+                passes := now + later - costs.catch_up(name, behind)
+            ) > most_passes:
                 chosen, most_passes = name, passes
-        return chosen
+        self._stats.model = chosen
 
     def _look_up(self, after: list[int]) -> list[Candidate]:
         if self._certain and (forced := self.context.look_up(self._certain, after)):
@@ -157,13 +168,13 @@ def _tokens(path: list[DraftToken]) -> tuple[int, ...]:
     return tuple([each.token for each in path])
 
 
-def _should_ask(stopping: StoppingValues, chain: Chain, before: float, pass_value: float) -> bool:
-    """Whether the model's token is worth more than the looked-up one, and than stopping."""
+def _gain_of_asking(stopping: StoppingValues, chain: Chain, before: float) -> float:
+    """How much more the model's token is worth than the looked-up one, or than stopping."""
     length, stop = len(chain.path), chain.best_value - chain.expected[-1]
     if length >= stopping.max_length or before > _SURE_PROBABILITY:
-        return False
+        return 0.0
     taking = stopping.of_taking(length, chain.reach * before) if before else stop
-    return stopping.of_asking(length, chain.reach, before, stop) - pass_value > max(taking, stop)
+    return stopping.of_asking(length, chain.reach, before, stop) - max(taking, stop)
 
 
 def _advantage(stopping: StoppingValues, looked_up: Chain, pass_value: float) -> float:

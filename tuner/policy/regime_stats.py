@@ -1,6 +1,6 @@
 """Everything learned about one kind of request: greedy ones, or sampled ones."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -14,7 +14,6 @@ from spectune.bandit.policy import ArmTable, Bandit
 from spectune.bandit.probe import ProbeSchedule
 from spectune.bandit.quarantine import Quarantine
 from spectune.bandit.ratio import MovingRatio
-from spectune.bandit.steady import SteadyLength
 from spectune.bandit.totals import Totals
 from spectune.runtime.request import Request
 from spectune.tuner.config import TunerConfig
@@ -64,7 +63,6 @@ class LoadStats:
     """Of the adaptive arm."""
     gains: dict[str, MovingRatio]
     """Passes a token that each model saves over lookups, or would if it were caught up."""
-    steady: SteadyLength = field(default_factory=SteadyLength)
 
 
 class RegimeStats:

@@ -3,6 +3,7 @@
 import math
 
 from spectune.bandit.cost import Costs
+from spectune.bandit.steady import SteadyLength
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
@@ -18,6 +19,9 @@ class RequestStats:
         self.generated = 0
         self.earlier_tokens: int | None = None
         """What earlier turns of its conversation generated. None until its prefill begins."""
+        self.steady = SteadyLength()
+        self.model: str | None = None
+        """The drafter whose model was last found worth asking."""
         self.is_copying = False
         """Whether the lookups foresaw the latest token, and were fairly sure of it."""
         self._request = request

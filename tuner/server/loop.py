@@ -84,8 +84,8 @@ class Loop:
         while not self._stopping.is_set() and self.engine.has_free_slot:
             if self._running and self.waiting.empty():
                 break
-            self._pipeline.settle()
             if job := self._wait():
+                self._pipeline.replan()
                 self._running.start(job)
         return not self._stopping.is_set()
 

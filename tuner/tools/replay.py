@@ -127,7 +127,7 @@ class Replay:
         pipeline = Pipeline(self.engine, self._choose, observe)
         while waiting or self.engine.sequences:
             while waiting and self.engine.has_free_slot:
-                pipeline.settle()
+                pipeline.replan()
                 trace = waiting.popleft()
                 tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
             started = self.clock.true_seconds
