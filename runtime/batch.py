@@ -31,9 +31,10 @@ class Entry:
         return cls(context, feed, len(sequence.tokens) - 1, draft)
 
     def while_running(self, timings: Timings) -> None:
-        work, self.context.meanwhile = self.context.meanwhile, None
-        if work:
+        left, self.context.meanwhile = self.context.meanwhile, []
+        if left:
             self.context.timings = Timings(timings.clock)  # Time beside a pass is not charged.
+        for work in left:
             work()
         self.context.timings = timings
 

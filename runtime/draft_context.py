@@ -43,7 +43,7 @@ class DraftContext:
     """How many times this step's drafts may fork, all requests together."""
     chain_length: int | None = None
     """Of its last draft, unless that was a tree."""
-    meanwhile: Callable[[], object] | None = None
+    meanwhile: list[Callable[[], object]] = field(default_factory=list)
     """What a rule has left to be done once the target is running."""
     _behind: list[str] = field(default_factory=list)
     _outcomes: list[Outcome] = field(default_factory=list)

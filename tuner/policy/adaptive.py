@@ -106,6 +106,8 @@ class AdaptiveRule:
 
     def _ask_in_lockstep(self, drafter: str, asking: list[Proposer]) -> None:
         """One that dropped out would change the drafter's shape, so they all stop together."""
+        width = self._draft_widths[drafter]
+        asking = [each for each in asking if not each.is_copying_ahead_of(drafter, width)]
         while asking := [each for each in asking if each.can_ask]:
             gain = sum([each.gain_of_asking() for each in asking]) / len(asking)
             if gain <= self._pass_value(drafter, len(asking)):
@@ -132,6 +134,8 @@ class AdaptiveRule:
             )
         is_held = last == [each.chain_length for each in load]
         lengths = choose_lengths(totals, last if is_held else None, self._price)
+        for each, length in zip(self._proposers, lengths, strict=True):
+            each.foresee(length, self._costs.pass_seconds)
         return [
             padded(Draft.chain(chain.path[:length]), length, context)
             for chain, length, context in zip(chains, lengths, load, strict=True)

@@ -10,12 +10,11 @@ from spectune.runtime.draft import DraftToken
 from spectune.runtime.draft_context import DraftContext
 from spectune.tuner.policy.acceptance import Candidate, is_foreseen
 from spectune.tuner.policy.chain import Chain
+from spectune.tuner.policy.lookups import MIN_REACH, Path
 from spectune.tuner.policy.request_stats import RequestStats
 
 _SURE_PROBABILITY = 0.95
 """A looked-up token this likely is taken with no thought of asking a model."""
-_MIN_REACH = 0.3
-"""Even a free place is not worth the search for a token that is reached less often."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
 
@@ -52,24 +51,21 @@ class Proposer:
         self._is_async = is_async
         self._is_copying = True
         """Whether the lookups foresaw the chain's last token, and so may well know the next."""
-        self._candidates: dict[tuple[int, ...], list[Candidate]] = {}
+        self._looked_up: dict[Path, list[Candidate]] = {}
+        self._answered: dict[Path, list[Candidate]] = {}
         self._stopping: StoppingValues | None = None
-        drafters = stats.regime.arms.drafters
-        ready = [name for name in context.drafters if context.catch_up_tokens(name) is not None]
-        self._certain = [name for name in drafters.certain if name in ready]
-        self._lookups = [name for name in drafters.lookups if name in ready]
+        stats.lookups.prepare(context)
         stop_values, histograms = values.stop[:_MAX_ASKED_TOKENS], stats.acceptance.histograms
         self._models = {
             name: StoppingValues(histograms[name], stop_values, values.of_a_pass[name])
-            for name in drafters.models
-            if name in ready
+            for name in histograms
+            if context.catch_up_tokens(name) is not None
         }
 
     def candidates_after(self, path: list[DraftToken]) -> list[Candidate]:
-        """Likeliest first."""
-        if (found := self._candidates.get(key := _tokens(path))) is None:
-            found = self._candidates[key] = self._look_up([*key]) if len(key) < self.depth else []
-        return found
+        """Likeliest first, with the model's answer where it has been asked."""
+        key = _tokens(path)
+        return self._answered[key] if key in self._answered else self._lookups_after(key)
 
     def look_ahead(self) -> None:
         """What `take` will need. It can be done while the model runs."""
@@ -78,7 +74,7 @@ class Proposer:
     def choose_model(self, costs: Costs) -> str | None:
         """On a device, models are weighed while the target runs, for the step after."""
         if self._is_async:
-            self.context.meanwhile = partial(self._weigh_models, costs)
+            self.context.meanwhile.append(partial(self._weigh_models, costs))
             self._is_copying = self._stats.is_copying
         else:
             self._weigh_models(costs)
@@ -88,9 +84,18 @@ class Proposer:
     def likely_chain(self) -> Chain:
         """For a width that is paid for anyway: as far as is worth the search."""
         chain = self.chain
-        while chain.reach > _MIN_REACH and (candidates := self.candidates_after(chain.path)):
+        while chain.reach > MIN_REACH and (candidates := self.candidates_after(chain.path)):
             chain.add(candidates[0])
         return chain
+
+    def foresee(self, length: int, pass_seconds: float) -> None:
+        """Leaves the next step's likeliest lookups to be done while that much is verified."""
+        if self._is_async:
+            draft = list(map(Candidate, self.chain.path[:length], self.chain.probabilities))
+            deadline = self.context.timings.clock() + pass_seconds
+            self.context.meanwhile.append(
+                partial(self._stats.lookups.foresee, self.context, draft, deadline)
+            )
 
     def wants_model(self, pass_value: float) -> bool:
         """Grows the chain from lookups, up to the next position where the model is worth asking."""
@@ -111,6 +116,12 @@ class Proposer:
     def can_ask(self) -> bool:
         return self._stopping is not None and len(self.chain.path) < self.depth
 
+    def is_copying_ahead_of(self, drafter: str, tokens: int) -> bool:
+        """Whether it is in a run of copies that has left the model more than that far behind."""
+        if (self.context.catch_up_tokens(drafter) or 0) <= tokens:
+            return False
+        return any(each.probability > 0.5 for each in self._lookups_after(())[:1])
+
     def gain_of_asking(self) -> float:
         """At the end of the chain as it stands."""
         candidates = self.candidates_after(self.chain.path) if self._is_copying else []
@@ -124,17 +135,26 @@ class Proposer:
             looked_up, acceptance = self.candidates_after(path), self._stats.acceptance
             candidates = acceptance.with_model(proposal, looked_up, may_fork=self._may_fork)
             self._is_copying = not self._is_async or is_foreseen(proposal.token, looked_up)
-        self._candidates[_tokens(path)] = candidates
+        self._answered[_tokens(path)] = candidates
         if candidates:
             self.chain.add(candidates[0])
         else:
             self._stopping = None
 
+    def _lookups_after(self, path: Path) -> list[Candidate]:
+        if (found := self._looked_up.get(path)) is None:
+            lookups, has_room = self._stats.lookups, len(path) < self.depth
+            found = lookups.after(self.context, path, self._may_fork) if has_room else []
+            self._looked_up[path] = found
+        return found
+
     def _weigh_models(self, costs: Costs) -> None:
         """Picks the one whose gain, now and in the rest of the answer, best pays its catch-up."""
         stop_values, optimistic_values, pass_values, rate, discount = self._values
         looked_up = Chain(stop_values, optimistic_values)
-        while looked_up.is_open and (candidates := self.candidates_after(looked_up.path)):
+        while (not self._is_async or looked_up.reach > MIN_REACH) and looked_up.is_open:
+            if not (candidates := self._lookups_after(_tokens(looked_up.path))):
+                break
             looked_up.add(candidates[0])
         tokens = 1 + looked_up.expected[looked_up.best_length]
         step_passes = -stop_values[looked_up.best_length] / rate
@@ -157,14 +177,8 @@ class Proposer:
                 chosen, most_passes = name, passes
         self._stats.model = chosen
 
-    def _look_up(self, after: list[int]) -> list[Candidate]:
-        if self._certain and (forced := self.context.look_up(self._certain, after)):
-            return [Candidate(forced[0], 1.0)]
-        offered = self.context.look_up(self._lookups, after)
-        return self._stats.acceptance.of_lookups(offered, may_fork=self._may_fork)
 
-
-def _tokens(path: list[DraftToken]) -> tuple[int, ...]:
+def _tokens(path: list[DraftToken]) -> Path:
     return tuple([each.token for each in path])
 
 

@@ -8,6 +8,7 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
 from spectune.tuner.policy.acceptance import Candidate, RequestAcceptance, is_foreseen
+from spectune.tuner.policy.lookups import Lookups
 from spectune.tuner.policy.regime_stats import LoadStats, RegimeStats
 from spectune.tuner.policy.scoring import Play, Scorer
 
@@ -16,6 +17,7 @@ class RequestStats:
     def __init__(self, request: Request, regime: RegimeStats) -> None:
         self.regime = regime
         self.acceptance = RequestAcceptance(regime.acceptance)
+        self.lookups = Lookups(regime.arms.drafters, self.acceptance)
         self.generated = 0
         self.earlier_tokens: int | None = None
         """What earlier turns of its conversation generated. None until its prefill begins."""
