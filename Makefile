@@ -1,6 +1,6 @@
 # make serve ARGS="-m model.gguf"    install, then start the daemon
 # make worker ARGS="--port 50052"    install, then hold layers for a daemon's --rpc
-# make gpu-check                     the exactness tests and a benchmark, on this machine's GPU
+# make gpu-check                     test, time and race on this machine's GPU, into one report
 # make test                          install, then run the tests
 # SPECTUNE_BACKEND=cpu|cuda|metal    overrides the backend that the build detects
 
@@ -19,11 +19,8 @@ serve: install
 worker: install
 	@exec $(BIN)/spectune worker $(ARGS)
 
-# Models go on the GPU by default. The first line stops here if there is none.
 gpu-check: install
-	$(BIN)/spectune doctor -ngl all
-	$(BIN)/pytest tests/runtime/test_llama.py tests/runtime/test_families.py tests/runtime/test_mtp.py
-	$(BIN)/spectune bench -ngl all -ngld all $(ARGS)
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

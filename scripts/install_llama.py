@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 BACKEND_OPTIONS = {
     "cpu": "-DGGML_CUDA=OFF -DGGML_METAL=OFF",
@@ -87,7 +88,15 @@ def build(requirement: str, options: str, folder: Path) -> None:
         wheel.replace(folder / wheel.name)
 
 
-def main(lock: Path) -> None:
+class Recipe(NamedTuple):
+    requirement: str
+    backend: str
+    options: str
+    folder: Path
+    """Where what is built this way is kept."""
+
+
+def recipe_for(lock: Path) -> Recipe:
     requirement, backend = locked_requirement(lock), choose_backend()
     extra = os.environ.get("CMAKE_ARGS", "")
     options = f"{cmake_options(backend)} {extra}".strip()
@@ -95,7 +104,11 @@ def main(lock: Path) -> None:
     recipe = "\n".join([requirement, options, platform.machine(), cpu_features(), gpus])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = hashlib.sha256(recipe.encode()).hexdigest()[:16]
-    folder = cache / "spectune" / "wheels" / f"{backend}-{key}"
+    return Recipe(requirement, backend, options, cache / "spectune" / "wheels" / f"{backend}-{key}")
+
+
+def main(lock: Path) -> None:
+    requirement, backend, options, folder = recipe_for(lock)
     stamp = Path(sys.prefix, ".llama-wheels")
     if stamp.exists() and stamp.read_text() == str(folder):
         return

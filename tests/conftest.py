@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,9 +19,14 @@ with suppress(native.KernelsError):
     native.instruction_sets()  # Before any test loads a model on stock kernels.
 
 
+def model_from(variable, name):
+    path = os.environ.get(variable)
+    return Path(path) if path else pull(name, default_cache_dir())
+
+
 @pytest.fixture(scope="session")
 def small_model():
-    return pull("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", default_cache_dir())
+    return model_from("TEST_DRAFT", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +36,7 @@ def small_q4_model():
 
 @pytest.fixture(scope="session")
 def medium_model():
-    return pull("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", default_cache_dir())
+    return model_from("TEST_TARGET", "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")
 
 
 @pytest.fixture(scope="session")

@@ -74,6 +74,7 @@ class LlamaContext:
         self.hidden = HiddenStates(handle, slots) if weights.with_head else None
         self._handle = handle
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
+        self.close = library.until_exit(self._free)
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle), range(slots, slots + self.branches)
         )
@@ -84,7 +85,7 @@ class LlamaContext:
         if weights.is_recurrent:
             self._rollback = StateRollback(handle, self.cached, drafts=shared_tokens is not None)
         if weights.placement.workers and not weights.is_dry_run:
-            rpc.rehearse(handle, min(params.n_outputs_max, self.batch_size))
+            rpc.rehearse(handle, self.max_rows)
         self.can_roll_back = weights.is_dry_run or self._probe_rollback(shared_tokens is not None)
 
     def keep(self, slot: int, count: int) -> None:
@@ -149,7 +150,7 @@ class LlamaContext:
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
 
-    def close(self) -> None:
+    def _free(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._handle)
         self.outputs.close()

@@ -61,7 +61,7 @@ class Outputs:
         tokens = self._view(ids, count, np.int32)[:, : self._top_k].copy()
         values = self._view(logits, count, np.float32)[:, : self._top_k].copy()
         if self._row_size < self._stride:
-            values[tokens >= self._row_size] = -np.inf
+            values[tokens >= self._row_size] = -1e30  # Finite, in case they all are.
             tokens[tokens >= self._row_size] = 0
         return list(map(TopRow, tokens, values))
 
@@ -78,8 +78,7 @@ class Outputs:
         memory = (ctypes.c_int32 * (rows * self._stride)).from_address(address)
         return np.frombuffer(memoryview(memory), kind).reshape(rows, -1)
 
-    def _sampler(self) -> llama_cpp.llama_sampler_p:
-        chain: llama_cpp.llama_sampler_p
+    def _sampler(self) -> Any:
         chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(self._top_k))
         return chain

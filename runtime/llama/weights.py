@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import partial
 from pathlib import Path
 
 import llama_cpp
@@ -44,6 +45,7 @@ class Weights:
             handle = open_model(path, params)
         self.path = path
         self.handle = handle
+        self.close = library.until_exit(partial(llama_cpp.llama_model_free, handle))
         self.placement = placement
         self.instructions = instructions
         self.layer_devices: list[str] = re.findall(
@@ -92,9 +94,6 @@ class Weights:
         buffer = ctypes.create_string_buffer(size + 1)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
-
-    def close(self) -> None:
-        llama_cpp.llama_model_free(self.handle)
 
     def _generates(self) -> bool:
         return (

@@ -58,7 +58,7 @@ def test_depth_is_learned_so_a_short_context_is_costed_right_at_once():
 def test_an_idle_draft_models_cost_follows_the_machine():
     model = CostModel(["model"])
     for _ in range(50):
-        model.observe(0, 1, 0.1, [("model", 1, 0.01), ("model", 200, 0.4)])
+        model.observe(0, 1, 0.1, [("model", 1, 0.01, 2), ("model", 200, 0.4, 2)])
     for _ in range(50):
         model.observe(0, 1, 0.3, [])
     costs = model.costs(0)
@@ -81,7 +81,7 @@ def test_no_width_is_costed_far_above_that_many_single_passes():
     for width, seconds in [(1, 0.1), (4, 3.0)] * 20:
         model.observe(0, width, seconds, [])
     costs = model.costs(0)
-    for each in costs, model.optimistic(costs, 0, 0.75):
+    for each in costs, model.optimistic(costs, 0, 0.75, is_async=False):
         assert (each.verify <= np.arange(2, 66)).all()
     assert costs.measured[3] > 20
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectune.bandit.cost import VERIFY_WIDTHS
+from spectune.bandit.cost import DRAFT_CHANGES, VERIFY_CHANGES, VERIFY_WIDTHS
 from spectune.bandit.shadow import Setting, SettingGrid, Shadow, TokenRecord
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay
@@ -31,7 +31,12 @@ def test_a_shadow_takes_the_steps_that_the_real_engine_takes(setting):
     expected = [widths[length] for length in range(VERIFY_WIDTHS)]
     assert np.abs(tally.usage[0, :VERIFY_WIDTHS] - expected).sum() <= 4
     draft_passes = sum(len(step.draft_passes) for step in steps)
-    assert tally.usage[0, VERIFY_WIDTHS:].sum() == pytest.approx(draft_passes, rel=0.02)
+    assert tally.usage[0, VERIFY_WIDTHS:VERIFY_CHANGES].sum() == pytest.approx(
+        draft_passes, rel=0.02
+    )
+    repeats = Counter(step.repeats for step in steps)
+    changes = tally.usage[0, VERIFY_CHANGES:DRAFT_CHANGES]
+    assert changes.tolist() == pytest.approx([repeats[0], repeats[1]], abs=4)
 
 
 @given(st.lists(st.lists(records, min_size=1, max_size=20), min_size=1, max_size=6))

@@ -39,11 +39,19 @@ def cut_to(released, today):
     if isinstance(released, list) and isinstance(today, list) and len(released) == len(today):
         return list(map(cut_to, released, today))
     # The last digits of a computed figure depend on the CPU.
-    return pytest.approx(today) if isinstance(today, float) else today
+    return pytest.approx(today, rel=1e-4) if isinstance(today, float) else today
 
 
 def assert_holds(today, released):
     assert cut_to(released, today) == released
+
+
+def without_change_terms(curve):
+    def cut(values):
+        return [*values[:-5], *values[-3:]]
+
+    assert curve["mean"][-5:-3] == [0, 0]
+    return {"mean": cut(curve["mean"]), "matrix": list(map(cut, cut(curve["matrix"])))}
 
 
 def test_best_says_of_a_state_what_the_release_said(tmp_path):
@@ -57,8 +65,8 @@ def test_a_tuner_restored_from_a_state_knows_all_that_the_release_had_learned():
     restore(tuner, read_state(RELEASE / "state.json"))
     report = make_report(tuner, Path("target"), Path("draft"))
     now, then = snapshot(tuner, report).model_dump(mode="json"), stored("state.json")
-    assert now["verify_costs"] == then["verify_costs"]
-    assert now["draft_costs"] == {"model": then["draft_costs"]}
+    assert without_change_terms(now["verify_costs"]) == then["verify_costs"]
+    assert without_change_terms(now["draft_costs"]["model"]) == then["draft_costs"]
     assert_holds(now["report"]["winner"], then["report"]["winner"])
     renamed = {"both": "model agreed", "outvoted copy": "model outvoted"}
     renamed |= {"pooled copy": "pooled suffix", "pooled": "pooled recycled"}

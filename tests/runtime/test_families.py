@@ -31,6 +31,7 @@ def load(tmp_path_factory):
 
     def load(family, draft=None, **settings):
         settings = {"ctx_size": 512, "ubatch_size": 64, "threads": 1} | settings
+        settings = {"backend_sampling": False} | settings  # These tests compare whole rows.
         draft = draft and paths[draft]
         return models.load(
             Config(state_dir=folder, model=paths[family], model_draft=draft, **settings)
@@ -127,7 +128,7 @@ class Oracle(Drafter):
         self._text = [0] * prompt_tokens + answer
 
     def propose(self, queries, passes):
-        positions = [len(sequence.tokens) + len(after) for sequence, after in queries]
+        positions = [len(each.sequence.tokens) + len(each.after) for each in queries]
         return [DraftToken(self.name, self._text[at] if at % 7 else 3, 1.0) for at in positions]
 
 

@@ -17,7 +17,6 @@ from spectune.runtime.sampler import Sampler
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
-from spectune.tuner.policy.arms import Roster
 from spectune.tuner.policy.tuner import Tuner
 from support import tiny
 from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
@@ -41,7 +40,7 @@ def pair(load, medium_model, small_model):
 
 @pytest.fixture(scope="module")
 def tiny_target(load, tiny_model):
-    return load(model=tiny_model, threads=1).target
+    return load(model=tiny_model, threads=1, backend_sampling=False).target
 
 
 def ask(loaded, prompt, max_tokens, sampling):
@@ -54,6 +53,7 @@ def assert_is_the_targets_own(target, request, output, constraint=None):
     """Each token is what target-only draws after the same text, or on stock a near-tie of it."""
     sampler, history, differences = Sampler(request.sampling, constraint), list(request.prompt), 0
     target.keep(0, 0)
+    target.want_whole_rows(0, True)
     for token in output:
         ((row,),) = target.decode([Feed(0, history[len(target.cached[0]) :], 1)])
         if (own := row.sample(sampler, history)) != token:
@@ -73,7 +73,7 @@ def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
     engine, request = pair.engine(Config()), ask(pair, LIST_PROMPT, 1000, sampling)
     engine.add(request)
     rounds = list(engine.step(fixed()).rounds)
-    for setting in Roster(Config(), {"model"}).fixed:
+    for setting in Tuner(Config(), engine.traits).arms.fixed:
         rounds += engine.step(fixed(setting.n_max, setting.p_min)).rounds
     engine.remove(request)
     assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectune.runtime.logits import LogitRow
+from spectune.runtime.logits import LogitRow, TopRow
 from spectune.runtime.request import GREEDY, Sampling
 from spectune.runtime.sampler import Sampler, top_tokens
 
@@ -104,3 +104,44 @@ def test_a_bias_can_ban_or_force_a_token_without_touching_the_models_row():
     assert Sampler(Sampling(temperature=0, logit_bias={best: -np.inf})).sample(LOGITS, []) != best
     assert Sampler(Sampling(logit_bias={5: 100})).sample(LOGITS, []) == 5
     assert (before == LOGITS).all()
+
+
+wide_samplings = st.builds(
+    Sampling,
+    temperature=st.floats(0.3, 2),
+    top_k=st.sampled_from([0, 1500, 10**6]),
+    top_p=st.sampled_from([0.0, 0.3, 0.95, 1.0]),
+    min_p=st.sampled_from([0.0, 0.01, 1.0]),
+    seed=st.integers(0, 99),
+)
+
+
+@given(st.integers(0, 999), st.sampled_from([0.01, 1, 8]), st.booleans(), wide_samplings)
+def test_a_wide_top_k_draws_what_a_full_sort_would(seed, spread, has_ties, sampling):
+    logits = np.random.default_rng(seed).normal(0, spread, 4000).astype(np.float32)
+    logits, sampler = logits.round(1) if has_ties else logits, Sampler(sampling)
+    order = np.argsort(-logits, kind="stable")[: sampling.top_k or None]
+    for position in range(5):
+        expected = sampler.draw(order, logits[order].astype(float), position)
+        assert sampler.sample(logits, [0] * position) == expected
+
+
+@pytest.mark.parametrize("top_p", [0.95, 1.0])
+def test_no_top_k_sorts_no_more_than_a_sliver_of_the_vocabulary(monkeypatch, top_p):
+    logits, sizes = np.random.default_rng(0).normal(size=150_000).astype(np.float32), [0]
+    argsort = np.argsort
+    monkeypatch.setattr(np, "argsort", lambda a, **k: sizes.append(len(a)) or argsort(a, **k))
+    Sampler(Sampling(top_k=0, top_p=top_p, min_p=0)).sample(logits, [])
+    assert max(sizes) < 1500
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 5, 64]), st.sampled_from([0, 0.8]))
+def test_a_rows_likeliest_tokens_in_any_order_give_what_the_whole_row_gives(seed, top_k, heat):
+    generator = np.random.default_rng(seed)
+    logits = generator.normal(0, 2, 3000).round(1).astype(np.float32)
+    logits[generator.integers(3000)] = logits.max()
+    tokens = generator.permutation(np.argsort(-logits)[:100]).astype(np.int32)
+    top, whole = TopRow(tokens, logits[tokens]), LogitRow(logits)
+    sampler = Sampler(Sampling(heat, top_k, seed=seed))
+    assert top.sample(sampler, [1]) == whole.sample(sampler, [1])
+    assert top.proposal("model", sampler, 1) == whole.proposal("model", sampler, 1)

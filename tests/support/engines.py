@@ -13,8 +13,9 @@ from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine import Engine
-from spectune.runtime.logits import LogitRow
+from spectune.runtime.logits import LogitRow, TopRow
 from spectune.runtime.model import path_to
+from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
 from spectune.runtime.recorded import ListContext, VirtualClock
 from spectune.tuner.policy.rules import FixedRule
@@ -61,6 +62,36 @@ def run_together(engine, requests, choose, update=lambda step: None, every=1):
             for each in step.rounds:
                 rounds[each.request].append(each)
     return rounds
+
+
+def run_pipelined(engine, requests, choose, observe=lambda step: None, cancels=None):
+    """As the daemon's loop runs them. `cancels` says in which turn's pass each is cancelled."""
+    waiting, rounds = list(requests), {each: [] for each in requests}
+
+    def note(step):
+        observe(step)
+        for each in step.rounds:
+            rounds[each.request].append(each)
+
+    def choose_and_cancel(load):
+        for request, when in (cancels or {}).items():
+            if when == turn:
+                request.cancelled.set()
+        return choose(load)
+
+    pipeline = Pipeline(engine, choose_and_cancel, note)
+    turn = 0
+    while True:
+        for request in [each for each in engine.sequences if each.cancelled.is_set()]:
+            pipeline.settle()
+            engine.remove(request)
+        if waiting and engine.has_free_slot:
+            pipeline.replan()
+            engine.add(waiting.pop(0))
+        if not engine.sequences:
+            return rounds
+        pipeline.turn()
+        turn += 1
 
 
 class Bushy:
@@ -117,19 +148,39 @@ class FixedLogits(ListContext):
         super().__init__(slots)
         self.size, self.batch_size, self.branches = size, 64, branches
         self._clock, self._pass_seconds, self._blur = clock, pass_seconds, blur
+        self.change_seconds, self.picks_on_device = 0.0, False
+        self._whole, self._is_running = set(), False
+
+    def want_whole_rows(self, slot, is_whole):
+        self._whole = self._whole | {slot} if is_whole else self._whole - {slot}
+
+    def keep(self, slot, count):
+        assert not self._is_running
+        super().keep(slot, count)
+
+    def collect(self):
+        self._is_running = False
+        return super().collect()
 
     def run(self, feeds):
         assert sum(len(feed.tokens) for feed in feeds) <= self.batch_size
         forks = sum(len(feed.parents) - len(set(feed.parents)) for feed in feeds)
         assert forks <= self.branches
-        self._clock.spend(self._pass_seconds)
+        assert not self._is_running
+        self._is_running = True
+        self._clock.spend(self._pass_seconds + self.change_seconds * (not self.repeats))
+        is_whole = not self.picks_on_device or any(
+            e.parents or e.slot in self._whole for e in feeds
+        )
         rows = []
         for feed in feeds:
             count, known = len(feed.tokens), list(self.cached[feed.slot])
             parents = feed.parents or tuple(range(-1, count - 1))
             paths = [path_to(node, parents) for node in range(count - feed.rows, count)]
             texts = [known + [feed.tokens[node] for node in path] for path in paths]
-            rows.append([LogitRow(self._logits(text)) for text in texts])
+            rows.append(
+                [(LogitRow if is_whole else _top_row)(self._logits(text)) for text in texts]
+            )
             self.append(feed)
         assert sum(map(len, self.cached)) <= self.size
         return rows
@@ -138,6 +189,12 @@ class FixedLogits(ListContext):
         logits = 2 * _noise(text[-2:]) + 0.4 * _noise(text) + self._blur * _noise([*text, 255])
         logits[END] -= 2
         return logits.astype(np.float32)
+
+
+def _top_row(logits):
+    """In no order that would help."""
+    tokens = np.roll(np.arange(len(logits), dtype=np.int32)[::-1], 5)
+    return TopRow(tokens, logits[tokens])
 
 
 def _noise(text):
@@ -155,3 +212,11 @@ def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, 
         GrammarDrafter(),
     ]
     return Engine(target, Letters(), drafters, clock, ram_bytes)
+
+
+def on_a_device(engine):
+    """Passes then run by themselves, pick their rows' tokens, and pay for a change of shape."""
+    for context in engine.target, engine.drafters["model"]._context:
+        context.is_async = context.picks_on_device = True
+        context.change_seconds = context._pass_seconds
+    return engine

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from spectune.tuner.tools.traces import CostTable, Trace, read_traces
+from spectune.tuner.tools.traces import CostTable, Trace, read_costs, read_traces
 
 RECORDED = Path(__file__).parents[1] / "data" / "traces.jsonl"
 
@@ -20,6 +20,7 @@ COSTLY_WIDTH = CostTable(
     draft_ms={1: 20, 32: 160},
     draft_prefill_ms_per_token=3.5,
 )
+GPU = read_costs(Path(__file__).parents[2] / "benchmarks" / "data" / "gpu.json")
 
 
 def recorded():

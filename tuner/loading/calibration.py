@@ -119,7 +119,7 @@ def time_pass(context: LlamaContext, width: int, rows: int | None = None) -> flo
     before = list(context.cached[0])
     saved = context.save(0) if context.weights.is_recurrent and before else None
     started = time.perf_counter()
-    context.decode([Feed(0, _filler(width), width if rows is None else rows)])
+    context.decode([Feed(0, _filler(width), min(rows or width, context.max_rows))])
     seconds = time.perf_counter() - started
     if saved:
         context.load(0, before, saved)

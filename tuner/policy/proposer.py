@@ -8,9 +8,10 @@ from spectune.bandit.cost import Costs
 from spectune.bandit.stopping import StoppingValues
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.draft_context import DraftContext
+from spectune.tuner.policy import lookups
 from spectune.tuner.policy.acceptance import Candidate, is_foreseen
 from spectune.tuner.policy.chain import Chain
-from spectune.tuner.policy.lookups import MIN_REACH, Path
+from spectune.tuner.policy.lookups import Path
 from spectune.tuner.policy.request_stats import RequestStats
 
 _SURE_PROBABILITY = 0.95
@@ -84,7 +85,7 @@ class Proposer:
     def likely_chain(self) -> Chain:
         """For a width that is paid for anyway: as far as is worth the search."""
         chain = self.chain
-        while chain.reach > MIN_REACH and (candidates := self.candidates_after(chain.path)):
+        while chain.reach > lookups.MIN_REACH and (candidates := self.candidates_after(chain.path)):
             chain.add(candidates[0])
         return chain
 
@@ -143,8 +144,10 @@ class Proposer:
 
     def _lookups_after(self, path: Path) -> list[Candidate]:
         if (found := self._looked_up.get(path)) is None:
-            lookups, has_room = self._stats.lookups, len(path) < self.depth
-            found = lookups.after(self.context, path, self._may_fork) if has_room else []
+            has_room = len(path) < self.depth
+            found = (
+                self._stats.lookups.after(self.context, path, self._may_fork) if has_room else []
+            )
             self._looked_up[path] = found
         return found
 
@@ -152,7 +155,7 @@ class Proposer:
         """Picks the one whose gain, now and in the rest of the answer, best pays its catch-up."""
         stop_values, optimistic_values, pass_values, rate, discount = self._values
         looked_up = Chain(stop_values, optimistic_values)
-        while (not self._is_async or looked_up.reach > MIN_REACH) and looked_up.is_open:
+        while (not self._is_async or looked_up.reach > lookups.MIN_REACH) and looked_up.is_open:
             if not (candidates := self._lookups_after(_tokens(looked_up.path))):
                 break
             looked_up.add(candidates[0])

@@ -1,14 +1,16 @@
 """Records what replay needs from real models: their answers, their proposals and their costs."""
 
+import itertools
 import statistics
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Pass
+from spectune.runtime.draft import Draft, DraftToken, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.drafters.recycled import RUNNERS_UP
 from spectune.runtime.engine import Engine
@@ -20,6 +22,7 @@ from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request, Sampling
 from spectune.runtime.sampler import Sampler
 from spectune.runtime.sequence import Sequence
+from spectune.runtime.shape import SETTLED
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.loading.calibration import fill, time_pass
@@ -96,21 +99,30 @@ def measure_costs(models: Models, depth: int, rounds: int) -> CostTable:
     for context in contexts:
         fill(context, depth)
     timings: defaultdict[tuple[LlamaContext, int], list[float]] = defaultdict(list)
+    changes: defaultdict[LlamaContext, list[list[float]]] = defaultdict(list)
     for width in tqdm(_WIDTHS * rounds, desc="Timing passes", unit="width"):
         # Every figure is read against width 1, so that gets a timing beside each of the others.
-        for context in contexts:
-            timings[context, width].append(time_pass(context, width))
-            timings[context, 1].append(time_pass(context, 1))
+        for context, each in itertools.product(contexts, (width, 1)):
+            # A device's passes are quick, so there a shape can be repeated until it has settled.
+            *early, last = (time_pass(context, each) for _ in range(1 + SETTLED * context.is_async))
+            timings[context, each].append(last)
+            if early and width > 1:
+                changes[context].append([seconds - last for seconds in early])
 
     def curve(context: LlamaContext) -> dict[int, float]:
         return {each: round(statistics.median(timings[context, each]) * 1e3, 3) for each in _WIDTHS}
 
+    def change(context: LlamaContext) -> tuple[float, float]:
+        first, second = np.median(changes[context] or [[0, 0]], axis=0).clip(0) * 1e3
+        return round(float(first), 3), round(float(second), 3)
+
     names = " and ".join(f"{each.weights.path.name} on {each.weights.device}" for each in contexts)
     table = CostTable(about=f"Measured: {names}, depth {depth}.", verify_ms=curve(target))
+    table.verify_change_ms, table.is_async = change(target), target.is_async
     if draft:
         bulk = min(_BULK_TOKENS, draft.batch_size)
         seconds = statistics.median(time_pass(draft, bulk, rows=1) for _ in range(rounds))
-        table.draft_ms = curve(draft)
+        table.draft_ms, table.draft_change_ms = curve(draft), change(draft)
         table.draft_prefill_ms_per_token = round(seconds / bulk * 1e3, 4)
     return table
 
@@ -124,8 +136,8 @@ def _draft_choices(
         raise ConfigError(f"An answer ran to {len(text)} tokens, beyond the draft's context (-cd).")
     plain, coupled = list[Choices](), list[Choices]()
     draft.keep(0, 0)
-    for start in range(0, len(text), MAX_DRAFT_TOKENS):
-        chunk = text[start : start + MAX_DRAFT_TOKENS]
+    for start in range(0, len(text), draft.max_rows):
+        chunk = text[start : start + draft.max_rows]
         wanted = min(len(chunk), max(0, start + len(chunk) - len(request.prompt) + 1))
         for row in draft.decode([Feed(0, chunk, wanted)])[0]:
             if best := row.proposal("", sampler, len(request.prompt) + len(plain)).coupled:

@@ -121,6 +121,14 @@ def test_a_cgroup_quota_limits_the_threads(tmp_path):
     assert usable_cores(tmp_path) == 1
 
 
+@pytest.mark.parametrize(("answer", "is_used"), [("1", True), ("sysctl: unknown oid", False)])
+def test_a_mac_uses_its_performance_cores_only(monkeypatch, answer, is_used):
+    everywhere = usable_cores()
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("subprocess.getoutput", lambda command: answer)
+    assert usable_cores() == (1 if is_used else everywhere)
+
+
 def test_the_command_line_does_not_load_llama_cpp_until_it_is_needed():
     light = "cli", "state.file", "tools.export", "tools.replay"
     modules = ", ".join(f"spectune.tuner.{each}" for each in light)

@@ -24,7 +24,7 @@ def named_and_loose():
                 named |= {f"{module}.{name}" for name in names}
             else:
                 loose += [(module, each) for each in numbers_in(node) if each not in STRUCTURAL]
-    return named - {"bandit.policy.OFF"}, loose
+    return named - {"bandit.policy.OFF", "bandit.curve.SETTLED"}, loose
 
 
 def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():
@@ -32,9 +32,9 @@ def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():
     excused = {name for names in removals["BEYOND_REPLAY"].values() for name in names}
     named, _ = named_and_loose()
     assert named == removals["NUMBERS"].keys() | excused
-    assert len(named) <= 65
+    assert len(named) <= 66
 
 
 def test_none_hides_in_the_code():
-    lengths_of_tuples = [("bandit.curve", 3), ("bandit.totals", 5)]
+    lengths_of_tuples = [("bandit.curve", 5), ("bandit.totals", 5)]
     assert sorted(named_and_loose()[1]) == lengths_of_tuples

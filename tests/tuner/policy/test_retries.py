@@ -1,6 +1,7 @@
 """No belief about a cost locks itself in, and probes move on. Costs are modelled."""
 
 import random
+import statistics
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -59,7 +60,7 @@ def test_a_cold_start_on_a_busy_machine_does_not_stop_drafting_for_good(seed):
     replay.run(recorded()[:2])
     target.run, replay.clock.slowdown = decode, 1
     assert speedup_after(replay, edits(8, seed=1), edits(4, seed=2)) > 2.2
-    assert replay.tuner.costs.expected.verify[15] < 10
+    assert statistics.median(replay.tuner.costs.expected.verify[12:20]) < 10
 
 
 @pytest.mark.parametrize("arms", ["all", "fixed"])

@@ -100,7 +100,7 @@ def test_a_rollback_that_costs_more_than_the_draft_saves_is_in_the_reward(arms):
     replay = start(CHEAP_WIDTH, arms=arms)
     target, decode, keep = (
         replay.engine.target,
-        replay.engine.target.decode,
+        replay.engine.target.run,
         replay.engine.target.keep,
     )
     widths = [1]
@@ -109,7 +109,7 @@ def test_a_rollback_that_costs_more_than_the_draft_saves_is_in_the_reward(arms):
         replay.clock.spend(0.2 if widths[-1] > 1 else 0)
         keep(slot, count)
 
-    target.decode = lambda feeds: widths.append(len(feeds[0].tokens)) or decode(feeds)
+    target.run = lambda feeds: widths.append(len(feeds[0].tokens)) or decode(feeds)
     target.keep = keep_from_a_checkpoint
     replay.run(prose(6, acceptance=0.6))
     steps = [step for step in replay.steps(prose(4, seed=1, acceptance=0.6)) if not step.is_prefill]
