@@ -50,7 +50,7 @@ def scenarios(paths: tuple[Path, ...]) -> dict[str, Scenario]:
 
 def disturb(replay: Replay) -> None:
     """A machine with a neighbour, on which the first pass at each width is slow too."""
-    target, decode, widths = replay.engine.target, replay.engine.target.run, set[int]()
+    target, decode, widths = replay.target, replay.target.run, set[int]()
 
     def disturbed(feeds: list[Feed]) -> list[list[Row]]:
         width, seconds = sum(len(each.tokens) for each in feeds), replay.clock.true_seconds

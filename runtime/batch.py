@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from spectune.runtime.draft import NO_DRAFT, Draft
+from spectune.runtime.draft import NO_DRAFT, Draft, Outcome
 from spectune.runtime.draft_context import DraftContext, Timings
 from spectune.runtime.model import Context, Feed, Row
+from spectune.runtime.request import FinishReason
 from spectune.runtime.step import Round
 from spectune.runtime.verify import Verdict, verify
 
@@ -18,6 +19,9 @@ class Entry:
     draft: Draft = NO_DRAFT
     prefill_tokens: int = 0
     _known: int = 0
+    _tokens: tuple[int, ...] = ()
+    _finish_reason: FinishReason | None = None
+    _outcomes: tuple[Outcome, ...] = ()
     _verdict: Verdict | None = None
     _unseen_rows: list[Row] | None = None
 
@@ -45,12 +49,16 @@ class Entry:
         if rows and not sequence.tokens_left:
             sequence.finish_reason = "length"
         self._verdict = verify(sequence, self.draft, rows)
+        self._tokens = tuple(sequence.tokens[self._known :])
+        self._finish_reason = sequence.finish_reason
         goes_on = not (sequence.finish_reason or self._verdict.error)
         may_wait = may_wait and goes_on and bool(rows) and rows[0].is_lasting
         self.context.update(may_wait)
         if may_wait:
             self._unseen_rows = rows
-        elif rows:
+            return True
+        self._outcomes = self.context.take_outcomes()
+        if rows:
             self.context.show_logits(self._known, self.draft, rows, is_charged=True)
         return goes_on
 
@@ -64,10 +72,10 @@ class Entry:
     def report(self) -> Round:
         """Does the rest. The next batch may be running by now."""
         sequence, verdict = self.context.sequence, self._verdict or Verdict()
-        outcomes = self.context.take_outcomes()
         if self._unseen_rows:
+            self._outcomes = self.context.take_outcomes()
             self.context.show_logits(self._known, self.draft, self._unseen_rows, is_charged=False)
-        text = sequence.read()
+        text = sequence.read(self._known + len(self._tokens))
         return Round(
             request=sequence.request,
             depth=self.depth,
@@ -75,12 +83,12 @@ class Entry:
             draft=self.draft,
             path=tuple(verdict.path),
             index=self._known - len(sequence.request.prompt),
-            tokens=tuple(sequence.tokens[self._known :]),
+            tokens=self._tokens,
             text=text,
-            finish_reason=sequence.finish_reason,
-            outcomes=outcomes,
+            finish_reason=self._finish_reason,
+            outcomes=self._outcomes,
             is_pinned=self.context.is_pinned,
             logprobs=tuple(verdict.logprobs),
-            stop_string=sequence.transcript.stop,
+            stop_string=sequence.transcript.stop if self._finish_reason else None,
             error=verdict.error,
         )

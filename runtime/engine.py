@@ -38,7 +38,7 @@ class Flight:
     changes_load: bool = False
 
     def report(self) -> Step:
-        """Once it is collected, and before the next one is."""
+        """Once it is collected. One that `overlaps` is reported before the next is collected."""
         started, launched, verified, ended = self.times
         phases = {"prefill": ended - started}
         if not self.is_prefill:

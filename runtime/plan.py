@@ -22,3 +22,5 @@ class Plan:
     motive: Literal["exploit", "explore", "probe"] = "exploit"
     retry: int | str | None = None
     """The batch width, or the drafter, that the step is there to time again."""
+    is_repeatable: bool = True
+    """Whether it may serve further steps of the same requests."""

@@ -17,7 +17,8 @@ class Sequence:
         self.sampler = Sampler(request.sampling, request.constraint)
         self.finish_reason: FinishReason | None = None
         self.transcript = Transcript(request.stops)
-        self._text, self._detokenized = "", len(self.tokens)
+        self._read_to, self._texts = len(self.tokens), list[str]()
+        """What each token from there on releases, as far as that is known yet."""
         self._end = context_size
         if request.max_tokens is not None:
             self._end = min(context_size, len(request.prompt) + request.max_tokens)
@@ -43,21 +44,22 @@ class Sequence:
         if self.request.constraint:
             self.request.constraint.accept(token)
         if self.request.stops:
-            self._detokenize()
+            self._detokenize(len(self.tokens))
         if self.transcript.stop:
             self.finish_reason = "stop"
         elif len(self.tokens) == self._end:
             self.finish_reason = "length"
 
-    def read(self) -> str:
-        """The text that has been released since the last call."""
-        self._detokenize()
-        text, self._text = self._text, ""
-        return text + self.transcript.flush() if self.finish_reason else text
+    def read(self, end: int) -> str:
+        """The text that the tokens before `end` release, since the last call."""
+        self._detokenize(end)
+        count, self._read_to = end - self._read_to, end
+        text, self._texts = "".join(self._texts[:count]), self._texts[count:]
+        is_last = self.finish_reason and end == len(self.tokens)
+        return text + self.transcript.flush() if is_last else text
 
-    def _detokenize(self) -> None:
-        for token in self.tokens[self._detokenized :]:
-            if not self.vocabulary.is_end(token):
-                piece = self.request.shown_tokens.get(token) or self.vocabulary.piece(token)
-                self._text += self.transcript.add(piece)
-        self._detokenized = len(self.tokens)
+    def _detokenize(self, end: int) -> None:
+        vocabulary, shown = self.vocabulary, self.request.shown_tokens
+        for token in self.tokens[self._read_to + len(self._texts) : end]:
+            piece = b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
+            self._texts.append(self.transcript.add(piece))

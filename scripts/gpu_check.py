@@ -21,7 +21,7 @@ PEER_FLAGS = [
     "-bs",
     f"-bs --spec-type ngram-simple {NGRAM}",
     "-bs --spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0",
-    f"-bs --spec-type ngram-simple,draft-simple {NGRAM} --spec-draft-n-max 8 --spec-draft-p-min 0.5",
+    f"-bs --spec-type ngram-simple,draft-simple {NGRAM} --spec-draft-n-max 8 --draft-p-min 0.5",
 ]
 SHOWN_WIDTHS = ["1", "2", "4", "8", "16", "32"]
 KEPT_LINES = 80

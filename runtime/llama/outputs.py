@@ -1,12 +1,14 @@
 """What leaves the device after a pass: each row's likeliest tokens, or all of its logits."""
 
 import ctypes
+from functools import lru_cache
 from typing import Any
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.logits import LogitRow, TopRow
 from spectune.runtime.model import Row
 
@@ -58,8 +60,8 @@ class Outputs:
             return self._whole(logits or llama_cpp.llama_get_logits(handle), count)
         ids = llama_cpp.llama_get_sampled_candidates_ith(handle, first)
         # Copies, which outlive the next launch.
-        tokens = self._view(ids, count, np.int32)[:, : self._top_k].copy()
-        values = self._view(logits, count, np.float32)[:, : self._top_k].copy()
+        tokens = self._view(ids, count, "i4")[:, : self._top_k].copy()
+        values = self._view(logits, count, "f4")[:, : self._top_k].copy()
         if self._row_size < self._stride:
             values[tokens >= self._row_size] = -1e30  # Finite, in case they all are.
             tokens[tokens >= self._row_size] = 0
@@ -71,14 +73,19 @@ class Outputs:
             llama_cpp.llama_sampler_free(self._samplers.popitem()[1])
 
     def _whole(self, logits: Any, count: int) -> list[Row]:
-        return list(map(LogitRow, self._view(logits, count, np.float32)[:, : self._row_size]))
+        return list(map(LogitRow, self._view(logits, count, "f4")[:, : self._row_size]))
 
-    def _view(self, pointer: Any, rows: int, kind: type[np.generic]) -> NDArray[Any]:
-        address = ctypes.addressof(pointer.contents)
-        memory = (ctypes.c_int32 * (rows * self._stride)).from_address(address)
-        return np.frombuffer(memoryview(memory), kind).reshape(rows, -1)
+    def _view(self, pointer: Any, rows: int, kind: str) -> NDArray[Any]:
+        return _rows_at(ctypes.addressof(pointer.contents), self._stride, kind)[:rows]
 
     def _sampler(self) -> Any:
         chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(self._top_k))
         return chain
+
+
+@lru_cache(maxsize=16)
+def _rows_at(address: int, stride: int, kind: str) -> NDArray[Any]:
+    """As many as a batch can have. Only those that it does have may be read."""
+    memory = (ctypes.c_int32 * ((MAX_DRAFT_TOKENS + 1) * stride)).from_address(address)
+    return np.frombuffer(memoryview(memory), kind).reshape(-1, stride)

@@ -69,7 +69,7 @@ class AdaptiveRule:
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         most = self._tree_tokens if self._may_fork else self._max_depth
         for each in self._proposers:
-            each.depth = min(most, self._max_depth, each.context.max_depth)
+            each.begin(min(most, self._max_depth, each.context.max_depth))
         if self._drafters.models:
             self._ask_models()
         if self._steady:

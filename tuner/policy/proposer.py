@@ -45,16 +45,8 @@ class Proposer:
         is_async: bool,
     ) -> None:
         self.context = context
-        self.depth = 0
-        """The most tokens on one path. It is known only once the last step has ended."""
-        self.chain = Chain(values.stop, values.optimistic)
         self._stats, self._values, self._may_fork = stats, values, may_fork
         self._is_async = is_async
-        self._is_copying = True
-        """Whether the lookups foresaw the chain's last token, and so may well know the next."""
-        self._looked_up: dict[Path, list[Candidate]] = {}
-        self._answered: dict[Path, list[Candidate]] = {}
-        self._stopping: StoppingValues | None = None
         stats.lookups.prepare(context)
         stop_values, histograms = values.stop[:_MAX_ASKED_TOKENS], stats.acceptance.histograms
         self._models = {
@@ -62,6 +54,15 @@ class Proposer:
             for name in histograms
             if context.catch_up_tokens(name) is not None
         }
+
+    def begin(self, depth: int) -> None:
+        """Starts on a draft with at most so many tokens on one path."""
+        self.depth, self.chain = depth, Chain(self._values.stop, self._values.optimistic)
+        self._is_copying = True
+        """Whether the lookups foresaw the chain's last token, and so may well know the next."""
+        self._looked_up: dict[Path, list[Candidate]] = {}
+        self._answered: dict[Path, list[Candidate]] = {}
+        self._stopping: StoppingValues | None = None
 
     def candidates_after(self, path: list[DraftToken]) -> list[Candidate]:
         """Likeliest first, with the model's answer where it has been asked."""

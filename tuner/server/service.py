@@ -24,6 +24,7 @@ class Service:
         self.models = models.load(config)
         self.composer = Composer(config, self.models.target.weights)
         engine = self.models.engine(config)
+        engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
         self.tuner = Tuner(config, engine.traits)
         self._metrics = metrics
         self._file = StateFile(config.state_dir, self.models.setup.key())

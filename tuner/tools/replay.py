@@ -86,7 +86,7 @@ class Replay:
         self.clock = VirtualClock(noise, seed, own_time=own_time)
         self.score = Score()
         self._verify_seconds = cache(costs.verify_seconds)
-        self._target = RecordedContext(
+        self.target = RecordedContext(
             self.clock,
             self._verify_seconds,
             slots=clients,
@@ -96,12 +96,12 @@ class Replay:
         draft = RecordedContext(
             self.clock, cache(costs.draft_seconds), slots=clients, is_async=costs.is_async
         )
-        draft.recordings = self._target.recordings
+        draft.recordings = self.target.recordings
         config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
         parts = Parts(
             config, self.clock, draft if costs.draft_ms else None, store=open_datastore(config)
         )
-        self.engine = Engine(self._target, RecordedVocabulary(), make_drafters(parts), self.clock)
+        self.engine = Engine(self.target, RecordedVocabulary(), make_drafters(parts), self.clock)
         self.tuner = Tuner(config, self.engine.traits)
         self._fixed_plan = None
         if fixed:
@@ -144,7 +144,7 @@ class Replay:
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
         self.engine.add(request, self.tuner.backoff.resting)
-        self._target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
+        self.target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
 
     def _choose(self, load: list[DraftContext]) -> Plan:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
@@ -25,7 +26,7 @@ class RequestHandle:
     def __init__(self, request: Request) -> None:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
-        self._gathered: list[Reply] = []
+        self._gathered: deque[Reply] = deque()
         self._sent_at = 0.0
         self.job = Job(request, self._send)
         self.is_generated = False
@@ -55,12 +56,12 @@ class RequestHandle:
         self.is_generated = reply.is_last
         self._gathered.append(reply)
         if (now := time.monotonic()) - self._sent_at >= _GATHER_SECONDS or reply.is_last:
-            self._event_loop.call_soon_threadsafe(self._receive, self._gathered)
-            self._gathered, self._sent_at = [], now
+            self._event_loop.call_soon_threadsafe(self._receive)
+            self._sent_at = now
 
-    def _receive(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            self._replies.put_nowait(reply)
+    def _receive(self) -> None:
+        while self._gathered:
+            self._replies.put_nowait(self._gathered.popleft())
 
 
 class Frontend:
