@@ -21,7 +21,7 @@ PREFILL_WIDTH = DRAFT_WIDTHS + 1
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
-_SAMPLE_SECONDS = 0.06
+_SAMPLE_SECONDS = 0.2
 _STEADY_FROM_PASSES = 0.15
 """A change that costs less is not worth giving up trees for."""
 _STEADY_DRAFT_WIDTH = 4

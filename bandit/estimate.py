@@ -55,6 +55,11 @@ class Scoreboard:
             self.tokens[row] += tokens
             self.passes[row] += passes
 
+    def add_one(self, sample: int, arm: int, tokens: float, passes: float) -> None:
+        if (row := self._newest - sample) < len(self.tokens):
+            self.tokens[row, arm] += tokens
+            self.passes[row, arm] += passes
+
     def forget(self) -> None:
         self.tokens[:] = self.passes[:] = 0
 

@@ -8,7 +8,7 @@ from spectune.runtime.engine import Engine, Flight
 from spectune.runtime.plan import Plan
 from spectune.runtime.step import Step
 
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS = 0.08
 
 
 class Pipeline:

@@ -9,7 +9,7 @@ from spectune.runtime.plan import Plan
 from spectune.runtime.request import FinishReason, Request
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Round:
     """One request's share of a step."""
 
@@ -44,7 +44,7 @@ class Round:
         return len(self.path) + (last in self.draft.parents and len(self.tokens) > len(self.path))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
     """The single record of what happened. It goes one way, to the loop's observers."""
 

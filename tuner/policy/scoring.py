@@ -97,13 +97,11 @@ class Scorer:
         self._regime.tokens_seen += tokens
         if not sample:
             return
-        arms, unit = self._regime.arms, costs.token_passes(play.requests)
-        scores = np.zeros((2, len(arms.names)))
-        scores[:, OFF] = tokens, tokens * (1 + costs.upkeep / unit)
-        if play.arm == arms.adaptive:
-            scores[:, play.arm] = tokens, play.passes + costs.overhead / unit
+        board, unit = sample.bandit.board, costs.token_passes(play.requests)
+        board.add_one(sample.number, OFF, tokens, tokens * (1 + costs.upkeep / unit))
+        if play.arm == self._regime.arms.adaptive:
+            board.add_one(sample.number, play.arm, tokens, play.passes + costs.overhead / unit)
             sample.bandit.watch(tokens, play.passes)
-        sample.bandit.board.add(sample.number, *scores)
 
     def _record(self, outcome: Outcome, costs: Costs) -> None:
         drafter, position = outcome.proposal.drafter, outcome.position

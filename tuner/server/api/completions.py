@@ -18,6 +18,8 @@ from spectune.tuner.server.api.exchange import (
 )
 from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 
+_EVENTS_A_WRITE = 32
+
 
 async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> Response:
     composer = frontend.ready().composer
@@ -49,17 +51,20 @@ async def _events(
     handle: RequestHandle, writer: Writer, is_always_timed: bool
 ) -> AsyncIterator[str]:
     """Server-sent events. As in llama-server, none but pings leaves before the first token."""
-    answer = writer.answer
+    answer, events = writer.answer, list[str]()
     async for reply in handle.replies():
         if reply is None:
-            yield writer.PING
+            events.append(writer.PING)
         elif reply.error:
-            yield writer.error(handle.status_of(reply), reply.error)
+            events.append(writer.error(handle.status_of(reply), reply.error))
         elif reply.round:
             chunks = list(writer.chunks(answer.add(reply, reply.round), reply.round))
             if chunks and (reply.is_last or is_always_timed):
                 chunks[-1]["timings"] = answer.timings()
-            if chunks:
-                yield "".join(map(writer.event, chunks))
-    if writer.END:
-        yield writer.END
+            events += map(writer.event, chunks)
+        # Replies that came together leave in one write.
+        if events and (not handle.has_replies or len(events) >= _EVENTS_A_WRITE):
+            yield "".join(events)
+            events.clear()
+    if rest := "".join(events) + writer.END:
+        yield rest

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
 
@@ -32,6 +32,10 @@ class RequestHandle:
         self.is_generated = False
         """Whether the loop is done with it, however far behind its client is."""
 
+    @property
+    def has_replies(self) -> bool:
+        return not self._replies.empty()
+
     def cancel(self, reason: str) -> None:
         self.job.request.cancelled.set()
         self._replies.put_nowait(Reply(error=reason))
@@ -40,17 +44,19 @@ class RequestHandle:
         """Up to the last reply, with None for each long silence."""
         reply = None
         while not (reply and reply.is_last):
-            try:
-                async with asyncio.timeout(_PING_SECONDS):
-                    reply = await self._replies.get()
-            except TimeoutError:
-                reply = None
+            reply = self._replies.get_nowait() if self.has_replies else await self._next()
             yield reply
 
     def status_of(self, failure: Reply) -> int:
         if failure.is_refusal:
             return 400
         return 503 if self.job.request.cancelled.is_set() else 500
+
+    async def _next(self) -> Reply | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PING_SECONDS):
+                return await self._replies.get()
+        return None
 
     def _send(self, reply: Reply) -> None:
         self.is_generated = reply.is_last
