@@ -17,6 +17,10 @@ def _without(method: str) -> Removal:
     return Removal(methods={method: lambda *_: None})
 
 
+def _never_skip(rule: Any, *arguments: Any) -> Any:
+    return rule._draft(*arguments)
+
+
 MECHANISMS = {
     "exploring": Removal(settings={"epsilon": 0}),
     "probes": Removal(settings={"probe_steps": int(NEVER)}),
@@ -27,6 +31,7 @@ MECHANISMS = {
     "recycling": Removal(settings={"recycle": False}),
     "retries": _without("bandit.retry.RetrySchedule.pick"),
     "foreseeing lookups": _without("tuner.policy.proposer.Proposer.foresee"),
+    "skipping searches": Removal(methods={"tuner.policy.adaptive.AdaptiveRule.draft": _never_skip}),
     "backoff": _without("tuner.policy.backoff.Backoff.observe"),
     "learning acceptance": _without("bandit.logistic.LogisticRegression.observe"),
     "learning histograms": _without("bandit.stopping.AcceptanceHistogram.observe"),

@@ -52,6 +52,10 @@ class Entry:
         self._tokens = tuple(sequence.tokens[self._known :])
         self._finish_reason = sequence.finish_reason
         goes_on = not (sequence.finish_reason or self._verdict.error)
+        skips, self.context.skips_lookups = self.context.skips_lookups, False
+        if skips and goes_on:
+            self.context.update(may_wait=True)
+            return True
         may_wait = may_wait and goes_on and bool(rows) and rows[0].is_lasting
         self.context.update(may_wait)
         if may_wait:

@@ -45,6 +45,8 @@ class DraftContext:
     """Of its last draft, unless that was a tree."""
     meanwhile: list[Callable[[], object]] = field(default_factory=list)
     """What a rule has left to be done once the target is running."""
+    skips_lookups: bool = False
+    """Set by a rule for one step, after which they stay behind the text and see no logits."""
     _behind: list[str] = field(default_factory=list)
     _outcomes: list[Outcome] = field(default_factory=list)
 

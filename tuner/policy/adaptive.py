@@ -8,7 +8,7 @@ import numpy as np
 from spectune.bandit import Floats
 from spectune.bandit.cost import Costs
 from spectune.bandit.steady import choose_lengths
-from spectune.runtime.draft import Draft
+from spectune.runtime.draft import NO_DRAFT, Draft
 from spectune.runtime.draft_context import DraftContext, propose
 from spectune.tuner.policy.proposer import Proposer, Values
 from spectune.tuner.policy.request_stats import RequestStats
@@ -41,6 +41,7 @@ class AdaptiveRule:
     ) -> None:
         requests, first = len(load), next(iter(load.values()))
         speedup = mean_speedup(list(load.values()))
+        self._may_skip, self._was_idle = speedup - 1 < 2 * costs.overhead, False
         speedup = max(speedup, _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - speedup))
         self._rate = speedup / (costs.token_passes(requests) + costs.overhead)
         self._costs, self._max_depth, self._tree_tokens = costs, max_depth, tree_tokens
@@ -67,6 +68,16 @@ class AdaptiveRule:
         ]
 
     def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+        """Where searching does not pay for its time, one empty draft does for the plan's rest."""
+        if self._may_skip and self._was_idle:
+            for each in load:
+                each.skips_lookups = True
+            return [NO_DRAFT] * len(load)
+        drafts = self._draft(load, width)
+        self._was_idle = drafts.count(NO_DRAFT) == len(drafts)
+        return drafts
+
+    def _draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         most = self._tree_tokens if self._may_fork else self._max_depth
         for each in self._proposers:
             each.begin(min(most, self._max_depth, each.context.max_depth))
@@ -81,7 +92,8 @@ class AdaptiveRule:
             for e in self._proposers
         ]
         values = self._width_values[width - 1 : width + sum([each.room for each in trees])]
-        values[0] -= self._change_value
+        # After a step with no draft there is also the change back.
+        values[0] -= self._change_value * (1 + (load[0].chain_length == 0))
         return TreeBuilder(trees, load[0].branches if self._may_fork else 0).drafts(values)
 
     def _ask_models(self) -> None:
