@@ -12,8 +12,6 @@ from spectune.tuner.policy.drafter_set import DrafterSet
 
 ADAPTIVE = "adaptive"
 
-_FIRST_P_MIN = 0.5
-
 
 @dataclass(frozen=True, slots=True)
 class Group:
@@ -93,5 +91,5 @@ def _grid(config: TunerConfig) -> list[Setting]:
 
 
 def _distance(setting: Setting, config: TunerConfig) -> tuple[int, float]:
-    wanted = _own_setting(config, LLAMA_SERVER_N_MAX, _FIRST_P_MIN)
+    wanted = _own_setting(config, LLAMA_SERVER_N_MAX, 0.0)
     return abs(setting.n_max - wanted.n_max), abs(setting.p_min - wanted.p_min)

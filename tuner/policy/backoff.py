@@ -7,9 +7,6 @@ from spectune.bandit.cost import Costs
 from spectune.runtime.step import Step
 from spectune.tuner.policy.drafter_set import DrafterSet
 
-_WEIGHING = 2.0
-"""Weighing a drafter's tokens takes about as long again as finding them."""
-
 
 class Backoff:
     def __init__(self, drafters: DrafterSet) -> None:
@@ -40,5 +37,5 @@ class Backoff:
                     saved_passes[proposal.drafter] += plain / requests * (node in positions)
                     saved_passes[proposal.drafter] -= (drafted - plain) / drafted_tokens
         for name, budget in self._budgets.items():
-            spent_seconds = _WEIGHING * step.drafter_seconds.get(name, 0.0)
+            spent_seconds = step.drafter_seconds.get(name, 0.0)
             budget.settle(step.seconds, saved_passes[name] * costs.pass_seconds - spent_seconds)

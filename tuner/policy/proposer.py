@@ -14,8 +14,6 @@ from spectune.tuner.policy.chain import Chain
 from spectune.tuner.policy.lookups import Path
 from spectune.tuner.policy.request_stats import RequestStats
 
-_SURE_PROBABILITY = 0.95
-"""A looked-up token this likely is taken with no thought of asking a model."""
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
 
@@ -189,7 +187,7 @@ def _tokens(path: list[DraftToken]) -> Path:
 def _gain_of_asking(stopping: StoppingValues, chain: Chain, before: float) -> float:
     """How much more the model's token is worth than the looked-up one, or than stopping."""
     length, stop = len(chain.path), chain.best_value - chain.expected[-1]
-    if length >= stopping.max_length or before > _SURE_PROBABILITY:
+    if length >= stopping.max_length:
         return 0.0
     taking = stopping.of_taking(length, chain.reach * before) if before else stop
     return stopping.of_asking(length, chain.reach, before, stop) - max(taking, stop)
@@ -199,8 +197,7 @@ def _advantage(stopping: StoppingValues, looked_up: Chain, pass_value: float) ->
     """What asking the model, at the best place in the looked-up chain, adds to its value."""
     advantage, reach = 0.0, 1.0
     for length, before in enumerate([*looked_up.probabilities, 0.0][: stopping.max_length]):
-        if before <= _SURE_PROBABILITY:
-            stop = looked_up.best_value - looked_up.expected[length]
-            advantage = max(advantage, stopping.of_asking(length, reach, before, stop) - stop)
+        stop = looked_up.best_value - looked_up.expected[length]
+        advantage = max(advantage, stopping.of_asking(length, reach, before, stop) - stop)
         reach *= before
     return advantage - pass_value

@@ -32,7 +32,7 @@ def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():
     excused = {name for names in removals["BEYOND_REPLAY"].values() for name in names}
     named, _ = named_and_loose()
     assert named == removals["NUMBERS"].keys() | excused
-    assert len(named) <= 66
+    assert len(named) <= 65
 
 
 def test_none_hides_in_the_code():
