@@ -124,7 +124,7 @@ def test_a_flag_that_we_lack_is_refused_by_name(words, message):
         ("serve", {"LLAMA_ARG_PORT": "x"}, "from LLAMA_ARG_PORT"),
         ("--spec-type draft-eagle3", {}, "--spec-type.*draft-eagle3"),
         ("-m a --spec-type draft-simple", {}, "needs a draft model"),
-        ("-m a -md b --spec-type draft-mtp", {}, "cannot go with a draft model"),
+        ("-m a -md b --spec-type draft-mtp", {}, "with a draft model unless"),
         ("--spec-type ngram-mod --no-tune", {}, "needs the tuner"),
     ],
 )

@@ -99,7 +99,7 @@ def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_mo
     flags = ["-m", small_model, "-md", medium_model, "--arms", "fixed", "--epsilon", 0]
     daemon = serve(*flags)
     daemon.complete(**ENDLESS, max_tokens=150)
-    assert daemon.metric("arm_pulls_total", arm="n3-p0.5") > 0
+    assert daemon.metric("arm_pulls_total", arm="n3-p0") > 0
     assert daemon.metric("arm_leader", regime="greedy", arm="off") == 1
     assert daemon.stop() == 0
     restarted = serve(*flags)
@@ -154,7 +154,9 @@ def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
     serve, medium_model, small_model
 ):
     # Arms trade places where width is costly. Where it is cheap, the adaptive arm always leads.
-    daemon = serve("-m", medium_model, "-md", small_model, "--tuner-seed", 0, "--kernels", "stock")
+    # Where this draft model never pays, only `off` can recover, and it must before the reset.
+    flags = "--tuner-seed", 0, "--kernels", "stock", "--half-life-tokens", 24
+    daemon = serve("-m", medium_model, "-md", small_model, *flags)
     passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
     names = ["quarantines_total", "recoveries_total", "resets_total"]
     kinds = ["target_only", "draft", "exploratory", "probe"]
