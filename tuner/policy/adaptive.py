@@ -9,7 +9,8 @@ from spectune.bandit import Floats
 from spectune.bandit.cost import Costs
 from spectune.bandit.steady import choose_lengths
 from spectune.runtime.draft import NO_DRAFT, Draft
-from spectune.runtime.draft_context import DraftContext, propose
+from spectune.runtime.draft_context import DraftContext
+from spectune.tuner.policy.asking import ModelAsker
 from spectune.tuner.policy.proposer import Proposer, Values
 from spectune.tuner.policy.request_stats import RequestStats
 from spectune.tuner.policy.rules import padded
@@ -51,14 +52,13 @@ class AdaptiveRule:
         self._width_values = (-self._rate * optimistic.verify).tolist()
         # Unless its shape is held, a batch with a draft is taken to be a change.
         self._change_value = 0.0 if self._steady else -self._rate * costs.change[0]
-        models = self._drafters.models
-        self._draft_widths = {n: costs.draft_width(n) for n in models}
+        self._asker = ModelAsker(self._drafters, costs, self._rate, bool(self._steady))
         for each in self._steady:
             each.learn(self._price)
         values = Values(
             self._shares(costs.verify, requests),
             self._shares(optimistic.verify, requests),
-            {name: self._pass_value(name, requests) for name in self._drafters.models},
+            {name: self._asker.pass_value(name, requests) for name in self._drafters.models},
             self._rate,
             _SHARED_GAIN_DISCOUNT * (requests > 1 and not self._steady),
         )
@@ -82,56 +82,18 @@ class AdaptiveRule:
         for each in self._proposers:
             each.begin(min(most, self._max_depth, each.context.max_depth))
         if self._drafters.models:
-            self._ask_models()
+            self._asker.ask(self._proposers)
         if self._steady:
             return self._steady_chains(load, width)
+        quotas = self._drafters.quotas
         trees = [
-            Tree(
-                e.candidates_after, min(most, e.context.room), e.depth, dict(self._drafters.quotas)
-            )
-            for e in self._proposers
+            Tree(each.candidates_after, min(most, each.context.room), each.depth, dict(quotas))
+            for each in self._proposers
         ]
         values = self._width_values[width - 1 : width + sum([each.room for each in trees])]
         # After a step with no draft there is also the change back.
         values[0] -= self._change_value * (1 + (load[0].chain_length == 0))
         return TreeBuilder(trees, load[0].branches if self._may_fork else 0).drafts(values)
-
-    def _ask_models(self) -> None:
-        """Requests that ask the same model go forward together, and share each of its passes."""
-        groups: dict[str, list[Proposer]] = {}
-        for each in self._proposers:
-            if name := each.choose_model(self._costs):
-                groups.setdefault(name, []).append(each)
-        for name, asking in groups.items():
-            if self._steady and len(asking) > 1:
-                self._ask_in_lockstep(name, asking)
-            else:
-                self._ask_while_willing(name, asking)
-
-    def _ask_while_willing(self, drafter: str, asking: list[Proposer]) -> None:
-        while asking:
-            pass_value = self._pass_value(drafter, len(asking))
-            willing = [each for each in asking if each.wants_model(pass_value)]
-            if willing == asking:  # Otherwise fewer share the pass, and each must think again.
-                self._ask(drafter, asking)
-            asking = willing
-
-    def _ask_in_lockstep(self, drafter: str, asking: list[Proposer]) -> None:
-        """One that dropped out would change the drafter's shape, so they all stop together."""
-        width = self._draft_widths[drafter]
-        asking = [each for each in asking if not each.is_copying_ahead_of(drafter, width)]
-        while asking := [each for each in asking if each.can_ask]:
-            gain = sum([each.gain_of_asking() for each in asking]) / len(asking)
-            if gain <= self._pass_value(drafter, len(asking)):
-                break
-            self._ask(drafter, asking)
-
-    def _ask(self, drafter: str, asking: list[Proposer]) -> None:
-        paths = {each.context: each.chain.path for each in asking}
-        meanwhile = {each.context: each.look_ahead for each in asking}
-        proposals = propose(drafter, paths, meanwhile, self._draft_widths[drafter])
-        for each in asking:
-            each.take(proposals.get(each.context))
 
     def _steady_chains(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         """As a rule each request keeps its last length. A tree would be a new shape."""
@@ -141,9 +103,8 @@ class AdaptiveRule:
         for chain, steady, own, room in zip(chains, self._steady, last, rooms, strict=True):
             start = width - 1 + sum(last) - own
             expected = chain.expected + chain.expected[-1:] * room
-            totals.append(
-                steady.totals([*map(add, self._width_values[start : start + room + 1], expected)])
-            )
+            values = self._width_values[start : start + room + 1]
+            totals.append(steady.totals(list(map(add, values, expected))))
         is_held = last == [each.chain_length for each in load]
         lengths = choose_lengths(totals, last if is_held else None, self._price)
         for each, length in zip(self._proposers, lengths, strict=True):
@@ -152,15 +113,6 @@ class AdaptiveRule:
             padded(Draft.chain(chain.path[:length]), length, context)
             for chain, length, context in zip(chains, lengths, load, strict=True)
         ]
-
-    def _pass_value(self, drafter: str, requests: int) -> float:
-        """What one request gives up for one token of that drafter's."""
-        passes = self._costs.draft_pass(drafter, requests * self._draft_widths[drafter])
-        if (
-            requests > 1 and not self._steady
-        ):  # They drop out one by one, so its shape seldom lasts.
-            passes += self._costs.draft_change[drafter][0]
-        return self._rate * passes / (requests * self._drafters.traits[drafter].block_tokens)
 
     def _shares(self, verify: Floats, requests: int) -> list[float]:
         """One request's, by its draft's length, if the others' are as long.
