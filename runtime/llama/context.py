@@ -74,7 +74,7 @@ class LlamaContext:
         self.hidden = HiddenStates(handle, slots) if weights.with_head else None
         self._handle = handle
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
-        self.close = library.until_exit(self._free)
+        self.close = weights.closer(self._free)
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle), range(slots, slots + self.branches)
         )

@@ -52,7 +52,7 @@ class Head:
         self._handle = open_handle(target.weights, params)
         self._memory = llama_cpp.llama_get_memory(self._handle)
         self._batch = llama_cpp.llama_batch_init(target.batch_size, 0, 1)
-        self.close = library.until_exit(self._free)
+        self.close = target.weights.closer(self._free)
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
 
     def cut(self, slot: int, position: int) -> None:

@@ -1,7 +1,6 @@
 """The library as a whole: its log, its build, and the C functions that its bindings leave out."""
 
 import ctypes
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,14 +44,6 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
 def export_symbols() -> None:
     """Lets a library that is loaded later link to ggml."""
     ctypes.CDLL(libggml._name, ctypes.RTLD_GLOBAL)
-
-
-def until_exit(free: Callable[[], None]) -> Callable[[], object]:
-    """Returns a function that calls `free` once. Otherwise that is done at exit, newest first.
-
-    Metal aborts the process if it ends with a buffer still allocated.
-    """
-    return weakref.finalize(until_exit, free)
 
 
 def release_freed_memory() -> None:

@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import weakref
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -45,8 +47,8 @@ class Weights:
             handle = open_model(path, params)
         self.path = path
         self.handle = handle
-        self.close = library.until_exit(partial(llama_cpp.llama_model_free, handle))
         self.placement = placement
+        self.close = self.closer(partial(llama_cpp.llama_model_free, handle))
         self.instructions = instructions
         self.layer_devices: list[str] = re.findall(
             r"load_tensors: layer +\d+ assigned to device ([^,]+),", "".join(log)
@@ -94,6 +96,16 @@ class Weights:
         buffer = ctypes.create_string_buffer(size + 1)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
+
+    def closer(self, free: Callable[[], None]) -> Callable[[], object]:
+        """Returns a function that calls `free` once. Otherwise that is done at exit, newest first.
+
+        Metal aborts a process that ends with a buffer allocated. But llama.cpp also aborts if it
+        frees one on a worker that has gone, so those are left.
+        """
+        finalizer = weakref.finalize(Weights, free)
+        finalizer.atexit = not self.placement.workers
+        return finalizer
 
     def _generates(self) -> bool:
         return (
