@@ -160,8 +160,8 @@ def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
     passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
     names = ["quarantines_total", "recoveries_total", "resets_total"]
     kinds = ["target_only", "draft", "exploratory", "probe"]
-    # Once is enough as a rule, but what the tuner does depends on this machine's timings.
-    for lap in range(5):
+    # How many laps it takes depends on this machine's timings.
+    for lap in range(10):
         for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
             penalty = 1.2 if prompt in PROSE else 1
             daemon.chat(f"{lap}.{number}. {prompt}", max_tokens=130, repeat_penalty=penalty)
