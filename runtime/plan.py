@@ -22,5 +22,9 @@ class Plan:
     motive: Literal["exploit", "explore", "probe"] = "exploit"
     retry: int | str | None = None
     """The batch width, or the drafter, that the step is there to time again."""
-    is_repeatable: bool = True
-    """Whether it may serve further steps of the same requests."""
+    is_once: bool = False
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it may serve further steps of the same requests."""
+        return not self.is_once and self.motive != "probe"

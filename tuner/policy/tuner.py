@@ -127,7 +127,7 @@ class Tuner:
                 and tokens
                 and not self.costs.model.draft[name].is_timed
             ):
-                return Plan(off, CostProbe(name), "explore", is_repeatable=False)
+                return Plan(off, CostProbe(name), "explore", is_once=True)
         if may_probe and bandit.is_choosing and self.costs.retries.is_due:
             idle = [name for name, tokens in behind.items() if tokens > _CAUGHT_UP_TOKENS]
             if plan := self._retry(load, stats, idle):
@@ -137,7 +137,7 @@ class Tuner:
         is_aside = arm not in (bandit.leader, self.arms.adaptive)
         if is_aside and motive != "exploit" and self.costs.optimistic.wants_steady_shape:
             rule = PaddedRule(rule)
-        return Plan(self.arms.names[arm], rule, motive, is_repeatable=motive != "probe")
+        return Plan(self.arms.names[arm], rule, motive)
 
     def _start_cold(self) -> None:
         self.costs = StepCosts(self.drafters.models, self.config.optimism)
@@ -186,19 +186,17 @@ class Tuner:
             return None
         off = self.arms.names[OFF]
         if isinstance(retry, str):
-            return Plan(off, CostProbe(retry), "probe", retry, is_repeatable=False)
+            return Plan(off, CostProbe(retry), "probe", retry)
         length = retry // len(load) - 1
         if self.arms.adaptive is None or not length:
-            return Plan(
-                off, PaddedRule(self._rules[OFF], length), "probe", retry, is_repeatable=False
-            )
+            return Plan(off, PaddedRule(self._rules[OFF], length), "probe", retry)
         # The width is paid for anyway, so the best candidates ride for nothing.
         costs, tree_tokens = self.costs.expected, min(length, self.config.tree_tokens)
         flat = replace(costs, verify=np.ones_like(costs.verify), change=(0.0, 0.0))
         rule = AdaptiveRule(
             dict(zip(load, stats, strict=True)), costs, flat, length, tree_tokens, False
         )
-        return Plan(ADAPTIVE, PaddedRule(rule, length), "probe", retry, is_repeatable=False)
+        return Plan(ADAPTIVE, PaddedRule(rule, length), "probe", retry)
 
     def _note_prefill(self, round_: Round) -> None:
         stats = self._stats(round_.request)
