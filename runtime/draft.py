@@ -8,6 +8,8 @@ MIN_SHARE = 0.02
 """An alternative with less of its drafter's vote is not worth the time to weigh it."""
 PADDING = "padding"
 """Stands for the drafter of a token that only fills a batch out."""
+WINDOW = "window"
+"""The same, for a token of the lookahead window."""
 
 _CHAIN = tuple(range(-1, MAX_DRAFT_TOKENS))
 
@@ -70,3 +72,15 @@ class Pass(NamedTuple):
     seconds: float
     repeats: int
     """Of its shape, as `ShapeHistory` counts them."""
+
+
+class WindowSizes(NamedTuple):
+    """W, N and G of lookahead decoding."""
+
+    columns: int
+    ngram: int
+    guesses: int
+
+    @property
+    def rows(self) -> int:
+        return (self.columns + self.guesses) * (self.ngram - 1) - 1

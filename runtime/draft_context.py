@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from spectune.runtime.draft import Draft, DraftToken, Outcome, Pass
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Query
 from spectune.runtime.errors import RequestError
 from spectune.runtime.model import Row
@@ -118,11 +118,16 @@ def propose(
     paths: Mapping[DraftContext, list[DraftToken]],
     meanwhile: Mapping[DraftContext, Callable[[], object]] | None = None,
     width: int = 1,
+    length: int = MAX_DRAFT_TOKENS,
 ) -> dict[DraftContext, DraftToken]:
     """The token that a drafter proposes after each request's path, where it has a usable one."""
     queries = {
         context: Query(
-            context.sequence, [each.token for each in path], (meanwhile or {}).get(context), width
+            context.sequence,
+            [each.token for each in path],
+            (meanwhile or {}).get(context),
+            width,
+            length,
         )
         for context, path in paths.items()
         if drafter in context.drafters and len(path) < context.max_depth
@@ -151,7 +156,7 @@ def fixed_drafts(
     paths: dict[DraftContext, list[DraftToken]] = {each: [] for each in load}
     going = {each: paths[each] for each in load if limit_of[each][0]}
     while going:
-        proposals, going = propose(drafter, going), {}
+        proposals, going = propose(drafter, going, length=max(limits)[0]), {}
         for context, proposal in proposals.items():
             (n_max, p_min), path = limit_of[context], paths[context]
             if proposal.confidence >= p_min:

@@ -1,5 +1,6 @@
 """What the engine needs from a model. llama.cpp and recorded traces both stand behind this."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +10,7 @@ from spectune.runtime.draft import DraftToken
 from spectune.runtime.sampler import Sampler
 
 State = NDArray[np.float32]
-"""A model's last hidden state at one token."""
+"""A model's hidden state at one token."""
 
 
 class Logprob(NamedTuple):
@@ -63,12 +64,32 @@ class HeadFeed(NamedTuple):
     tokens: list[int]
     states: list[State]
     rows: int
+    depth: int = 0
+    """With 0 the tokens are true and the states are the target's. Otherwise there is one token, so
+    far into a draft, and the state is the head's own."""
 
 
 class HeadOutput(NamedTuple):
     rows: list[Row]
     last_state: list[State]
-    """The head's own, after the last token. Empty unless every token of the pass had a row."""
+    """The head's own, after the last token. Empty if there were no rows."""
+
+
+class Anchor(NamedTuple):
+    """The last true token, from which a block starts."""
+
+    slot: int
+    position: int
+    token: int
+
+
+class Place(NamedTuple):
+    """One position of a block."""
+
+    row_after: Callable[[int], Row | None]
+    """Given the draft token before. A variant with a lattice has a row for only a few."""
+    confidence: float | None = None
+    """DSpark's own estimate that its favourite is accepted."""
 
 
 class Vocabulary(Protocol):

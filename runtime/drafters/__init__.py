@@ -42,6 +42,10 @@ class Traits:
     pays. It also gets a grid of fixed arms. Any other drafter is asked at every position."""
     block_tokens: int = 1
     """How many tokens one pass of its model yields."""
+    max_depth: int = MAX_DRAFT_TOKENS
+    """How far beyond the text it can propose."""
+    spare_row_worth: float = 0.0
+    """In passes, what it would give to have rows of its own in the target's batch."""
     needs_logits: bool = False
     """Whether it is shown the target's rows."""
     is_certain: bool = False
@@ -65,6 +69,8 @@ class Query(NamedTuple):
     """Work that does not depend on the answer. A drafter may call it while its model runs."""
     width: int = 1
     """A drafter may fill a narrower pass out to this, so that its shape stays the same."""
+    length: int = MAX_DRAFT_TOKENS
+    """The most tokens that this step will ask it for along one path."""
 
 
 class Drafter(ABC):
@@ -85,6 +91,10 @@ class Drafter(ABC):
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         """Processes up to `count` of those tokens in one pass, and proposes nothing."""
+
+    def fill(self, sequence: Sequence, draft: Draft, rows: int, forks: int) -> Draft:
+        """The draft, with up to so many nodes of its own in up to so many new branches."""
+        return draft
 
     def update(self, sequence: Sequence) -> list[Outcome]:
         """Follows a step, and returns the outcomes that it has settled."""

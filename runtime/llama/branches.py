@@ -46,7 +46,7 @@ class Branches:
         return places
 
     def follow(self, slot: int, node: int) -> tuple[int, list[int]]:
-        """Moves the path to `node` into the slot. Returns its first position and its tokens."""
+        """Moves the path to `node` into the slot. Returns its first position and its nodes."""
         feed, places = self._trees.pop(slot)
         start, (last, sequences) = places[0].position, places[node]
         if slot in sequences:
@@ -56,7 +56,7 @@ class Branches:
             llama_cpp.llama_memory_seq_cp(self._memory, sequences[0], slot, start, last + 1)
         if not self._trees:
             self.release()
-        return start, [feed.tokens[each] for each in path_to(node, feed.parents)]
+        return start, path_to(node, feed.parents)
 
     def release(self) -> None:
         for sequence in self._spare_ids[: self._borrowed]:

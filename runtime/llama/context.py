@@ -9,7 +9,7 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library, native, rpc
 from spectune.runtime.llama.branches import Branches
-from spectune.runtime.llama.hidden import HiddenStates
+from spectune.runtime.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.llama.outputs import ROWS_A_SLOT, Outputs
 from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
@@ -41,8 +41,7 @@ class LlamaContext:
         backend_sampling: bool = False,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
-        # A head reads the hidden states of a chain, and a recurrent state cannot fork.
-        forks = trees and not weights.with_head and not weights.is_recurrent
+        forks = trees and not weights.is_recurrent  # A recurrent state cannot.
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
         params.n_batch = params.n_ubatch = batch_size
@@ -71,8 +70,8 @@ class LlamaContext:
         self.is_recurrent = weights.is_recurrent
         self.repeats = 0
         self.cached: list[list[int]] = [[] for _ in range(slots)]
-        self.hidden = HiddenStates(handle, slots) if weights.with_head else None
-        self._handle = handle
+        self.handle = handle
+        self._hidden: list[HiddenStates] = []
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
         self.close = weights.closer(self._free)
         self._branches = Branches(
@@ -88,6 +87,11 @@ class LlamaContext:
             rpc.rehearse(handle, self.max_rows)
         self.can_roll_back = weights.is_dry_run or self._probe_rollback(shared_tokens is not None)
 
+    def tap(self, taps: tuple[int, ...], kept_tokens: int = KEPT_TOKENS) -> HiddenStates:
+        """Keeps those hidden states from now on. `can_tap` must hold for each."""
+        self._hidden.append(HiddenStates(self.handle, len(self.cached), taps, kept_tokens))
+        return self._hidden[-1]
+
     def keep(self, slot: int, count: int) -> None:
         cached = self.cached[slot]
         if count >= len(cached):
@@ -101,8 +105,11 @@ class LlamaContext:
             self._wait()
 
     def follow(self, slot: int, node: int) -> None:
-        start, tokens = self._branches.follow(slot, node)
-        self.cached[slot][start:] = tokens
+        start, path = self._branches.follow(slot, node)
+        tree = self.cached[slot][start:]
+        self.cached[slot][start:] = [tree[each] for each in path]
+        for each in self._hidden:
+            each.follow(slot, len(tree), path)
 
     def copy(self, source: int, slot: int) -> None:
         self.keep(slot, 0)
@@ -110,8 +117,8 @@ class LlamaContext:
             self._rollback.clear(slot)
             return
         self.cached[slot] += self.cached[source]
-        if self.hidden:
-            self.hidden.slots[slot] += self.hidden.slots[source]
+        for each in self._hidden:
+            each.slots[slot] += each.slots[source]
 
     def state_bytes(self, slot: int) -> int:
         return self._rollback.state_bytes(slot)
@@ -127,7 +134,7 @@ class LlamaContext:
             self._rollback.clear(slot)
 
     def want_whole_rows(self, slot: int, is_whole: bool) -> None:
-        self.outputs.want_whole(self._handle, slot, is_whole)
+        self.outputs.want_whole(self.handle, slot, is_whole)
 
     def launch(self, feeds: list[Feed]) -> None:
         width = sum([len(feed.tokens) for feed in feeds])
@@ -140,7 +147,7 @@ class LlamaContext:
         self._wait()
         if not any(counts):
             return [[] for _ in counts]
-        rows = iter(self.outputs.read(self._handle, self._first_row, sum(counts), self._sequences))
+        rows = iter(self.outputs.read(self.handle, self._first_row, sum(counts), self._sequences))
         return [list(islice(rows, count)) for count in counts]
 
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
@@ -148,19 +155,21 @@ class LlamaContext:
         return self.collect()
 
     def set_threads(self, threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
+        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
 
     def _free(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
-        llama_cpp.llama_free(self._handle)
+        llama_cpp.llama_free(self.handle)
         self.outputs.close()
 
     def _start(self, feeds: list[Feed]) -> None:
         self._wait()
         self._branches.release()
         self._fill_batch(feeds)
+        for each in self._hidden:
+            each.prepare(feeds)
         native.select(self.weights.instructions)
-        if status := llama_cpp.llama_decode(self._handle, self._batch):
+        if status := llama_cpp.llama_decode(self.handle, self._batch):
             # Part of a failed batch may have been cached, so nothing in these slots is trusted.
             self._branches.release()
             for feed in feeds:
@@ -173,13 +182,13 @@ class LlamaContext:
     def _wait(self) -> None:
         if feeds := self._running:
             self._running = []
-            llama_cpp.llama_synchronize(self._handle)
-            if self.hidden:
-                self.hidden.record(feeds)
+            llama_cpp.llama_synchronize(self.handle)
+            for each in self._hidden:
+                each.record(feeds)
 
     def _truncate(self, slot: int, count: int) -> None:
-        if self.hidden:
-            self.hidden.drop(slot, len(self.cached[slot]) - count)
+        for each in self._hidden:
+            each.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
 
     def _fill_batch(self, feeds: list[Feed]) -> None:

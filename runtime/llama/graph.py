@@ -1,4 +1,4 @@
-"""Single ggml operations on the CPU, outside any model, to check and to time kernels."""
+"""Single ggml operations on the CPU, outside any model."""
 
 import ctypes
 from contextlib import ExitStack
@@ -108,10 +108,13 @@ class Graph(ExitStack):
     def evaluate(self, result: Tensor) -> NDArray[np.float32]:
         """Flat."""
         self.run(self.build(result))
-        values = np.empty(ggml("ggml_nelements", _INDEX, _POINTER)(result), np.float32)
-        read = ggml("ggml_backend_tensor_get", None, _POINTER, _POINTER, _SIZE, _SIZE)
-        read(result, values.ctypes.data, 0, values.nbytes)
-        return values
+        return self.view(result).copy()
+
+    def view(self, tensor: Tensor) -> NDArray[np.float32]:
+        """Flat, and valid until it is closed."""
+        count = ggml("ggml_nelements", _INDEX, _POINTER)(tensor)
+        first = ggml("ggml_get_data", ctypes.POINTER(ctypes.c_float), _POINTER)(tensor)
+        return np.ctypeslib.as_array(first, (count,))
 
     def _new(self, values: NDArray[Any], type_name: str | None) -> Tensor:
         number = library.tensor_type(type_name or _NUMPY_TYPES[values.dtype.name])

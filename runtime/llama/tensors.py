@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.library import ggml
@@ -16,6 +17,14 @@ _TEXT = 8  # gguf_type
 
 class _ReadParams(ctypes.Structure):
     _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+class Stored(NamedTuple):
+    name: str
+    type_name: str
+    size: int
+    path: Path
+    offset: int
 
 
 def check_gguf(path: Path) -> None:
@@ -32,29 +41,34 @@ def check_gguf(path: Path) -> None:
 
 
 def tensor_bytes(path: Path) -> dict[str, int]:
-    return {name: size for name, _, size in _tensors(path)}
+    return {each.name: each.size for each in stored_tensors(path)}
 
 
 def type_bytes(path: Path) -> Counter[str]:
     """By the name of each type, such as q8_0."""
     sizes = Counter[str]()
-    for _, type_name, size in _tensors(path):
-        sizes[type_name] += size
+    for each in stored_tensors(path):
+        sizes[each.type_name] += each.size
     return sizes
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, str, int]]:
+def stored_tensors(path: Path) -> Iterator[Stored]:
     """Over all parts. A damaged part adds nothing: loading it says what is wrong."""
     count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
     name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
     size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
+    offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
+    start = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
     number = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
     type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
     for part in _parts(path):
         with _opened(part) as file:
             for each in range(count(file) if file else 0):
-                kind = type_name(number(file, each)).decode()
-                yield name(file, each).decode(errors="replace"), kind, size(file, each)
+                names = (
+                    name(file, each).decode(errors="replace"),
+                    type_name(number(file, each)).decode(),
+                )
+                yield Stored(*names, size(file, each), part, start(file) + offset(file, each))
 
 
 def architecture(path: Path) -> str | None:

@@ -27,6 +27,7 @@ class LlamaVocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos: int = llama_cpp.llama_vocab_bos(handle)
         self.eos: int = llama_cpp.llama_vocab_eos(handle)
+        self.mask: int = llama_cpp.llama_vocab_mask(handle)
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
         self._pieces: dict[int, bytes] = {}
@@ -87,6 +88,9 @@ class LlamaVocabulary:
         for trait, value in ours.items():
             if value != theirs[trait]:
                 return f"the {trait} is {value} in the target and {theirs[trait]} in the draft"
+        return self.first_other_token(other)
+
+    def first_other_token(self, other: "LlamaVocabulary") -> str | None:
         for token in range(_FIRST_COMPARED_TOKEN, min(self.size, other.size)):
             if (mine := self.token_text(token)) != (yours := other.token_text(token)):
                 return f"token {token} is {mine!r} in the target and {yours!r} in the draft"

@@ -27,6 +27,7 @@ class Weights:
         repack: bool = True,
         load_mode: str = "auto",
         with_head: bool = False,
+        is_head: bool = False,
         dry_run: bool = False,
     ) -> None:
         """`instructions` picks our kernels, and None picks stock.
@@ -57,12 +58,13 @@ class Weights:
         self.device = ",".join(dict.fromkeys(self.layer_devices))
         self.is_dry_run = dry_run
         self.with_head = with_head
-        self.loaded_layers: int = (
-            len(self.layer_devices) - 1 if with_head else llama_cpp.llama_model_n_layer(handle)
-        )
+        self.layers: int = llama_cpp.llama_model_n_layer(handle)
+        self.width: int = llama_cpp.llama_model_n_embd(handle)
+        self.loaded_layers = len(self.layer_devices) - 1 if with_head else self.layers
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         vocabulary = llama_cpp.llama_model_get_vocab(handle)
-        if not vocabulary or not llama_cpp.llama_vocab_type(vocabulary) or not self._generates():
+        has_tokens = vocabulary and llama_cpp.llama_vocab_type(vocabulary)
+        if not has_tokens or not (is_head or self._generates()):
             self.close()
             raise ConfigError(f"{path} is not a model that generates text token by token.")
         self.vocabulary = LlamaVocabulary(vocabulary)

@@ -12,6 +12,11 @@ SpecType = Literal[
     "none",
     "draft-simple",
     "draft-mtp",
+    "draft-eagle3",
+    "draft-dflash",
+    "draft-dflash2",
+    "draft-dspark",
+    "draft-lilicorr",
     "ngram-simple",
     "ngram-map-k",
     "ngram-map-k4v",
@@ -23,6 +28,15 @@ SpecType = Literal[
 class DraftingConfig(TunerConfig, ModelConfig):
     spec_type: Annotated[tuple[SpecType, ...], BeforeValidator(split_commas)] = ()
     """With none, nothing is drafted. Other types must be at hand, and the tuner weighs them."""
+
+    @property
+    def head_kinds(self) -> tuple[str, ...]:
+        kinds = (each[len("draft-") :] for each in self.spec_type if each.startswith("draft-"))
+        return tuple(each for each in kinds if each != "simple")
+
+    @property
+    def names_draft_model(self) -> bool:
+        return "draft-simple" in self.spec_type
 
     def wants_head(self, *, has_draft: bool) -> bool:
         wants_both = {"draft-simple", "draft-mtp"} <= set(self.spec_type)
@@ -44,11 +58,11 @@ class DraftingConfig(TunerConfig, ModelConfig):
         for kind in self.spec_type:
             if kind == "draft-simple" and not has_draft_model:
                 raise ValueError(f"spec_type {kind} needs a draft model: name one with -md or -hfd")
-            if kind == "draft-mtp" and not self.wants_head(has_draft=bool(has_draft_model)):
-                raise ValueError(
-                    f"spec_type {kind} cannot go with --no-mtp, or with a draft model unless "
-                    "draft-simple is named too"
-                )
+            is_head = kind.removeprefix("draft-") in self.head_kinds
+            if is_head and not has_draft_model and not self.mtp:
+                raise ValueError(f"spec_type {kind} cannot go with --no-mtp")
+            if is_head and kind != "draft-mtp" and not (has_draft_model or self.hf_repo):
+                raise ValueError(f"spec_type {kind} needs a head: name its file with -md or -hfd")
             if kind.startswith("ngram") and not self.is_adaptive:
                 raise ValueError(f"spec_type {kind} needs the tuner, and all its arms")
         return self

@@ -68,13 +68,15 @@ class ModelConfig(StorageConfig):
     model: Annotated[UserPath | None, Also("-m")] = None
     """The target's GGUF file. With no target named, the default pair is served."""
     model_draft: Annotated[UserPath | None, Also("-md --spec-draft-model")] = None
-    """The draft model's GGUF file."""
+    """The GGUF file of a draft model, or of an MTP, EAGLE-3 or DFlash head."""
     hf_repo: Annotated[str | None, Also("-hf")] = None
     """The target as REPO[:QUANT] on Hugging Face."""
     hf_repo_draft: Annotated[str | None, Also("-hfd --spec-draft-hf")] = None
     """The draft model as REPO[:QUANT]."""
     mtp: bool = True
-    """Draft with the target's own multi-token-prediction head, when no draft model is named."""
+    """Draft with a head that you have not named: in the target or its repository, or learned."""
+    head: UserPath | None = None
+    """A file from `spectune head train`. By default, the target's in --state-dir."""
     ctx_size: Annotated[ContextSize | None, Also("-c")] = None
     """Context in tokens; 0 is the trained length. By default that, up to 8192."""
     ctx_size_draft: Annotated[ContextSize | None, Also("-cd")] = None
@@ -134,6 +136,16 @@ class ModelConfig(StorageConfig):
     def expects_concurrency(self) -> bool:
         """Whether the user asked for several slots. The default of four is for side requests."""
         return "parallel" in self.model_fields_set and self.parallel > 1
+
+    @property
+    def head_kinds(self) -> tuple[str, ...]:
+        """Those that the user asks for, as llama-server names them after "draft-"."""
+        return ()
+
+    @property
+    def names_draft_model(self) -> bool:
+        """Whether the user says that -md is a whole model."""
+        return False
 
     def wants_head(self, *, has_draft: bool) -> bool:
         return self.mtp and not has_draft

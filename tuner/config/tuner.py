@@ -1,10 +1,11 @@
 """How drafts are chosen."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, WindowSizes
 from spectune.tuner.config.fields import (
     Count,
     Length,
@@ -20,6 +21,22 @@ LLAMA_SERVER_N_MAX = 3
 NGRAM_SIZES = ((2, 3), (3, 7), (6, 7), (12, 31), (8, 15))
 """The (match, length) pairs of llama-server's ngram-simple that `spectune best` chooses among.
 It copies at least what it matches. Every other pair is also scored beside each draft setting."""
+
+
+def _sizes(text: str) -> WindowSizes | None:
+    found = re.fullmatch(r"(\d{1,3}) *, *(\d{1,3}) *, *(\d{1,3})", text.strip())
+    return WindowSizes(*map(int, found.groups())) if found else None
+
+
+def _lookahead(text: str) -> str:
+    if text in ("auto", "off"):
+        return text
+    if not (sizes := _sizes(text)) or min(sizes) < 1 or sizes.ngram < 2:
+        raise ValueError("it is auto, off or W,N,G: from 1, 2 and 1 up, as in 5,4,5")
+    if sizes.rows > MAX_DRAFT_TOKENS:
+        rows, most = sizes.rows + 1, MAX_DRAFT_TOKENS + 1
+        raise ValueError(f"that takes (W + G) × (N − 1) = {rows} rows, and a batch has {most}")
+    return text
 
 
 class TunerConfig(Section):
@@ -47,6 +64,10 @@ class TunerConfig(Section):
     """Earlier output that the suffix drafter may copy from, for each API key; 0 turns it off."""
     recycle: bool = True
     """Draft from the target's own runner-up tokens."""
+    lookahead: Annotated[str, AfterValidator(_lookahead)] = "auto"
+    """Lookahead decoding: auto is in rows that cost nothing. Also off, or W,N,G as the only arm."""
+    learn: bool = False
+    """Go on teaching the learned head while idle. It may then leak what clients have sent."""
     datastore: UserPath | None = None
     """A file from `spectune datastore build`, to draft from."""
     datastore_max_matches: Positive = 5000
@@ -93,3 +114,13 @@ class TunerConfig(Section):
     @property
     def is_adaptive(self) -> bool:
         return self.tune and self.arms == "all"
+
+    @property
+    def pinned_lookahead(self) -> WindowSizes | None:
+        return _sizes(self.lookahead)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pins_lookahead(cls, values: Any) -> Any:
+        is_pinned = isinstance(values, dict) and _sizes(str(values.get("lookahead")))
+        return values | {"tune": False, "spec_draft_n_max": 0} if is_pinned else values

@@ -1,7 +1,9 @@
 """Makes each model's context as the settings say. A dry run and a real start share this."""
 
 from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.head import Head
+from spectune.runtime.llama.heads.block import BlockHead
+from spectune.runtime.llama.heads.chain import ChainHead, open_chain
+from spectune.runtime.llama.heads.kinds import Kind, check_fit
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, ModelConfig
 from spectune.tuner.loading.setup import ModelSetup
@@ -18,8 +20,17 @@ def open_draft(
     return _open(config, setup, weights, size, target.weights.vocabulary.size)
 
 
-def open_head(target: LlamaContext) -> Head | None:
-    return Head(target) if target.weights.with_head else None
+def open_own_head(target: LlamaContext) -> ChainHead | None:
+    return open_chain("mtp", target, target.weights, None) if target.weights.with_head else None
+
+
+def open_head(
+    kind: Kind, weights: Weights, target: LlamaContext, threads: int
+) -> ChainHead | BlockHead:
+    check_fit(kind, weights, target.weights)
+    if kind == "dflash":
+        return BlockHead(target, weights, threads)
+    return open_chain(kind, target, weights, threads)
 
 
 def _size(chosen: int | None, weights: Weights, default: int) -> int:

@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from spectune.runtime.datastore import Datastore
 from spectune.runtime.drafters import Drafter
+from spectune.runtime.drafters.block import BlockDrafter
+from spectune.runtime.drafters.chain import ChainDrafter
 from spectune.runtime.drafters.datastore import DatastoreDrafter
 from spectune.runtime.drafters.grammar import GrammarDrafter
+from spectune.runtime.drafters.learned import LearnedDrafter
+from spectune.runtime.drafters.lookahead import TUNED, LookaheadDrafter
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.mtp import MtpDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.errors import ConfigError
@@ -18,7 +22,9 @@ from spectune.runtime.model import Context
 from spectune.tuner.config import TunerConfig
 
 if TYPE_CHECKING:  # Replay needs no llama.cpp.
-    from spectune.runtime.llama.head import Head
+    from spectune.runtime.learned.head import LearnedHead
+    from spectune.runtime.llama.heads.block import BlockHead
+    from spectune.runtime.llama.heads.chain import ChainHead
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +35,11 @@ class Parts:
     clock: Callable[[], float] = time.perf_counter
     draft: Context | None = None
     draft_ram_bytes: float = 0
-    head: "Head | None" = None
+    head: "ChainHead | BlockHead | None" = None
+    learned: "LearnedHead | None" = None
     store: Datastore | None = None
+    has_spare_rows: bool = False
+    """Whether the target verifies trees, and gives true rows off the accepted path."""
 
 
 def _model(parts: Parts) -> Drafter | None:
@@ -39,13 +48,31 @@ def _model(parts: Parts) -> Drafter | None:
     return ModelDrafter(parts.draft, parts.clock, parts.config.probe_tokens, parts.draft_ram_bytes)
 
 
-def _mtp(parts: Parts) -> Drafter | None:
-    if not parts.head:
+def _chain(kind: str, parts: Parts) -> Drafter | None:
+    if not (head := parts.head) or head.kind == "dflash" or head.kind != kind:
         return None
-    drafter = MtpDrafter(parts.head, parts.clock, parts.config.probe_tokens)
-    if not parts.draft:  # Metrics and saved state have always known a lone head by this label.
-        drafter.name = ModelDrafter.name
+    drafter = ChainDrafter(head, parts.clock, parts.config.probe_tokens)
+    if not parts.draft and head.weights is head.target.weights:
+        drafter.name = ModelDrafter.name  # Metrics and saved state know a lone inner head so.
     return drafter
+
+
+def _block(parts: Parts) -> Drafter | None:
+    return (
+        BlockDrafter(parts.head, parts.clock)
+        if parts.head and parts.head.kind == "dflash"
+        else None
+    )
+
+
+def _learned(parts: Parts) -> Drafter | None:
+    return LearnedDrafter(parts.learned, parts.clock) if parts.learned else None
+
+
+def _lookahead(parts: Parts) -> Drafter | None:
+    if not parts.has_spare_rows or parts.config.lookahead == "off":
+        return None
+    return LookaheadDrafter(parts.config.pinned_lookahead or TUNED)
 
 
 def _datastore(parts: Parts) -> Drafter | None:
@@ -58,16 +85,22 @@ def _datastore(parts: Parts) -> Drafter | None:
 
 DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
     ModelDrafter.name: _model,
-    MtpDrafter.name: _mtp,
+    "mtp": partial(_chain, "mtp"),
+    "eagle3": partial(_chain, "eagle3"),
+    BlockDrafter.name: _block,
+    LearnedDrafter.name: _learned,
     SuffixDrafter.name: lambda parts: SuffixDrafter(parts.config.memory_tokens),
     GrammarDrafter.name: lambda parts: GrammarDrafter(),
     RecycledDrafter.name: lambda parts: RecycledDrafter() if parts.config.recycle else None,
     DatastoreDrafter.name: _datastore,
+    LookaheadDrafter.name: _lookahead,
 }
 
 
 def make_drafters(parts: Parts) -> list[Drafter]:
     """Only the adaptive arm can use one that runs no model."""
+    if parts.config.pinned_lookahead:
+        return list(filter(None, [_lookahead(parts)]))
     drafters = filter(None, (make(parts) for make in DRAFTERS.values()))
     return [each for each in drafters if each.traits.runs_model or parts.config.is_adaptive]
 

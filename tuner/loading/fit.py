@@ -10,7 +10,7 @@ from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.runtime.llama import library
 from spectune.runtime.llama.footprint import MIB, context_bytes, weight_bytes
 from spectune.tuner.config import ModelConfig
-from spectune.tuner.loading.contexts import open_draft, open_head, open_target
+from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.setup import Setup
 
 _MARGIN_BYTES = 512 * MIB
@@ -38,13 +38,16 @@ def needs(config: ModelConfig, setup: Setup) -> Counter[str]:
             target = stack.enter_context(closing(open_target(config, setup.target, weights)))
         total += weight_bytes(weights) + context_bytes(weights, log)
         with library.listening() as log:
-            if head := open_head(target):
+            if head := open_own_head(target):
                 head.close()
         total += context_bytes(weights, log)
         if setup.draft:
             weights = stack.enter_context(closing(setup.draft.load(dry_run=True)))
             with library.listening() as log:
-                open_draft(config, setup.draft, weights, target).close()
+                if kind := setup.draft.head_kind:
+                    open_head(kind, weights, target, setup.draft.kernels.threads).close()
+                else:
+                    open_draft(config, setup.draft, weights, target).close()
             total += weight_bytes(weights) + context_bytes(weights, log)
     return total
 

@@ -1,28 +1,33 @@
 """Loads the target and its drafters, and puts an engine together from them."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import structlog
 
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
+from spectune.runtime.learned.head import LearnedHead
 from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.head import Head
+from spectune.runtime.llama.heads.block import BlockHead
+from spectune.runtime.llama.heads.chain import ChainHead
+from spectune.runtime.llama.heads.kinds import Kind, check_fit
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.loading import fit
 from spectune.tuner.loading.abort_handler import exit_on_losing
 from spectune.tuner.loading.calibration import read_calibration
-from spectune.tuner.loading.contexts import open_draft, open_head, open_target
+from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
+from spectune.tuner.loading.learned import open_learned_head
 from spectune.tuner.loading.placement import summarise
 from spectune.tuner.loading.setup import (
     ModelSetup,
     Setup,
+    check_kinds,
     chosen_kernels,
     draft_setup,
+    find_learned_head,
     find_models,
     target_setup,
 )
@@ -37,7 +42,8 @@ class Models:
     setup: Setup
     target: LlamaContext
     draft: LlamaContext | None
-    head: Head | None = None
+    head: ChainHead | BlockHead | None = None
+    learned: LearnedHead | None = None
 
     @property
     def by_role(self) -> dict[str, LlamaContext]:
@@ -48,8 +54,18 @@ class Models:
         if store := open_datastore(config):
             store.check_vocabulary(vocabulary)
         ram_bytes = math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
+        if config.pinned_lookahead and not target.branches:
+            raise ConfigError(
+                f"--lookahead needs trees, which {target.weights.path.name} cannot verify."
+            )
         parts = Parts(
-            config, time.perf_counter, self.draft, ram_bytes * _DRAFT_RAM_SHARE, self.head, store
+            config,
+            draft=self.draft,
+            draft_ram_bytes=ram_bytes * _DRAFT_RAM_SHARE,
+            head=self.head,
+            learned=self.learned,
+            store=store,
+            has_spare_rows=bool(target.branches),
         )
         if self.draft:
             ram_bytes *= 1 - _DRAFT_RAM_SHARE
@@ -70,10 +86,12 @@ def settle(config: ModelConfig) -> Setup:
             kernels = kernels.model_copy(update={"flash_attn": "on"})
         return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
 
-    return Setup(
+    setup = Setup(
         target=settled(target_setup(config, target, has_draft=draft is not None), False),
         draft=settled(draft_setup(config, draft), True) if draft else None,
     )
+    check_kinds(config, setup)
+    return setup.model_copy(update={"learned_head": find_learned_head(config, setup)})
 
 
 def load(config: ModelConfig) -> Models:
@@ -81,26 +99,36 @@ def load(config: ModelConfig) -> Models:
     fit.check(config, setup)
     weights = setup.target.load()
     draft_weights = setup.draft.load() if setup.draft else None
-    if draft_weights:
-        check_pair(weights, draft_weights)
+    if draft_weights and setup.draft:
+        check_pair(weights, draft_weights, setup.draft.head_kind)
     target, draft = open_target(config, setup.target, weights), None
     _announce("target loaded", target, setup.target)
     if not target.can_roll_back:
         _log.warning("serving target-only: this model cannot take back a rejected draft")
         return Models(setup, target, None)
-    if draft_weights and setup.draft:
+    head: ChainHead | BlockHead | None = None
+    if draft_weights and setup.draft and (kind := setup.draft.head_kind):
+        head = open_head(kind, draft_weights, target, setup.draft.kernels.threads)
+        _log.info(
+            "head loaded", kind=kind, path=str(draft_weights.path), device=draft_weights.device
+        )
+    elif draft_weights and setup.draft:
         draft = open_draft(config, setup.draft, draft_weights, target)
         _announce("draft model loaded", draft, setup.draft)
         if not draft.can_roll_back:
             _log.warning("not using the draft model: it cannot take back a rejected draft")
             draft = None
-    if head := open_head(target):
+    if not head and (head := open_own_head(target)):
         _log.info("drafting with the target's MTP head", device=weights.layer_devices[-2])
-    return Models(setup, target, draft, head)
+    if not (learned := open_learned_head(setup.learned_head, target, is_named=bool(config.head))):
+        setup = setup.model_copy(update={"learned_head": None})
+    return Models(setup, target, draft, head, learned)
 
 
-def check_pair(target: Weights, draft: Weights) -> None:
-    if reason := target.vocabulary.first_difference(draft.vocabulary):
+def check_pair(target: Weights, draft: Weights, kind: Kind | None = None) -> None:
+    if kind:
+        check_fit(kind, draft, target)
+    elif reason := target.vocabulary.first_difference(draft.vocabulary):
         raise ConfigError(
             f"{draft.path} cannot draft for {target.path}: {reason}. "
             "Use a draft model from the target's own family."

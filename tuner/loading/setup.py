@@ -1,6 +1,7 @@
 """Settles what will run, and how, from the settings, the machine and any calibration."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
 from spectune.runtime.llama.devices import local_devices, local_gpus
-from spectune.runtime.llama.head import has_head
+from spectune.runtime.llama.heads.kinds import Kind, has_head, kind_of
 from spectune.runtime.llama.placement import NO_DEVICE, Placement
 from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.weights import Weights
@@ -20,7 +21,7 @@ from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
 from spectune.tuner.loading.hardware import usable_cores
-from spectune.tuner.loading.hub.pull import pull
+from spectune.tuner.loading.hub.pull import pull, pull_head
 from spectune.tuner.loading.kernel_set import choose_kernel_set
 
 _FINGERPRINT_BYTES = 2**16
@@ -47,6 +48,8 @@ class ModelSetup(BaseModel):
     """Of the keys, and of the values."""
     load_mode: str = "auto"
     with_head: bool = False
+    head_kind: Kind | None = None
+    """If the file is used for its head alone."""
     snapshots: int = DEFAULT_SNAPSHOTS
 
     @property
@@ -65,6 +68,7 @@ class ModelSetup(BaseModel):
             repack=self.kernels.repack,
             load_mode=self.load_mode,
             with_head=self.with_head,
+            is_head=bool(self.head_kind),
             dry_run=dry_run,
         )
 
@@ -92,19 +96,21 @@ class ModelSetup(BaseModel):
         }
         # What is not in use adds nothing, so that a new setting leaves old keys as they were.
         in_use = [f"{name}={value}" for name, value in optional.items() if value]
-        return digest(_fingerprint(self.path), str(self.gpu_layers), kernels, *machine, *in_use)
+        return digest(fingerprint(self.path), str(self.gpu_layers), kernels, *machine, *in_use)
 
 
 class Setup(BaseModel):
     target: ModelSetup
     draft: ModelSetup | None
+    learned_head: Path | None = None
 
     @property
     def models(self) -> list[ModelSetup]:
         return [self.target, self.draft] if self.draft else [self.target]
 
     def key(self) -> str:
-        return digest(self.target.key(), self.draft.key() if self.draft else "")
+        learned = ["learned"] * bool(self.learned_head)
+        return digest(self.target.key(), self.draft.key() if self.draft else "", *learned)
 
 
 def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
@@ -116,10 +122,44 @@ def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
         if isinstance(local, Path):  # Before any long download.
             check_gguf(local)
 
-    def locate(model: Path | str) -> Path:
-        return model if isinstance(model, Path) else pull(model, config.cache_dir)
+    path = target if isinstance(target, Path) else pull(target, config.cache_dir)
+    if kind := kind_of(path):
+        raise ConfigError(f"{path} is a head ({kind}). Name it with -md, and its model with -m.")
+    if isinstance(draft, str):
+        head = pull_head(draft, config.cache_dir, config.head_kinds) if config.head_kinds else None
+        return path, head or pull(draft, config.cache_dir)
+    has_own = has_head(path) and set(config.head_kinds) <= {"mtp"}
+    if isinstance(target, str) and not draft and config.mtp and not has_own:
+        return path, pull_head(target, config.cache_dir, config.head_kinds)
+    return path, draft
 
-    return locate(target), locate(draft) if draft else None
+
+def check_kinds(config: ModelConfig, setup: Setup) -> None:
+    """That each head which --spec-type names is at hand."""
+    found = {setup.draft.head_kind if setup.draft else None, "mtp" * setup.target.with_head}
+    path = setup.draft.path if setup.draft else setup.target.path
+    for kind in config.head_kinds:
+        if (kind if kind in ("mtp", "eagle3") else "dflash") not in found:
+            path = setup.target.path if config.names_draft_model else path
+            raise ConfigError(
+                f"{path} has no {kind.upper()} head. Leave out --spec-type draft-{kind}."
+            )
+    if config.names_draft_model and setup.draft and setup.draft.head_kind:
+        raise ConfigError(f"{path} is a head. Leave out --spec-type draft-simple.")
+
+
+def learned_head_path(state_dir: Path, target: Path) -> Path:
+    """Where `head train` puts it, and `serve` looks."""
+    return state_dir / f"head-{digest(fingerprint(target))}.npz"
+
+
+def find_learned_head(config: ModelConfig, setup: Setup) -> Path | None:
+    """It is looked for only if the target has no better head."""
+    has_other = setup.target.with_head or (setup.draft and setup.draft.head_kind)
+    if config.head or has_other or not config.mtp:
+        return config.head
+    path = learned_head_path(config.state_dir, setup.target.path)
+    return path if os.path.exists(path) else None  # noqa: PTH110  The folder may be unreadable.
 
 
 def target_placement(config: ModelConfig) -> Placement:
@@ -158,9 +198,13 @@ def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
         workers = ()
     placement = Placement(config.n_gpu_layers_draft, names, workers=workers)
     repack = config.repack if config.repack_draft is None else config.repack_draft
-    kernel_set = choose_kernel_set(config.kernels, path, placement, repack)
+    kernel_set, kind = choose_kernel_set(config.kernels, path, placement, repack), kind_of(path)
+    if "mtp" in config.head_kinds and not config.names_draft_model and has_head(path):
+        kind = "mtp"
     return ModelSetup(
         path=path,
+        head_kind=kind,
+        with_head=kind == "mtp",
         placement=placement,
         kernels=default_kernels(placement, kernel_set),
         kernel_set=kernel_set,
@@ -196,14 +240,14 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 
-def _fingerprint(path: Path) -> str:
+def fingerprint(path: Path) -> str:
     """Reads a megabyte and not the whole file, which can take minutes."""
     size = path.stat().st_size
-    fingerprint = hashlib.sha256(str(size).encode())
+    hashed = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         for place in range(_FINGERPRINT_PLACES):
             file.seek(size * place // _FINGERPRINT_PLACES)
-            fingerprint.update(file.read(_FINGERPRINT_BYTES))
+            hashed.update(file.read(_FINGERPRINT_BYTES))
     # The first part of a split model can hold nothing but what its quantisations have in common.
     is_split = re.search(r"-00001-of-\d{5}\.gguf$", path.name)
-    return fingerprint.hexdigest() + (path.name if is_split else "")
+    return hashed.hexdigest() + (path.name if is_split else "")

@@ -14,6 +14,7 @@ from spectune.tuner.policy.asking import ModelAsker
 from spectune.tuner.policy.proposer import Proposer, Values
 from spectune.tuner.policy.request_stats import RequestStats
 from spectune.tuner.policy.rules import padded
+from spectune.tuner.policy.spare_rows import filled
 from spectune.tuner.policy.tree import Tree, TreeBuilder
 
 _MIN_SPEEDUP = 1.05
@@ -93,7 +94,10 @@ class AdaptiveRule:
         values = self._width_values[width - 1 : width + sum([each.room for each in trees])]
         # After a step with no draft there is also the change back.
         values[0] -= self._change_value * (1 + (load[0].chain_length == 0))
-        return TreeBuilder(trees, load[0].branches if self._may_fork else 0).drafts(values)
+        drafts = TreeBuilder(trees, load[0].branches if self._may_fork else 0).drafts(values)
+        if self._may_fork and (rider := self._drafters.rider):
+            return filled(rider, load, drafts, width, self._costs.verify)
+        return drafts
 
     def _steady_chains(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
         """As a rule each request keeps its last length. A tree would be a new shape."""

@@ -10,7 +10,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.config.tuner import LLAMA_SERVER_N_MAX, NGRAM_SIZES
 from spectune.tuner.policy.drafter_set import DrafterSet
 
-ADAPTIVE = "adaptive"
+ADAPTIVE, LOOKAHEAD = "adaptive", "lookahead"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,10 @@ class Group:
 
 
 class Arms:
-    """In order: off, a grid for each drafter that runs a model, and the adaptive arm."""
+    """In order: off, a grid for each drafter that runs a model, and the adaptive arm.
+
+    Pinned lookahead takes the place of the last.
+    """
 
     def __init__(self, config: TunerConfig, drafters: DrafterSet) -> None:
         self.drafters = drafters
@@ -35,15 +38,17 @@ class Arms:
         ngrams = NGRAM_SIZES if drafters.ngram else ()
         self._add(None, [Setting()], [Setting(ngram_n=n, ngram_m=m) for n, m in ngrams])
         for number, name in enumerate(drafters.models):
-            grid = [replace(each, drafter=name if number else None) for each in _grid(config)]
+            depth, label = drafters.traits[name].max_depth, name if number else None
+            grid = [replace(e, n_max=min(e.n_max, depth), drafter=label) for e in _grid(config)]
+            grid = list(dict.fromkeys(grid))
             mixed = [replace(each, ngram_n=n, ngram_m=m) for n, m in ngrams[::2] for each in grid]
             self._add(name, grid, mixed)
         self.names = [each.name for each in self.fixed]
         self.max_length = max(each.n_max for each in self.fixed)
         self.adaptive: int | None = None
-        if config.is_adaptive and drafters.traits:
+        if (config.is_adaptive or config.pinned_lookahead) and drafters.traits:
             self.adaptive = len(self.names)
-            self.names.append(ADAPTIVE)
+            self.names.append(LOOKAHEAD if config.pinned_lookahead else ADAPTIVE)
             self.max_length = max(self.max_length, config.adaptive_n_max)
         self.numbers = {name: arm for arm, name in enumerate(self.names)}
 
@@ -54,7 +59,9 @@ class Arms:
         first = min(self.fixed[1:] or self.fixed, key=lambda each: _distance(each, config))
         self.table = ArmTable(model_of, self.fixed.index(first), is_pinned=not config.tune)
         if self.adaptive is not None:
-            self.table = ArmTable(model_of, self.adaptive, favourite=self.adaptive)
+            self.table = ArmTable(
+                model_of, self.adaptive, favourite=self.adaptive, is_pinned=not config.tune
+            )
 
     def drafter_of(self, arm: int) -> str | None:
         return [None, *self.drafters.models][int(self.table.model_of[arm])]

@@ -8,18 +8,17 @@ from spectune.tuner.policy.proposer import Proposer
 
 class ModelAsker:
     def __init__(self, drafters: DrafterSet, costs: Costs, rate: float, is_steady: bool) -> None:
-        self._traits = drafters.traits
         self._costs = costs
         self._rate = rate
         self._is_steady = is_steady
         self._widths = {name: costs.draft_width(name) for name in drafters.models}
 
     def pass_value(self, drafter: str, requests: int) -> float:
-        """What one request gives up for one token of that drafter's."""
+        """What one request gives up for one pass of that drafter's."""
         passes = self._costs.draft_pass(drafter, requests * self._widths[drafter])
         if requests > 1 and not self._is_steady:  # They drop out, so its shape seldom lasts.
             passes += self._costs.draft_change[drafter][0]
-        return self._rate * passes / (requests * self._traits[drafter].block_tokens)
+        return self._rate * passes / requests
 
     def ask(self, proposers: list[Proposer]) -> None:
         """Requests that ask the same model go forward together, and share each of its passes."""
@@ -47,7 +46,7 @@ class ModelAsker:
         asking = [each for each in asking if not each.is_copying_ahead_of(drafter, width)]
         while asking := [each for each in asking if each.can_ask]:
             gain = sum([each.gain_of_asking() for each in asking]) / len(asking)
-            if gain <= self.pass_value(drafter, len(asking)):
+            if gain <= asking[0].price(self.pass_value(drafter, len(asking))):
                 break
             self._one_pass(drafter, asking)
 

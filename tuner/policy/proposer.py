@@ -47,8 +47,13 @@ class Proposer:
         self._is_async = is_async
         stats.lookups.prepare(context)
         stop_values, histograms = values.stop[:_MAX_ASKED_TOKENS], stats.acceptance.histograms
+        self._traits = traits = stats.regime.arms.drafters.traits
         self._models = {
-            name: StoppingValues(histograms[name], stop_values, values.of_a_pass[name])
+            name: StoppingValues(
+                histograms[name],
+                stop_values[: traits[name].max_depth + 1],
+                values.of_a_pass[name] * (traits[name].block_tokens == 1),
+            )
             for name in histograms
             if context.catch_up_tokens(name) is not None
         }
@@ -97,9 +102,14 @@ class Proposer:
                 partial(self._stats.lookups.foresee, self.context, draft, deadline)
             )
 
+    def price(self, pass_value: float) -> float:
+        """Of the model's next token. The first of a block has paid for the rest."""
+        is_paid = self._answered and self._traits[self._stats.model or ""].block_tokens > 1
+        return 0.0 if is_paid else pass_value
+
     def wants_model(self, pass_value: float) -> bool:
         """Grows the chain from lookups, up to the next position where the model is worth asking."""
-        chain = self.chain
+        chain, pass_value = self.chain, self.price(pass_value)
         while self._stopping and len(chain.path) < self.depth and chain.is_open:
             if not self._is_copying:
                 return _gain_of_asking(self._stopping, chain, 0.0) > pass_value

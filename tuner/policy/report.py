@@ -53,6 +53,8 @@ class Report(BaseModel):
     draft_model: str | None
     draft_kind: Literal["model", "mtp"] = "model"
     """It is mtp if the target's multi-token-prediction head is the first drafter with a model."""
+    draft_type: str = "draft-simple"
+    """llama-server's `--spec-type` for the file in `draft_model`."""
     regime: Regime
     """The kind of request that most tokens came from. Only those are reported on."""
     served_steps: int
@@ -90,6 +92,9 @@ def make_report(
         target_model=str(target_model),
         draft_model=str(draft_model) if draft_model else None,
         draft_kind="mtp" if spec_types[:1] == ["draft-mtp"] else "model",
+        draft_type=spec_types[0]
+        if draft_model and spec_types and spec_types[0]
+        else "draft-simple",
         regime=regime,
         served_steps=served.steps,
         tuned_speedup=served.target_only_seconds / served.seconds if served.seconds else None,

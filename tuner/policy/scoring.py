@@ -106,6 +106,9 @@ class Scorer:
     def _record(self, outcome: Outcome, costs: Costs) -> None:
         drafter, position = outcome.proposal.drafter, outcome.position
         run = self._runs.get(drafter)
+        if run and run.end == position - 1:
+            # A drafter with no hindsight misses the token after a draft that was all accepted.
+            self._record(outcome._replace(position=run.end), costs)
         if run and run.end != position:
             self._score_run(drafter, costs)
         if not run or run.end != position:

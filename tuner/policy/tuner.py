@@ -23,6 +23,7 @@ from spectune.tuner.policy.regime_stats import REGIMES, RegimeStats, regime_of
 from spectune.tuner.policy.request_stats import RequestStats
 from spectune.tuner.policy.rules import CostProbe, FixedRule, NoDraft, PaddedRule
 from spectune.tuner.policy.scoring import Play
+from spectune.tuner.policy.spare_rows import LookaheadRule
 from spectune.tuner.policy.step_costs import StepCosts
 
 _MAX_RETRIED_LENGTH = 15
@@ -171,6 +172,8 @@ class Tuner:
         return Situation(np.array(by_model)[self.arms.table.model_of], tokens_left, can_probe)
 
     def _adaptive_rule(self, load: Sequence[DraftContext], stats: list[RequestStats]) -> Rule:
+        if self.config.pinned_lookahead:
+            return LookaheadRule()
         costs = self.costs.expected, self.costs.optimistic
         limits = self.config.adaptive_n_max, self.config.tree_tokens
         return AdaptiveRule(

@@ -1,11 +1,13 @@
 """Takes the daemon's `Status`."""
 
 import time
+from dataclasses import asdict
 from itertools import zip_longest
 
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
+from spectune.runtime.llama.footprint import HOST
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import Arms
 from spectune.tuner.policy.regime_stats import Regime, Served
@@ -26,6 +28,7 @@ def collect_status(service: Service) -> status.Status:
             target=_model(models.target),
             draft=_draft(models),
             kernels=service.models.setup.target.kernel_set,
+            head=_head(service),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
             load=status.Load(
@@ -59,9 +62,24 @@ def _model(context: LlamaContext) -> status.ModelStatus:
 
 
 def _draft(models: Models) -> status.ModelStatus | None:
-    if models.head and not models.draft:
-        return status.ModelStatus(name="MTP head", device=models.target.weights.device)
-    return _model(models.draft) if models.draft else None
+    if models.draft:
+        return _model(models.draft)
+    if head := models.head:
+        name = "MTP head" if head.weights is models.target.weights else head.weights.path.name
+        return status.ModelStatus(name=name, device=head.weights.device)
+    return status.ModelStatus(name="learned head", device=HOST) if models.learned else None
+
+
+def _head(service: Service) -> status.HeadStatus | None:
+    if not (head := service.models.learned):
+        return None
+    header, apprentice = head.file.header, service.apprentice
+    return status.HeadStatus(
+        taught_tokens=header.taught_tokens,
+        acceptance=header.acceptance,
+        is_learning=bool(apprentice),
+        **asdict(apprentice.progress) if apprentice else {},
+    )
 
 
 def _speed(*sums: Served | Recent) -> status.Speed | None:

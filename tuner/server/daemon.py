@@ -79,6 +79,8 @@ class Daemon:
         gc.freeze()
         engine = _in_thread("engine", service.loop.run)
         engine.add_done_callback(lambda _: self._stopping.set())
+        if service.apprentice:
+            _in_thread("learn", service.apprentice.run)
         self._frontend.service = service
         systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
         watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
@@ -89,6 +91,8 @@ class Daemon:
             await self._drain(http, service)
         finally:
             watchdog.cancel()
+            if service.apprentice:
+                service.apprentice.stop()
             service.loop.stop()
             await asyncio.wait([engine], timeout=_LAST_STEP_SECONDS)
             service.save()

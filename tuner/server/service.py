@@ -4,9 +4,11 @@ import threading
 
 import structlog
 
+from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
+from spectune.tuner.learning.apprentice import Apprentice
 from spectune.tuner.loading import models
 from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.report import Report, make_report
@@ -42,7 +44,13 @@ class Service:
         is_own = setup.target.kernel_set.instructions
         self._stock_curve = measure_stock_curve(setup.target) if is_own else None
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
+        self.apprentice = self._apprentice() if config.learn else None
         library.release_freed_memory()
+
+    def _apprentice(self) -> Apprentice:
+        if not ((head := self.models.learned) and (path := self.models.setup.learned_head)):
+            raise ConfigError("--learn needs a head to improve. `spectune head train` makes one.")
+        return Apprentice(head, path, lambda: not self.loop.busy_seconds)
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft

@@ -87,6 +87,19 @@ class DrafterStatus(BaseModel):
     seconds: float
 
 
+class HeadStatus(BaseModel):
+    """Of a learned head."""
+
+    taught_tokens: int
+    acceptance: list[float]
+    """On held-out text, at each position of a draft, once those before were accepted."""
+    is_learning: bool
+    waiting_tokens: int = 0
+    rounds: int = 0
+    improvements: int = 0
+    """These three are of --learn, since the start."""
+
+
 class Event(BaseModel):
     number: int
     """Rises by one from 1, so a reader can tell what is new and what it has missed."""
@@ -104,6 +117,7 @@ class Status(BaseModel):
     draft: ModelStatus | None
     kernels: KernelSet = KernelSet()
     """The target's."""
+    head: HeadStatus | None = None
     is_frozen: bool
     uptime_seconds: float
     load: Load

@@ -1,6 +1,6 @@
 """The counters that each `Step` adds to."""
 
-from spectune.runtime.draft import PADDING
+from spectune.runtime.draft import PADDING, WINDOW
 from spectune.runtime.step import Round, Step
 from spectune.tuner.loading.drafters import DRAFTERS
 from spectune.tuner.policy.tuner import Tuner
@@ -13,7 +13,7 @@ _KINDS = ("target_only", "draft", "exploratory", "probe")
 class StepMetrics:
     def __init__(self, series: Series) -> None:
         self._series = series
-        count, by, drafters = series.counter, series.counters, [*DRAFTERS, PADDING]
+        count, by, drafters = series.counter, series.counters, [*DRAFTERS, PADDING, WINDOW]
         self._prompt_tokens = count("prompt_tokens", "Prompt tokens that the target prefilled.")
         self._tokens = count("generation_tokens", "Tokens generated.")
         self._drafts = count("spec_decode_num_drafts", "Drafts verified.")

@@ -16,6 +16,7 @@ from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.loading import fit, hardware, models
 from spectune.tuner.loading.kernel_set import choose_kernel_set
+from spectune.tuner.loading.learned import read_for
 from spectune.tuner.loading.placement import summarise
 from spectune.tuner.loading.setup import ModelSetup, Setup, target_placement
 
@@ -84,8 +85,11 @@ def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
         if setup.draft:
             with closing(setup.draft.load(dry_run=True)) as draft:
                 yield _ok("draft", f"{draft.path.name}: layers {summarise(draft)}")
-                models.check_pair(target, draft)
+                models.check_pair(target, draft, setup.draft.head_kind)
                 yield _ok("pair", "the vocabularies match")
+        if setup.learned_head:
+            header = read_for(setup.learned_head, target).header
+            yield _ok("draft", f"a head that was learned from {header.taught_tokens:,} tokens")
     for role, model in zip(("target", "draft"), setup.models, strict=False):
         yield from _idle_resources(role, model)
     fit.check(config, setup)

@@ -19,6 +19,11 @@ NO_NGRAM_VARIABLES = (
 )
 
 _OTHERS_SHOWN = 8
+_HEADS: dict[str | None, str] = {
+    "draft-mtp": "MTP",
+    "draft-eagle3": "EAGLE-3",
+    "draft-dflash": "DFlash",
+}
 _VARIABLES = {
     "--spec-type": "LLAMA_ARG_SPEC_TYPE",
     "-md": "LLAMA_ARG_SPEC_DRAFT_MODEL",
@@ -48,8 +53,13 @@ def as_environment(report: Report, winner: Entry) -> str:
 
 
 def as_ik_flags(report: Report, winner: Entry) -> str:
-    """ik_llama.cpp takes one --spec-type for each stage, and tries them in order."""
+    """ik_llama.cpp takes one --spec-type for each stage, and tries them in order.
+
+    It is given no head from a file of its own, but the best setting that needs none.
+    """
     flags: list[str] = []
+    if _draft_file(report, winner) and winner.spec_type != "draft-simple":  # A head's file.
+        winner = next(each for each in report.others if not _draft_file(report, each))
     if ngram := winner.ngram:
         sizes = f"n_max={ngram.size_m},ngram_size_n={ngram.size_n},ngram_size_m={ngram.size_m}"
         flags += ["--spec-type", f"{ngram.type}:{sizes}"]
@@ -104,7 +114,7 @@ def as_table(report: Report, winner: Entry) -> RenderableType:
     shown += [each for each in others if each.name == "off"]
     for entry in winner, *shown:
         table.add_row(
-            "MTP " * (entry.spec_type == "draft-mtp") + str(entry.n_max or "off"),
+            f"{_HEADS.get(entry.spec_type, '')} {entry.n_max or 'off'}".strip(),
             f"{entry.p_min:g}" if entry.n_max else "",
             f"{entry.ngram.size_n}×{entry.ngram.size_m}" if entry.ngram else "",
             f"{entry.tokens_per_second:.1f}",
@@ -139,8 +149,8 @@ def _on_own_kernels(report: Report) -> list[Text]:
 
 def _describe(entry: Entry) -> str:
     parts = [f"length {entry.n_max}, threshold {entry.p_min:g}"] if entry.draft == "model" else []
-    if entry.spec_type == "draft-mtp":
-        parts[0] = f"MTP at {parts[0]}"
+    if head := _HEADS.get(entry.spec_type):
+        parts[0] = f"{head} at {parts[0]}"
     if entry.ngram:
         parts.append(f"ngram {entry.ngram.size_n}×{entry.ngram.size_m}")
     return " + ".join(parts if entry.draft == "model" else ["off", *parts])
@@ -154,7 +164,7 @@ def _verdict(winner: Entry) -> str:
 
 
 def _draft_file(report: Report, entry: Entry) -> str | None:
-    return report.draft_model if entry.spec_type == "draft-simple" else None
+    return report.draft_model if entry.spec_type == report.draft_type else None
 
 
 def _llama_server_settings(report: Report, entry: Entry) -> dict[str, str]:

@@ -26,7 +26,7 @@ def calibrate(depth: int, rounds: int, config: Config) -> None:
     setup = settle(config)
     plans = [(setup.target, calibration.TARGET_WIDTHS), (setup.draft, calibration.DRAFT_WIDTHS)]
     for model, widths in plans:
-        if model is None:
+        if model is None or model.head_kind:
             continue
         chosen = set(chosen_kernels(config, for_draft=model is setup.draft))
         result = calibration.calibrate(model, chosen, widths, depth, rounds)

@@ -1,10 +1,8 @@
 import asyncio
-from pathlib import Path
 
 import click
 import structlog
 
-from spectune.runtime.errors import ConfigError
 from spectune.tuner.cli.llama_args import (
     accepts_llama_servers_flags,
     check_llama_variables,
@@ -29,17 +27,6 @@ def serve(config: Config) -> None:
     from spectune.tuner.server.daemon import Daemon
 
     logs.configure(config.log_level, config.log_format)
-    if "draft-mtp" in config.spec_type and config.model:
-        _check_head(config.model)
     if flags := self_tuned_flags(click.get_current_context()):
         structlog.get_logger().warning("the tuner chooses these sizes itself", unused=flags)
     asyncio.run(Daemon(config).run())
-
-
-def _check_head(target: Path) -> None:
-    from spectune.runtime.llama.head import has_head
-    from spectune.runtime.llama.tensors import check_gguf
-
-    check_gguf(target)
-    if not has_head(target):
-        raise ConfigError(f"{target} has no MTP head. Leave out --spec-type draft-mtp.")

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
@@ -16,6 +18,9 @@ from spectune.tuner.util.files import replacing, scratch_beside, write_atomicall
 
 _REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quantisation>\w[\w-]*))?", re.ASCII)
 _PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_HEADS = ("mtp", "dspark", "dflash", "eagle3")
+"""A repository's head has one of these and a hyphen in its name. The first are preferred."""
+_LISTING = "files.txt"
 _PREFERRED_DOWNLOAD = "Q4_K_M"  # As llama-server's -hf.
 _DEFAULT_CONVERSION = "Q8_0"
 
@@ -24,23 +29,65 @@ _log = structlog.get_logger()
 
 def pull(reference: str, cache_dir: Path) -> Path:
     """Touches the network only if the model is not cached. `HF_TOKEN` opens gated repositories."""
-    parsed = _REFERENCE.fullmatch(reference)
-    if not parsed:
-        raise ConfigError(f"{reference!r} is not a model reference: write OWNER/NAME[:QUANT].")
-    repo, quantisation = parsed["repo"], (parsed["quantisation"] or "").upper()
-    folder = (cache_dir / "models" / repo.replace("/", "--")).absolute()
+    repo, quantisation, folder = _parse(reference, cache_dir)
     # Written last, so it only ever names a model that is whole, with every part of it.
     pointer = folder / f"{quantisation or 'default'}.ref"
     if cached := _follow(pointer):
         return cached
     if (converted := _converted_path(repo, quantisation, folder)).exists():
         return converted
+    with _fetching(repo, folder):
+        path = _follow(pointer) or _fetch(repo, quantisation, folder)
+        write_atomically(pointer, path.relative_to(folder).as_posix())
+        return path
+
+
+def pull_head(reference: str, cache_dir: Path, kinds: tuple[str, ...] = ()) -> Path | None:
+    """The repository's head of one of those kinds, or with none of any kind.
+
+    With none, it goes by the files that were there when the model was fetched.
+    """
+    repo, quantisation, folder = _parse(reference, cache_dir)
+    if name := _choose_head(folder, quantisation, kinds):
+        if (folder / name).is_file():
+            return folder / name
+    elif not kinds:
+        return None
+    with _fetching(repo, folder):
+        _list(repo, folder)
+        name = _choose_head(folder, quantisation, kinds)
+        return _download(repo, [name], folder)[0] if name else None
+
+
+def _choose_head(folder: Path, quantisation: str, kinds: tuple[str, ...]) -> str | None:
+    listing = folder / _LISTING
+    files = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+    for kind in [each if each in _HEADS else "dflash" for each in kinds] or _HEADS:
+        if names := [e for e in files if e.endswith(".gguf") and f"{kind}-" in Path(e).name]:
+            tags = [f"-{each}." for each in (quantisation, _DEFAULT_CONVERSION)]
+            return max(sorted(names), key=lambda name: [tag in name.upper() for tag in tags])
+    return None
+
+
+def _parse(reference: str, cache_dir: Path) -> tuple[str, str, Path]:
+    if not (parsed := _REFERENCE.fullmatch(reference)):
+        raise ConfigError(f"{reference!r} is not a model reference: write OWNER/NAME[:QUANT].")
+    folder = (cache_dir / "models" / parsed["repo"].replace("/", "--")).absolute()
+    return parsed["repo"], (parsed["quantisation"] or "").upper(), folder
+
+
+def _list(repo: str, folder: Path) -> list[str]:
+    files: list[str] = huggingface_hub.list_repo_files(repo)
+    write_atomically(folder / _LISTING, "\n".join(files))
+    return files
+
+
+@contextmanager
+def _fetching(repo: str, folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            path = _follow(pointer) or _fetch(repo, quantisation, folder)
-            write_atomically(pointer, path.relative_to(folder).as_posix())
-            return path
+            yield
     except (hub_errors.RepositoryNotFoundError, hub_errors.GatedRepoError) as error:
         raise ConfigError(
             f"Hugging Face has no repository {repo} that you may read. Check the name; "
@@ -77,9 +124,10 @@ def _follow(pointer: Path) -> Path | None:
 def _fetch(repo: str, quantisation: str, folder: Path) -> Path:
     for leftover in folder.glob(".*.part"):  # From a process that was killed outright.
         leftover.unlink()
-    files = huggingface_hub.list_repo_files(repo)
+    files = _list(repo, folder)
     if ggufs := [name for name in files if name.endswith(".gguf") and "mmproj" not in name.lower()]:
-        return _download(repo, choose_files(ggufs, quantisation, repo), folder)[0]
+        models = [e for e in ggufs if not any(f"{kind}-" in Path(e).name for kind in _HEADS)]
+        return _download(repo, choose_files(models or ggufs, quantisation, repo), folder)[0]
     path = _converted_path(repo, quantisation, folder)
     if not path.exists():
         _convert(repo, files, quantisation or _DEFAULT_CONVERSION, path)

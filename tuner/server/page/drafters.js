@@ -2,6 +2,11 @@
 
 export const DRAFTERS = new Map([
   ["model", "The draft model"],
+  ["mtp", "The MTP head"],
+  ["eagle3", "The EAGLE-3 head"],
+  ["dflash", "The DFlash head"],
+  ["learned", "The head that spectune learned"],
+  ["lookahead", "N-grams from lookahead decoding"],
   ["suffix", "Copies from the prompt and earlier answers"],
   ["datastore", "Copies from your datastore"],
   ["recycled", "Reuses the target’s top alternatives"],

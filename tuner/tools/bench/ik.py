@@ -22,7 +22,7 @@ def contenders(
     """Its draft model takes the first of the fixed settings that the user has named."""
     shared = [str(program.absolute()), *_target_flags(config, setup.target)]
     drafters = {"suffix": ["--spec-type", _SUFFIX]}
-    if setup.draft:
+    if setup.draft and not setup.draft.head_kind:
         drafters["draft"] = _draft_flags(config, setup.draft, fixed[0] if fixed else _DRAFT)
     entries = {"ik": ["-np", str(config.parallel)]}
     for name, flags in drafters.items():

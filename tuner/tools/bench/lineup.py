@@ -1,5 +1,6 @@
 """Who races: target-only, fixed settings, the tuner and any llama-servers."""
 
+import re
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -25,7 +26,7 @@ TUNED = "tuned"
 
 _LLAMA_SERVER_DEFAULT = Setting(3, 0)
 _RESOLVED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
-_RESOLVED |= {"threads", "flash_attn", "repack"}
+_RESOLVED |= {"threads", "flash_attn", "repack", "head"}
 """These, and their twins for the draft model, are passed as resolved rather than as set."""
 _PASSED_ON = (
     ModelConfig.model_fields.keys()
@@ -41,7 +42,7 @@ def own_contenders(
     config: Config, setup: Setup, fixed: list[Setting] | None, alone: bool, state_dir: Path
 ) -> list[Contender]:
     """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
-    has_draft = bool(setup.draft) or setup.target.with_head
+    has_draft = bool(setup.draft or setup.target.with_head or setup.learned_head)
     if fixed is None:
         fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
     if fixed and not has_draft:
@@ -50,6 +51,7 @@ def own_contenders(
     kernels = setup.target.kernels
     target += ["-fa", kernels.flash_attn, "--repack" if kernels.repack else "--no-repack"]
     draft = _draft_flags(config, setup.draft) if setup.draft else []
+    draft += ["--head", str(setup.learned_head)] if setup.learned_head else []
     tuner = as_flags(config, TunerConfig.model_fields)
     entries = {TARGET_ONLY: ["--no-tune", "--no-mtp"]}
     for each in fixed:
@@ -88,8 +90,9 @@ def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> 
     contenders = []
     for number, text in enumerate(flag_sets, start=1):
         flags = _split(text, "--peer-flags")
-        drafts = any(kind in each for each in flags for kind in ("draft-simple", "draft-mtp"))
-        if setup.draft and any("draft-simple" in each for each in flags):
+        kinds = set(re.findall(r"(?<!spec-)\bdraft-(\w+)", text))
+        drafts = bool(kinds)
+        if setup.draft and ("simple" in kinds or (drafts and setup.draft.head_kind)):
             placed = _layers("-ngld", setup.draft) + _peer_flags(config, _FOR_DRAFT)
             flags = ["-md", str(setup.draft.path), *placed, *flags]
         name = f"peer-{number}" if len(flag_sets) > 1 else "peer"

@@ -1,4 +1,4 @@
-"""Drafts with the multi-token-prediction (MTP) head inside the target."""
+"""Drafts a token a pass, with a multi-token-prediction (MTP) head or an EAGLE-3 head."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from spectune.runtime.model import HeadFeed, HeadOutput, State, shared_prefix
 from spectune.runtime.sequence import Sequence
 
 if TYPE_CHECKING:  # Replay needs no llama.cpp.
-    from spectune.runtime.llama.head import Head
+    from spectune.runtime.llama.heads.chain import ChainHead
 
 _ONE_PASS_TOKENS = 8
 """Up to here, a row of logits for every token is cheaper than a second pass."""
@@ -33,13 +33,14 @@ class _Progress:
     reported_to: int = 0
 
 
-class MtpDrafter(Drafter):
+class ChainDrafter(Drafter):
     """Like a draft model, it catches up only when asked, and proposes in hindsight as it does."""
 
-    name = "mtp"
-    traits = Traits(runs_model=True, spec_type="draft-mtp")
-
-    def __init__(self, head: "Head", clock: Callable[[], float], hindsight_tokens: int) -> None:
+    def __init__(
+        self, head: "ChainHead", clock: Callable[[], float], hindsight_tokens: int
+    ) -> None:
+        self.name = head.kind
+        self.traits = Traits(True, max_depth=head.max_depth, spec_type=f"draft-{head.kind}")
         self._target = head.target
         self._head = head
         self._clock = clock
@@ -58,8 +59,10 @@ class MtpDrafter(Drafter):
         return max(1, len(sequence.tokens) - start)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        if (count := min(count, self._rewind(sequence) - 1, self._target.batch_size)) > 0:
-            self._advance(sequence, count, 1, passes)
+        if self._has_room and (
+            count := min(count, self._rewind(sequence), self._target.batch_size)
+        ):
+            self._advance(sequence, count, count * (count <= _ONE_PASS_TOKENS), passes)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
         jobs = [self._answer(each.sequence, each.after, passes) for each in queries]
@@ -87,6 +90,8 @@ class MtpDrafter(Drafter):
         self, sequence: Sequence, after: list[int], passes: list[Pass]
     ) -> Generator[HeadFeed, HeadOutput, DraftToken | None]:
         slot, progress, known = sequence.slot, self._progress[sequence.slot], len(sequence.tokens)
+        if len(after) >= self._head.max_depth or not self._has_room:
+            return None
         if not progress.own_states or len(progress.true) < known:
             if not (last := self._catch_up_to_rows(sequence, passes)):
                 return None
@@ -97,8 +102,8 @@ class MtpDrafter(Drafter):
             if shared < len(progress.ahead):
                 self._head.cut(slot, known + shared)
                 del progress.ahead[shared:], progress.own_states[shared + 1 :]
-            for position, token in enumerate(after[shared:], start=known + shared):
-                feed = HeadFeed(slot, position, [token], progress.own_states[-1:], 1)
+            for at, token in enumerate(after[shared:], start=shared):
+                feed = HeadFeed(slot, known + at, [token], progress.own_states[-1:], 1, at + 1)
                 self._take(sequence, feed, (yield feed))
                 progress.ahead.append(token)
         return progress.proposals[known + len(after)]
@@ -128,13 +133,22 @@ class MtpDrafter(Drafter):
         true = self._progress[slot].true
         if len(true) < (first := self._first_with_state(slot)):
             self._head.cut(slot, 0)
-            true[:] = text[:first]
+            true += text[len(true) : first]
         return len(text) - len(true)
 
     def _first_with_state(self, slot: int) -> int:
         """The target keeps only so many states, and none from before a conversation was parked."""
-        missing = len(self._target.cached[slot]) - len(self._head.target_states[slot])
-        return missing + 1 if missing else 0
+        cached, states = len(self._target.cached[slot]), len(self._head.hidden.slots[slot])
+        missing = cached - (min(states, 1) if self._head.shares_cache else states)
+        return missing + 1 if missing else self._head.first_position
+
+    @property
+    def _has_room(self) -> bool:
+        """A head that reads the target's cache must find free cells there, though it fills none."""
+        cached = self._target.cached
+        return (
+            not self._head.shares_cache or sum(map(len, cached)) + len(cached) <= self._target.size
+        )
 
     def _advance(self, sequence: Sequence, count: int, rows: int, passes: list[Pass]) -> None:
         feed = self._true_feed(sequence, count, rows)
@@ -144,9 +158,9 @@ class MtpDrafter(Drafter):
     def _true_feed(self, sequence: Sequence, count: int, rows: int) -> HeadFeed:
         slot, done = sequence.slot, len(self._progress[sequence.slot].true)
         behind = len(sequence.tokens) - done
-        states = list(islice(reversed(self._head.target_states[slot]), behind))[::-1]
+        states = list(islice(reversed(self._head.hidden.slots[slot]), behind))[::-1]
         if not done:  # Nothing comes before the first token.
-            states.insert(0, np.zeros(self._head.width, np.float32))
+            states.insert(0, np.zeros(self._head.hidden.width, np.float32))
         return HeadFeed(slot, done, sequence.tokens[done : done + count], states[:count], rows)
 
     def _take(self, sequence: Sequence, feed: HeadFeed, output: HeadOutput) -> None:

@@ -1,0 +1,1 @@
+"""Heads in GGUF files, which llama.cpp runs on the target's hidden states."""

@@ -1,0 +1,109 @@
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from spectune.tuner.config import DEFAULT_TARGET, Config
+from spectune.tuner.config.settings import with_config
+
+if TYPE_CHECKING:
+    from spectune.runtime.learned.file import Header
+
+_SETTINGS = (
+    *("model", "hf_repo", "state_dir", "cache_dir", "head", "threads", "kernels", "n_gpu_layers"),
+    *("device", "tensor_split", "cpu_moe", "chat_template_file", "tuner_seed"),
+)
+
+
+@click.group()
+def head() -> None:
+    """Teach a draft head for a model that has none, or look at one."""
+
+
+@head.command()
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    default=30,
+    show_default=True,
+    help="How long it may take. Run it again to go on.",
+)
+@click.option(
+    "--corpus",
+    metavar="PATH",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="A folder, text file or JSON lines to learn from, instead of the target's own answers.",
+)
+@with_config(
+    Config,
+    only=_SETTINGS,
+    head="The file to write. By default, where `serve` looks for it.",
+    tuner_seed="Seeds the questions and the training. Random by default.",
+)
+def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
+    """Make a head that drafts for the target, from the target's own hidden states."""
+    from spectune.tuner.learning import training
+    from spectune.tuner.loading.hub.pull import pull
+    from spectune.tuner.loading.models import settle
+    from spectune.tuner.loading.setup import learned_head_path
+
+    texts, reference = _texts(corpus) if corpus else None, config.hf_repo or DEFAULT_TARGET
+    model = config.model or pull(reference, config.cache_dir)
+    alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
+    setup = settle(config.model_copy(update=alone | {"mtp": False})).target
+    path = config.head or learned_head_path(config.state_dir, setup.path)
+    trained = training.train(config, setup, path, 60 * minutes, texts)
+    verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"
+    click.echo(f"{verdict} {click.format_filename(path)}")
+    _show(trained.head.header)
+
+
+@head.command()
+@click.argument("path", metavar="FILE", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def info(path: Path, as_json: bool) -> None:
+    """Check a head for damage, and say how well it drafts."""
+    from spectune.runtime.learned.file import read_head
+
+    header = read_head(path).header
+    if as_json:
+        click.echo(header.model_dump_json())
+    else:
+        _show(header)
+
+
+def _show(header: "Header") -> None:
+    click.echo(f"For {header.model!r}, taught on {header.taught_tokens:,} tokens.")
+    click.echo("Accepted on held-out text, once the tokens before were:")
+    for position, share in enumerate(header.acceptance, start=1):
+        click.echo(f"  token {position}  {share:.1%}")
+
+
+def _texts(paths: tuple[Path, ...]) -> Iterator[str]:
+    """The files are found at once, and read as they are needed."""
+    import random
+
+    from spectune.tuner.tools.datastore import documents
+    from spectune.tuner.tools.datastore.walk import Selection, find_sources
+
+    def skip(reason: str) -> None:
+        print(f"Skipped: {reason}", file=sys.stderr)
+
+    sources = list(find_sources(paths, Selection((), (), True), skip))
+    random.shuffle(sources)  # Time may run out before they are all read.
+
+    def read() -> Iterator[str]:
+        for source in sources:
+            try:
+                for block in documents.read_blocks(
+                    source, documents.DEFAULT_FIELDS, lambda _: None
+                ):
+                    yield block.text
+            except documents.BinaryFileError:
+                if source.is_named:
+                    raise
+
+    return read()

@@ -1,0 +1,59 @@
+"""Lessons on disk, a minute's worth a file, so that training can stop and go on."""
+
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import structlog
+
+from spectune.runtime.learned.file import Origin, read_arrays, write_arrays
+from spectune.tuner.learning.lessons import Lesson
+from spectune.tuner.util.files import replacing
+
+MOST_BYTES = 2**32
+"""Of states, which training holds in RAM. Beyond this the oldest files are left out."""
+
+_log = structlog.get_logger()
+
+
+class Shelf:
+    def __init__(self, folder: Path, origin: Origin) -> None:
+        self.folder, self._origin = folder, origin
+
+    def put(self, lessons: list[Lesson]) -> None:
+        if not lessons:
+            return
+        arrays = dict(
+            zip(Lesson._fields, map(np.concatenate, zip(*lessons, strict=True)), strict=True)
+        )
+        arrays["sizes"] = np.array([(len(each.tokens), len(each.states)) for each in lessons])
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A corpus can be read back.
+        with (
+            replacing(self.folder / f"{time.time_ns()}.npz") as scratch,
+            scratch.open("wb") as file,
+        ):
+            write_arrays(file, self._origin, arrays)
+
+    def lessons(self) -> list[Lesson]:
+        found, size = list[Lesson](), 0
+        for path in sorted(self.folder.glob("*.npz"), reverse=True):
+            if (size := size + path.stat().st_size) > MOST_BYTES:
+                break
+            try:
+                found += list(self._read(path))
+            except (ValueError, KeyError) as error:
+                _log.warning("leaving out a file of lessons", path=str(path), reason=str(error))
+        return found
+
+    def _read(self, path: Path) -> Iterator[Lesson]:
+        text, arrays = read_arrays(path)
+        origin = Origin.model_validate_json(text)
+        if (origin.fingerprint, origin.taps) != (self._origin.fingerprint, self._origin.taps):
+            raise ValueError(f"they are of another model, {origin.model}")
+        for (token, row), (token_end, row_end) in pairwise(
+            [(0, 0), *arrays["sizes"].cumsum(axis=0)]
+        ):
+            readings = (arrays[name][row:row_end] for name in Lesson._fields[1:])
+            yield Lesson(arrays["tokens"][token:token_end], *readings)

@@ -1,0 +1,62 @@
+"""Has the target write and read texts, many at a time, and keeps what it made of each token."""
+
+from collections.abc import Callable, Generator, Iterator
+
+import numpy as np
+
+from spectune.runtime.learned.network import unit_taps
+from spectune.runtime.llama.context import LlamaContext
+from spectune.runtime.model import Feed, shared_prefix
+from spectune.tuner.learning.lessons import CHOICES, Lesson, Reading
+
+SLOTS = 32
+"""Passes this wide cost as little a token as a prefill."""
+SLOT_TOKENS = 256
+
+Script = Generator[list[int], Reading, None]
+"""Yields a text and is sent the reading of its last token. The last text makes the lesson."""
+
+
+class _Slot:
+    def __init__(self, script: Script) -> None:
+        self.script, self.text = script, next(script)
+        self.readings: list[Reading] = []
+        """Of the last tokens in the cache."""
+
+
+def teach(
+    target: LlamaContext, taps: tuple[int, ...], next_script: Callable[[], Script | None]
+) -> Iterator[Lesson | None]:
+    """Yields the lessons as they end, and None after each pass, until no script is left."""
+    hidden, slots = target.tap(taps, 1), dict[int, _Slot]()
+    while True:
+        for number in range(len(target.cached)):
+            if number not in slots and (script := next_script()):
+                slots[number] = _Slot(script)
+        if not slots:
+            return
+        feeds = [_next_token(target, *each) for each in slots.items()]
+        for feed, (row,) in zip(feeds, target.decode(feeds), strict=True):
+            slot, state = slots[feed.slot], unit_taps(hidden.slots[feed.slot][-1], len(taps))
+            choices, shares = zip(*row.likeliest(CHOICES), strict=True)
+            slot.readings.append(
+                Reading(
+                    state.astype(np.float16),
+                    np.array(choices, np.int32),
+                    np.array(shares, np.float16),
+                )
+            )
+            if len(cached := target.cached[feed.slot]) == len(slot.text):
+                try:
+                    slot.text = slot.script.send(slot.readings[-1])
+                except StopIteration:
+                    yield Lesson.of(cached, slots.pop(feed.slot).readings)
+        yield None
+
+
+def _next_token(target: LlamaContext, number: int, slot: _Slot) -> Feed:
+    cached = target.cached[number]
+    before = len(cached)
+    target.keep(number, min(shared_prefix(cached, slot.text), len(slot.text) - 1))
+    del slot.readings[max(0, len(slot.readings) - before + len(cached)) :]
+    return Feed(number, [slot.text[len(cached)]], 1)
