@@ -99,10 +99,20 @@ class LlamaContext:
         start = self._rollback.starts.get(slot, count)
         left = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
         accepted = cached[left:count]
-        self._truncate(slot, left)
-        if accepted and left == start:  # It went back to before the draft.
+        if not (accepted and left == start):
+            self._truncate(slot, left)
+            return
+        # It went back to before the draft. The hidden states of what was accepted still hold.
+        self._truncate(slot, count)
+        del cached[left:]
+        hidden, self._hidden = self._hidden, []
+        try:
             self._start([Feed(slot, accepted, 0)])
             self._wait()
+        finally:
+            self._hidden = hidden
+            for each in hidden if not cached else ():
+                each.slots[slot].clear()
 
     def follow(self, slot: int, node: int) -> None:
         start, path = self._branches.follow(slot, node)

@@ -2,10 +2,8 @@
 
 import json
 import re
-import subprocess
 from dataclasses import replace
 
-import httpx
 import pytest
 
 from spectune.runtime.llama.devices import local_gpus
@@ -15,8 +13,8 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.rules import FixedRule
 from spectune.tuner.policy.tuner import Tuner
-from support import families
-from support.daemon import eventually, free_port, spectune
+from support import families, peer
+from support.daemon import spectune
 from support.engines import fixed, run, run_tuned, tokens_of
 
 ENDLESS = replace(GREEDY, logit_bias={2: -100})
@@ -124,24 +122,11 @@ def test_it_goes_on_when_conversations_are_parked_and_fill_the_context(load):
 
 
 def test_its_proposals_are_llama_servers(load, model, llama_server, tmp_path):
-    asked, port, log = request(), free_port(), tmp_path / "server.log"
+    asked, log = request(), tmp_path / "server.log"
     flags = "-c 512 -np 1 -t 1 -fa off -v --spec-type draft-mtp --spec-draft-n-max 3"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [llama_server, "-m", model, "--port", str(port), *flags.split()],
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120
-        ) as http:
-            eventually(lambda: server.poll() is not None or _is_up(http))
-            body = {"prompt": asked.prompt, "n_predict": asked.max_tokens, "temperature": 0}
-            http.post("/completion", json=body | {"ignore_eos": True, "stream": True})
-    finally:
-        server.terminate()
-        server.wait()
+    with peer.running(llama_server, log, "-m", model, *flags.split()) as http:
+        body = {"prompt": asked.prompt, "n_predict": asked.max_tokens, "temperature": 0}
+        http.post("/completion", json=body | {"ignore_eos": True, "stream": True})
     pattern = rb"draft candidate +0, pos +\d+: +(\d+) \( *([\d.]+)\)"
     theirs = [(int(token), float(p)) for token, p in re.findall(pattern, log.read_bytes())]
     rounds = run(load().engine(Config()), asked, fixed(3))
@@ -151,13 +136,6 @@ def test_its_proposals_are_llama_servers(load, model, llama_server, tmp_path):
     assert min(len(ours), len(theirs)) > 45
     for mine, yours in zip(ours[:45], theirs, strict=False):
         assert mine == pytest.approx(yours, abs=ROUNDING)
-
-
-def _is_up(http):
-    try:
-        return http.get("/health").status_code == 200
-    except httpx.TransportError:
-        return False
 
 
 def test_the_daemon_drafts_with_it_and_best_exports_it(serve, model):

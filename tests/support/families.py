@@ -57,7 +57,7 @@ def write_jamba(path):
     return _finish(path, writer, [recurrent | common, attention() | common])
 
 
-def write_qwen(path, *, head=False, lists_head=False):
+def write_qwen(path, *, head=False, lists_head=False, trunk=True):
     """A hybrid that it does keep snapshots for, with a multi-token-prediction head if asked."""
     state, heads, kernel = 16, 2, 4
     inner, convolved = state * heads, state * (2 + heads)
@@ -87,7 +87,8 @@ def write_qwen(path, *, head=False, lists_head=False):
         "nextn.hnorm.weight": LINE,
     }
     # Small layers leave the next token mostly to the last one, which a head can then foresee.
-    return _finish(path, writer, [recurrent, gated, *[predictor] * head], spread=0.1)
+    layers = [recurrent, gated] if trunk else [{}, {}]
+    return _finish(path, writer, [*layers, *[predictor] * head], spread=0.1)
 
 
 WRITERS = {

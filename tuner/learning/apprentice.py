@@ -46,7 +46,7 @@ class Apprentice:
         self._trails = deque[Trail](maxlen=64)
         self._lessons = deque[tuple[Lesson, bool]]()
         self._count = 0
-        self._random = np.random.default_rng()
+        self._random = np.random.default_rng(0)
         self._stopping = threading.Event()
         head.listen(self._trails.append)
 

@@ -25,13 +25,16 @@ class _Slot:
 
 
 def teach(
-    target: LlamaContext, taps: tuple[int, ...], next_script: Callable[[], Script | None]
-) -> Iterator[Lesson | None]:
-    """Yields the lessons as they end, and None after each pass, until no script is left."""
+    target: LlamaContext,
+    taps: tuple[int, ...],
+    scripts: Iterator[Script],
+    goes_on: Callable[[], bool],
+) -> Iterator[Lesson]:
+    """Until no script is left, or `goes_on` says no. It is asked before each pass."""
     hidden, slots = target.tap(taps, 1), dict[int, _Slot]()
-    while True:
+    while goes_on():
         for number in range(len(target.cached)):
-            if number not in slots and (script := next_script()):
+            if number not in slots and (script := next(scripts, None)):
                 slots[number] = _Slot(script)
         if not slots:
             return
@@ -51,7 +54,7 @@ def teach(
                     slot.text = slot.script.send(slot.readings[-1])
                 except StopIteration:
                     yield Lesson.of(cached, slots.pop(feed.slot).readings)
-        yield None
+    yield from (Lesson.of(target.cached[number], e.readings) for number, e in slots.items())
 
 
 def _next_token(target: LlamaContext, number: int, slot: _Slot) -> Feed:

@@ -1,9 +1,10 @@
 """`spectune head train`: takes lessons from the target for most of the time, then fits a head."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,9 +57,11 @@ def train(
         before = read_for(output, weights) if output.exists() else None
         origin = origin.model_copy(update={"taps": before.header.taps}) if before else origin
         shelf = Shelf(config.cache_dir / "lessons" / digest(origin.fingerprint), origin)
-        deadline = clock() + _RECORDING_SHARE * seconds
-        lessons = _lessons(config, setup, weights, origin.taps, corpus, random)
-        _record(lessons, shelf, lambda: deadline - clock())
+        questions = Questions(Composer(config, weights), random)
+        scripts = _readings(corpus, weights) if corpus else iter(questions.script, None)
+        with closing(_context(setup, weights, questions.slot_tokens)) as target:
+            lessons = partial(teach, target, origin.taps, scripts)
+            _record(lessons, shelf, _RECORDING_SHARE * seconds, clock)
     taught, held_out = _split(shelf.lessons(), rows)
     network = new_network(taught, len(origin.taps), setup.path.stat().st_size, random)
     student = Student(before.network if before else network, random)
@@ -77,26 +80,15 @@ def save(path: Path, head: HeadFile) -> None:
         write_head(file, head)
 
 
-def _lessons(
-    config: Config,
-    setup: ModelSetup,
-    weights: Weights,
-    taps: tuple[int, ...],
-    corpus: Iterator[str] | None,
-    random: np.random.Generator,
-) -> Generator[Lesson | None, None, None]:
-    questions = Questions(Composer(config, weights), random)
-    scripts = _readings(corpus, weights) if corpus else iter(questions.script, None)
-    target = LlamaContext(
+def _context(setup: ModelSetup, weights: Weights, slot_tokens: int) -> LlamaContext:
+    return LlamaContext(
         weights,
-        size=SLOTS * questions.slot_tokens,
+        size=SLOTS * slot_tokens,
         threads=setup.kernels.threads,
         flash_attention="auto" if setup.placement.is_offloaded else "on",
         batch_size=2 * SLOTS,
         slots=SLOTS,
     )
-    with closing(target):
-        yield from teach(target, taps, lambda: next(scripts, None))
 
 
 def _readings(corpus: Iterator[str], weights: Weights) -> Iterator[Script]:
@@ -112,23 +104,26 @@ def _readings(corpus: Iterator[str], weights: Weights) -> Iterator[Script]:
 
 
 def _record(
-    lessons: Generator[Lesson | None, None, None], shelf: Shelf, seconds_left: Callable[[], float]
+    lessons: Callable[[Callable[[], bool]], Iterator[Lesson]],
+    shelf: Shelf,
+    seconds: float,
+    clock: Callable[[], float],
 ) -> None:
-    total, fresh, tokens, size = seconds_left(), list[Lesson](), 0, 0
-    shelve_at = total - _SHELVING_SECONDS
-    with _bar("Recording") as bar, closing(lessons):
+    started = shelved = clock()
+    fresh, tokens, size = list[Lesson](), 0, 0
+
+    def goes_on() -> bool:
+        _advance(bar, done := (clock() - started) / seconds, f"{tokens:,} tokens")
+        return done < 1 and size < MOST_BYTES
+
+    with _bar("Recording") as bar:
         try:
-            for lesson in lessons:
-                if lesson:
-                    fresh.append(lesson)
-                    tokens, size = tokens + len(lesson.states), size + lesson.states.nbytes
-                    continue
-                _advance(bar, 1 - seconds_left() / total, f"{tokens:,} tokens")
-                if seconds_left() <= 0 or size > MOST_BYTES:
-                    break
-                if seconds_left() < shelve_at:
+            for lesson in lessons(goes_on):
+                fresh.append(lesson)
+                tokens, size = tokens + len(lesson.states), size + lesson.states.nbytes
+                if (now := clock()) > shelved + _SHELVING_SECONDS:
                     shelf.put(fresh)
-                    fresh, shelve_at = [], seconds_left() - _SHELVING_SECONDS
+                    fresh, shelved = [], now
         finally:
             shelf.put(fresh)
 

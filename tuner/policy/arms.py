@@ -10,7 +10,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.config.tuner import LLAMA_SERVER_N_MAX, NGRAM_SIZES
 from spectune.tuner.policy.drafter_set import DrafterSet
 
-ADAPTIVE, LOOKAHEAD = "adaptive", "lookahead"
+ADAPTIVE = "adaptive"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,9 @@ class Arms:
         self.adaptive: int | None = None
         if (config.is_adaptive or config.pinned_lookahead) and drafters.traits:
             self.adaptive = len(self.names)
-            self.names.append(LOOKAHEAD if config.pinned_lookahead else ADAPTIVE)
+            self.names.append(
+                drafters.rider if config.pinned_lookahead and drafters.rider else ADAPTIVE
+            )
             self.max_length = max(self.max_length, config.adaptive_n_max)
         self.numbers = {name: arm for arm, name in enumerate(self.names)}
 

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -9,7 +10,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.loading.hub import pull as hub_pull
 from spectune.tuner.loading.hub.pull import choose_files
-from support import tiny
+from support import heads, tiny
 from support.daemon import eventually, spectune
 from support.hub import Hub
 
@@ -160,3 +161,27 @@ def test_a_conversion_that_breaks_off_leaves_no_model_behind(hub, variables):
     assert spectune("pull", "a/b", env=variables).returncode == 1
     left = [path.name for path in variables["SPECTUNE_CACHE_DIR"].rglob("*")]
     assert not [name for name in left if ".gguf" in name or name.endswith(".ref")]
+
+
+def test_a_repositorys_head_is_found_and_never_taken_for_its_model(hub, variables, tmp_path):
+    target = heads.write_target(tmp_path / "t.gguf").read_bytes()
+    hub.repos["o/m"] = {
+        "a-long-name-Q4_K_M.gguf": target,
+        "eagle3-Q4_K_M.gguf": heads.write_eagle(tmp_path / "e.gguf").read_bytes(),
+        "dflash-m-Q8_0.gguf": heads.write_dflash(tmp_path / "d.gguf").read_bytes(),
+        "dflash-m-F16.gguf": b"",
+    }
+
+    def drafts(*flags):
+        found = json.loads(spectune("doctor", "-hf", "o/m", "--json", *flags, env=variables).stdout)
+        return " ".join(
+            each["text"] for each in found["findings"] if each["topic"] in ("target", "draft")
+        )
+
+    assert re.search(r"a-long-name.*dflash-m-Q8_0", drafts())
+    asked = hub.requests
+    assert "dflash-m-Q8_0" in drafts()
+    assert "dflash" not in drafts("--no-mtp")
+    assert hub.requests == asked
+    variables["SPECTUNE_SPEC_TYPE"] = "draft-eagle3"
+    assert "eagle3-Q4_K_M" in drafts()
