@@ -1,6 +1,7 @@
 """The library as a whole: its log, its build, and the C functions that its bindings leave out."""
 
 import ctypes
+import signal
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -76,6 +77,16 @@ def on_abort(abort_handler: Callable[[str], None]) -> None:
     callback = callback_type(lambda reason: abort_handler(reason.decode(errors="replace")))
     _abort_callbacks.append(callback)  # C holds only its address.
     ggml("ggml_set_abort_callback", ctypes.c_void_p, callback_type)(callback)
+
+
+def on_bus_error(handler: Callable[[], None]) -> None:
+    """It runs on the thread that read past the end of a mapped file, and must not return.
+
+    Python's own handlers run only once the C code is done, which that never is.
+    """
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: handler())
+    _abort_callbacks.append(callback)
+    ctypes.CDLL(None).signal(signal.SIGBUS, callback)
 
 
 def version() -> str:

@@ -61,7 +61,7 @@ def stored_tensors(path: Path) -> Iterator[Stored]:
     start = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
     number = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
     type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
-    for part in _parts(path):
+    for part in parts_of(path):
         with _opened(part) as file:
             for each in range(count(file) if file else 0):
                 names = (
@@ -91,7 +91,7 @@ def _opened(path: Path) -> Iterator[int | None]:
         ggml("gguf_free", None, _POINTER)(file)
 
 
-def _parts(path: Path) -> list[Path]:
+def parts_of(path: Path) -> list[Path]:
     if not (split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)):
         return [path]
     numbers = range(1, int(split[2]) + 1)

@@ -57,6 +57,8 @@ class Weights:
         """The name of each layer's device. As in -ngl, the output counts as a last layer."""
         self.device = ",".join(dict.fromkeys(self.layer_devices))
         self.is_dry_run = dry_run
+        self.is_mapped = load_mode not in ("none", "dio")
+        """Whether its file may still be read as it runs."""
         self.with_head = with_head
         self.layers: int = llama_cpp.llama_model_n_layer(handle)
         self.width: int = llama_cpp.llama_model_n_embd(handle)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 
@@ -12,6 +13,7 @@ from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.heads.block import BlockHead
 from spectune.runtime.llama.heads.chain import ChainHead
 from spectune.runtime.llama.heads.kinds import Kind, check_fit
+from spectune.runtime.llama.tensors import parts_of
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.loading import fit
@@ -48,6 +50,14 @@ class Models:
     @property
     def by_role(self) -> dict[str, LlamaContext]:
         return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
+
+    def mapped_files(self, config: Config) -> list[Path]:
+        """Those that are read while it serves. A learned head reads rows from the target's."""
+        loaded = [each.weights for each in (self.target, self.draft, self.head) if each]
+        paths = [each.path for each in loaded if each.is_mapped]
+        paths += [self.target.weights.path] * bool(self.learned)
+        parts = [part for each in dict.fromkeys(paths) for part in parts_of(each)]
+        return [*parts, config.datastore] if config.datastore else parts
 
     def engine(self, config: Config) -> Engine:
         target, vocabulary = self.target, self.target.weights.vocabulary

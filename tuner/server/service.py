@@ -1,15 +1,17 @@
 """Everything that exists once the models are loaded."""
 
 import threading
+from contextlib import suppress
 
 import structlog
 
-from spectune.runtime.errors import ConfigError
+from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.runtime.llama import library
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.learning.apprentice import Apprentice
 from spectune.tuner.loading import models
+from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
@@ -44,6 +46,8 @@ class Service:
         is_own = setup.target.kernel_set.instructions
         self._stock_curve = measure_stock_curve(setup.target) if is_own else None
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
+        # First, so that nothing that was made from a changed file is sent.
+        self.loop.observers.insert(0, MappedFiles(self.models.mapped_files(config)))
         self.apprentice = self._apprentice() if config.learn else None
         library.release_freed_memory()
 
@@ -58,23 +62,46 @@ class Service:
             draft_path = draft.path if draft else None
             return make_report(self.tuner, target.path, draft_path, self._stock_curve)
 
-    def reset(self) -> None:
-        """Forgets all that was learned, on disk too. It writes, so call it off the event loop."""
+    def freeze(self, is_frozen: bool) -> None:
+        """It outlasts a restart. This and the next two write, so call them off the event loop."""
         with self.tuner.lock:
-            self.tuner.reset()
-            self._kept = None
+            self.tuner.freeze(is_frozen)
+            self.tuner.revision += 1
         self.save()
 
-    def save(self) -> None:
-        """Writes what is new. A failure is counted and logged, and serving goes on."""
+    def reset(self) -> None:
+        """Forgets all that was learned, on disk too."""
+        self._forget()
+        if reason := self.save():
+            raise SpectuneError(
+                f"The tuner was reset, but that was not saved ({reason}). "
+                f"A restart brings back what is in {self._file.path}."
+            )
+
+    def start_afresh(self, reason: str) -> None:
+        """After a fault in the tuner. What it had from its file may be the cause."""
+        if self._kept:
+            with suppress(OSError):
+                self._file.set_aside(reason)
+        self._forget()
+
+    def save(self) -> str | None:
+        """Writes what is new. A failure is counted, logged and returned, and serving goes on."""
         try:
             with self._saving:
                 with self.tuner.lock:
                     if (revision := self.tuner.revision) == self._saved_revision:
-                        return
+                        return None
                     state = snapshot(self.tuner, self.report(), self._kept)
                 self._file.save(state)
                 self._saved_revision = revision
         except (OSError, ValueError) as error:
             self._metrics.save_failures.inc()
             _log.error("could not save the state", path=str(self._file.path), reason=str(error))
+            return str(error)
+        return None
+
+    def _forget(self) -> None:
+        with self.tuner.lock:
+            self.tuner.reset()
+            self._kept = None

@@ -56,6 +56,10 @@ class StateFile:
             write_atomically(self.path, text)
             self._known, self._refusal = text.encode(), None
 
+    def set_aside(self, reason: str) -> None:
+        aside = self.path.rename(self.path.with_suffix(f".damaged-{time.time_ns()}"))
+        _log.warning("set damaged state aside", to=str(aside), reason=reason)
+
     def _check_replaceable(self) -> None:
         if self._refusal:  # Even if it can be read now: it knows more than a cold start does.
             raise OSError(errno.EPERM, self._refusal)
@@ -81,8 +85,7 @@ class StateFile:
         except FileNotFoundError:  # Another daemon has set it aside.
             return None
         except ConfigError as error:
-            aside = self.path.rename(self.path.with_suffix(f".damaged-{time.time_ns()}"))
-            _log.warning("set damaged state aside", to=str(aside), reason=str(error))
+            self.set_aside(str(error))
             return None
 
 

@@ -3,8 +3,10 @@
 Arms, settings, drafters and kinds of token are stored by name, so it outlives a change in any.
 """
 
+from dataclasses import astuple
 from typing import Annotated, Any, Final, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from spectune.bandit.cost import COSTED_ITEMS, VERIFY_WIDTHS, CostModel, draft_curve
@@ -15,7 +17,13 @@ from spectune.tuner.state.migration import from_version_1
 
 STATE_VERSION: Final = 2
 
-Amount = Annotated[float, Field(ge=0)]
+_MOST, _MOST_RATIO, _MOST_LOG = 1e18, 1e6, 30.0
+"""Far beyond anything that is learned, and far short of anything that overflows."""
+_ROUNDING = 1e-6
+
+Amount = Annotated[float, Field(ge=0, le=_MOST)]
+Ratio = Annotated[float, Field(ge=1 / _MOST_RATIO, le=_MOST_RATIO)]
+Signed = Annotated[float, Field(ge=-_MOST_RATIO, le=_MOST_RATIO)]
 
 
 class _Stored(BaseModel):
@@ -23,16 +31,28 @@ class _Stored(BaseModel):
 
 
 class Gaussian(_Stored):
-    mean: list[float]
-    matrix: list[list[float]]
+    mean: list[Signed]
+    matrix: list[list[Annotated[float, Field(ge=-_MOST, le=_MOST)]]]
     """A cost curve's covariance, or a regression's precision."""
 
     def fits(self, size: int) -> bool:
         return {len(self.mean), len(self.matrix), *map(len, self.matrix)} == {size}
 
+    def has_eigenvalues_within(self, least: float, most: float) -> bool:
+        matrix = np.array(self.matrix)
+        if not matrix.size or not np.allclose(matrix, matrix.T, atol=_ROUNDING):
+            return False
+        values = np.linalg.eigvalsh(matrix)
+        return bool(least <= values[0] and values[-1] <= most)
+
+    @property
+    def is_a_cost_curve(self) -> bool:
+        is_near = max(map(abs, self.mean)) <= _MOST_LOG
+        return is_near and self.has_eigenvalues_within(-_ROUNDING, _MOST_LOG**2)
+
 
 class ArmState(_Stored):
-    speedup: Annotated[float, Field(gt=0)]
+    speedup: Ratio
     is_scored: bool
     is_quarantined: bool
     samples: list[tuple[Amount, Amount]]
@@ -43,15 +63,15 @@ class TotalsState(_Stored):
     steps: Amount
     tokens: Amount
     usage: dict[Annotated[int, Field(ge=0, lt=COSTED_ITEMS)], Amount]
-    moments: tuple[float, float, float, float, float]
+    moments: tuple[Amount, Amount, Amount, Amount, Amount]
 
 
 class LoadState(_Stored):
     leader: str
     arms: dict[str, ArmState]
-    rate: Annotated[float, Field(gt=0)]
+    rate: Ratio
     """The adaptive arm's speed-up."""
-    gain: dict[str, float]
+    gain: dict[str, Signed]
     """By drafter."""
 
 
@@ -65,7 +85,16 @@ class RegimeState(LoadState):
     """The acceptance model's regressions, by kind of token."""
     outlook: dict[str, list[Amount]]
     """Its histograms, by drafter."""
-    answers: list[tuple[Annotated[int, Field(ge=1)], int, bool]]
+    answers: list[tuple[Annotated[int, Field(ge=1)], Annotated[int, Field(ge=0, le=_MOST)], bool]]
+
+    @model_validator(mode="after")
+    def _has_possible_sums(self) -> Self:
+        served = self.served
+        if not all(0 <= each <= _MOST for each in astuple(served)):
+            raise ValueError("a sum of what was served is out of range")
+        if served.steps and min(served.seconds, served.target_only_seconds) < 1e-9:
+            raise ValueError("steps were served in no time")
+        return self
 
 
 class State(_Stored):
@@ -76,6 +105,7 @@ class State(_Stored):
     draft_costs: dict[str, Gaussian]
     """By drafter."""
     learners: dict[Regime, RegimeState]
+    is_frozen: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +118,7 @@ class State(_Stored):
             raise ValueError(f"a part of format 1 is missing or damaged: {error}") from error
 
     @model_validator(mode="after")
-    def _has_the_right_shapes(self) -> Self:
+    def _could_have_been_learned(self) -> Self:
         fits = [self.verify_costs.fits(len(CostModel().verify.mean))]
         fits += [each.fits(len(draft_curve().mean)) for each in self.draft_costs.values()]
         for regime in self.learners.values():
@@ -96,4 +126,9 @@ class State(_Stored):
             fits += [each.fits(len(each.mean)) for each in regime.calibrators.values()]
         if not all(fits):
             raise ValueError("an array has the wrong size")
+        if not all(e.is_a_cost_curve for e in (self.verify_costs, *self.draft_costs.values())):
+            raise ValueError("a cost curve holds impossible numbers")
+        regressions = (e for regime in self.learners.values() for e in regime.calibrators.values())
+        if not all(each.has_eigenvalues_within(_ROUNDING, _MOST) for each in regressions):
+            raise ValueError("an acceptance model holds impossible numbers")
         return self

@@ -37,6 +37,7 @@ def snapshot(tuner: Tuner, report: Report, earlier: State | None = None) -> Stat
         verify_costs=_curve_state(model.verify),
         draft_costs={name: _curve_state(each) for name, each in model.draft.items()},
         learners=regimes,
+        is_frozen=tuner.is_frozen,
     )
 
 
@@ -52,6 +53,7 @@ def restore(tuner: Tuner, state: State) -> None:
         _restore_regime(regime, saved)
         for load, each in ({1: saved} | saved.loads).items():
             _restore_load(regime.at(load, tuner.costs.expected), tuner.arms, each)
+    tuner.freeze(state.is_frozen)
 
 
 def _curve_state(curve: CostCurve) -> Gaussian:

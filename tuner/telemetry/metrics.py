@@ -15,6 +15,7 @@ from spectune.tuner.telemetry.arm_metrics import ArmCollector
 from spectune.tuner.telemetry.series import Series
 from spectune.tuner.telemetry.step_metrics import StepMetrics
 from spectune.tuner.telemetry.usage import Ending, Usage
+from spectune.tuner.util.logs import dropped_lines
 
 _WAIT_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _REQUEST_BUCKETS = (*_WAIT_BUCKETS[2:], 600, 1800)
@@ -52,6 +53,7 @@ class Metrics:
         self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
         self._steps = StepMetrics(series)
         self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
+        series.reading("log_lines_dropped", "Log lines that stderr would not take.", dropped_lines)
         self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
         self._waiting = gauge("requests_waiting", "Requests in the queue.")
         self._running = gauge("requests_running", "Requests being generated.")

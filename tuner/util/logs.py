@@ -3,7 +3,9 @@
 import io
 import logging
 import os
+import select
 import sys
+import threading
 from contextlib import suppress
 
 import structlog
@@ -11,12 +13,29 @@ from structlog.typing import Processor
 
 
 class _Stderr(io.StringIO):
-    """Drops what cannot be written: a log on a full disk must not end the thread that logs."""
+    """Drops what cannot be written at once. A full disk or an unread pipe must hold up nobody."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped_lines = 0
+        self._lock = threading.RLock()
 
     def write(self, text: str) -> int:
-        with suppress(OSError):  # Unbuffered, or the failure would come back at exit.
-            os.write(2, text.encode(errors="backslashreplace"))
+        data = text.encode(errors="backslashreplace")
+        with self._lock:
+            # Unbuffered, or a failure would come back at exit. A pipe with any room takes so much.
+            with suppress(OSError):
+                while data and select.select([], [2], [], 0)[1]:
+                    data = data[os.write(2, data[: select.PIPE_BUF]) :]
+            self.dropped_lines += bool(data)
         return len(text)
+
+
+_stderr = _Stderr()
+
+
+def dropped_lines() -> int:
+    return _stderr.dropped_lines
 
 
 def configure(level: str = "info", style: str = "auto") -> None:
@@ -37,9 +56,9 @@ def configure(level: str = "info", style: str = "auto") -> None:
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(_Stderr()),
+        logger_factory=structlog.WriteLoggerFactory(_stderr),
     )
-    libraries = logging.StreamHandler(_Stderr())
+    libraries = logging.StreamHandler(_stderr)
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
     )

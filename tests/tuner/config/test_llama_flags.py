@@ -21,6 +21,7 @@ from spectune.tuner.config.llama_flags import (
     VARIABLES,
 )
 from spectune.tuner.config.settings import flag
+from spectune.tuner.loading.models import settle
 from support.commands import invoke, served_config
 from support.daemon import SPECTUNE, eventually, spectune
 
@@ -122,9 +123,10 @@ def test_a_flag_that_we_lack_is_refused_by_name(words, message):
         ("serve", {"LLAMA_ARG_NO_JINJA": "1"}, "LLAMA_ARG_NO_JINJA is not supported"),
         ("serve", {"LLAMA_ARG_SPEC_DRAFT_N_MIN": "2"}, "LLAMA_ARG_SPEC_DRAFT_N_MIN"),
         ("serve", {"LLAMA_ARG_PORT": "x"}, "from LLAMA_ARG_PORT"),
-        ("--spec-type draft-eagle3", {}, "--spec-type.*draft-eagle3"),
+        ("--spec-type draft-medusa", {}, "--spec-type.*draft-medusa"),
+        ("-m a --spec-type draft-eagle3", {}, "needs a head"),
         ("-m a --spec-type draft-simple", {}, "needs a draft model"),
-        ("-m a -md b --spec-type draft-mtp", {}, "with a draft model unless"),
+        ("-m a --no-mtp --spec-type draft-mtp", {}, "cannot go with --no-mtp"),
         ("--spec-type ngram-mod --no-tune", {}, "needs the tuner"),
     ],
 )
@@ -135,7 +137,7 @@ def test_a_variable_or_a_type_that_would_not_take_effect_is_refused(words, varia
 
 def test_draft_mtp_needs_a_head(tiny_model):
     with pytest.raises(ConfigError, match="has no MTP head"):
-        served_config("-m", tiny_model, "--spec-type", "draft-mtp")
+        settle(served_config("-m", tiny_model, "--spec-type", "draft-mtp"))
 
 
 def test_other_commands_leave_a_llama_servers_variables_alone(tmp_path):

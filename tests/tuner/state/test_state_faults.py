@@ -91,6 +91,9 @@ def test_a_read_only_folder_is_read_and_left_as_it_is(start, program):
         work(daemon)
         assert (steps_served(daemon), daemon.stop(), path.read_bytes()) == (30, 0, good)
         assert "Permission denied" in daemon.log
+        refused = start(command=command).http.post("/reset")
+        assert (refused.status_code, path.read_bytes()) == (500, good)
+        assert "was not saved" in refused.json()["error"]["message"]
     finally:
         first.state_dir.chmod(0o755)
 
@@ -148,3 +151,12 @@ def test_a_reset_forgets_on_disk_too_and_even_arms_that_are_not_in_the_grid(serv
     assert second.http.post("/reset").status_code == 200
     second.kill()
     assert (read_state(path).report.served_steps, "n9-p0" in path.read_text()) == (0, False)
+
+
+def test_freezing_and_unfreezing_outlast_a_kill(start):
+    daemon = start()
+    for route in "/freeze", "/unfreeze":
+        daemon.http.post(route)
+        daemon.kill()
+        daemon = start()
+        assert daemon.http.get("/status").json()["is_frozen"] == (route == "/freeze")

@@ -3,10 +3,12 @@
 from functools import partial
 
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from spectune.runtime.errors import SpectuneError
 from spectune.tuner.server.api import generate, page
 from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.collect_status import collect_status
@@ -18,8 +20,8 @@ def routes(frontend: Frontend) -> list[BaseRoute]:
         *generate.routes(frontend),
         Route("/best", partial(_best, frontend)),
         Route("/status", partial(_status, frontend)),
-        Route("/freeze", partial(_freeze, frontend), methods=["POST"]),
-        Route("/unfreeze", partial(_unfreeze, frontend), methods=["POST"]),
+        Route("/freeze", partial(_freeze, frontend, True), methods=["POST"]),
+        Route("/unfreeze", partial(_freeze, frontend, False), methods=["POST"]),
         Route("/reset", partial(_reset, frontend), methods=["POST"]),
     ]
 
@@ -35,23 +37,16 @@ def _status(frontend: Frontend, _: Request) -> Response:
     return _json(collect_status(frontend.ready()))
 
 
-def _freeze(frontend: Frontend, http: Request) -> Response:
-    tuner = frontend.ready().tuner
-    with tuner.lock:
-        tuner.freeze()
-        return _status(frontend, http)
-
-
-def _unfreeze(frontend: Frontend, http: Request) -> Response:
-    tuner = frontend.ready().tuner
-    with tuner.lock:
-        tuner.unfreeze()
-        return _status(frontend, http)
+def _freeze(frontend: Frontend, is_frozen: bool, http: Request) -> Response:
+    frontend.ready().freeze(is_frozen)
+    return _status(frontend, http)
 
 
 def _reset(frontend: Frontend, http: Request) -> Response:
-    service = frontend.ready()
-    service.reset()
+    try:
+        frontend.ready().reset()
+    except SpectuneError as error:
+        raise HTTPException(500, str(error)) from error
     return _status(frontend, http)
 
 
