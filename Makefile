@@ -9,7 +9,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(shell find native -name "*.cpp" -o -name "*.h" -o -name "*.py")
 
-.PHONY: install serve worker gpu-check test lint lock llama
+.PHONY: install serve worker gpu-check test fuzz lint lock llama
 
 install: $(VENV)/.installed
 
@@ -24,6 +24,9 @@ gpu-check: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+fuzz: install
+	cd tests && $(abspath $(BIN))/python -m fuzz $(or $(ARGS),--minutes 10)
 
 lint: install
 	$(BIN)/ruff check .

@@ -82,6 +82,10 @@ class LearnedHead:
                 answers[at] = Answer(self._row(logits, final, tokens, bonuses), result.last[at])
         return answers
 
+    def close(self) -> None:
+        self._graph.close()
+        self._output_graph.close()
+
     def _row(
         self, logits: Floats, final: Floats, mentioned: NDArray[np.int32], bonuses: Floats
     ) -> TopRow:
