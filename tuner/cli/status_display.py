@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spectune.tuner.telemetry.status import Event, RegimeStatus, Speed, Status
+from spectune.tuner.telemetry.status import Event, HeadStatus, RegimeStatus, Speed, Status
 
 _ARMS_SHOWN = 5
 _EVENTS_SHOWN = 4
@@ -40,6 +40,10 @@ def _summary(status: Status) -> Table:
         "lately": _speed(status.recent_speed),
         "long run": _speed(status.speed),
     }
+    if status.restored:
+        rows["restored"] = f"what was learned from {status.restored.tokens:,} tokens"
+    if status.head:
+        rows["head"] = _head(status.head)
     if reached:
         shares = (f"{each.accepted / each.reached:.0%}" for each in reached)
         rows["accepted"] = f"{' '.join(shares)} by position, where it was reached"
@@ -48,6 +52,14 @@ def _summary(status: Status) -> Table:
         # Text, and not markup, because a file name can hold brackets.
         table.add_row(Text(label, style="dim"), Text(text))
     return table
+
+
+def _head(head: HeadStatus) -> str:
+    shares = " ".join(f"{each:.0%}" for each in head.acceptance)
+    text = f"taught on {head.taught_tokens:,} tokens; {shares} accepted on held-out text"
+    if head.is_learning:
+        text += f"; {head.improvements} of {head.rounds} rounds of learning improved it"
+    return text
 
 
 def _speed(speed: Speed | None) -> str:
@@ -83,10 +95,12 @@ def _arms(name: str, regime: RegimeStatus) -> RenderableType:
 
 
 def _drafters(status: Status) -> Table:
-    table = _table("drafter", "drafted", "accepted", "seconds")
+    table = _table("drafter", "drafted", "accepted", "share of gain", "seconds", "saved")
     for each in status.drafters:
         share = f"{each.accepted_tokens / each.drafted_tokens:.0%}" if each.drafted_tokens else ""
-        table.add_row(Text(each.name), str(each.drafted_tokens), share, f"{each.seconds:.1f}")
+        gain = "" if each.gain_share is None else f"{each.gain_share:.0%}"
+        seconds = f"{each.seconds:.1f}", f"{each.saved_seconds:+.1f}"
+        table.add_row(Text(each.name), str(each.drafted_tokens), share, gain, *seconds)
     return table
 
 

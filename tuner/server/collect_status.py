@@ -1,6 +1,7 @@
 """Takes the daemon's `Status`."""
 
 import time
+from collections.abc import Collection
 from dataclasses import asdict
 from itertools import zip_longest
 
@@ -8,6 +9,7 @@ from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.footprint import HOST
+from spectune.tuner.learning.apprentice import _ROUND_TOKENS
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import Arms
 from spectune.tuner.policy.regime_stats import Regime, Served
@@ -31,10 +33,13 @@ def collect_status(service: Service) -> status.Status:
             head=_head(service),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
+            started_unix_seconds=history.started_unix_seconds,
+            restored=history.restored,
             load=status.Load(
                 running=len(engine.sequences),
                 waiting=loop.waiting.qsize(),
                 slots=len(engine.target.cached),
+                step_seconds=loop.busy_seconds,
             ),
             speed=_speed(*(each.served for each in tuner.regimes.values())),
             recent_speed=_speed(counts.recent),
@@ -44,15 +49,7 @@ def collect_status(service: Service) -> status.Status:
                 status.PositionStatus(reached=counts.reached[at], accepted=counts.accepted[at])
                 for at in range(len(counts.reached))
             ],
-            drafters=[
-                status.DrafterStatus(
-                    name=name,
-                    drafted_tokens=counts.drafted_by[name],
-                    accepted_tokens=counts.accepted_by[name],
-                    seconds=counts.seconds_by[name],
-                )
-                for name in engine.drafters
-            ],
+            drafters=_drafters(engine.drafters, counts),
             events=list(history.events),
         )
 
@@ -70,6 +67,21 @@ def _draft(models: Models) -> status.ModelStatus | None:
     return status.ModelStatus(name="learned head", device=HOST) if models.learned else None
 
 
+def _drafters(names: Collection[str], counts: Counts) -> list[status.DrafterStatus]:
+    accepted = sum(counts.accepted_by[name] for name in names)
+    return [
+        status.DrafterStatus(
+            name=name,
+            drafted_tokens=counts.drafted_by[name],
+            accepted_tokens=counts.accepted_by[name],
+            seconds=counts.seconds_by[name],
+            gain_share=counts.accepted_by[name] / accepted if accepted else None,
+            saved_seconds=counts.saved_by[name] - counts.seconds_by[name],
+        )
+        for name in names
+    ]
+
+
 def _head(service: Service) -> status.HeadStatus | None:
     if not (head := service.models.learned):
         return None
@@ -78,6 +90,7 @@ def _head(service: Service) -> status.HeadStatus | None:
         taught_tokens=header.taught_tokens,
         acceptance=header.acceptance,
         is_learning=bool(apprentice),
+        round_tokens=_ROUND_TOKENS,
         **asdict(apprentice.progress) if apprentice else {},
     )
 

@@ -11,11 +11,16 @@ import numpy as np
 import structlog
 
 from spectune.bandit import Flags
+from spectune.bandit.cost import Costs
 from spectune.bandit.policy import Bandit
+from spectune.runtime.draft import WINDOW
 from spectune.runtime.step import Round, Step
+from spectune.tuner.policy.arms import LOOKAHEAD
+from spectune.tuner.policy.overhead import STALL_RATIO
 from spectune.tuner.policy.regime_stats import Regime, load_of, regime_of
 from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.telemetry.status import Event, EventKind
+from spectune.tuner.telemetry.status import Event, EventKind, Restored
+from spectune.tuner.telemetry.time_split import TimeSplits
 
 _KEPT_EVENTS = 100
 _RECENT_STEPS = 200
@@ -49,6 +54,8 @@ class Counts:
         self.drafted_by: Counter[str] = Counter()
         self.accepted_by: Counter[str] = Counter()
         self.seconds_by: defaultdict[str, float] = defaultdict(float)
+        self.saved_by: defaultdict[str, float] = defaultdict(float)
+        """Seconds of the target's, before the drafter's own are taken off."""
         self.recent = Recent()
 
     def add(self, load: int, arm: str, round_: Round) -> None:
@@ -62,6 +69,19 @@ class Counts:
             self.accepted[position] += 1
             self.accepted_by[nodes[node].drafter] += 1
 
+    def add_savings(self, step: Step, tuned: list[Round], costs: Costs) -> None:
+        """An accepted token saves its pass, and each row pays its part of the wider batch."""
+        requests = len(step.rounds)
+        if not (rows := step.width - requests):
+            return
+        token_seconds = costs.token_passes(requests) * costs.pass_seconds
+        longest = STALL_RATIO * costs.measured.item(step.width - 1) * costs.pass_seconds
+        row_seconds = (min(step.target_seconds, longest) - requests * token_seconds) / rows
+        for round_ in tuned:
+            for at, node in enumerate(round_.draft.nodes):
+                drafter = LOOKAHEAD if node.drafter == WINDOW else node.drafter
+                self.saved_by[drafter] += token_seconds * (at in round_.path) - row_seconds
+
 
 class _Standing(NamedTuple):
     resets: int
@@ -74,17 +94,22 @@ class History:
 
     def __init__(self, tuner: Tuner) -> None:
         self.started_at = time.monotonic()
+        self.started_unix_seconds = time.time()
+        tokens = sum(each.served.tokens for each in tuner.regimes.values())
+        self.restored = Restored(steps=tuner.steps, tokens=tokens) if tuner.steps else None
         self.counts = Counts()
+        self.time_splits = TimeSplits()
         self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self._tuner = tuner
         self._numbers = itertools.count(1)
         self._regimes = tuner.regimes
         self._standings: dict[Bandit, _Standing] = {}
-        self._is_frozen = False
+        self._is_frozen = tuner.is_frozen
         self.look()
 
     def observe(self, step: Step) -> None:
         self.look()
+        self.time_splits.observe(step)
         tuned = [each for each in step.rounds if not each.is_pinned]
         if step.is_prefill or not tuned:
             return
@@ -93,6 +118,7 @@ class History:
             self._note("probe", regime_of(tuned[0].request), load, [step.arm])
         for round_ in tuned:
             counts.add(load, step.arm, round_)
+        counts.add_savings(step, tuned, self._tuner.costs.expected)
         for drafter, seconds in step.drafter_seconds.items():
             counts.seconds_by[drafter] += seconds
         if len(tuned) == len(step.rounds):
@@ -103,6 +129,7 @@ class History:
         tuner = self._tuner
         if tuner.regimes is not self._regimes:
             self._regimes, self._standings, self.counts = tuner.regimes, {}, Counts()
+            self.restored = None
             self._note("forget")
         for regime, stats in tuner.regimes.items():
             for load, each in stats.loads.items():

@@ -22,6 +22,8 @@ class Load(BaseModel):
     running: int
     waiting: int
     slots: int
+    step_seconds: float = 0.0
+    """How long the present step has run. 0 while there is no work."""
 
 
 class Speed(BaseModel):
@@ -85,6 +87,10 @@ class DrafterStatus(BaseModel):
     drafted_tokens: int
     accepted_tokens: int
     seconds: float
+    gain_share: float | None = None
+    """Of the target's passes that all drafters saved. None until one is saved."""
+    saved_seconds: float = 0.0
+    """Those passes at the cost curve's price, less its own time and that of verifying its tokens."""
 
 
 class HeadStatus(BaseModel):
@@ -98,6 +104,15 @@ class HeadStatus(BaseModel):
     rounds: int = 0
     improvements: int = 0
     """These three are of --learn, since the start."""
+    round_tokens: int = 0
+    """How many waiting tokens start a round."""
+
+
+class Restored(BaseModel):
+    """How much had been served when the saved state was written."""
+
+    steps: int
+    tokens: int
 
 
 class Event(BaseModel):
@@ -120,6 +135,10 @@ class Status(BaseModel):
     head: HeadStatus | None = None
     is_frozen: bool
     uptime_seconds: float
+    started_unix_seconds: float = 0.0
+    """Tells this daemon from an earlier one at the same address."""
+    restored: Restored | None = None
+    """None after a cold start or an operator's reset."""
     load: Load
     speed: Speed | None
     """Over the long run, across restarts. None until a step is served."""

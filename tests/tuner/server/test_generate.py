@@ -140,6 +140,21 @@ def test_detail_splits_each_round_into_its_tokens(pair, prompt):
         assert bool(tokens["rejected"]) == (round_["accepted"] < round_["proposed"])
 
 
+@pytest.mark.parametrize("mode", ["baseline", "speculative", "auto"])
+def test_detail_splits_the_time_after_the_first_token_with_nothing_left_out(twins, mode):
+    *events, done = stream(twins, mode, f"{mode} {PROMPT}", detail=True)
+    split, decode_ms = done["time_split_ms"], of_type(events, "tokens")[-1]["decode_time_ms"]
+    assert split["draft"] + split["verify"] + split["rest"] == pytest.approx(decode_ms)
+    assert min(split["verify"], split["rest"]) > 0
+    assert split["draft"] >= split["draft_prefill"]
+    assert (split["draft"] == 0) == (mode == "baseline")
+    if mode == "speculative":
+        assert split["draft_prefill"] > 0
+        assert split["draft"] <= done["draft_time_ms"]
+        assert split["verify"] < done["target_time_ms"]
+    assert done["started_unix_seconds"] == twins.http.get("/status").json()["started_unix_seconds"]
+
+
 def test_the_tuner_cannot_copy_the_answer_of_an_earlier_run(serve, small_model):
     daemon = serve("-m", small_model, "-c", 512, "-t", 1)
     runs = [generate(daemon, "auto", STORY, max_new_tokens=48) for _ in range(4)]

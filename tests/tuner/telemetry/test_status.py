@@ -1,13 +1,16 @@
 import subprocess
 import sys
+import weakref
 
 import pytest
+from rich.console import Console
 
 from spectune.runtime.request import GREEDY, Pinned, Request
+from spectune.tuner.cli.status_display import render
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.telemetry.history import History
-from spectune.tuner.telemetry.status import Status
+from spectune.tuner.telemetry.history import Counts, History
+from spectune.tuner.telemetry.status import HeadStatus, Restored, Status
 from support import families
 from support.daemon import Daemon
 from support.engines import letter_engine
@@ -64,6 +67,20 @@ def test_the_status_agrees_with_what_was_served(daemon):
     assert sum(each.accepted for each in status.positions) == answer["timings"]["draft_n_accepted"]
     assert status.speed.speedup == pytest.approx(daemon.metric("speedup_ratio"))
     assert status.costs.verify[0] == 1
+    assert (drafters["model"].gain_share, status.restored) == (1, None)
+
+
+def test_a_terminal_shows_what_was_restored_the_head_and_the_gains(daemon):
+    daemon.complete("w1 w2", max_tokens=50, ignore_eos=True)
+    status, console = ask(daemon), Console(width=200)
+    status.restored = Restored(steps=9, tokens=1234)
+    status.head = HeadStatus(
+        taught_tokens=5000, acceptance=[0.5, 0.25], is_learning=True, rounds=3, improvements=2
+    )
+    with console.capture() as printed:
+        console.print(render(status))
+    for words in "from 1,234 tokens", "5,000 tokens; 50% 25%", "2 of 3 rounds", "share of gain":
+        assert words in printed.get()
 
 
 def test_a_head_in_the_targets_file_is_shown_as_the_draft(serve, tmp_path):
@@ -129,11 +146,48 @@ def test_a_change_of_task_is_a_reset_and_not_a_recovery():
 
 
 def test_what_was_restored_is_no_event():
-    tuner, _, _ = watched(12, arms="fixed")
+    tuner, _, rounds = watched(12, arms="fixed")
+    tuner.freeze()
     history = History(tuner)
     history.look()
     assert tuner.regimes["greedy"].bandit.quarantine.held.any()
     assert not history.events
+    tokens = sum(len(each.tokens) for each in rounds if not each.prefill_tokens)
+    assert history.restored == Restored(steps=tuner.steps, tokens=tokens)
+
+
+@pytest.mark.parametrize("requests", [1, 2, 3])
+def test_the_drafters_savings_add_up_to_the_targets(requests):
+    engine = letter_engine(slots=requests)
+    tuner, counts = Tuner(TunerConfig(tune=False, spec_draft_n_max=4), engine.traits), Counts()
+    for number in range(requests):
+        engine.add(Request((1 + number, 2, 3), 60, GREEDY))
+    expected = 0.0
+    while engine.sequences:
+        step = engine.step(tuner.choose(engine.load))
+        tuner.observe(step)
+        if not step.is_prefill:
+            counts.add_savings(step, list(step.rounds), tuner.costs.expected)
+            if step.width > len(step.rounds):
+                expected += tuner.target_only_seconds(step) - step.target_seconds
+    assert sum(counts.saved_by.values()) == pytest.approx(expected)
+    assert expected
+
+
+def test_only_a_request_whose_split_is_held_is_followed():
+    engine = letter_engine()
+    tuner = Tuner(TunerConfig(), engine.traits)
+    splits, (held, dropped) = History(tuner).time_splits, (Request((1, 2), 9) for _ in "ab")
+    split, steps = splits.follow(held), []
+    forgotten = weakref.ref(splits.follow(dropped))
+    for request in held, dropped:
+        engine.add(request)
+        while engine.sequences:
+            steps.append(engine.step(tuner.choose(engine.load)))
+            splits.observe(steps[-1])
+    own = [each.phase_seconds for each in steps if each.rounds[0].request is held]
+    assert split.verify_seconds == pytest.approx(sum(each.get("verify", 0) for each in own))
+    assert forgotten() is None
 
 
 def test_a_position_counts_only_drafts_that_reached_it():

@@ -17,7 +17,7 @@ from spectune.runtime.errors import RequestError
 from spectune.runtime.request import GREEDY, Pinned, Request
 from spectune.tuner.server.api.exchange import Generation, event_stream, read_body
 from spectune.tuner.server.api.frontend import Frontend, RequestHandle
-from spectune.tuner.server.api.generation_stats import GenerationStats, Json, Mode
+from spectune.tuner.server.api.generation_stats import Detail, GenerationStats, Json, Mode
 
 
 class GenerateBody(BaseModel):
@@ -26,7 +26,7 @@ class GenerateBody(BaseModel):
     mode: Mode = "speculative"
     max_new_tokens: Annotated[int, Field(ge=1)] = 128
     detail: bool = False
-    """Whether `tokens` events also say what the page needs to mark and time them."""
+    """Whether to add what the page needs to mark the tokens and to explain their speed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -61,10 +61,13 @@ async def _generate(
     prompt = await asyncio.to_thread(service.composer.prompt, [message])
     # No owner, so no memory: in a comparison, the tuner would copy its answer of the run before.
     request = Request(tuple(prompt), body.max_new_tokens, GREEDY, owner=None, pinned=body.pinned)
+    detail, history = None, service.loop.history
+    if body.detail:
+        split = history.time_splits.follow(request)
+        detail = Detail(service.composer.vocabulary, split, history.started_unix_seconds)
 
     async def respond(handle: RequestHandle) -> Response:
-        vocabulary = service.composer.vocabulary if body.detail else None
-        stats = GenerationStats(handle.job, body.mode, body.K, vocabulary)
+        stats = GenerationStats(handle.job, body.mode, body.K, detail)
         if form == "stream":
             return event_stream(_events(body, stats, handle))
         return await _whole(stats, handle)

@@ -1,14 +1,26 @@
 """What `/generate` says of one answer: its rounds, and the classic analysis of them."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from spectune.runtime.model import Vocabulary
 from spectune.runtime.step import Round
 from spectune.runtime.text import Transcript
 from spectune.tuner.server.job import Job
+from spectune.tuner.telemetry.time_split import TimeSplit
 
 Json = dict[str, Any]
 Mode = Literal["baseline", "speculative", "auto"]
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    """What it takes to answer `"detail": true`."""
+
+    vocabulary: Vocabulary
+    split: TimeSplit
+    started_unix_seconds: float
+    """The daemon's, so that a client never compares the runs of two."""
 
 
 class GenerationStats:
@@ -17,12 +29,11 @@ class GenerationStats:
     Every target call is then a round, and every round yields one token more than it accepted.
     """
 
-    def __init__(self, job: Job, mode: Mode, gamma: int, vocabulary: Vocabulary | None) -> None:
-        """With a vocabulary, `tokens` events are given in detail."""
+    def __init__(self, job: Job, mode: Mode, gamma: int, detail: Detail | None) -> None:
         self._job = job
         self._mode = mode
         self._gamma = gamma
-        self._vocabulary = vocabulary
+        self._detail = detail
         self._transcript = Transcript(())
         self._texts: list[str] = []
         self._rounds: list[dict[str, int]] = []
@@ -31,8 +42,8 @@ class GenerationStats:
         """Returns the round's events."""
         self._texts.append(round_.text)
         tokens = {"type": "tokens", "text": round_.text, "count": len(round_.tokens)}
-        if self._vocabulary:
-            tokens |= self._detail(round_, self._vocabulary)
+        if self._detail:
+            tokens |= self._pieces(round_, self._detail.vocabulary)
         if self._mode == "baseline":
             return [tokens]
         self._rounds.append({"proposed": len(round_.draft.nodes), "accepted": round_.accepted})
@@ -48,6 +59,9 @@ class GenerationStats:
             "tokens_generated": job.generated_tokens,
             "rounds": self._rounds,
         }
+        if self._detail:
+            result["time_split_ms"] = self._time_split(self._detail.split)
+            result["started_unix_seconds"] = self._detail.started_unix_seconds
         if self._mode == "baseline":
             return result
         gamma = self._gamma if self._mode == "speculative" else None
@@ -66,7 +80,18 @@ class GenerationStats:
             "target_time_ms": 1000 * job.target_seconds,
         }
 
-    def _detail(self, round_: Round, vocabulary: Vocabulary) -> Json:
+    def _time_split(self, split: TimeSplit) -> Json:
+        # With no draft, that phase only lays out the batch.
+        draft = 0.0 if self._mode == "baseline" else split.draft_seconds
+        decode = self._job.last_token_at - self._job.first_token_at
+        return {
+            "draft": 1000 * draft,
+            "draft_prefill": 1000 * split.draft_prefill_seconds,
+            "verify": 1000 * split.verify_seconds,
+            "rest": 1000 * max(0.0, decode - draft - split.verify_seconds),
+        }
+
+    def _pieces(self, round_: Round, vocabulary: Vocabulary) -> Json:
         draft, job = round_.draft, self._job
         drafters = dict(enumerate(draft.nodes[node].drafter for node in round_.path))
         token_bytes = [

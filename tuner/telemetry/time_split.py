@@ -1,0 +1,42 @@
+"""Where a request's time went, for those requests that ask."""
+
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from spectune.bandit.cost import DRAFT_WIDTHS
+from spectune.runtime.request import Request
+from spectune.runtime.step import Step
+
+
+@dataclass
+class TimeSplit:
+    """After the first token. Requests that share a step each count all of it."""
+
+    draft_seconds: float = 0.0
+    draft_prefill_seconds: float = 0.0
+    """The part of that in which a drafter's model read text that it had not seen."""
+    verify_seconds: float = 0.0
+    """The target's passes alone, without sampling or rolling back."""
+
+    def add(self, step: Step) -> None:
+        self.draft_seconds += step.phase_seconds["draft"] + step.update_seconds
+        self.verify_seconds += step.phase_seconds["verify"]
+        self.draft_prefill_seconds += sum(
+            each.seconds for each in step.draft_passes if each.width > DRAFT_WIDTHS
+        )
+
+
+class TimeSplits:
+    def __init__(self) -> None:
+        self._splits = WeakValueDictionary[Request, TimeSplit]()
+
+    def follow(self, request: Request) -> TimeSplit:
+        """Call it before the request is queued. It is followed while the result is held."""
+        split = self._splits[request] = TimeSplit()
+        return split
+
+    def observe(self, step: Step) -> None:
+        if self._splits and not step.is_prefill:
+            for round_ in step.rounds:
+                if split := self._splits.get(round_.request):
+                    split.add(step)
