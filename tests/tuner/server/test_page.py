@@ -1,74 +1,13 @@
-"""The page, in a real Chromium, on real daemons."""
+"""The page, in a real Chromium, on real daemons. `test_page_*.py` go into its parts."""
 
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support import tiny
-from support.daemon import Daemon
+from support.page import compare, visit
 
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
-PATIENCE_MS = 120_000
 KEY = "a-key-for-the-page"
-MARKUP_WORDS = [f"<b/id=said>{number}</b>&amp;<img/src=x>" for number in range(2000)]
-
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def marked_up(tmp_path_factory):
-    """A model that speaks HTML, has some in its name, and drafts for itself."""
-    folder = tmp_path_factory.mktemp("page")
-    model = tiny.write_llama(folder / "<i id=named>.gguf", words=MARKUP_WORDS)
-    daemon = Daemon(folder, "-m", model, "-md", model, "-t", 1)
-    yield daemon
-    daemon.kill()
-
-
-@pytest.fixture(scope="module")
-def browsers():
-    """Started on first use, since finding the program may skip the test."""
-    with sync_playwright() as playwright:
-        started = {}
-
-        def browser(path):
-            if path not in started:
-                started[path] = playwright.chromium.launch(executable_path=path, args=FLAGS)
-            return started[path]
-
-        yield browser
-
-
-@pytest.fixture
-def page(browsers, program):
-    """A tab that fails its test if a script throws or the policy is broken."""
-    context = browsers(program("chromium")).new_context(viewport={"width": 1280, "height": 900})
-    tab, faults = context.new_page(), []
-    tab.set_default_timeout(PATIENCE_MS)
-    tab.on("pageerror", lambda error: faults.append(str(error)))
-    tab.on("console", lambda said: said.type == "error" and faults.append(said.text))
-    yield tab
-    context.close()
-    assert [each for each in faults if not each.startswith("Failed to load resource")] == []
-
-
-def visit(page, url):
-    page.goto(url)
-    expect(page.locator("#state")).to_have_text("Live")
-
-
-def compare(page, prompt="Hello"):
-    page.get_by_label("Prompt", exact=True).fill(prompt)
-    page.get_by_role("button", name="Compare").click()
-    finish(page)
-
-
-def finish(page):
-    expect(page.locator("#compare")).to_have_text("Compare")
 
 
 def shown_text(page, mode):
@@ -94,21 +33,11 @@ def test_a_comparison_fills_the_lanes_and_the_charts(page, marked_up):
     expect(page.locator("#positions rect")).to_have_count(4)
     expect(page.locator("#lengths rect")).to_have_count(5)
     expect(page.locator("#speedups circle")).to_have_count(1)
-    expect(page.locator("#speedups .legend")).to_contain_text("classic formula")
+    expect(page.locator("#speedups .legend")).to_contain_text("classic prediction")
     expect(page.locator("#costs rect")).to_have_count(17)
     expect(page.locator("#arms td")).to_have_count(8 * 6)
     expect(page.locator("#drafters")).to_contain_text("suffix")
     assert "NaN" not in page.content()
-
-
-def test_a_sweep_measures_seven_lengths_and_a_new_prompt_drops_them(page, marked_up):
-    visit(page, marked_up.url)
-    page.get_by_label("Answer length").fill("32")
-    page.get_by_role("button", name="Sweep K").click()
-    finish(page)
-    expect(page.locator("#speedups circle")).to_have_count(7)
-    compare(page, "Another")
-    expect(page.locator("#speedups circle")).to_have_count(1)
 
 
 def test_html_in_a_prompt_an_answer_or_a_name_stays_text(page, marked_up):
@@ -145,7 +74,6 @@ def test_the_page_works_behind_a_proxys_prefix(page, marked_up):
     visit(page, f"{marked_up.url}/tools/llm/")
     compare(page)
     expect(page.get_by_text("same text")).to_have_count(2)
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_the_keyboard_runs_freezes_and_resets(page, marked_up):
@@ -197,24 +125,12 @@ def test_a_drafter_that_the_page_does_not_know_has_a_colour_and_no_description(p
     own = colour("#drafters .other-drafter .swatch")
     assert own == colour("#marks .other-drafter") == colour("#speculative .columns .other-drafter")
     assert own not in ("rgba(0, 0, 0, 0)", colour("#marks .suffix"), colour("#marks .target"))
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_refused_prompt_is_explained_in_its_lane(page, marked_up):
     visit(page, marked_up.url)
     compare(page, "a" * 9000)
     expect(page.locator("#baseline [role=alert]")).to_contain_text("context")
-
-
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_a_phone_needs_no_sideways_scrolling(page, marked_up, scheme):
-    page.set_viewport_size({"width": 360, "height": 740})
-    page.emulate_media(color_scheme=scheme)
-    visit(page, marked_up.url)
-    compare(page)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    assert (int(re.findall(r"\d+", paper)[0]) < 128) == (scheme == "dark")
 
 
 def test_the_charts_arithmetic_matches_a_worked_example(page, marked_up):
@@ -268,8 +184,6 @@ def test_without_a_draft_model_the_page_offers_what_works(page, serve, small_mod
     page.get_by_role("button", name="Compare").click()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#baseline .facts")).to_have_text("Stopped.")
-    daemon.kill()
-    expect(page.locator("#state")).to_have_text("Offline")
 
 
 def test_the_files_come_with_a_strict_policy_and_only_they_are_served(marked_up):

@@ -3,13 +3,14 @@
 import { ask, byId } from "./dom.js";
 
 const STORED_KEY = "spectune-api-key";
+const COMMAND_PATIENCE_MS = 15000;
 
 let key = storage((store) => store.getItem(STORED_KEY));
 let asking = null;
 
-export const getStatus = async () => (await call("status")).json();
+export const getStatus = (patienceMs) => json("status", { patienceMs });
 
-export const control = async (route) => (await call(route, { method: "POST" })).json();
+export const control = (route) => json(route, { method: "POST", patienceMs: COMMAND_PATIENCE_MS });
 
 /** Yields each event of one generation, up to `done`. */
 export async function* generate(body, signal) {
@@ -21,7 +22,8 @@ export async function* generate(body, signal) {
   });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data:"))) {
@@ -31,20 +33,34 @@ export async function* generate(body, signal) {
       if (event.type === "done") return;
     }
   }
-  throw new Error("The connection ended before the answer did.");
+  throw new Error("The connection to the daemon ended before the answer did.");
 }
 
-async function call(route, options = {}) {
+async function json(route, options) {
+  return (await call(route, options)).json().catch(explain);
+}
+
+async function call(route, { patienceMs, ...options }) {
   for (;;) {
     const sent = key;
     // No other site can send this header unasked, so it vouches for us behind a proxy.
     const headers = { "X-Requested-With": "spectune", ...options.headers };
     if (sent) headers.Authorization = `Bearer ${bytes(sent)}`;
-    const response = await fetch(route, { ...options, headers, cache: "no-store" });
+    // For each try, since the time that it takes to type a key is not the daemon's.
+    if (patienceMs) options.signal = AbortSignal.timeout(patienceMs);
+    const response = await fetch(route, { ...options, headers, cache: "no-store" }).catch(explain);
     if (response.ok) return response;
     if (response.status !== 401) throw await failure(response);
     if (key === sent) await (asking ??= askForKey());
   }
+}
+
+/** A browser's own words, such as "Failed to fetch", name neither the cause nor the cure. */
+function explain({ name }) {
+  const [kind, message] = ["TimeoutError", "AbortError"].includes(name)
+    ? ["silent", "The daemon is not answering. It may be paused, or its machine overloaded."]
+    : ["gone", "The daemon cannot be reached. Check that “spectune serve” is running."];
+  throw Object.assign(new Error(message), { kind });
 }
 
 async function askForKey() {

@@ -2,6 +2,11 @@
 
 export const byId = (id) => document.getElementById(id);
 
+/** The value of a group of radio buttons. */
+export const chosen = (id) => byId(id).querySelector(":checked").value;
+
+export const choose = (id, value) => (byId(id).querySelector(`[value="${value}"]`).checked = true);
+
 export const html = (tag, ...rest) => fill(document.createElement(tag), ...rest);
 
 export const svg = (tag, ...rest) =>

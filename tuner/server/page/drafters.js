@@ -13,5 +13,8 @@ export const DRAFTERS = new Map([
   ["grammar", "Tokens that a schema forces"],
 ]);
 
+/** The target's own token has no label, and these two label rows that nobody proposed. */
+export const isDrafter = (label) => Boolean(label) && label !== "padding" && label !== "window";
+
 /** The class that colours a drafter. An unknown name might be any class of the page's. */
 export const toneOf = (name) => (DRAFTERS.has(name) ? name : "other-drafter");

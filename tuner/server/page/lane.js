@@ -1,27 +1,26 @@
-// One way of answering: its text as it streams, a column for each round, and its figures.
+// One way of answering: its speed and the reason for it, its text, and a column for each pass.
 
-import { generate } from "./api.js";
-import { NONE, count, html, percent, plural, rate, show, times } from "./dom.js";
-import { toneOf } from "./drafters.js";
-import { range, sum } from "./theory.js";
+import { PARTS, behind, cause, evidenceOf } from "./cause.js";
+import { count, duration, html, percent, plural, rate, show, times } from "./dom.js";
+import { isDrafter, toneOf } from "./drafters.js";
+import { range } from "./theory.js";
 
 const FULL_COLUMN_TOKENS = 12;
 const FOLLOW_PIXELS = 48;
-/** The browser may share its cores with the models, so it draws at one pace whatever theirs. */
-const DRAW_MS = 125;
 
 export class Lane {
-  /** The result of the latest run, if it finished, with its `tokensPerSecond`. */
-  result = null;
-  #liveSpeed = NaN;
+  run = null;
+  #drawnPasses = 0;
 
   constructor(mode, title, about, onRun) {
-    this.mode = mode;
+    Object.assign(this, { mode, title });
     this.heading = html("h3", {}, title);
     this.button = html("button", { class: "small", "aria-label": `Run ${title}` }, "Run");
     this.button.addEventListener("click", onRun);
+    this.fastest = html("span", { class: "fastest", hidden: "" }, "Fastest");
     this.speed = html("p", { class: "speed" });
-    this.meter = html("div", { class: "meter" });
+    this.split = html("div", { class: "split" });
+    this.cause = html("p", { class: "cause" });
     const region = { role: "region", "aria-label": `${title}: answer`, tabindex: 0 };
     this.text = html("div", { class: "answer", dir: "auto", "data-about": about, ...region });
     this.columns = html("div", { class: "columns", "aria-hidden": true });
@@ -29,114 +28,126 @@ export class Lane {
     this.element = html(
       "article",
       { id: mode, class: `lane ${mode}${mode === "speculative" ? " needs-draft" : ""}` },
-      html("header", {}, this.heading, this.button),
-      [this.speed, this.meter, this.text, this.columns, this.facts],
+      html("header", {}, this.heading, this.fastest, this.button),
+      [this.speed, this.split, this.cause, this.text, this.columns, this.facts],
     );
   }
 
-  get tokensPerSecond() {
-    return this.result?.tokensPerSecond ?? this.#liveSpeed;
+  /** Takes a run in any state, or null. `draw` shows it. */
+  hold(run) {
+    this.run = run;
+    this.#drawnPasses = 0;
+    for (const part of [this.text, this.columns]) part.replaceChildren();
+    show(this.heading, run?.mode === "speculative" ? `${this.title} = ${run.K}` : this.title);
   }
 
-  clear() {
-    this.result = null;
-    this.#liveSpeed = NaN;
-    for (const part of [this.text, this.columns, this.facts]) part.replaceChildren();
-  }
-
-  /** Streams one answer. A failure is shown in the lane, and leaves `result` null. */
-  async run(body, signal, onProgress) {
-    this.clear();
-    this.element.setAttribute("aria-busy", true);
-    show(this.facts, "Prefill…");
-    const [undrawn, live] = [[], { tokens: 0, passes: 0 }];
-    const draw = () => {
-      if (!undrawn.length) return;
-      this.#draw(undrawn.splice(0), live);
-      onProgress();
-    };
-    const timer = setInterval(draw, DRAW_MS);
-    let fault = null;
-    try {
-      for await (const event of generate({ ...body, mode: this.mode }, signal)) undrawn.push(event);
-    } catch (error) {
-      fault = html("span", { class: "fault", role: "alert" }, error.message);
-    }
-    clearInterval(timer);
-    draw();
-    if (fault) show(this.facts, signal.aborted ? "Stopped." : fault);
-    this.element.removeAttribute("aria-busy");
-  }
-
-  /** Redraws the figures that depend on the other lanes. */
-  compare(baseline, fastest) {
-    const speedup = this.tokensPerSecond / baseline.tokensPerSecond;
-    const isCompared = this !== baseline && Number.isFinite(speedup);
+  /** `slowest` is the least speed of any lane, which scales every bar. `winner` is a lane. */
+  draw(baseline, slowest, winner) {
+    const { run } = this;
+    const other = run !== baseline && baseline?.isDone ? baseline : null;
+    const isTimed = run?.isDone && run.passes.length > 1;
+    const speedup = run?.over(other);
+    if (run?.state === "running") this.element.setAttribute("aria-busy", true);
+    else this.element.removeAttribute("aria-busy");
+    this.#drawPasses();
+    this.fastest.hidden = winner !== this;
     show(
       this.speed,
-      html("b", {}, rate(this.tokensPerSecond)),
+      html("b", {}, rate(isTimed || run?.state === "running" ? run.tokensPerSecond : NaN)),
       " tokens/s",
-      isCompared && html("span", { class: `badge${speedup < 1 ? " slower" : ""}` }, times(speedup)),
+      Number.isFinite(speedup) && badge(speedup),
     );
-    this.meter.style.setProperty("--share", this.tokensPerSecond / fastest || 0);
-    if (this.result) show(this.facts, this.#facts(this !== baseline && baseline.result));
+    show(this.split, isTimed && split(run, slowest));
+    // The cause already holds each lane against the baseline.
+    const rival = isTimed && other && ![run, baseline].includes(winner?.run) && winner;
+    const gap = rival && behind(run, rival.run, rival.heading.textContent);
+    show(this.cause, run?.isDone && this.#cause(other), gap && html("small", {}, gap));
+    show(this.facts, run && facts(run, other));
   }
 
-  #draw(events, live) {
+  #cause(baseline) {
+    if (this.run.passes.length < 2) return "The answer is too short to time.";
+    if (this.mode === "baseline") return "The yardstick: with no draft, a pass gives one token.";
+    if (!(baseline?.passes.length > 1)) return "Run the baseline to see what this gained, and why.";
+    return cause(evidenceOf(this.run), evidenceOf(baseline));
+  }
+
+  #drawPasses() {
     const { text } = this;
+    const fresh = this.run?.passes.slice(this.#drawnPasses) ?? [];
+    if (!fresh.length) return;
     const isFollowing = text.scrollHeight - text.scrollTop - text.clientHeight < FOLLOW_PIXELS;
-    for (const event of events) {
-      if (event.type === "tokens") this.#addTokens(event, live);
-      if (event.type === "round") this.#addRejected(event.proposed - event.accepted);
-      if (event.type === "done") this.result = { ...event, tokensPerSecond: this.#liveSpeed };
+    for (const pass of fresh) {
+      text.append(...marked(pass));
+      this.columns.append(column(pass));
     }
+    this.#drawnPasses += fresh.length;
     if (isFollowing) text.scrollTop = text.scrollHeight;
-  }
-
-  #addTokens({ count: tokens, pieces, rejected, decode_time_ms }, live) {
-    const dropped = rejected && html("del", {}, rejected.replaceAll("\n", "↵"));
-    for (const { text, drafter } of pieces) {
-      const marked = { class: toneOf(drafter), title: `Drafted by ${drafter}` };
-      this.text.append(...(drafter ? [html("mark", marked, text)] : [dropped, text]));
-    }
-    const blocks = pieces.map(({ drafter }) =>
-      html("i", { class: drafter ? toneOf(drafter) : "target" }),
-    );
-    this.columns.append(html("span", {}, blocks.slice(0, FULL_COLUMN_TOKENS)));
-    live.tokens += tokens;
-    live.passes += 1;
-    // The first token comes with the prompt, so speed is counted from there.
-    this.#liveSpeed = (1000 * (live.tokens - 1)) / decode_time_ms;
-    show(this.facts, progress(live.tokens, live.passes));
-  }
-
-  #addRejected(rejected) {
-    const column = this.columns.lastElementChild;
-    const shown = Math.min(rejected, FULL_COLUMN_TOKENS - column.children.length);
-    column.append(...range(shown).map(() => html("i", { class: "rejected" })));
-  }
-
-  #facts(baseline) {
-    const { rounds, text, tokens_generated, target_calls, predicted_speedup } = this.result;
-    const [accepted, proposed] = ["accepted", "proposed"].map((name) =>
-      sum(rounds.map((r) => r[name])),
-    );
-    const tally = `${count(accepted)} of ${plural(proposed, "draft token")} accepted`;
-    const formula = `From this share, the classic formula predicts ${times(predicted_speedup)}`;
-    const tie = "llama.cpp’s logits vary slightly with a batch’s width, which can tip a near tie.";
-    return [
-      html("span", {}, progress(tokens_generated, target_calls)),
-      baseline?.text === text && html("span", { class: "same" }, "✓ same text"),
-      baseline && baseline.text !== text && html("span", { title: tie }, "differs from baseline"),
-      rounds.length > 0 &&
-        html(
-          "span",
-          { class: "wide", ...(predicted_speedup && { title: formula }) },
-          `${tally} (${proposed ? percent(accepted / proposed) : NONE})`,
-        ),
-    ];
   }
 }
 
-const progress = (tokens, passes) =>
-  `${plural(tokens, "token")} in ${plural(passes, "pass", "passes")}`;
+const badge = (speedup) =>
+  html(
+    "span",
+    { class: `badge${speedup < 1 ? " slower" : ""}` },
+    html("small", {}, "Measured speed-up"),
+    html("b", {}, times(speedup)),
+  );
+
+function split(run, slowest) {
+  const parts = Object.keys(PARTS);
+  const gain = run.tokensPerPass.toFixed(2);
+  const block = (part) => html("i", { class: part, "--share": run.tokenSeconds(part) * slowest });
+  const figure = (part) =>
+    html(
+      "div",
+      { "data-part": part },
+      html("dt", {}, html("i", { class: `swatch ${part}` }), PARTS[part]),
+      html("dd", {}, run.tokenSeconds(part) ? duration(run.tokenSeconds(part)) : "none"),
+    );
+  return [
+    html(
+      "p",
+      {},
+      html("span", {}, html("b", {}, duration(1 / run.tokensPerSecond)), " a token"),
+      html("span", { class: "gain" }, html("b", {}, gain), " tokens a pass"),
+    ),
+    html("div", { class: "stack", "aria-hidden": true }, parts.map(block)),
+    html("dl", {}, parts.map(figure)),
+  ];
+}
+
+function marked({ pieces, rejected }) {
+  const dropped = rejected && html("del", {}, rejected.replaceAll("\n", "↵"));
+  return pieces.flatMap(({ text, drafter }) =>
+    isDrafter(drafter)
+      ? [html("mark", { class: toneOf(drafter), title: `Drafted by ${drafter}` }, text)]
+      : [drafter ? "" : dropped, text],
+  );
+}
+
+function column({ pieces, proposed, accepted }) {
+  const tones = pieces.map(({ drafter }) => (isDrafter(drafter) ? toneOf(drafter) : "target"));
+  tones.push(...range(proposed - accepted).map(() => "rejected"));
+  const blocks = tones.slice(0, FULL_COLUMN_TOKENS).map((tone) => html("i", { class: tone }));
+  return html("span", {}, blocks);
+}
+
+function facts(run, baseline) {
+  if (run.state === "stopped") return "Stopped.";
+  if (run.state === "failed") return html("span", { class: "fault", role: "alert" }, run.fault);
+  if (!run.passes.length) return "Reading the prompt…";
+  const passes = plural(run.passes.length, "pass", "passes");
+  const progress = `${plural(run.tokens, "token")} in ${passes}`;
+  if (!run.isDone) return progress;
+  const { accepted, proposed } = evidenceOf(run);
+  const tally = `${count(accepted)} of ${plural(proposed, "draft token")} accepted`;
+  const isSame = baseline?.result.text === run.result.text;
+  const tie = "Its text differs from the baseline’s: a batch’s width can tip a near tie.";
+  return [
+    html("span", {}, progress),
+    isSame && html("span", { class: "same" }, "✓ same text"),
+    proposed > 0 && html("span", { class: "wide" }, `${tally} (${percent(accepted / proposed)})`),
+    baseline && !isSame && html("span", { class: "wide" }, tie),
+  ];
+}

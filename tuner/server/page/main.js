@@ -1,48 +1,49 @@
 // Polls the status, and redraws from it and from the runs made on this page.
 
 import { control, getStatus } from "./api.js";
-import { drawArms } from "./arms.js";
+import { drawBeliefs, followTraffic } from "./beliefs.js";
 import { drawCharts } from "./charts.js";
-import { ask, byId, show } from "./dom.js";
+import { ask, byId, choose, chosen, show } from "./dom.js";
+import { drawDrafters } from "./gains.js";
+import { drawHead } from "./head.js";
 import { drawOverview } from "./overview.js";
+import { setUpPrompt } from "./prompt.js";
 import { Race } from "./race.js";
+import { showAnswering, showTrouble } from "./state.js";
 
 const POLL_MS = 1000;
+/** How long a poll may take. After one that failed, a slow link gets longer. */
+const PATIENCE_MS = { usual: 3000, again: 15000 };
 
 let status = null;
-let hasChosenSource = false;
+let patienceMs = PATIENCE_MS.usual;
+/** The switches that the reader has set, which the page then leaves alone. */
+const touched = new Set();
 /** Counts commands, so that a poll that one has overtaken is dropped. */
 let commands = 0;
 
-const chosen = (name) => byId(name).querySelector(":checked").value;
-const choose = (name, value) => (byId(name).querySelector(`[value=${value}]`).checked = true);
-
+setUpPrompt();
 const race = new Race((mode) => {
-  if (mode === "speculative" && !hasChosenSource) choose("source", "fixed");
+  if (mode === "speculative" && !touched.has("source")) choose("source", "fixed");
   draw();
 });
 
 function draw() {
   if (!status) return;
   drawOverview(status, chosen("regime"));
-  drawArms(status, chosen("regime"));
-  drawCharts(status, race, chosen("source"));
+  drawBeliefs(status);
+  drawDrafters(status);
+  drawHead(status.head);
+  drawCharts(status, race.trial, chosen("source"));
 }
 
 function take(latest) {
-  const { greedy, sampled } = latest.regimes;
-  if (!status && sampled.tokens > greedy.tokens) choose("regime", "sampled");
   status = latest;
   race.hasDraft = Boolean(status.draft);
-  show(byId("freeze"), status.is_frozen ? "Unfreeze" : "Freeze");
-  setState(status.is_frozen ? "Frozen" : "Live");
+  race.meet(status.started_unix_seconds);
+  if (!touched.has("regime")) followTraffic(status);
+  showAnswering(status);
   draw();
-}
-
-function setState(state) {
-  show(byId("state"), state);
-  document.body.dataset.state = state.toLowerCase();
-  byId("freeze").disabled = byId("reset").disabled = !["Frozen", "Live"].includes(state);
 }
 
 async function command(route) {
@@ -52,16 +53,18 @@ async function command(route) {
     take(latest);
     byId("notice").hidden = true;
   } catch (error) {
-    show(byId("notice"), `Could not ${route}: ${error.message}`);
+    show(byId("notice"), `Could not ${route}. ${error.message}`);
     byId("notice").hidden = false;
   }
 }
 
 async function poll() {
   const before = commands;
-  const latest = await getStatus().catch((error) => {
-    setState(error.status === 503 ? "Loading" : "Offline");
+  const latest = await getStatus(patienceMs).catch((error) => {
+    if (error.kind === "silent") race.holdUp();
+    showTrouble(error);
   });
+  patienceMs = latest ? PATIENCE_MS.usual : PATIENCE_MS.again;
   if (latest && commands === before) take(latest);
 }
 
@@ -69,8 +72,10 @@ byId("freeze").addEventListener("click", () => command(status.is_frozen ? "unfre
 byId("reset").addEventListener("click", async () => {
   if ((await ask(byId("reset-dialog"))) === "forget") await command("reset");
 });
-byId("source").addEventListener("click", () => (hasChosenSource = true));
-for (const name of ["source", "regime"]) byId(name).addEventListener("change", draw);
+for (const name of ["source", "regime", "load"]) {
+  byId(name).addEventListener("click", () => touched.add(name));
+  byId(name).addEventListener("change", draw);
+}
 addEventListener("resize", draw);
 
 for (;;) {

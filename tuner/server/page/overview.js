@@ -1,39 +1,45 @@
-// The models, the headline figures and the drafters.
+// The models, the kernels and the headline figures.
 
-import { NONE, byId, count, duration, html, percent, plural, rate, show, times } from "./dom.js";
-import { DRAFTERS, toneOf } from "./drafters.js";
+import { byId, html, plural, rate, show, times } from "./dom.js";
+import { toneOf } from "./drafters.js";
 
 export function drawOverview(status, regimeName) {
-  document.body.classList.toggle("no-draft", !status.draft);
-  show(byId("models"), model("Target", status.target), model("Draft", status.draft));
+  const { target, draft, kernels, drafters } = status;
+  document.body.classList.toggle("no-draft", !draft);
+  show(
+    byId("models"),
+    part("Target", modelName(target), target.device),
+    part("Draft", modelName(draft), draft?.device),
+    part("Kernels", KERNELS[kernels.name], kernels.instructions ?? kernels.reason),
+  );
   show(byId("figures"), figures(status, regimeName));
-  show(byId("drafters"), status.drafters.map(drafterRow));
   const key = (tone, words) => html("li", {}, html("i", { class: `swatch ${tone}` }), words);
   show(
     byId("marks"),
     html("li", {}, "Accepted from"),
     // No grammar applies to a run from this page.
-    status.drafters
-      .filter(({ name }) => name !== "grammar")
-      .map(({ name }) => key(toneOf(name), name)),
+    drafters.filter(({ name }) => name !== "grammar").map(({ name }) => key(toneOf(name), name)),
     html("li", { class: "gap" }, "A column for each pass"),
     key("target", "target’s token"),
     key("rejected", "rejected"),
   );
 }
 
-const model = (role, loaded) =>
+const KERNELS = { own: "spectune’s own", stock: "llama.cpp’s stock" };
+
+const modelName = (model) => model?.name.replace(/\.gguf$/, "") ?? "none";
+
+const part = (role, name, detail) =>
   html(
     "div",
-    {},
+    { "data-role": role },
     html("dt", {}, role),
-    html("dd", {}, loaded?.name.replace(/\.gguf$/, "") ?? "none"),
-    loaded && html("dd", { class: "device" }, loaded.device),
+    html("dd", {}, name),
+    detail && html("dd", { class: "device" }, detail),
   );
 
-function figures({ speed, recent_speed, regimes, load }, regimeName) {
-  const { leader, arms } = regimes[regimeName];
-  const held = arms.filter((arm) => arm.is_quarantined).length;
+function figures({ speed, regimes, load }, regimeName) {
+  const served = plural(regimes.greedy.tokens + regimes.sampled.tokens, "token");
   const figure = (name, value, note, tone = "") =>
     html(
       "div",
@@ -42,35 +48,11 @@ function figures({ speed, recent_speed, regimes, load }, regimeName) {
       html("dd", { class: `value ${tone}` }, value),
       html("dd", {}, note),
     );
-  const lately = recent_speed ? `${times(recent_speed.speedup)} lately` : "over no draft";
+  const scope = speed ? `over no draft, on all ${served} so far` : "nothing is tuned yet";
   return [
-    figure("Speed-up", times(speed?.speedup), lately, speed?.speedup > 1 ? "faster" : ""),
-    figure("Speed", rate((recent_speed ?? speed)?.tokens_per_second), "tokens a second"),
-    figure("Leading arm", leader, `${held} of ${arms.length} quarantined`),
+    figure("Estimated speed-up", times(speed?.speedup), scope, speed?.speedup > 1 ? "faster" : ""),
+    figure("Speed", rate(speed?.tokens_per_second), "tokens a second, on the same traffic"),
+    figure("Leading arm", regimes[regimeName].leader, `for one ${regimeName} request`),
     figure("Load", `${load.running} / ${load.slots}`, `${plural(load.waiting, "request")} waiting`),
   ];
-}
-
-function drafterRow({ name, drafted_tokens, accepted_tokens, seconds }) {
-  const share = accepted_tokens / drafted_tokens;
-  return html(
-    "tr",
-    { class: drafted_tokens ? toneOf(name) : `${toneOf(name)} idle` },
-    html(
-      "th",
-      { scope: "row" },
-      html("i", { class: "swatch" }),
-      name,
-      DRAFTERS.has(name) && html("small", {}, DRAFTERS.get(name)),
-    ),
-    html("td", {}, count(drafted_tokens)),
-    html(
-      "td",
-      {},
-      html("span", { class: "meter", "--share": share || 0 }),
-      html("span", {}, percent(share)),
-    ),
-    html("td", {}, seconds ? duration(seconds) : NONE),
-    html("td", {}, duration(seconds / accepted_tokens)),
-  );
 }

@@ -1,6 +1,7 @@
 // Small SVG plots over whole numbers, drawn at their real size so that text is never scaled.
 
 import { html, show, svg } from "./dom.js";
+import { showWithReadout } from "./readout.js";
 import { range } from "./theory.js";
 
 const HEIGHT = 188;
@@ -10,9 +11,9 @@ const MAX_BAR_PIXELS = 34;
 
 /**
  * A series is {shape, tone, name, points}, and a point is {x, y, tip}, perhaps with `faint`.
- * `about` stands in for the picture in a screen reader.
+ * The tips at one x are read out together, after `xName(x)`.
  */
-export function plot(holder, { first, last, top, xTitle, yLabel, series, about }) {
+export function plot(holder, { name, first, last, top, xTitle, xName, yLabel, series }) {
   const width = holder.clientWidth;
   if (!width) return;
   const ticks = ticksUpTo(
@@ -28,9 +29,17 @@ export function plot(holder, { first, last, top, xTitle, yLabel, series, about }
   const labelled = range(last - first + 1).filter(
     (at) => at % Math.ceil(LABEL_PIXELS / band) === 0,
   );
+  const tipped = series.flatMap((each) => each.points).filter((point) => point.tip);
+  const bands = range(last - first + 1).map((at) => {
+    const tips = tipped.filter(({ x }) => x === first + at).map(({ tip }) => tip);
+    const d = `M${tidy(MARGIN.left + at * band)} 0h${tidy(band)}V${floor + 22}h${-tidy(band)}z`;
+    const value = `${xName(first + at)}: ${tips.join(", ")}`;
+    return tips.length > 0 && svg("path", { class: "band", d, "data-value": value });
+  });
   const picture = svg(
     "svg",
-    { width, height: HEIGHT, role: "img", "aria-label": about },
+    { width, height: HEIGHT, "aria-hidden": true },
+    bands,
     ticks.flatMap((tick) => [
       svg("path", {
         class: "grid",
@@ -49,7 +58,7 @@ export function plot(holder, { first, last, top, xTitle, yLabel, series, about }
     .map(({ shape, tone, name }) =>
       html("li", {}, html("i", { class: `swatch ${shape} ${tone}` }), name),
     );
-  show(holder, picture, html("ul", { class: "legend" }, keys));
+  showWithReadout(holder, name, picture, html("ul", { class: "legend" }, keys));
 }
 
 export const empty = (holder, words) => show(holder, html("p", { class: "empty" }, words));
@@ -65,15 +74,14 @@ const SHAPES = {
   dashes: (points, scale) => [line(points, scale)],
 };
 
-function bar({ x, y, tip, faint }, scale) {
+function bar({ x, y, faint }, scale) {
   const width = tidy(Math.min(MAX_BAR_PIXELS, 0.72 * scale.band));
   const height = tidy(Math.max(1, scale.y(0) - scale.y(y)));
   const box = { x: tidy(scale.x(x) - width / 2), y: tidy(scale.y(0) - height), width, height };
-  return svg("rect", { ...box, rx: 2.5, class: faint ? "faint" : "" }, svg("title", {}, tip));
+  return svg("rect", { ...box, rx: 2.5, class: faint ? "faint" : "" });
 }
 
-const dot = ({ x, y, tip }, scale, r) =>
-  svg("circle", { cx: scale.x(x), cy: scale.y(y), r }, svg("title", {}, tip));
+const dot = ({ x, y }, scale, r) => svg("circle", { cx: scale.x(x), cy: scale.y(y), r });
 
 const line = (points, scale) =>
   svg("polyline", { points: points.map(({ x, y }) => `${scale.x(x)},${scale.y(y)}`).join(" ") });
