@@ -90,7 +90,7 @@ class DrafterStatus(BaseModel):
     gain_share: float | None = None
     """Of the target's passes that all drafters saved. None until one is saved."""
     saved_seconds: float = 0.0
-    """Those passes at the cost curve's price, less its own time and that of verifying its tokens."""
+    """The time of those passes, less its own and that of verifying its tokens."""
 
 
 class HeadStatus(BaseModel):

@@ -7,7 +7,8 @@ from playwright.sync_api import expect
 
 from support.page import compare, hold_run, overflowing, sweep, until_held, values, visit
 
-CHARTS = "positions", "lengths", "speedups", "costs", "arms"
+CHARTS = "positions", "lengths", "speedups", "arms", "costs"
+"""In the order that Tab reaches them, with at most three other stops between two."""
 
 
 def measured(page):
@@ -60,10 +61,9 @@ def test_a_sweep_that_is_refused_says_why(page, marked_up):
 def test_every_charts_values_can_be_read_by_keyboard_and_by_touch(page, marked_up):
     visit(page, marked_up.url)
     compare(page)
-    with page.expect_response("**/status"), page.expect_response("**/status"):
-        pass
+    expect(page.locator("#speedups .band")).to_have_count(17)
     page.get_by_label("Fixed K, this prompt").focus()
-    for chart in CHARTS[:3] + CHARTS[:2:-1]:
+    for chart in CHARTS:
         frame, line = page.locator(f"#{chart} .frame"), page.locator(f"#{chart} .readout")
         for _ in range(4):
             if not frame.evaluate("it => it == document.activeElement"):

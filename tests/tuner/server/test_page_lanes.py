@@ -32,7 +32,7 @@ CAUSES = [
     ({"rest": 40}, "Slower, because of the work between passes"),
     ({"draft": 9, "accepted": 4, "tokensPerPass": 1.4}, "Slower, because only 10% of the draft"),
     (NOTHING, "Level, because nothing was drafted"),
-    (NOTHING | {"draft": 3}, "Slower, because the drafters were asked and offered nothing"),
+    (NOTHING | {"draft": 3}, "Slower, because the drafters took time but nothing was drafted"),
     (NOTHING | {"verify": 20}, "Slower, because the machine’s own speed varied"),
     (NOTHING | {"verify": 5}, "Faster, mostly because the machine’s own speed varied"),
 ]
@@ -141,7 +141,9 @@ def test_each_figure_has_one_name_one_value_and_a_meaning(page, marked_up):
     (alpha,) = set(re.findall(r"α = (\d\.\d\d)", text))
     assert alpha == "1.00", "it drafts for itself"
     classic = 5 / (4 * status["costs"]["draft"][0] + 1)
-    assert values(page, "speedups")[4].startswith(f"K = 4: classic prediction {classic:.2f}×")
+    expect(page.locator("#speedups .band").nth(4)).to_have_attribute(
+        "data-value", re.compile(f"^K = 4: classic prediction {classic:.2f}×")
+    )
 
 
 def test_a_stopped_run_has_no_speed_and_nobody_wins(page, marked_up):

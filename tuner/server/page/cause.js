@@ -61,7 +61,7 @@ function loss(run, baseline) {
   const share = run.accepted / run.proposed;
   const [drafting, verifying] = run.proposed
     ? ["drafting took too long", "verifying a draft is costly on this machine"]
-    : ["the drafters were asked and offered nothing", "the machine’s own speed varied"];
+    : ["the drafters took time but nothing was drafted", "the machine’s own speed varied"];
   const isPoor = share < POOR_ACCEPTANCE;
   const misses = `only ${percent(share)} of the draft tokens were accepted`;
   const reading = duration((run.draft_prefill * run.passes) / 1000);

@@ -31,7 +31,7 @@ function learning({ waiting_tokens, round_tokens, rounds, improvements }) {
       : `${plural(waiting_tokens, "token")} gathered. A round runs while no request does.`;
   const past = rounds
     ? `${count(improvements)} of ${plural(rounds, "round")} improved it since the start.`
-    : "No round has run since the start.";
+    : "No round has run yet.";
   const bar = { value: waiting_tokens, max: round_tokens, "aria-label": "Towards the next round" };
   return [
     html("p", {}, `It goes on learning from this daemon’s answers. ${past}`),
