@@ -87,15 +87,16 @@ def test_a_restart_shows_what_was_restored_until_a_reset(page, serve, restart, t
     daemon.complete("a", max_tokens=301, ignore_eos=True, temperature=1)
     visit(page, daemon.url)
     expect(page.locator("#restored")).to_be_hidden()
-    learned = page.locator("#figures").inner_text(), page.locator("#arms .arm").all_inner_texts()
+    learned = page.locator("#figures").inner_text()
     restart(daemon, *flags)
     for _ in "left open", "opened anew":
         expect(page.locator("#restored")).to_contain_text("learned from 300 tokens")
         expect(page.locator("#events li").last).to_contain_text("Restored")
         expect(page.locator("#positions")).to_contain_text("What the tuner learned is kept")
         expect(page.get_by_label("Sampled")).to_be_checked()
-        arms = page.locator("#arms .arm").all_inner_texts()
-        assert (page.locator("#figures").inner_text(), arms) == learned
+        assert page.locator("#figures").inner_text() == learned
+        for arm in daemon.http.get("/status").json()["regimes"]["sampled"]["arms"]:
+            expect(page.locator(f"[data-arm={arm['name']}]")).to_have_text(f"{arm['speedup']:.2f}")
         page.reload()
     daemon.http.post("/reset")
     expect(page.locator("#events")).to_contain_text("everything forgotten")
