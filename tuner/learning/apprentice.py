@@ -20,7 +20,7 @@ from spectune.tuner.learning.training import save
 
 _MOST_BYTES = 2**28
 """Of the latest answers' states. They stay in RAM, and are never written."""
-_ROUND_TOKENS = 2048
+ROUND_TOKENS = 2048
 _EPOCHS, _PACE = 4, 0.15
 """A gentle pace, so that it keeps what it knew of other text."""
 _HELD_OUT_ONE_IN = 5
@@ -65,7 +65,7 @@ class Apprentice:
         """Does what is due."""
         while self._trails and self._is_idle():
             self._keep(self._lesson(self._trails.popleft()))
-        if self.progress.waiting_tokens < _ROUND_TOKENS or not self._wait_until_idle():
+        if self.progress.waiting_tokens < ROUND_TOKENS or not self._wait_until_idle():
             return
         taught, held_out = (
             [e for e, is_out in self._lessons if is_out == out] for out in (False, True)

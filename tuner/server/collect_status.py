@@ -9,7 +9,7 @@ from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.footprint import HOST
-from spectune.tuner.learning.apprentice import _ROUND_TOKENS
+from spectune.tuner.learning.apprentice import ROUND_TOKENS
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import Arms
 from spectune.tuner.policy.regime_stats import Regime, Served
@@ -90,7 +90,7 @@ def _head(service: Service) -> status.HeadStatus | None:
         taught_tokens=header.taught_tokens,
         acceptance=header.acceptance,
         is_learning=bool(apprentice),
-        round_tokens=_ROUND_TOKENS,
+        round_tokens=ROUND_TOKENS,
         **asdict(apprentice.progress) if apprentice else {},
     )
 

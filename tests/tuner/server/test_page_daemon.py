@@ -121,3 +121,15 @@ def test_runs_of_different_models_are_never_compared(
     expect(page.locator("#auto .cause")).to_contain_text("Run the baseline")
     expect(page.locator(".badge, #speedups circle, .fastest:visible")).to_have_count(0)
     expect(page.locator("#baseline .answer")).to_be_empty()
+
+
+def test_a_freeze_outlasts_a_restart(page, serve, restart, tiny_model):
+    flags = "-m", tiny_model, "-t", 1
+    daemon = serve(*flags)
+    visit(page, daemon.url)
+    page.locator("#freeze").click()
+    expect(page.locator("#state")).to_have_text("Frozen")
+    restart(daemon, *flags)
+    page.goto(daemon.url)
+    expect(page.locator("#state")).to_have_text("Frozen")
+    expect(page.locator("#frozen")).to_be_visible()
