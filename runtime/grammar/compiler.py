@@ -1,21 +1,22 @@
-"""Compiles grammars against one vocabulary."""
+"""Compiles grammars against one vocabulary, each in a process of its own."""
 
+import json
 import threading
 from collections.abc import Mapping
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import structlog
 
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.constraint import GrammarConstraint, fault_of
-from spectune.runtime.grammar.source import Grammar, serialize
+from spectune.runtime.grammar.constraint import GrammarConstraint
+from spectune.runtime.grammar.process import Host
+from spectune.runtime.grammar.source import Grammar, Schema, check_limit, named_parts
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
-# Above the defaults, for wide objects and for GBNF parsed a character at a time. The second is also
-# what ends a grammar that forces text for ever, in well under a second.
-_LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=150_000, verbose_errors=False)
-_SPECIAL = b"\xff"
-"""llguidance's prefix for a token that no text matches."""
-_ANCHOR = b"\n"
+MAX_SCHEMA_BYTES = 2**20
+"""All of a request's schemas together. A coding agent's tools take about 100 kB."""
+_REMEMBERED_SCHEMAS = 4096
+
+log = structlog.get_logger()
 
 
 class Compiler:
@@ -23,53 +24,49 @@ class Compiler:
 
     def __init__(self, vocabulary: LlamaVocabulary, shown: Mapping[int, bytes]) -> None:
         self._vocabulary = vocabulary
-        self._shown = shown
+        self._host = Host(vocabulary, shown)
         self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._logged: dict[int, None] = {}
 
     def compile(self, grammar: Grammar, begun: str = "") -> GrammarConstraint:
         """`begun` is the start of the text, if the prompt holds it."""
-        source, tokenizer = serialize(grammar), self._indexed()
-        matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise RequestError(f"The grammar or schema cannot be used: {fault_of(matcher)}")
-        if begun and not matcher.consume_tokens(tokenizer.tokenize_str(begun)):
+        schemas = {name: each for name, each in named_parts(grammar) if isinstance(each, Schema)}
+        texts = _texts(schemas)
+        start = begun.encode(errors="replace")
+        # A schema that is too costly gets a second try, with only its structure.
+        for is_plain in False, True:
+            process = self._host.fork()
+            try:
+                fits, loosened = process.ask((grammar, start, is_plain), is_step=False)
+                break
+            except RequestError:
+                if is_plain or not schemas:
+                    raise
+        if not fits:
             raise RequestError("The last assistant message does not fit the grammar or schema.")
-        constraint = GrammarConstraint(matcher, self._vocabulary.end_tokens)
-        constraint.mask()  # A grammar that no text can match fails here, and not in the loop.
-        return constraint
+        for name, keywords in loosened.items():
+            if keywords and self._is_new(texts[name]):
+                say = log.warning if schemas[name].is_strict else log.info
+                say("schema loosened", keywords=keywords)
+        return GrammarConstraint(process, self._vocabulary.size, self._vocabulary.end_tokens)
 
-    def _indexed(self) -> LLTokenizer:
-        """Indexing a large vocabulary takes a second, which only a user of grammars should pay."""
+    def _is_new(self, text: str) -> bool:
+        """An agent sends the same tools with every request."""
         with self._lock:
-            if self._tokenizer is None:
-                if not (ends := sorted(self._vocabulary.end_tokens)):
-                    raise RequestError("This model has no end token, so it cannot obey a grammar.")
-                wrapper = TokenizerWrapper(_Tokenizer(self._vocabulary, self._shown))
-                self._tokenizer = LLTokenizer(wrapper, eos_token=ends)
-            return self._tokenizer
+            is_new = self._logged.pop(key := hash(text), True) is not None
+            self._logged[key] = None
+            if len(self._logged) > _REMEMBERED_SCHEMAS:
+                del self._logged[next(iter(self._logged))]
+            return is_new
 
 
-class _Tokenizer:
-    """What llguidance asks for: each token's bytes, and the usual tokens of a stretch of text."""
-
-    def __init__(self, vocabulary: LlamaVocabulary, shown: Mapping[int, bytes]) -> None:
-        self._vocabulary = vocabulary
-        pieces = [
-            b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
-            for token in range(vocabulary.size)
-        ]
-        self.tokens = [piece or _SPECIAL + b"<[%d]>" % at for at, piece in enumerate(pieces)]
-        self.eos_token_id = min(vocabulary.end_tokens)
-        self.bos_token_id = None
-        self._bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Tokens that spell exactly `text`, though tokenizers add a space or normalise."""
-        for anchor in b"", _ANCHOR:
-            spelled = (anchor + text).decode(errors="replace")
-            tokens = self._vocabulary.tokenize(spelled, add_special=False)
-            for start in range(3):
-                if b"".join(self.tokens[each] for each in tokens[start:]) == text:
-                    return tokens[start:]
-        return [self._bytes[byte] for byte in text if byte in self._bytes]
+def _texts(schemas: Mapping[str, Schema]) -> dict[str, str]:
+    texts, size_bytes = {}, 0
+    for name, schema in schemas.items():
+        try:
+            texts[name] = json.dumps(schema.document)
+        except RecursionError as error:
+            raise RequestError("The schema is nested too deeply.") from error
+        size_bytes += len(texts[name])
+        check_limit("The size of the schemas in bytes", size_bytes, MAX_SCHEMA_BYTES)
+    return texts

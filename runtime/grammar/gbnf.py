@@ -13,10 +13,14 @@ from collections.abc import Iterator, Mapping
 from llguidance import gbnf_to_lark as syntax
 
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.source import MAX_DEPTH, Rules, check_limit
+from spectune.runtime.grammar.source import Gbnf, check_limit
 
 MAX_GBNF_BYTES = 2**16
 """Compiling takes worse than linear time. llama.cpp's sample grammar of C is under 2 kB."""
+MAX_DEPTH = 1200
+"""llguidance follows references on the C stack."""
+MAX_OPTIONAL = 500
+"""Repeated or optional items side by side. Matching them takes quadratic time."""
 
 _CHARACTER = re.compile(r"\\u\{\w+\}|.")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
@@ -24,6 +28,24 @@ _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 
 class _Parser(syntax.GrammarParser):
     """Spells every character as a regular expression does, so that none needs quoting later."""
+
+    def _parse_sequence(
+        self, pos: syntax.Position, is_nested: bool
+    ) -> tuple[syntax.SequenceNode, syntax.Position]:
+        sequence, pos = super()._parse_sequence(pos, is_nested)
+        optional = sum(isinstance(each, syntax.RepetitionNode) for each in sequence.nodes)
+        check_limit("The number of repeated items in one sequence", optional, MAX_OPTIONAL)
+        # No rule's name starts with a bar, so a line that does goes on with the rule above.
+        following = self._skip_space(pos, allow_newlines=True)
+        return sequence, following if following.current() == "|" else pos
+
+    def _parse_repetition(
+        self, pos: syntax.Position, nodes: list[syntax.ASTNode]
+    ) -> syntax.Position:
+        """Operators may be stacked, as in `"a"{2}?`."""
+        while (after := super()._parse_repetition(pos, nodes)).pos > pos.pos:
+            pos = self._skip_space(after, allow_newlines=False)
+        return pos
 
     def _parse_char(self, pos: syntax.Position) -> tuple[str, syntax.Position]:
         if pos.peek(2) == r"\-":
@@ -37,13 +59,18 @@ class _Parser(syntax.GrammarParser):
         return written if written in '"]^-' else _spelled(written), after
 
 
-def from_gbnf(text: str) -> Rules:
-    check_limit("The size of the grammar in bytes", len(text.encode()), MAX_GBNF_BYTES)
+def from_gbnf(text: str) -> Gbnf:
+    size_bytes = len(text.encode(errors="replace"))
+    check_limit("The size of the grammar in bytes", size_bytes, MAX_GBNF_BYTES)
+    return Gbnf(text)
+
+
+def to_lark(text: str) -> str:
     try:
         rules = {name: rule.alternatives for name, rule in _Parser().parse(text).items()}
-        return Rules(_lark(rules))
+        return _lark(rules)
     except (syntax.GbnfToLarkError, ValueError, OverflowError) as error:
-        raise RequestError(f"The grammar is not valid GBNF: {error}") from error
+        raise RequestError(f"The grammar is not valid GBNF: {str(error)[:300]}") from error
     except IndexError as error:
         raise RequestError("The grammar is not valid GBNF: it ends in a backslash.") from error
     except RecursionError as error:

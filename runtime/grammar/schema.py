@@ -1,0 +1,167 @@
+"""A JSON schema as Lark rules. A keyword that they cannot enforce is left out, and named.
+
+llguidance's own converter fixes the order of keys, and refuses much that generators write. It is
+left the strings and the numbers.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Any
+
+from spectune.runtime.grammar.objects import Keys
+from spectune.runtime.grammar.parts import Choice, Document, Part, type_of
+from spectune.runtime.grammar.scalars import count, scalar
+from spectune.runtime.grammar.shapes import Array, Object
+from spectune.runtime.grammar.source import unusable
+
+_MAX_COMPARED_CHOICES = 100
+_FIXED = {"boolean": [True, False], "null": [None]}
+
+_Shape = Array | Object | str
+"""A string is an expression for a single lexeme."""
+
+
+def to_lark(schema: Any, is_plain: bool) -> tuple[str, list[str]]:
+    """Also gives the keywords left out. `is_plain` leaves out all bounds on strings and numbers."""
+    try:
+        document = Document(schema)
+        lark = _Builder(document, is_plain).lark()
+    except RecursionError as error:
+        raise unusable("its references are nested too deeply.") from error
+    return lark, sorted(document.loosened)
+
+
+class _Builder:
+    """Makes one rule for each set of parts that some value must obey."""
+
+    def __init__(self, document: Document, is_plain: bool) -> None:
+        self._document = document
+        self._is_plain = is_plain
+        self._names: dict[tuple[Choice, ...] | str, str] = {}
+        self._shapes: dict[str, list[_Shape]] = {}
+        self._waiting: list[tuple[str, list[Choice]]] = []
+
+    def lark(self) -> str:
+        root = self._rule([self._document.root])
+        while self._waiting:
+            name, choices = self._waiting.pop()
+            self._shapes[name] = [shape for each in choices for shape in self._shapes_of(each)]
+        if not all(map(self._are_apart, list(self._document.unions))):
+            self._document.loosened.add("oneOf")
+        if root not in (alive := self._alive()):
+            raise unusable("Unsatisfiable schema: no text matches it.")
+        lines, lexemes = [f"start: {root}"], dict[str, str]()
+        for name in filter(alive.__contains__, self._shapes):
+            options = []
+            for at, shape in enumerate(self._shapes[name]):
+                if isinstance(shape, str):
+                    prefix = "scalar" if shape.startswith("%") else "LEXEME"
+                    options.append(lexemes.setdefault(shape, f"{prefix}_{len(lexemes)}"))
+                elif shape.is_possible(alive):
+                    options.append(f"{name}_{at}")
+                    lines += shape.rules(options[-1], alive, self._document.loosened)
+            lines.append(f"{name}: {' | '.join(dict.fromkeys(options))}")
+        return "\n".join(lines + [f"{name}: {text}" for text, name in lexemes.items()])
+
+    def _rule(self, parts: Iterable[Part]) -> str:
+        choices = self._document.choices(parts)
+        if (key := tuple(choices)) not in self._names:
+            self._names[key] = f"value_{len(self._names)}"
+            self._waiting.append((self._names[key], choices))
+        return self._names[key]
+
+    def _lexeme(self, expression: str) -> str:
+        name = self._names.setdefault(expression, f"key_{len(self._names)}")
+        self._shapes[name] = [expression]
+        return name
+
+    def _shapes_of(self, choice: Choice) -> list[_Shape]:
+        document, shapes = self._document, list[_Shape | None]()
+        types, listed = document.types(choice), document.values(choice)
+        for kind in types:
+            values = _FIXED.get(kind)
+            if listed is not None:
+                values = [each for each in listed.values() if type_of(each) == kind]
+                values = [each for each in values if kind != "number" or math.isfinite(each)]
+            if kind in ("array", "object"):
+                whole = [choice] if values is None else [(_exactly(v), *choice) for v in values]
+                shapes += map(self._array if kind == "array" else self._object, whole)
+            elif values or (values is None and not (kind == "integer" and "number" in types)):
+                if kind == "number" and values is None and "integer" not in types:
+                    document.loosened.add("not")
+                shapes.append(scalar(document, choice, kind, values, self._is_plain))
+        return [each for each in shapes if each]
+
+    def _object(self, choice: Choice) -> Object:
+        return Keys(self._document, choice, self._rule, self._lexeme).shape()
+
+    def _array(self, choice: Choice) -> Array:
+        document, lists = self._document, []
+        for part in choice:
+            prefix, rest = document.get(part, "prefixItems", list) or [], part.keywords.get("items")
+            if isinstance(rest, list):  # A tuple, as drafts before 2020 write it.
+                prefix, rest = rest, part.keywords.get("additionalItems")
+            lists.append([document.part(each, part, "items") for each in [*prefix, rest]])
+            document.loosened.update(part.keywords.keys() & {"contains", "unevaluatedItems"})
+            document.loosened.update(["uniqueItems"] * bool(part.keywords.get("uniqueItems")))
+        *prefix, item = (
+            self._rule(each[min(at, len(each) - 1)] for each in lists)
+            for at in range(max(map(len, lists), default=1))
+        )
+        least, most = count(document, choice, "minItems"), count(document, choice, "maxItems")
+        return Array(prefix, item, least or 0, most)
+
+    def _alive(self) -> set[str]:
+        """The rules that some text matches. A model that entered another could never end."""
+        users = defaultdict[str, dict[str, None]](dict)
+        for name, shapes in self._shapes.items():
+            for used in (u for each in shapes if not isinstance(each, str) for u in each.uses()):
+                users[used][name] = None
+        alive, unsure = set[str](), set(self._shapes)
+        while found := [
+            name
+            for name in unsure - alive
+            if any(isinstance(each, str) or each.is_possible(alive) for each in self._shapes[name])
+        ]:
+            alive.update(found)
+            unsure = {user for name in found for user in users[name]}
+        return alive
+
+    def _are_apart(self, branches: list[Part]) -> bool:
+        """Whether no value can obey two of them, so that `oneOf` is the same as `anyOf`."""
+        groups = [self._document.choices([each]) for each in branches]
+        return sum(map(len, groups)) <= _MAX_COMPARED_CHOICES and all(
+            self._differ(one, other) for one, other in combinations(groups, 2)
+        )
+
+    def _differ(self, ones: list[Choice], others: list[Choice], is_top: bool = True) -> bool:
+        """By their types, their values, or the values of a key that one of them requires."""
+        document = self._document
+        for one, other in ((one, other) for one in ones for other in others):
+            types = document.types(one + other)
+            if not types or document.values(one + other) == {}:
+                continue
+            if not is_top or types != ["object"]:
+                return False
+            first, second = (
+                Keys(document, each, self._rule, self._lexeme) for each in (one, other)
+            )
+            if not any(
+                self._differ(
+                    *(document.choices(k.value_of(key)) for k in (first, second)), is_top=False
+                )
+                for key in first.required | second.required
+            ):
+                return False
+        return True
+
+
+def _exactly(value: list[Any] | dict[str, Any]) -> Part:
+    """A constant array or object, in keywords that can be merged with those beside it."""
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return Part({"prefixItems": items, "items": False, "minItems": len(value)}, None)
+    properties = {key: {"const": each} for key, each in value.items()}
+    return Part({"properties": properties, "required": [*value], "maxProperties": len(value)}, None)
