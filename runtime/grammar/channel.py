@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 COMPILE_SECONDS = 2.0
-"""CPU time. A coding agent's hundred tools take about a twentieth of it."""
+COMPILE_SECONDS_PER_MIB = 8.0
+"""CPU time, on top of the first. Generated schemas take about 4 s a MiB."""
 STEP_SECONDS = 0.25
 """The most CPU time that a grammar can save up, and so the longest that it holds the engine."""
 TOKEN_SECONDS = 0.025
@@ -13,9 +14,11 @@ MEMORY_BYTES = 256 * 2**20
 
 
 class Reply(Enum):
+    STARTED = auto()
+    """With the process's id."""
     DONE = auto()
     FAILED = auto()
-    """With a message for the user."""
+    """With a `RequestError`."""
     TOKENIZE = auto()
     """A question in return: only the daemon has the model's tokenizer."""
 

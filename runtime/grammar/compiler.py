@@ -7,9 +7,16 @@ from collections.abc import Mapping
 import structlog
 
 from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar.channel import COMPILE_SECONDS, COMPILE_SECONDS_PER_MIB
 from spectune.runtime.grammar.constraint import GrammarConstraint
 from spectune.runtime.grammar.process import Host
-from spectune.runtime.grammar.source import Grammar, Schema, check_limit, named_parts
+from spectune.runtime.grammar.source import (
+    Grammar,
+    Schema,
+    TooCostlyError,
+    check_limit,
+    named_parts,
+)
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
 MAX_SCHEMA_BYTES = 2**20
@@ -28,18 +35,21 @@ class Compiler:
         self._lock = threading.Lock()
         self._logged: dict[int, None] = {}
 
-    def compile(self, grammar: Grammar, begun: str = "") -> GrammarConstraint:
+    def compile(
+        self, grammar: Grammar, begun: str = "", cancelled: threading.Event | None = None
+    ) -> GrammarConstraint:
         """`begun` is the start of the text, if the prompt holds it."""
         schemas = {name: each for name, each in named_parts(grammar) if isinstance(each, Schema)}
         texts = _texts(schemas)
         start = begun.encode(errors="replace")
-        # A schema that is too costly gets a second try, with only its structure.
-        for is_plain in False, True:
-            process = self._host.fork()
+        size_bytes = min(len(start) + sum(map(len, texts.values())), MAX_SCHEMA_BYTES)
+        seconds = COMPILE_SECONDS + COMPILE_SECONDS_PER_MIB * size_bytes / 2**20
+        for is_plain in False, True:  # The second try keeps only the schemas' structure.
+            process, job = self._host.fork(), (seconds, grammar, start, is_plain)
             try:
-                fits, loosened = process.ask((grammar, start, is_plain), is_step=False)
+                fits, loosened = process.start(job, seconds, cancelled)
                 break
-            except RequestError:
+            except TooCostlyError:
                 if is_plain or not schemas:
                     raise
         if not fits:

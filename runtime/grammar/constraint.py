@@ -51,4 +51,4 @@ class GrammarConstraint:
 
     def _ask(self, path: list[int] | None) -> Any:
         accepted, self._untold = self._untold, []
-        return self._process.ask((accepted, path))
+        return self._process.step((accepted, path))

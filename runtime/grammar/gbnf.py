@@ -8,6 +8,7 @@ each character is a lexeme, which is exact.
 
 import graphlib
 import re
+import sys
 from collections.abc import Iterator, Mapping
 
 from llguidance import gbnf_to_lark as syntax
@@ -21,6 +22,10 @@ MAX_DEPTH = 1200
 """llguidance follows references on the C stack."""
 MAX_OPTIONAL = 500
 """Repeated or optional items side by side. Matching them takes quadratic time."""
+MAX_REPETITIONS = 2**20
+"""An upper bound beyond it is no bound."""
+_MAX_NESTING = 8
+"""llguidance parses only about 30 levels, so a group that is deeper becomes a rule."""
 
 _CHARACTER = re.compile(r"\\u\{\w+\}|.")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
@@ -44,8 +49,19 @@ class _Parser(syntax.GrammarParser):
     ) -> syntax.Position:
         """Operators may be stacked, as in `"a"{2}?`."""
         while (after := super()._parse_repetition(pos, nodes)).pos > pos.pos:
+            if isinstance(node := nodes[-1], syntax.RepetitionNode):
+                check_limit("The least number of repetitions", node.min_times, MAX_REPETITIONS)
+                if node.max_times is not None and node.max_times < node.min_times:
+                    raise syntax.GbnfToLarkError(pos, "The bounds are out of order")
+                if (node.max_times or 0) > MAX_REPETITIONS:
+                    node.max_times = None
             pos = self._skip_space(after, allow_newlines=False)
         return pos
+
+    def _parse_char_class(self, pos: syntax.Position) -> tuple[syntax.ASTNode, syntax.Position]:
+        if pos.peek(2) == "[]" or pos.peek(3) == "[^]":
+            raise syntax.GbnfToLarkError(pos, "A class is empty")
+        return super()._parse_char_class(pos)
 
     def _parse_char(self, pos: syntax.Position) -> tuple[str, syntax.Position]:
         if pos.peek(2) == r"\-":
@@ -53,7 +69,9 @@ class _Parser(syntax.GrammarParser):
         _, after = super()._parse_char(pos)
         written = pos.text[pos.pos : after.pos]
         if len(written) > 2:
-            return _spelled(chr(int(written[2:], 16))), after
+            if (code := int(written[2:], 16)) > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
+                raise syntax.GbnfToLarkError(pos, f"{written} is not a character")
+            return _spelled(chr(code)), after
         if len(written) == 2:
             return _spelled(_ESCAPED.get(written[1], written[1])), after
         return written if written in '"]^-' else _spelled(written), after
@@ -88,8 +106,18 @@ def _lark(rules: Mapping[str, syntax.ASTNode]) -> str:
     except graphlib.CycleError:
         prefix = "rule"
     names = {name: f"{prefix}_{number}" for number, name in enumerate(rules)}
-    lines = [f"{names[name]}: {_expression(node, names)}" for name, node in rules.items()]
-    return "\n".join([f"start: {names['root']}", *lines])
+    lines = [f"start: {names['root']}"]
+
+    def spell(node: syntax.ASTNode, level: int) -> str:
+        text = _expression(node, [spell(each, level + 1) for each in node.children()], names)
+        if level % _MAX_NESTING or not level or not node.children():
+            return text
+        lines.append(f"{prefix}_0_{len(lines)}: {text}")
+        return lines[-1].partition(":")[0]
+
+    for name, node in rules.items():
+        lines.append(f"{names[name]}: {spell(node, 0)}")
+    return "\n".join(lines)
 
 
 def _depth(node: syntax.ASTNode) -> int:
@@ -104,8 +132,7 @@ def _references(node: syntax.ASTNode) -> Iterator[str]:
         yield from _references(child)
 
 
-def _expression(node: syntax.ASTNode, names: Mapping[str, str]) -> str:
-    inner = [_expression(child, names) for child in node.children()]
+def _expression(node: syntax.ASTNode, inner: list[str], names: Mapping[str, str]) -> str:
     match node:
         case syntax.RuleRefNode(name):
             return names[name]

@@ -18,10 +18,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar import channel
+from spectune.runtime.grammar import channel, schema
 from spectune.runtime.grammar.channel import Reply
 from spectune.runtime.grammar.matcher import Matcher, Tokenizer
-from spectune.runtime.grammar.source import Grammar
+from spectune.runtime.grammar.source import Grammar, unusable
 
 _STACK_BYTES = 64 * 2**20
 """llguidance follows a chain of rules on the C stack, at about 3 kB a link."""
@@ -38,6 +38,8 @@ def main() -> None:
     with Connection(os.dup(0)) as daemon:
         tokenizer = Tokenizer(daemon.recv())
         daemon.send((Reply.DONE, None))
+    # Python's own expressions are then compiled once, and not in each process.
+    schema.to_lark({"pattern": r"^([a-z\d]|.)+$"}, is_plain=False)
     gc.freeze()  # Or a collection would copy every page.
     door = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(door, 1, 1)[1]:
@@ -64,7 +66,9 @@ class _Follower:
         with suppress(OSError), open("/proc/self/statm") as sizes:  # noqa: PTH123
             mapped_bytes = int(sizes.read().split()[0]) * resource.getpagesize()
             _limit(resource.RLIMIT_AS, mapped_bytes + channel.MEMORY_BYTES)
-        self._answer(partial(self._compile, *self._daemon.recv()), channel.COMPILE_SECONDS)
+        seconds, *job = self._daemon.recv()
+        self._daemon.send((Reply.STARTED, os.getpid()))
+        self._answer(partial(self._compile, *job), seconds)
         saved_seconds, clock = channel.STEP_SECONDS, time.process_time()
         while True:
             accepted, path = self._daemon.recv()
@@ -91,7 +95,11 @@ class _Follower:
         try:
             reply = Reply.DONE, work()
         except RequestError as error:
-            reply = Reply.FAILED, str(error).encode(errors="backslashreplace").decode()
+            reply = Reply.FAILED, type(error)(str(error).encode(errors="replace").decode())
+        except MemoryError:
+            raise
+        except Exception as error:
+            reply = Reply.FAILED, unusable(f"spectune met a {type(error).__name__} in it.")
         self._daemon.send(reply)
 
     def _tokenize(self, text: bytes) -> Any:

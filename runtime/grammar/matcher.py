@@ -9,7 +9,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar import gbnf, schema
 from spectune.runtime.grammar.channel import Pieces
-from spectune.runtime.grammar.source import Gbnf, Grammar, Schema, named_parts, unusable
+from spectune.runtime.grammar.source import (
+    Gbnf,
+    Grammar,
+    Schema,
+    TooCostlyError,
+    named_parts,
+    unusable,
+)
 
 # Above the defaults, for wide objects and for GBNF parsed a character at a time. Only a mask fills
 # the lexer's fuel up, and a long answer may need none, so the process's clock stands in for that.
@@ -135,6 +142,8 @@ class Matcher:
         whole = self._matcher.get_error()
         fault = whole.partition("\n")[0]
         if fault.endswith("regex parse error:"):
-            return unusable(f"a pattern is not valid: {whole.rpartition('error: ')[2][:100]}")
-        is_dead_end = fault == "NoExtensionBias"
-        return unusable("no text matches it." if is_dead_end else fault[:_MAX_FAULT_CHARACTERS])
+            cause = whole.rpartition("error: ")[2].partition("\n")[0]
+            return unusable(f"a pattern is not valid: {cause[:100]}")
+        if fault == "NoExtensionBias":
+            return unusable("no text matches it.")
+        return TooCostlyError(*unusable(fault[:_MAX_FAULT_CHARACTERS]).args)

@@ -6,9 +6,11 @@ from itertools import product
 
 from spectune.runtime.grammar.parts import Choice, Document, Part
 from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
-from spectune.runtime.grammar.scalars import count, spelled
+from spectune.runtime.grammar.scalars import count, has_text, spelled
 from spectune.runtime.grammar.shapes import Object
+from spectune.runtime.grammar.source import check_limit
 
+MAX_KEYS = 1000
 MAX_KEY_PATTERNS = 4
 """Each subset of them is a kind of key."""
 
@@ -48,6 +50,7 @@ class Keys:
                 k for k in _UNENFORCED if part.keywords.get(k) not in (None, True)
             )
         listed = dict.fromkeys(key for each in self._listed.values() for key in each)
+        check_limit("The number of an object's keys", len(listed | self.required), MAX_KEYS)
         values = {key: self._rule(self.value_of(key)) for key in listed | self.required}
         return Object(
             {key: rule for key, rule in values.items() if key in self.required},
@@ -110,14 +113,14 @@ class Keys:
                     for each, whole in self._patterns.items()
                 ]
                 terms += [f"~({' | '.join(map(spelled, listed))})"] * bool(listed)
-                others.append(
-                    (self._lexeme(" & ".join(terms)), self._rule(self._value(None, matched)))
-                )
+                if not self._patterns or has_text(" & ".join(terms)):
+                    value = self._rule(self._value(None, matched))
+                    others.append((self._lexeme(" & ".join(terms)), value))
         return others
 
     def _readable(self, patterns: set[str]) -> dict[str, str]:
         wholes = {}
-        for pattern in sorted(patterns)[:MAX_KEY_PATTERNS]:
+        for pattern in sorted(patterns)[: 0 if self._document.is_plain else MAX_KEY_PATTERNS]:
             try:
                 wholes[pattern] = re.compile(whole_match(pattern)).pattern
             except (UnenforceableError, re.error, OverflowError):

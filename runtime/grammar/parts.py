@@ -14,15 +14,27 @@ TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 """Here "number" is one with a fraction, so that no value has two types."""
 MAX_CHOICES = 256
 """Of unions that are multiplied out. A single union may have any number."""
+MAX_PARTS = 64
+"""Of one choice."""
 
-_SCALARS = ("pattern", "format", "multipleOf", "minimum", "maximum", "minLength", "maxLength")
-_COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
-_BINDING = {
-    *("type", "enum", "const", "not", "exclusiveMinimum", "exclusiveMaximum", *_SCALARS, *_COUNTS),
-    *("items", "prefixItems", "uniqueItems", "contains", "unevaluatedItems", "propertyNames"),
-    *("properties", "required", "patternProperties", "additionalProperties"),
-    *("unevaluatedProperties", "dependencies", "dependentRequired", "dependentSchemas", "if"),
+_NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_KEYWORDS = {
+    "object": {
+        *("properties", "required", "patternProperties", "additionalProperties", "propertyNames"),
+        *("minProperties", "maxProperties", "unevaluatedProperties"),
+        *("dependencies", "dependentRequired", "dependentSchemas"),
+    },
+    "array": {
+        *("items", "prefixItems", "minItems", "maxItems"),
+        *("uniqueItems", "contains", "unevaluatedItems"),
+    },
+    "string": {"pattern", "format", "minLength", "maxLength"},
+    "number": _NUMERIC,
+    "integer": _NUMERIC,
 }
+_GENERAL = {"enum", "const", "not", "if"}
+_BINDING = _GENERAL.union({"type"}, *_KEYWORDS.values())
+_COMBINING = {"$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf"}
 _OLD_DRAFTS = (jsonschema.DRAFT3, jsonschema.DRAFT4, jsonschema.DRAFT6, jsonschema.DRAFT7)
 
 
@@ -37,9 +49,15 @@ class Part:
 Choice = tuple[Part, ...]
 """What a value must obey all of."""
 
+_LEFT_OUT = Part({"additionalProperties": True}, None)
+"""Stands for a part that is too much, and that may have listed keys."""
+_NULL = Part({"type": "null"}, None)
+
 
 class Document:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, is_plain: bool) -> None:
+        self.is_plain = is_plain
+        """Whether to leave out all patterns, and the bounds of strings and numbers."""
         self.loosened: set[str] = set()
         self.unions: list[list[Part]] = []
         """Each `oneOf` that was read as `anyOf`."""
@@ -49,8 +67,11 @@ class Document:
         self._choices: dict[Part, list[Choice]] = {}
         # A registry without a way to retrieve fetches nothing.
         resource, registry = self._draft.create_resource(root), Registry[Any]()
-        resolver = registry.with_resource("", resource).resolver()
-        self.root = self.part(root, Part({}, resolver), "$schema")
+        try:
+            resolver = registry.resolver_with_root(resource)
+        except (AttributeError, TypeError):  # Its id is no address.
+            resolver = registry.with_resource("", resource).resolver()
+        self.root = self.part(root, Part({}, resolver), "$schema", is_placed=True)
 
     def part(self, schema: Any, outer: Part, keyword: str, is_placed: bool = False) -> Part:
         """The same object for the same place, so that recursion comes to an end."""
@@ -90,11 +111,8 @@ class Document:
                 types &= _types_named(names) | (
                     {"null"} if part.keywords.get("nullable") else set()
                 )
-            banned = self.get(part, "not", dict | bool)
-            if banned is True or (isinstance(banned, dict) and banned.keys() <= {"type"}):
-                types -= _types_named("any" if banned is True else banned.get("type", "any"))
-            elif banned:
-                self.loosened.add("not")
+            if (banned := self.get(part, "not", dict | bool)) is not None:
+                types -= self._banned(self.part(banned, part, "not"))
         return [each for each in TYPES if each in types]
 
     def values(self, choice: Choice) -> dict[str, Any] | None:
@@ -110,6 +128,19 @@ class Document:
             for each in lists
         ]
         return {text: value for text, value in first.items() if all(text in o for o in others)}
+
+    def _banned(self, part: Part) -> set[str]:
+        """The types of which `part` takes every value. Any more would ban too much."""
+        if part.keywords.keys() == {"$ref"} and (reference := self.get(part, "$ref", str)):
+            part = self._target(reference, part)
+        keywords = part.keywords.keys()
+        if part.keywords.get("not") in ({}, True):
+            return set()
+        named = _types_named(part.keywords.get("type") or "any")
+        whole = {each for each in named if keywords.isdisjoint(_KEYWORDS.get(each, ()))}
+        types = set() if keywords & (_GENERAL | _COMBINING) else whole
+        self.loosened.update(["not"] * (types != named))
+        return types
 
     def _expanded(self, part: Part) -> list[Choice]:
         product: list[Choice] = [(part,) if part.keywords.keys() & _BINDING else ()]
@@ -136,13 +167,15 @@ class Document:
             "anyOf",
             "$ref",
         }:
-            product = [*product, (Part({"type": "null"}, None),)]
+            product = [*product, (_NULL,)]
         return product
 
     def _multiplied(self, left: list[Choice], right: list[Choice]) -> list[Choice]:
-        if min(len(left), len(right)) > 1 and len(left) * len(right) > MAX_CHOICES:
-            self.loosened.add("anyOf")
-            right = [(Part({"additionalProperties": True}, None),)]  # It may have listed keys.
+        is_wide = min(len(left), len(right)) > 1 and len(left) * len(right) > MAX_CHOICES
+        is_long = bool(left and right) and len(left[0]) + len(right[0]) > MAX_PARTS and left != [()]
+        if is_wide or is_long:
+            self.loosened.add("anyOf" if is_wide else "allOf")
+            return [each if _LEFT_OUT in each else (*each, _LEFT_OUT) for each in left]
         return [tuple(dict.fromkeys(one + other)) for one in left for other in right]
 
     def _scope(self, keywords: Mapping[str, Any], resolver: Any) -> Any:

@@ -6,6 +6,7 @@ matters here, in classes and braces. A schema's pattern may match anywhere, but 
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from spectune.runtime.grammar.source import unusable
 
@@ -34,6 +35,7 @@ class _Group:
     """Each item is an anchor, a finished expression or a group that is not repeated."""
 
 
+@cache
 def whole_match(pattern: str) -> str:
     """An expression that matches the whole of each text in which `pattern` is found."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
@@ -80,7 +82,7 @@ class _Parser:
         self._at = 0
 
     def take(self, expression: str) -> re.Match[str] | None:
-        if found := re.compile(expression, re.S | re.A).match(self._text, self._at):
+        if found := _compiled(expression).match(self._text, self._at):
             self._at = found.end()
         return found
 
@@ -153,6 +155,11 @@ class _Parser:
         if found := self.take(r"\\.|[^\\]"):
             return ord(found[0][-1])
         raise ValueError("it ends inside a class or an escape")
+
+
+@cache
+def _compiled(expression: str) -> re.Pattern[str]:
+    return re.compile(expression, re.S | re.A)
 
 
 def _complement(ranges: _Ranges) -> _Ranges:

@@ -2,24 +2,27 @@
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar import channel
 from spectune.runtime.grammar.channel import Pieces, Reply
-from spectune.runtime.grammar.source import unusable
+from spectune.runtime.grammar.source import TooCostlyError, unusable
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
 _ANCHOR = b"\n"
-_STEP_PATIENCE_SECONDS = 5
-_PATIENCE_SECONDS = 60
+_POLL_MILLISECONDS = 50
+_STEP_PATIENCE_SECONDS = 3
+_START_PATIENCE_SECONDS = 60
 """For a process that is paused or starved, whose own clock stands still."""
 
 
@@ -73,8 +76,8 @@ class Host:
             )
         stop = weakref.finalize(door, _stop, program)
         try:
-            greeted = Process(os.dup(door.fileno()), self)
-            greeted.ask(Pieces(self._pieces, vocabulary.end_tokens), is_step=False)
+            pieces = Pieces(self._pieces, vocabulary.end_tokens)
+            Process(os.dup(door.fileno()), self).start(pieces, _START_PATIENCE_SECONDS)
         except RequestError as error:
             stop()
             raise OSError(f"`{program.args!r}` ended with {program.returncode}") from error
@@ -89,40 +92,61 @@ class Process:
         self._host = host
         self._ready = select.poll()
         self._ready.register(descriptor, select.POLLIN)
+        self._id = 0
         self._fault = ""
 
-    def ask(self, question: object, is_step: bool = True) -> Any:
+    def start(self, job: object, seconds: float, cancelled: threading.Event | None = None) -> Any:
+        """Asks the first question, for which the process has `seconds` of CPU time."""
+        try:
+            return self._exchange(job, _START_PATIENCE_SECONDS, cancelled)
+        except (EOFError, OSError) as error:
+            raise TooCostlyError(_too_costly(f"{seconds:.1f} s to compile")) from error
+
+    def step(self, question: object) -> Any:
         """After one error, every question gets the same."""
         if not self._fault:
             try:
-                kind, value = self._exchange(question, is_step)
+                return self._exchange(question, _STEP_PATIENCE_SECONDS, None)
+            except RequestError as error:
+                self._fault = str(error)
             except (EOFError, OSError):
-                kind, value = Reply.FAILED, _too_costly(is_step)
-            if kind is Reply.DONE:
-                return value
-            self._fault = value
+                time = f"{channel.STEP_SECONDS} s at once, {channel.TOKEN_SECONDS} s a token"
+                self._fault = _too_costly(time)
             self._connection.close()
         raise RequestError(self._fault)
 
-    def _exchange(self, message: object, is_step: bool) -> tuple[Reply, Any]:
+    def _exchange(self, question: object, seconds: int, cancelled: threading.Event | None) -> Any:
+        self._connection.send(question)
         while True:
-            self._connection.send(message)
-            # Counted in short waits, so that a pause of the whole daemon uses up only one.
-            waits = range(_STEP_PATIENCE_SECONDS if is_step else _PATIENCE_SECONDS)
-            if not any(self._ready.poll(1000) for _ in waits):
-                return Reply.FAILED, str(unusable(f"its process was silent for {len(waits)} s."))
-            kind, value = self._connection.recv()
-            if kind is not Reply.TOKENIZE:
-                return kind, value
-            message = self._host.usual_tokens(value)
+            self._wait(seconds, cancelled)
+            match self._connection.recv():
+                case Reply.DONE, value:
+                    return value
+                case Reply.TOKENIZE, text:
+                    self._connection.send(self._host.usual_tokens(text))
+                case Reply.STARTED, number:
+                    self._id = number
+                case _, error:
+                    raise error
+
+    def _wait(self, seconds: int, cancelled: threading.Event | None) -> None:
+        # Counted in short waits, so that a pause of the whole daemon uses up only one.
+        for _ in range(seconds * 1000 // _POLL_MILLISECONDS):
+            if self._ready.poll(_POLL_MILLISECONDS):
+                return
+            if cancelled and cancelled.is_set():
+                break
+        if self._id:  # Its socket is still open, so the id is still its own.
+            with suppress(ProcessLookupError):
+                os.kill(self._id, signal.SIGKILL)
+        if cancelled and cancelled.is_set():
+            raise RequestError("The request was cancelled.")
+        raise unusable(f"its process was silent for {seconds} s.")
 
 
-def _too_costly(is_step: bool) -> str:
-    time = f"{channel.COMPILE_SECONDS:g} s to compile"
-    if is_step:
-        time = f"{channel.STEP_SECONDS:g} s at once or {channel.TOKEN_SECONDS:g} s a token"
+def _too_costly(time: str) -> str:
     memory = f"{channel.MEMORY_BYTES >> 20} MiB"
-    return str(unusable(f"it is too costly, over the limit of {time}, or {memory}. Simplify it."))
+    return str(unusable(f"it is too costly. The limits are {time} and {memory}. Simplify it."))
 
 
 def _stop(program: subprocess.Popen[bytes]) -> None:

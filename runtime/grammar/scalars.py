@@ -5,7 +5,7 @@ import math
 from functools import cache
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from spectune.runtime.grammar.parts import Choice, Document
 from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
@@ -17,6 +17,7 @@ MAX_COUNT = 2**20
 """Of characters, items or keys."""
 
 _Term = tuple[str, Any]
+_BYTES = LLTokenizer("byte", slices=[])
 _OPTIONS = {"whitespace_flexible": False}
 
 
@@ -38,16 +39,14 @@ def spelled(value: Any) -> str:
     return literal(text.encode(errors="backslashreplace").decode())  # Half a surrogate pair.
 
 
-def scalar(
-    document: Document, choice: Choice, kind: str, values: list[Any] | None, is_plain: bool
-) -> str | None:
+def scalar(document: Document, choice: Choice, kind: str, values: list[Any] | None) -> str | None:
     """A Lark expression for the values of one type, or None if there are none."""
     terms = _string_terms(document, choice) if kind == "string" else []
     terms += _number_terms(document, choice) if kind in ("number", "integer") else []
     if values is not None:
         values = [each for each in values if all(_obeys(document, each, *term) for term in terms)]
         return f"({' | '.join(map(spelled, values))})" if values else None
-    if is_plain:
+    if document.is_plain:
         document.loosened.update(keyword for keyword, _ in terms)
         terms = []
     while fault := _fault(text := _text(kind, terms)):
@@ -58,6 +57,14 @@ def scalar(
         terms.remove(worst)
         document.loosened.add(worst[0])
     return f"%json {text}"
+
+
+@cache
+def has_text(lexeme: str) -> bool:
+    """Whether some text matches it. One that is too costly to tell fails later, with the rest."""
+    matcher = LLMatcher(_BYTES, f"start: WHOLE\nWHOLE: {lexeme}", log_level=0)
+    matcher.compute_bitmask()
+    return not matcher.get_error().startswith("NoExtension")
 
 
 def _text(kind: str, terms: list[_Term]) -> str:
@@ -75,7 +82,10 @@ def _string_terms(document: Document, choice: Choice) -> list[_Term]:
     lengths = [(each, count(document, choice, each)) for each in ("minLength", "maxLength")]
     terms: list[_Term] = [each for each in lengths if each[1] is not None]
     for part in choice:
-        if (pattern := document.get(part, "pattern", str)) is not None:
+        pattern = document.get(part, "pattern", str)
+        if pattern is not None and document.is_plain:
+            document.loosened.add("pattern")
+        elif pattern is not None:
             try:
                 terms.append(("pattern", f"^{whole_match(pattern)}$"))
                 continue  # zod's pattern is the truth, and its "time" is not the standard's.
@@ -114,6 +124,6 @@ def _obeys(document: Document, value: Any, keyword: str, limit: Any) -> bool:
         case "exclusiveMinimum" | "exclusiveMaximum":
             return bool(value > limit if keyword == "exclusiveMinimum" else value < limit)
         case "multipleOf" if abs(value) < MAX_BOUND:
-            return abs(math.remainder(value, limit)) <= limit * 1e-6
+            return bool(abs(math.remainder(value, limit)) <= limit * 1e-6)
     document.loosened.update({keyword} - {"format"})
     return True

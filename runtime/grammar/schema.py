@@ -17,17 +17,17 @@ from spectune.runtime.grammar.shapes import Array, Object
 from spectune.runtime.grammar.source import unusable
 
 _MAX_COMPARED_CHOICES = 100
-_FIXED = {"boolean": [True, False], "null": [None]}
+_FIXED: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 _Shape = Array | Object | str
 """A string is an expression for a single lexeme."""
 
 
 def to_lark(schema: Any, is_plain: bool) -> tuple[str, list[str]]:
-    """Also gives the keywords left out. `is_plain` leaves out all bounds on strings and numbers."""
+    """Also gives the keywords left out."""
     try:
-        document = Document(schema)
-        lark = _Builder(document, is_plain).lark()
+        document = Document(schema, is_plain)
+        lark = _Builder(document).lark()
     except RecursionError as error:
         raise unusable("its references are nested too deeply.") from error
     return lark, sorted(document.loosened)
@@ -36,9 +36,8 @@ def to_lark(schema: Any, is_plain: bool) -> tuple[str, list[str]]:
 class _Builder:
     """Makes one rule for each set of parts that some value must obey."""
 
-    def __init__(self, document: Document, is_plain: bool) -> None:
+    def __init__(self, document: Document) -> None:
         self._document = document
-        self._is_plain = is_plain
         self._names: dict[tuple[Choice, ...] | str, str] = {}
         self._shapes: dict[str, list[_Shape]] = {}
         self._waiting: list[tuple[str, list[Choice]]] = []
@@ -91,7 +90,7 @@ class _Builder:
             elif values or (values is None and not (kind == "integer" and "number" in types)):
                 if kind == "number" and values is None and "integer" not in types:
                     document.loosened.add("not")
-                shapes.append(scalar(document, choice, kind, values, self._is_plain))
+                shapes.append(scalar(document, choice, kind, values))
         return [each for each in shapes if each]
 
     def _object(self, choice: Choice) -> Object:
@@ -145,15 +144,12 @@ class _Builder:
                 continue
             if not is_top or types != ["object"]:
                 return False
-            first, second = (
-                Keys(document, each, self._rule, self._lexeme) for each in (one, other)
-            )
-            if not any(
-                self._differ(
-                    *(document.choices(k.value_of(key)) for k in (first, second)), is_top=False
-                )
+            first, second = (Keys(document, c, self._rule, self._lexeme) for c in (one, other))
+            values = (
+                (document.choices(first.value_of(key)), document.choices(second.value_of(key)))
                 for key in first.required | second.required
-            ):
+            )
+            if not any(self._differ(mine, yours, is_top=False) for mine, yours in values):
                 return False
         return True
 

@@ -10,6 +10,10 @@ from spectune.runtime.errors import RequestError
 ANY_TEXT = r"/(?s:.*)/"
 
 
+class TooCostlyError(RequestError):
+    """A grammar ran out of time, of memory, or of llguidance's own fuel."""
+
+
 @dataclass(frozen=True, slots=True)
 class Schema:
     document: Mapping[str, Any]

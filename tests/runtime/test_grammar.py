@@ -14,6 +14,7 @@ from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.llama.weights import Weights
 from support.chat import WEATHER
+from support.grammars import matches
 
 SUMS = 'root ::= sum\nsum ::= [0-9] | "(" sum " plus " sum ")" | [a-c] "é"'
 ORDER = {
@@ -62,16 +63,6 @@ def wander(constraint, vocabulary, rng):
         tokens.append(token)
 
 
-def matches(compiler, grammar, text):
-    try:
-        constraint = compiler.compile(grammar, begun=text)
-    except RequestError as error:
-        if "does not fit" not in str(error):
-            raise
-        return False
-    return bool(constraint.mask()[2])  # An end token in both vocabularies.
-
-
 @pytest.mark.parametrize("schema", [WEATHER, ORDER], ids=["weather", "order"])
 def test_any_walk_through_a_schema_is_valid_and_mask_allows_and_forced_agree(
     compiler, vocabulary, schema
@@ -113,6 +104,10 @@ def test_a_schemas_keys_are_forced_and_an_unusual_spelling_of_them_is_not_allowe
         (r"root ::= [a\-z^] .", ["-\n", "^x"], ["bx"]),
         ('root ::= "a"{2,3} ("b" |) "c"{0} "" # a note', ["aa", "aaab"], ["a", "aaaa", "aac"]),
         ('root ::= my-x my_x start\nmy-x ::= "1"\nmy_x ::= "2"\nstart ::= "3"', ["123"], ["113"]),
+        ('root ::= "a" # a note\n\n  | "b"\n  | x\nx ::= "c"', ["a", "b", "c"], ["", "ab"]),
+        ('root ::=\n  | "a"\n  | "b"', ["", "a", "b"], ["ab"]),
+        ('root ::= "a"{2}? "b"{1,99999999999}', ["b", "aabb"], ["ab", "aa"]),
+        (f"root ::= {'([a] | [b] ' * 40}[c]{')' * 40}", ["a", "b" * 40 + "c"], ["bc", "b" * 40]),
     ],
 )
 def test_gbnf_means_what_it_means_in_llama_cpp(compiler, gbnf, good, bad, recursion):
@@ -134,13 +129,6 @@ def test_an_object_gets_only_the_properties_listed_unless_it_needs_more(
     compiler, schema, text, is_valid
 ):
     assert matches(compiler, Schema(schema), text) == is_valid
-
-
-def test_a_keyword_that_cannot_be_enforced_is_an_error_only_when_strict(compiler):
-    schema = {"type": "array", "uniqueItems": True}
-    assert matches(compiler, Schema(schema), "[1]")
-    with pytest.raises(RequestError, match="uniqueItems"):
-        compiler.compile(Schema(schema, is_strict=True))
 
 
 def test_a_remote_reference_is_refused_and_never_fetched(compiler):
@@ -177,11 +165,16 @@ def test_the_deepest_grammars_within_the_limits_compile(compiler):
 @pytest.mark.parametrize(
     ("grammar", "words"),
     [
-        (lambda: chained_schema(900, 20), "depth of a schema's references is"),
+        (lambda: chained_schema(5000, 0), "references are nested too deeply"),
+        (lambda: from_gbnf("root ::= " + '"a"? ' * 13_000), "repeated items in one sequence"),
+        (lambda: from_gbnf('root ::= "a"{3,2}'), "bounds are out of order"),
+        (lambda: from_gbnf('root ::= "a"{2147483648}'), "least number of repetitions"),
+        (lambda: from_gbnf(r'root ::= "\ud800"'), "not a character"),
+        (lambda: from_gbnf("root ::= [] [a]"), "class is empty"),
         (lambda: chained_gbnf(250, 20), "depth of the grammar's rules is"),
         (
-            lambda: Schema({"properties": {str(at): {} for at in range(40_000)}}),
-            "width of a schema",
+            lambda: Schema({"properties": {str(at): {} for at in range(1001)}}),
+            "number of an object's keys",
         ),
         (lambda: Schema({"description": "a" * 2**20}), "size of the schemas"),
         (lambda: from_gbnf('root ::= "a" #' + "a" * 2**16), "size of the grammar"),

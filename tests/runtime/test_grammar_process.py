@@ -1,0 +1,114 @@
+"""What llguidance does to its own process harms neither the daemon nor another grammar."""
+
+import threading
+
+import psutil
+import pytest
+from structlog.testing import capture_logs
+
+from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar import compiler as compiling
+from spectune.runtime.grammar import process
+from spectune.runtime.grammar.compiler import Compiler
+from spectune.runtime.grammar.gbnf import from_gbnf
+from spectune.runtime.grammar.source import Schema
+from spectune.runtime.llama.weights import Weights
+from support.grammars import matches
+
+LETTERS = from_gbnf("root ::= [ab]+")
+A = 3 + ord("a")
+DOUBLING = "\n".join([*(f"r{at} ::= r{at + 1} r{at + 1}" for at in range(60)), 'r60 ::= "a"?'])
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    weights = Weights(tiny_model)
+    yield weights.vocabulary
+    weights.close()
+
+
+@pytest.fixture
+def started(vocabulary):
+    """A compiler, a grammar of its own, and the process that it forks from."""
+    before = set(psutil.Process().children())
+    compiler = Compiler(vocabulary, {})
+    constraint = compiler.compile(LETTERS)
+    (host,) = set(psutil.Process().children()) - before
+    return [compiler, constraint, host]
+
+
+def have_ended(processes):
+    return not psutil.wait_procs(processes, timeout=20)[1]
+
+
+def test_a_grammar_that_outruns_its_time_is_refused_and_the_others_go_on(started, monkeypatch):
+    compiler, other, _ = started
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.2)
+    with pytest.raises(RequestError, match=r"too costly. The limits are 0.2 s to compile"):
+        compiler.compile(from_gbnf(f"root ::= r0\n{DOUBLING}"))
+    assert other.allows([A, A])
+
+
+def test_a_grammar_that_turns_costly_in_mid_answer_fails_alone(started):
+    compiler, other, _ = started
+    endless = compiler.compile(from_gbnf('root ::= [ab] [ab] ("c"{1000000}){1000000}'))
+    for _ in range(2):
+        with pytest.raises(RequestError, match=r"too costly. The limits are 0.25 s at once"):
+            endless.forced([A, A])
+    assert other.allows([A, A])
+
+
+def test_a_schema_whose_patterns_are_too_costly_keeps_its_structure(started, monkeypatch):
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS_PER_MIB", 0)
+    strings = {f"k{n}": {"type": "string", "pattern": f"^{n}{'a?b?' * 900}$"} for n in range(200)}
+    schema = Schema({"properties": strings})
+    with capture_logs() as events:
+        assert matches(started[0], schema, '{"k7": "z"}')
+    assert [each["keywords"] for each in events] == [["pattern"]]
+
+
+def test_a_cancelled_compilation_ends_at_once(started, monkeypatch):
+    compiler, _, host = started
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 100)
+    before, cancelled = set(host.children()), threading.Event()
+    cancelled.set()
+    with pytest.raises(RequestError, match="cancelled"):
+        compiler.compile(from_gbnf(f"root ::= r0\n{DOUBLING}"), cancelled=cancelled)
+    assert have_ended(set(host.children()) - before)
+
+
+def test_a_paused_process_is_given_up(started, monkeypatch):
+    _, constraint, host = started
+    monkeypatch.setattr(process, "_STEP_PATIENCE_SECONDS", 1)
+    (child,) = host.children()
+    child.suspend()
+    with pytest.raises(RequestError, match="silent for 1 s"):
+        constraint.mask()
+    assert have_ended([child])
+
+
+def test_a_host_that_has_died_is_started_again(started):
+    compiler, constraint, host = started
+    host.kill()
+    assert have_ended([host])
+    assert constraint.allows([A])
+    assert matches(compiler, LETTERS, "ab")
+
+
+def test_the_signals_that_stop_the_daemon_leave_its_answers_their_grammars(started):
+    compiler, constraint, host = started
+    for each in host, *host.children():
+        each.terminate()
+    assert constraint.allows([A])
+    assert matches(compiler, LETTERS, "ab")
+    assert host.status() != psutil.STATUS_ZOMBIE
+
+
+def test_each_process_ends_with_its_object(started):
+    host = started[2]
+    children = host.children()
+    del started[1]
+    assert have_ended(children)
+    del started[0]
+    assert have_ended([host])
