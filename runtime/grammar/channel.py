@@ -8,8 +8,8 @@ COMPILE_SECONDS_PER_MIB = 8.0
 """CPU time, on top of the first. Generated schemas take about 4 s a MiB."""
 STEP_SECONDS = 0.25
 """The most CPU time that a grammar can save up, and so the longest that it holds the engine."""
-TOKEN_SECONDS = 0.025
-"""What it earns with each token of the answer."""
+TOKEN_SECONDS = 0.05
+"""What it earns with each token. A mask of 150,000 tokens for a recursive GBNF takes 10 ms."""
 MEMORY_BYTES = 256 * 2**20
 
 

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from spectune.runtime.grammar.source import TooCostlyError, unusable
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
 _ANCHOR = b"\n"
+_NOT_STARTED = "The process for a grammar did not start"
 _POLL_MILLISECONDS = 50
 _STEP_PATIENCE_SECONDS = 3
 _START_PATIENCE_SECONDS = 60
@@ -42,10 +44,12 @@ class Host:
             with self._lock, ours, theirs:
                 if not self._running or self._running[0].poll() is not None:
                     self._running = self._start()
+                patience = struct.pack("ll", _START_PATIENCE_SECONDS, 0)
+                ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
                 socket.send_fds(self._running[1], [b"."], [theirs.fileno()])
                 return Process(ours.detach(), self)
         except OSError as error:
-            raise RuntimeError(f"A process for the grammar cannot be started: {error}") from error
+            raise RuntimeError(f"{_NOT_STARTED}: {error}") from error
 
     def usual_tokens(self, text: bytes) -> list[int] | None:
         """Tokens that spell exactly `text`, though tokenizers add a space or normalise."""
@@ -74,13 +78,9 @@ class Host:
                 stderr=subprocess.DEVNULL,  # llguidance's last words can quote a schema.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
-        stop = weakref.finalize(door, _stop, program)
-        try:
-            pieces = Pieces(self._pieces, vocabulary.end_tokens)
-            Process(os.dup(door.fileno()), self).start(pieces, _START_PATIENCE_SECONDS)
-        except RequestError as error:
-            stop()
-            raise OSError(f"`{program.args!r}` ended with {program.returncode}") from error
+        weakref.finalize(door, _stop, program)
+        pieces = Pieces(self._pieces, vocabulary.end_tokens)
+        Process(os.dup(door.fileno()), self).start(pieces, _START_PATIENCE_SECONDS)
         return program, door
 
 
@@ -99,7 +99,12 @@ class Process:
         """Asks the first question, for which the process has `seconds` of CPU time."""
         try:
             return self._exchange(job, _START_PATIENCE_SECONDS, cancelled)
-        except (EOFError, OSError) as error:
+        except BaseException as error:
+            self._connection.close()  # The traceback may keep this object for long.
+            if not isinstance(error, EOFError | OSError):
+                raise
+            if not self._id:
+                raise RuntimeError(f"{_NOT_STARTED}: it ended, or could not be forked.") from error
             raise TooCostlyError(_too_costly(f"{seconds:.1f} s to compile")) from error
 
     def step(self, question: object) -> Any:

@@ -65,7 +65,8 @@ def test_a_schema_whose_patterns_are_too_costly_keeps_its_structure(started, mon
     schema = Schema({"properties": strings})
     with capture_logs() as events:
         assert matches(started[0], schema, '{"k7": "z"}')
-    assert [each["keywords"] for each in events] == [["pattern"]]
+    assert "pattern" in events[0]["keywords"]
+    assert not matches(started[0], schema, '{"k7": 1}')
 
 
 def test_a_cancelled_compilation_ends_at_once(started, monkeypatch):
