@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from spectune.runtime.batch import Entry
@@ -35,6 +36,8 @@ class Flight:
     between_seconds: float
     times: list[float]
     """When it started, was launched, was verified and ended."""
+    faults: dict[Request, Exception]
+    """The engine's."""
     changes_load: bool = False
 
     def report(self) -> Step:
@@ -44,9 +47,15 @@ class Flight:
         if not self.is_prefill:
             phases = {"draft": launched - started, "verify": verified - launched}
             phases["accept"] = ended - verified
+        rounds = []
+        for entry in self.entries:
+            try:
+                rounds.append(entry.report())
+            except Exception as error:
+                self.faults.setdefault(entry.context.request, error)
         return Step(
             plan=self.plan,
-            rounds=tuple([each.report() for each in self.entries]),
+            rounds=tuple(rounds),
             depth=self.depth,
             width=self.width,
             repeats=self.repeats,
@@ -76,6 +85,9 @@ class Engine:
         self.drafters = {each.name: each for each in drafters}
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
+        self.faults: dict[Request, Exception] = {}
+        """Requests whose own part of a step has raised, until the caller takes them out."""
+        self._alone: list[Sequence] = []
         self._pinned_drafter = next((n for n, t in self.traits.items() if t.runs_model), "")
         self._contexts: dict[Sequence, DraftContext] = {}
         self._starts = Timings(clock)
@@ -91,6 +103,10 @@ class Engine:
     @property
     def has_free_slot(self) -> bool:
         return len(self.sequences) < len(self.target.cached)
+
+    @property
+    def is_prefilling(self) -> bool:
+        return bool(self._schedule.prefilling)
 
     @property
     def load(self) -> list[DraftContext]:
@@ -115,27 +131,50 @@ class Engine:
         names = [self._pinned_drafter] if is_pinned else list(self.drafters)
         drafters = {name: self.drafters[name] for name in names if name and name not in without}
         self._contexts[sequence] = DraftContext(sequence, drafters, is_pinned, self._starts)
+        self.sequences[request] = sequence
         for name, drafter in drafters.items():
             started = self.clock()
             drafter.start(sequence)
             self._starts.charge(name, started)
-        self.sequences[request] = sequence
         self._schedule.update(self.sequences.values())
         self._ended_at = None  # Waiting for a request and finding its prefix are part of no step.
 
     def remove(self, request: Request) -> None:
         sequence = self.sequences.pop(request)
         for drafter in self._contexts.pop(sequence).drafters.values():
-            drafter.finish(sequence)
+            try:
+                drafter.finish(sequence)
+            except Exception as error:
+                self.faults.setdefault(request, error)
         if not self.sequences:
             self._starts = Timings(self.clock)
-        self._schedule.update(self.sequences.values())
+        self._alone = [each for each in self._alone if each is not sequence]
+        self._schedule.update(self._alone or self.sequences.values())
+
+    def recover(self) -> None:
+        """After a step has raised. Its drafters may be anywhere, so the requests go on without."""
+        for sequence, context in self._contexts.items():
+            for drafter in context.drafters.values():
+                with suppress(Exception):
+                    drafter.finish(sequence)
+            self._contexts[sequence] = DraftContext(sequence, {}, context.is_pinned, self._starts)
+            if len(self.target.cached[sequence.slot]) >= len(sequence.tokens):
+                self.target.keep(sequence.slot, 0)  # It holds a batch that was never verified.
+        self._ended_at = None
+
+    def isolate(self, request: Request | None) -> None:
+        """Sets all the other requests aside, until it is called with None."""
+        self._alone = [self.sequences[request]] if request else []
+        self._schedule.update(self._alone or self.sequences.values())
 
     def step(self, plan: Plan) -> Step:
         """One whole step. A `Pipeline` takes the same parts, and overlaps them."""
         flight = self.launch(plan)
         self.collect(flight)
-        return flight.report()
+        step = flight.report()
+        if self.faults:
+            raise self.faults.popitem()[1]
+        return step
 
     def launch(self, plan: Plan) -> Flight:
         """Drafts, or takes a chunk of the prompts, and starts the target on that batch."""
@@ -153,22 +192,36 @@ class Engine:
         between_seconds = 0.0 if self._ended_at is None else started - self._ended_at
         shape = depth, width, target.repeats, is_prefill, target.is_async and not is_prefill
         seconds = start_seconds, between_seconds, [started, launched]
-        return Flight(plan, entries, timings, *shape, *seconds)
+        return Flight(plan, entries, timings, *shape, *seconds, self.faults)
 
     def collect(self, flight: Flight) -> None:
         """Waits for the target, verifies each draft and rolls the rest back."""
-        try:
-            for entry in flight.entries:
+        failed: dict[Request, Exception] = {}
+        for entry in flight.entries:
+            try:
                 entry.while_running(flight.timings)
-        finally:
-            rows, ending = self.target.collect(), []
+            except Exception as error:
+                failed[entry.context.request] = error
+        rows, ending = self.target.collect(), []
         flight.times.append(self.clock())
         for entry, own in zip(flight.entries, rows, strict=True):
-            if not entry.accept(own, flight.overlaps):
-                ending.append(entry.context.request)
+            try:
+                if not entry.accept(own, flight.overlaps):
+                    ending.append(entry.context.request)
+            except Exception as error:
+                failed.setdefault(entry.context.request, error)
         # Only now, because rolling back can run the model, which would overwrite the rows.
         for entry in flight.entries:
-            entry.roll_back(self.target)
+            try:
+                entry.roll_back(self.target)
+            except Exception as error:
+                failed.setdefault(entry.context.request, error)
+        if failed:
+            self.faults |= failed
+            flight.entries = [each for each in flight.entries if each.context.request not in failed]
+            ending = list(dict.fromkeys([*ending, *failed]))
+            for request in failed:
+                self.target.keep(self.sequences[request].slot, 0)
         self._ended_at = self.clock()
         flight.times.append(self._ended_at)
         if flight.is_prefill:
@@ -176,7 +229,7 @@ class Engine:
         before = self._schedule.running
         for request in ending:
             self.remove(request)
-        self._schedule.update(self.sequences.values())
+        self._schedule.update(self._alone or self.sequences.values())
         flight.changes_load = before != self._schedule.running
 
     def _is_pinned(self, request: Request) -> bool:

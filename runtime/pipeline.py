@@ -32,7 +32,7 @@ class Pipeline:
 
     def turn(self) -> None:
         engine, plan, self._next_plan = self._engine, self._next_plan, None
-        if not plan and not engine.target.is_async:
+        if not plan and (not engine.target.is_async or engine.is_prefilling):
             self.settle()
         flight = engine.launch(plan or self._choose(engine.load))
         try:
@@ -51,14 +51,15 @@ class Pipeline:
             self.settle()
 
     def replan(self) -> None:
-        """Call it when a request is added."""
-        self._next_plan = None
+        """Call it before a request is added, which may take long, so that no reply waits."""
+        self.settle()
 
     def settle(self) -> None:
         """Leaves nothing for later. Call it before a request is removed."""
         self._next_plan = None
         while self._unobserved:
-            self._observe(self._unobserved.popleft().report())
+            if (step := self._unobserved.popleft().report()).rounds:
+                self._observe(step)
 
     def _may_repeat(self, flight: Flight) -> bool:
         """If another such step would still end within the batch's time."""

@@ -74,4 +74,6 @@ class Request:
     pinned: Pinned | None = None
     shown_tokens: Mapping[int, bytes] = field(default_factory=dict, repr=False)
     """Control tokens to spell out in the text, such as those that frame a tool call."""
+    stop_tokens: Mapping[int, str] = field(default_factory=dict, repr=False)
+    """Other control tokens that stop strings spell out. Only those strings see their text."""
     cancelled: threading.Event = field(default_factory=threading.Event, repr=False)

@@ -62,4 +62,7 @@ class Sequence:
         vocabulary, shown = self.vocabulary, self.request.shown_tokens
         for token in self.tokens[self._read_to + len(self._texts) : end]:
             piece = b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
-            self._texts.append(self.transcript.add(piece))
+            if not piece and (spelling := self.request.stop_tokens.get(token)):
+                self._texts.append(self.transcript.add_hidden(spelling))
+            else:
+                self._texts.append(self.transcript.add(piece))

@@ -1,6 +1,7 @@
 """Turns token pieces into text that is safe to send."""
 
 import codecs
+from itertools import zip_longest
 
 
 class Transcript:
@@ -10,23 +11,39 @@ class Transcript:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self._hidden: list[bool] = []
+        """For each character that is held, up to the last one that is hidden."""
         self.stop: str | None = None
         """The stop string that ended the text."""
 
     def add(self, piece: bytes) -> str:
         """The text that this piece releases."""
         text = self._held + self._decoder.decode(piece)
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            (end, self.stop), self._held = min(found), ""
-            return text[:end]
-        safe = self._unambiguous(text) if self._stops else len(text)
-        self._held = text[safe:]
-        return text[:safe]
+        if not self._stops:
+            return text
+        return self._release(text)
+
+    def add_hidden(self, spelling: str) -> str:
+        """A control token, which can be part of a stop string and is never part of the text."""
+        self._hidden += [False] * (len(self._held) - len(self._hidden)) + [True] * len(spelling)
+        return self._release(self._held + spelling)
 
     def flush(self) -> str:
         """What was held for a stop string that never came. Half a character is dropped."""
         held, self._held = self._held, ""
-        return held
+        return self._shown(held)
+
+    def _release(self, text: str) -> str:
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            (end, self.stop), self._held = min(found), ""
+        else:
+            end = self._unambiguous(text)
+            self._held = text[end:]
+        return self._shown(text[:end]) if self._hidden else text[:end]
+
+    def _shown(self, text: str) -> str:
+        hidden, self._hidden = self._hidden[: len(text)], self._hidden[len(text) :]
+        return "".join(each for each, is_hidden in zip_longest(text, hidden) if not is_hidden)
 
     def _unambiguous(self, text: str) -> int:
         for at in range(len(text)):

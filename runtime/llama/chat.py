@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from spectune.runtime.checkpoints import checked, checkpoint
 from spectune.runtime.errors import RequestError
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 
@@ -20,6 +23,9 @@ _CHATML = (
 )
 _TRAINING_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 """Marks what a trainer learns from. It changes nothing in the text."""
+_MAX_CHARACTERS = 2**25
+_MAX_BITS = 2**16
+_MAX_FAULT_CHARACTERS = 1000
 
 
 class ChatTemplate:
@@ -58,22 +64,64 @@ class ChatTemplate:
             "eos_token": vocabulary.token_text(vocabulary.eos),
         }
         try:
-            return self._template.render(known)
+            pieces, size = [], 0
+            for piece in checked(self._template.generate(known)):
+                size += len(piece)
+                _check_size(size)
+                pieces.append(piece)
+            return "".join(pieces)
+        except RequestError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"The chat template refused these messages: {error}") from error
+            fault = str(error)[:_MAX_FAULT_CHARACTERS]
+            raise RequestError(f"The chat template refused these messages: {fault}") from error
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, limit: int = sys.maxsize) -> list[int]:
         vocabulary = self._vocabulary
-        tokens = vocabulary.tokenize(text, add_special=False)
+        tokens = vocabulary.tokenize(text, add_special=False, limit=limit)
         # Some templates write the BOS token themselves, and some leave it to the tokenizer.
         if vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
             tokens.insert(0, vocabulary.bos)
         return tokens
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Has a checkpoint wherever a loop that writes nothing could spend its time."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, obj: Any, /, *arguments: Any, **options: Any) -> Any:
+        checkpoint()
+        return super().call(context, obj, *arguments, **options)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Neither can be interrupted, so its result is sized first."""
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length()
+            if (bits * right if operator == "**" else bits + right.bit_length()) > _MAX_BITS:
+                raise RequestError(f"The chat template makes a number of over {_MAX_BITS} bits.")
+        for repeated, times in (left, right), (right, left):
+            if isinstance(repeated, Sized) and isinstance(times, int):
+                _check_size(len(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+
+def _check_size(characters: int) -> None:
+    if characters > _MAX_CHARACTERS:
+        raise RequestError(f"The chat template writes more than {_MAX_CHARACTERS} characters.")
+
+
 def _compile(source: str) -> jinja2.Template:
     """With the settings and helpers of Transformers, which templates are written for."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json

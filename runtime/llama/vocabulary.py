@@ -2,12 +2,15 @@
 
 import ctypes
 import re
-from functools import cached_property
+import sys
+from functools import cached_property, partial
 from itertools import pairwise
 
 import llama_cpp
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import RequestError
+from spectune.runtime.llama.stretches import stretches
 
 # llama.cpp's own limits for a pair of models: padding may differ, and so may the first few ids.
 _MAX_SIZE_DIFFERENCE = 128
@@ -17,6 +20,12 @@ _MAX_RUN_CHARACTERS = 4096
 """Some vocabularies split words with std::regex, whose stack overflows on a far longer one."""
 _KINDS = (r"A-Za-z\x80-\U0010ffff", r"\d", r"\s", r"!-/:-@\[-`{-~\x00-\x1f\x7f-\U0010ffff")
 _LONG_RUNS = [re.compile(f"(?<![{kind}])[{kind}]{{{_MAX_RUN_CHARACTERS + 1},}}") for kind in _KINDS]
+
+
+class TooManyTokensError(RequestError):
+    def __init__(self, estimate: int, limit: int) -> None:
+        super().__init__(f"The text has about {estimate} tokens, over the limit of {limit}.")
+        self.estimate = estimate
 
 
 class LlamaVocabulary:
@@ -31,6 +40,7 @@ class LlamaVocabulary:
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
         self._pieces: dict[int, bytes] = {}
+        self._special_pieces: dict[int, bytes] = {}
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -54,7 +64,11 @@ class LlamaVocabulary:
 
     def special_piece(self, token: int) -> bytes:
         """The token's bytes in a prompt, where control tokens are written."""
-        return self.piece(token) or self._to_piece(token, special=True)
+        if piece := self.piece(token):
+            return piece
+        if token not in self._special_pieces:
+            self._special_pieces[token] = self._to_piece(token, special=True)
+        return self._special_pieces[token]
 
     def token_text(self, token: int) -> str:
         """The token's entry in the GGUF; empty for a special token that the model lacks."""
@@ -63,14 +77,26 @@ class LlamaVocabulary:
         text: bytes = llama_cpp.llama_vocab_get_text(self._handle, token)
         return text.decode(errors="replace")
 
-    def tokenize(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
-        is_bpe = llama_cpp.llama_vocab_type(self._handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
-        if not (is_bpe and (cuts := _cuts(text))):
+    def tokenize(
+        self, text: str, *, add_special: bool, parse_special: bool = True, limit: int = sys.maxsize
+    ) -> list[int]:
+        """Once it has more than `limit` tokens, it leaves the rest of the text unread."""
+        if len(text) <= _MAX_RUN_CHARACTERS:
             return self._tokenize(text, add_special, parse_special)
         tokens = [self.bos] * (add_special and self.adds_bos)
+        for more, end in checked(stretches(text, partial(self._stretch, parse_special))):
+            tokens += more
+            if len(tokens) > limit and end < len(text):
+                raise TooManyTokensError(len(tokens) * len(text) // end, limit)
+        return tokens + [self.eos] * (add_special and self.adds_eos)
+
+    def _stretch(self, parse_special: bool, text: str) -> list[int]:
+        is_bpe = llama_cpp.llama_vocab_type(self._handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        cuts = _cuts(text) if is_bpe and len(text) > _MAX_RUN_CHARACTERS else []
+        tokens = []
         for start, end in pairwise([0, *cuts, len(text)]):
             tokens += self._tokenize(text[start:end], False, parse_special)
-        return tokens + [self.eos] * (add_special and self.adds_eos)
+        return tokens
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode(errors="replace")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import RequestError
 from spectune.runtime.llama.chat import ChatTemplate
 from spectune.tuner.chat.conversation import Message, Tool
@@ -30,13 +31,22 @@ def capabilities_of(template: ChatTemplate) -> Capabilities:
 def without_system_role(messages: Sequence[Message]) -> list[Message]:
     """Each system message becomes the start of the next user message, or a user message itself."""
     folded: list[Message] = []
-    is_pending = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        if role in ("system", "user") and is_pending:
-            content = f"{folded.pop()['content']}\n\n{content}"
-        is_pending = role == "system"
-        folded.append({**message, "role": "user" if is_pending else role, "content": content})
+    pending: list[Message] = []
+
+    def fold() -> None:
+        if pending:
+            content = "\n\n".join(each["content"] for each in pending)
+            folded.append({**pending[-1], "role": "user", "content": content})
+            pending.clear()
+
+    for message in checked(messages):
+        if message["role"] in ("system", "user"):
+            pending.append(message)
+        if message["role"] != "system":
+            fold()
+        if message["role"] not in ("system", "user"):
+            folded.append(message)
+    fold()
     return folded
 
 

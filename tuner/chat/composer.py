@@ -1,10 +1,12 @@
 """Makes prompts, constraints and sampling defaults for one model."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import ConfigError, RequestError
 from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.source import Grammar, Schema
@@ -16,7 +18,8 @@ from spectune.tuner.chat.capabilities import capabilities_of, without_system_rol
 from spectune.tuner.chat.conversation import Conversation, Message
 from spectune.tuner.chat.formats import FORMATS
 from spectune.tuner.chat.parser import OutputParser
-from spectune.tuner.chat.reasoning import Thinking, continued
+from spectune.tuner.chat.parts import Content, Part, Thought
+from spectune.tuner.chat.reasoning import Start, continued
 from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.util.reading import read_text
@@ -33,6 +36,8 @@ class Composition:
     begun: str = ""
     """The end of the prompt that is already the start of the grammar's text."""
     parser: OutputParser = field(default_factory=OutputParser)
+    said: Sequence[Part] = ()
+    """What the prompt holds of the answer."""
 
 
 class Composer:
@@ -55,16 +60,18 @@ class Composer:
         self.shown_tokens = _control_tokens(markers, self.vocabulary)
         self.compiler = Compiler(self.vocabulary, self.shown_tokens)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self.compose(Conversation(messages)).tokens
+    def prompt(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:
+        return self.compose(Conversation(messages), limit).tokens
 
     def text(self, conversation: Conversation) -> str:
         return self._render(conversation)[0]
 
-    def compose(self, conversation: Conversation) -> Composition:
+    def compose(self, conversation: Conversation, limit: int = sys.maxsize) -> Composition:
+        """`limit` is how many tokens of the prompt are worth reading."""
         calling = self._calling(conversation)
-        text, begun, thinking = self._render(conversation)
-        splits = conversation.splits_thinking
+        text, start = self._render(conversation)
+        tokens = self.template.tokenize(text, limit)
+        splits, thinking = conversation.splits_thinking, start.thinking
         splits = self._config.reasoning_format != "none" if splits is None else splits
         grammar = calling.grammar() if calling else conversation.grammar
         if thinking and not (splits or thinking.is_open or calling):
@@ -72,7 +79,19 @@ class Composer:
         if grammar and thinking:
             grammar = thinking.before(grammar)
         parser = OutputParser(thinking if splits or calling else None, calling, splits)
-        return Composition(self.template.tokenize(text), grammar, "" if calling else begun, parser)
+        parts: list[Thought | Content] = [Thought(start.thought), Content(start.content)]
+        said = [each for each in (parts if splits else [Content(start.text)]) if each.text]
+        return Composition(tokens, grammar, "" if calling else start.content, parser, said)
+
+    def stop_tokens(self, stops: Sequence[str]) -> dict[int, str]:
+        """The control tokens that these stop strings spell out. An end token stops by itself."""
+        vocabulary = self.vocabulary
+        return {
+            token: vocabulary.special_piece(token).decode(errors="replace")
+            for stop in checked(stops)
+            for token in vocabulary.tokenize(stop, add_special=False)
+            if not (vocabulary.piece(token) or vocabulary.is_end(token))
+        }
 
     def _calling(self, conversation: Conversation) -> Calling | None:
         if not (tools := conversation.callable()):
@@ -90,8 +109,8 @@ class Composer:
         is_parallel = conversation.parallel_calls and not is_named
         return Calling(form, tools, is_required, is_parallel, conversation.grammar)
 
-    def _render(self, conversation: Conversation) -> tuple[str, str, Thinking | None]:
-        """The prompt, the part of the answer that it holds, and whether a thought may follow."""
+    def _render(self, conversation: Conversation) -> tuple[str, Start]:
+        """The prompt, and the part of the answer that it ends in."""
         messages, last = conversation.split()
         if not self.capabilities.has_system_role:
             messages = without_system_role(messages)
@@ -102,9 +121,10 @@ class Composer:
         if tools := [each.for_template() for each in conversation.offered]:
             template, variables["tools"] = self._tool_template, tools
         text, content = template.render(messages, variables), last["content"] if last else ""
-        if not (tags := self.capabilities.thinking_tags):
-            return text + content, content, None
-        return continued(text, tags, (last or {}).get("reasoning_content", ""), content)
+        start = Start(content, "", content)
+        if tags := self.capabilities.thinking_tags:
+            start = continued(text, tags, (last or {}).get("reasoning_content", ""), content)
+        return text + start.text, start
 
 
 def _templates(config: RequestConfig, weights: Weights) -> tuple[ChatTemplate, ChatTemplate]:

@@ -17,11 +17,16 @@ class OutputParser:
         splits_thinking: bool = True,
     ) -> None:
         self._splits_thinking = splits_thinking
+        self._opening: list[Part] = []
         self._stages: list[ReasoningParser | ToolCallParser] = []
         if thinking:
             self._stages.append(ReasoningParser(thinking, is_verbatim=not splits_thinking))
         if calling:
             self._stages.append(ToolCallParser(calling))
+
+    def begin_with(self, parts: Sequence[Part]) -> None:
+        """Puts what the prompt holds of the answer ahead of what is generated."""
+        self._opening = list(parts)
 
     def feed(self, text: str, *, is_last: bool) -> list[Part]:
         parts: list[Part] = [Content(text)] if text else []
@@ -29,6 +34,8 @@ class OutputParser:
             parts = [each for part in parts for each in _through(stage, part)]
             if is_last:
                 parts += stage.flush()
+        if self._opening:
+            parts, self._opening = self._opening + parts, []
         if self._splits_thinking:
             return parts
         return [Content(each.text) if isinstance(each, Thought) else each for each in parts]

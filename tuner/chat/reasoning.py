@@ -29,6 +29,8 @@ class Thinking:
 
     tags: Tags
     is_open: bool
+    has_text: bool = False
+    """Whether the prompt holds some of the thought's words."""
 
     def before(self, answer: Grammar) -> Rules:
         """The thought is free, and `answer` binds what follows it."""
@@ -41,10 +43,20 @@ class Thinking:
         return Rules("\n".join(rules), {"answer": answer})
 
 
-def continued(
-    prompt: str, tags: Tags, thought: str, content: str
-) -> tuple[str, str, Thinking | None]:
-    """Appends the start of an answer. Gives the prompt, the content in it, and what may follow.
+@dataclass(frozen=True, slots=True)
+class Start:
+    """The start of an answer, which the request supplies."""
+
+    text: str
+    """What it adds to the prompt."""
+    thought: str
+    content: str
+    thinking: Thinking | None = None
+    """What may follow."""
+
+
+def continued(prompt: str, tags: Tags, thought: str, content: str) -> Start:
+    """How an answer that begins so follows the prompt.
 
     A template ends its prompt before a thought, inside one, or after an empty one.
     """
@@ -53,14 +65,14 @@ def continued(
         thought, closing, content = content.partition(tags.opening)[2].partition(tags.closing)
         thought, content, is_done = thought.lstrip() or "\n", content.lstrip(), bool(closing)
     if prompt.rstrip().endswith(tags.closing):
-        return prompt + content, content, None
+        return Start(content, "", content)
     is_open = prompt.rstrip().endswith(tags.opening)
-    if thought and not is_open:
-        prompt, is_open = f"{prompt}{tags.opening}\n", True
+    opening = f"{tags.opening}\n" if thought and not is_open else ""
+    is_open, thought = is_open or bool(opening), thought.lstrip()
     if not is_done:
-        return prompt + thought.lstrip(), "", Thinking(tags, is_open)
+        return Start(opening + thought, thought, "", Thinking(tags, is_open, bool(thought)))
     ending = f"{thought.strip()}\n{tags.closing}\n\n" if is_open else ""
-    return prompt + ending + content, content, None
+    return Start(opening + ending + content, thought.strip(), content)
 
 
 class ReasoningParser:
@@ -71,7 +83,7 @@ class ReasoningParser:
         self._is_verbatim = is_verbatim
         self._read = self._inside if thinking.is_open else self._before
         self._held = ""
-        self._trims = thinking.is_open
+        self._trims = thinking.is_open and not thinking.has_text
 
     def feed(self, text: str) -> list[Thought | Content]:
         held, self._held = self._held, ""

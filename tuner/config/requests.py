@@ -13,6 +13,7 @@ def _parsed(value: Any) -> Any:
 
 
 Limit = Annotated[int, Field(ge=-1)]
+AnswerLimit = Annotated[int, Field(ge=-2)]
 Temperature = Annotated[float, Field(ge=0, le=1000)]
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 RepeatPenalty = Annotated[float, Field(ge=0.001, le=1000)]
@@ -28,8 +29,8 @@ class RequestConfig(Section):
     """A JSON object of variables for the chat template. A request's own override them."""
     reasoning_format: ReasoningFormat = "auto"
     """With auto or deepseek, thinking goes to reasoning_content; with none it stays in content."""
-    n_predict: Annotated[Limit, Also("-n --predict")] = -1
-    """Tokens to generate for a request that sets no limit; -1 is until the end."""
+    n_predict: Annotated[AnswerLimit, Also("-n --predict")] = -1
+    """Tokens to generate for a request that sets no limit; below 0 is until the end."""
     temperature: Annotated[Temperature | None, Also("--temp")] = None
     """The default temperature. By default the GGUF's, or else 0.8."""
     top_k: int | None = None

@@ -62,6 +62,8 @@ class ServerConfig(Section):
     """Ask for a key at /metrics too."""
     cors_origins: Origins | None = None
     """Web origins whose pages may call the daemon, separated by commas, or * for all."""
+    idle_seconds: Annotated[float, Field(gt=0, le=86400)] = 75.0
+    """How long a connection may go without sending a request, or without reading its answer."""
     drain_seconds: Annotated[float, Field(ge=0)] = 20.0
     """How long running requests may take to finish after SIGTERM."""
     save_seconds: Annotated[float, Field(gt=0)] = 30.0

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import itertools
+import math
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import structlog
@@ -20,7 +22,8 @@ from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.config import Config
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
-from spectune.tuner.server.api.frontend import Frontend
+from spectune.tuner.server.api.frontend import SHUTTING_DOWN, Frontend
+from spectune.tuner.server.connections import connection_class
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.util.files import discard_scratch_files
@@ -46,15 +49,16 @@ class Daemon:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._frontend = Frontend(config, Metrics(config.request_speed_weight))
-        self._stopping = asyncio.Event()
+        self._stopping = self._frontend.stopping
         self._server = _Server(
             uvicorn.Config(
                 create_app(self._frontend),
+                http=connection_class(config.idle_seconds),
                 lifespan="off",
                 ws="none",
                 log_config=None,
                 access_log=False,
-                timeout_keep_alive=75,
+                timeout_keep_alive=math.ceil(config.idle_seconds),
             )
         )
 
@@ -79,6 +83,9 @@ class Daemon:
         gc.freeze()
         engine = _in_thread("engine", service.loop.run)
         engine.add_done_callback(lambda _: self._stopping.set())
+        weights = [each.weights for each in service.models.by_role.values()]
+        workers = sorted({worker for each in weights for worker in each.placement.workers})
+        _in_thread("watch", partial(service.loop.pauses.watch, weights[0].device, workers))
         if service.apprentice:
             _in_thread("learn", service.apprentice.run)
         self._frontend.service = service
@@ -101,6 +108,8 @@ class Daemon:
             _exit_now()
         engine.result()
         _log.info("stopped")
+        if self._frontend.background.threads:
+            _exit_now()
 
     async def _load(self) -> Service:
         loading = _in_thread("load", lambda: Service(self._config, self._frontend.metrics))
@@ -121,7 +130,7 @@ class Daemon:
         await _in_thread("save", service.save)  # In case the supervisor runs out of patience.
         self._server.should_exit = True
         await asyncio.wait([http], timeout=self._config.drain_seconds)
-        self._frontend.abort("The daemon is shutting down.")
+        self._frontend.abort(SHUTTING_DOWN)
         await asyncio.wait([http], timeout=1)
         self._server.force_exit = True
         await http
@@ -133,7 +142,7 @@ class Daemon:
 
     def _on_signal(self) -> None:
         if self._stopping.is_set():  # A second signal does not wait for requests.
-            self._frontend.abort("The daemon is shutting down.")
+            self._frontend.abort(SHUTTING_DOWN)
         self._stopping.set()
 
 

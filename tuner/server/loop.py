@@ -1,21 +1,20 @@
 """The one thread that owns the models. Handlers put jobs in and read replies out."""
 
-import queue
 import threading
 import time
-from contextlib import suppress
 from typing import Protocol
 
 import structlog
 
 from spectune.runtime.draft_context import DraftContext
 from spectune.runtime.engine import Engine
-from spectune.runtime.errors import SpectuneError
 from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
+from spectune.runtime.request import Request
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.server.job import Job, JobQueue
+from spectune.tuner.server.pauses import Pauses
 from spectune.tuner.server.running import RunningJobs
 from spectune.tuner.telemetry.history import History
 from spectune.tuner.telemetry.journal import Journal
@@ -33,7 +32,8 @@ class Loop:
         self.engine = engine
         self.tuner = tuner
         self.history = History(tuner)
-        self.waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.waiting = JobQueue()
+        self.pauses = Pauses(lambda: self._busy_since)
         journal = Journal(tuner, summary_steps)
         self._running = RunningJobs(engine, tuner, [metrics, journal])
         # The tuner is first, because the others measure a step against what it has learned.
@@ -47,6 +47,8 @@ class Loop:
         self._pipeline = Pipeline(engine, self._choose, self._observe)
         self._stopping = threading.Event()
         self._busy_since: float | None = None
+        self._suspects: list[Request] = []
+        self._failing: set[tuple[type, type]] = set()
         metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
 
     @property
@@ -62,10 +64,7 @@ class Loop:
                     self.turn()
             except Exception as error:  # One request's fault must not cost the others a daemon.
                 _log.exception("a step failed")
-                reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
-                with suppress(Exception):  # What was generated before the fault is still sent.
-                    self._pipeline.settle()
-                self._running.fail(Reply(error=f"Generation failed. {reason}"))
+                self._recover(error)
 
     def turn(self) -> None:
         self._pipeline.turn()
@@ -73,33 +72,76 @@ class Loop:
     def stop(self) -> None:
         """Makes `run` return after the step that it is in. Any thread may call this."""
         self._stopping.set()
-        self.waiting.put(None)
+        self.waiting.close()
+
+    def withdraw(self, job: Job) -> None:
+        """Takes a job out of the queue, if it is still there. Any thread may call this."""
+        if self.waiting.remove(job):
+            self._running.count(job, "cancelled")
 
     def admit(self) -> bool:
         """Waits until there is work, and says whether to do it."""
         self._busy_since = time.monotonic()
-        if self._running.has_cancelled:
-            self._pipeline.settle()
-            self._running.drop_cancelled()
-        while not self._stopping.is_set() and self.engine.has_free_slot:
-            if self._running and self.waiting.empty():
-                break
-            if job := self._wait():
+        while not self._stopping.is_set():
+            if self._running.has_ended:
+                self._pipeline.settle()
+                self._running.drop_ended()
+            if self._running and not (self.waiting.qsize() and self.engine.has_free_slot):
+                return True
+            if job := self._take():
                 self._pipeline.replan()
                 self._running.start(job)
-        return not self._stopping.is_set()
+        return False
+
+    def _recover(self, error: Exception) -> None:
+        """Finds whose fault it was, by giving each request a step of its own.
+
+        If none fails alone, all go on. If that has happened to the newest before, it ends.
+        """
+        engine = self.engine
+        self._pipeline.settle()  # What was generated before the fault is still sent.
+        requests = [each for each in engine.sequences if each not in engine.faults]
+        for request in requests:
+            try:
+                engine.recover()
+                engine.isolate(request)
+                self.turn()
+            except Exception as own:
+                engine.faults[request] = own
+            self._pipeline.settle()
+        running = [each for each in requests if each in engine.sequences]
+        if not engine.faults and running and running[-1] in self._suspects:
+            engine.faults[running[-1]] = error
+        self._suspects = running
+        self._running.drop_ended()
+        try:
+            engine.recover()
+            engine.isolate(None)
+        except Exception as own:  # The context itself is at fault.
+            engine.faults |= dict.fromkeys(engine.sequences, own)
 
     def _choose(self, load: list[DraftContext]) -> Plan:
         with self.tuner.lock:
             return self.tuner.choose(load)
 
     def _observe(self, step: Step) -> None:
+        if seconds := self.pauses.take_out(step):
+            self._running.skip(seconds, time.perf_counter() - step.seconds)
         with self.tuner.lock:
             for observer in self.observers:
-                observer.observe(step)
+                try:
+                    observer.observe(step)
+                except Exception as error:  # The answers do not depend on it.
+                    self._note_failure(observer, error)
 
-    def _wait(self) -> Job | None:
+    def _note_failure(self, observer: Observer, error: Exception) -> None:
+        """Once for each kind, because it may come with every step."""
+        if (kind := (type(observer), type(error))) not in self._failing:
+            self._failing.add(kind)
+            _log.exception("could not observe a step", observer=type(observer).__name__)
+
+    def _take(self) -> Job | None:
         self._busy_since = None
-        job = self.waiting.get()
+        job = self.waiting.get(waits=not self._running)
         self._busy_since = time.monotonic()
         return job

@@ -3,12 +3,17 @@
 import time
 from typing import Protocol
 
+import structlog
+
 from spectune.runtime.engine import Engine
+from spectune.runtime.errors import SpectuneError
 from spectune.runtime.request import Request
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, Reply
 from spectune.tuner.telemetry.usage import Ending, Usage
+
+_log = structlog.get_logger()
 
 
 class EndObserver(Protocol):
@@ -26,44 +31,67 @@ class RunningJobs:
         return len(self._jobs)
 
     @property
-    def has_cancelled(self) -> bool:
-        return any(each.cancelled.is_set() for each in self._jobs)
+    def has_ended(self) -> bool:
+        """Whether one has been cancelled, or has failed."""
+        return bool(self._engine.faults) or any(each.cancelled.is_set() for each in self._jobs)
 
     def start(self, job: Job) -> None:
         self._jobs[job.request] = job
         if job.request.cancelled.is_set():
             self._end(job.request, "cancelled")
-        else:
-            job.started_at = time.perf_counter()
+            return
+        job.started_at = time.perf_counter()
+        try:
             self._engine.add(job.request, self._tuner.backoff.resting)
+        except Exception as error:
+            self._engine.faults[job.request] = error
 
     def observe(self, step: Step) -> None:
+        faults = self._engine.faults
         for round_ in step.rounds:
-            job = self._jobs[round_.request]
-            job.add(round_, step)
-            reply = Reply(round_.text, round_.finish_reason, round=round_)
-            if round_.error:
-                self._end(round_.request, "error", Reply(error=round_.error, is_refusal=True))
-            elif round_.finish_reason:
-                self._end(round_.request, round_.finish_reason, reply)
-            elif round_.tokens:
-                job.send(reply)
+            if faults and round_.request in faults:
+                continue  # Some of its text may be missing.
+            try:
+                job = self._jobs[round_.request]
+                job.add(round_, step)
+                reply = Reply(round_.text, round_.finish_reason, round=round_)
+                if round_.error:
+                    self._end(round_.request, "error", Reply(error=round_.error, is_refusal=True))
+                elif round_.finish_reason:
+                    self._end(round_.request, round_.finish_reason, reply)
+                elif round_.tokens:
+                    job.send(reply)
+            except Exception as error:
+                faults[round_.request] = error
 
-    def drop_cancelled(self) -> None:
+    def skip(self, seconds: float, until: float) -> None:
+        for job in self._jobs.values():
+            job.skip(seconds, until)
+
+    def drop_ended(self) -> None:
+        faults = self._engine.faults
         for request in [each for each in self._jobs if each.cancelled.is_set()]:
             self._end(request, "cancelled")
+        while faults:
+            request, error = faults.popitem()
+            _log.error("a request failed", exc_info=error)
+            reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
+            if request in self._jobs:
+                self._end(request, "error", Reply(error=f"Generation failed. {reason}"))
 
-    def fail(self, reply: Reply) -> None:
-        for request in list(self._jobs):
-            self._end(request, "error", reply)
+    def count(self, job: Job, ending: Ending) -> None:
+        for observer in self._observers:
+            observer.finished(job, ending)
 
     def _end(self, request: Request, ending: Ending, reply: Reply | None = None) -> None:
         job = self._jobs.pop(request)
-        if request in self._engine.sequences:
-            self._engine.remove(request)
-        with self._tuner.lock:
-            self._tuner.close(request)
-        for observer in self._observers:
-            observer.finished(job, ending)
+        try:
+            if request in self._engine.sequences:
+                self._engine.remove(request)
+            with self._tuner.lock:
+                self._tuner.close(request)
+            self.count(job, ending)
+        except Exception:  # Its client still gets its reply.
+            _log.exception("could not close a request")
         if reply:
             job.send(reply)

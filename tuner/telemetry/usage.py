@@ -36,6 +36,14 @@ class Usage:
         seconds = self.last_token_at - self.first_token_at
         return (self.generated_tokens - 1) / seconds if seconds > 0 else None
 
+    def skip(self, seconds: float, until: float) -> None:
+        """Leaves out a pause that was over by the time `until`."""
+        seconds = max(0.0, min(seconds, until - (self.first_token_at or self.started_at)))
+        self.queued_at += seconds
+        self.started_at += seconds
+        if self.first_token_at:
+            self.first_token_at += seconds
+
     def add(self, round_: Round, step: Step) -> None:
         if not self.last_token_at:
             self.cached_tokens = round_.depth

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import ipaddress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -33,7 +34,7 @@ def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )
-    return app if "*" in origins else _OriginGuard(app, origins)
+    return app if "*" in origins else _OriginGuard(app, origins, checks_host=not keys)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,7 @@ class _OriginGuard:
 
     app: ASGIApp
     origins: tuple[str, ...]
+    checks_host: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self.app
@@ -80,7 +82,38 @@ class _OriginGuard:
         if origin is not None and origin not in self.origins and not _is_own(origin, headers):
             message = f"A page from {origin!r} may not call this daemon: see --cors-origins."
             app = JSONResponse(error_body(403, message, type="permission_error"), 403)
+        elif self.checks_host and self._may_be_rebound(scope, headers):
+            message = (
+                f"A browser may not call this daemon by the name {headers['host']!r}. "
+                "Give that site's origin to --cors-origins, or set --api-key."
+            )
+            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
         await app(scope, receive, send)
+
+    def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
+        """A site that points its own name at 127.0.0.1 is same-origin, and can add any header."""
+        is_browsers = "origin" in headers or "sec-fetch-site" in headers
+        if not is_browsers or _is_page_file(scope) or not _is_loopback(scope["server"][0]):
+            return False
+        name = _name_in(headers.get("host", "localhost"))
+        if f".{name}".endswith(".localhost") or _address(name):  # No site controls these.
+            return False
+        return name not in [_name_in(each.partition("://")[2]) for each in self.origins]
+
+
+def _name_in(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name.removeprefix("::ffff:"))
+    except ValueError:
+        return None
+
+
+def _is_loopback(name: str) -> bool:
+    return bool((address := _address(name)) and address.is_loopback)
 
 
 def _is_page_file(scope: Scope) -> bool:

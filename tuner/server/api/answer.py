@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.model import Logprob
 from spectune.runtime.request import FinishReason
 from spectune.runtime.step import Round
@@ -94,7 +95,7 @@ class Answer:
         return [
             self._score(each.token, each.logprob)
             | {"top_logprobs": [self._score(*other) for other in each.top]}
-            for each in logprobs
+            for each in checked(logprobs)
         ]
 
     def _score(self, token: int, logprob: float) -> Json:

@@ -37,12 +37,17 @@ async def _health(frontend: Frontend, _: Request) -> Response:
         unknown = dict.fromkeys(["device", "target_model", "draft_model"])
         return JSONResponse({"status": "loading", **unknown}, 503)
     target, draft = frontend.service.models.target, frontend.service.models.draft
+    waiting: dict[str, str | float] = {}
+    if seconds := frontend.service.loop.pauses.long_step_seconds:
+        awaited = frontend.service.loop.pauses.awaited
+        waiting = {"waiting_for": awaited, "waiting_seconds": round(seconds, 1)}
     return JSONResponse(
         {
             "status": "ok",
             "device": target.weights.device,
             "target_model": target.weights.path.name,
             "draft_model": draft.weights.path.name if draft else None,
+            **waiting,
         }
     )
 

@@ -1,19 +1,28 @@
 """The fields that every generating route takes. Unknown fields are ignored."""
 
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    model_validator,
+)
 
+from spectune.runtime.checkpoints import checked, checking, checkpoint
 from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Grammar, Schema
-from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.llama.vocabulary import LlamaVocabulary, TooManyTokensError
 from spectune.runtime.request import Pinned, Request, Sampling
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.config import Config
 from spectune.tuner.config.fields import Length, Share
-from spectune.tuner.config.requests import Limit, Penalty, RepeatPenalty, Temperature
+from spectune.tuner.config.requests import AnswerLimit, Limit, Penalty, RepeatPenalty, Temperature
 from spectune.tuner.server.api.answer import Answer, Writer
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
@@ -23,6 +32,12 @@ _BANNED = -1e9
 """Finite, so that a grammar which allows nothing else can still have the token."""
 _PINNED_LENGTH = 3
 """llama-server's draft length, for a request that pins only the threshold."""
+_UNTIL_FULL = -2
+"""llama.cpp's length for an answer that may fill the context. -1 leaves the length to -n."""
+_FOR_WRITERS = {"stream", "stream_options", "timings_per_token", "return_tokens"}
+_FOR_WRITERS |= {"stop", "ignore_eos", "n_probs", "grammar"}
+
+_Item = TypeVar("_Item")
 
 
 def _listed(value: Any) -> Any:
@@ -32,28 +47,30 @@ def _listed(value: Any) -> Any:
 def _bias(value: Any) -> Any:
     """llama-server also takes a list of pairs, and `false` to ban a token."""
     if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
-        value = {str(token): bias for token, bias in value}
+        value = {str(token): bias for token, bias in checked(value)}
     if isinstance(value, dict):
-        return {token: _BANNED if bias is False else bias for token, bias in value.items()}
+        return {key: _BANNED if bias is False else bias for key, bias in checked(value.items())}
     return value
 
 
 def _only_prompt(value: Any) -> Any:
     """A list that holds a token id is one prompt. Any other list is a list of prompts."""
-    if isinstance(value, list) and value and all(isinstance(each, str | list) for each in value):
+    if isinstance(value, list) and value and all(isinstance(e, str | list) for e in checked(value)):
         if len(value) > 1:
             raise ValueError("several prompts in one request are not supported")
         return _listed(value[0])
     return _listed(value)
 
 
+Many = Annotated[list[_Item], FailFast()]
+"""A list that is refused at its first wrong item. Each fault found takes time and memory."""
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
-Stops = Annotated[list[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
+Stops = Annotated[Many[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
 Bias = Annotated[float, Field(ge=_BANNED, le=-_BANNED)]
 Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
-Pieces = Annotated[list[str | StrictInt], BeforeValidator(_listed)]
+Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
 """Text, token ids, or both in turn."""
-Prompt = Annotated[list[str | StrictInt], BeforeValidator(_only_prompt)]
+Prompt = Annotated[Many[str | StrictInt], BeforeValidator(_only_prompt)]
 Json = dict[str, Any]
 
 
@@ -69,9 +86,10 @@ class Shape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls_and_refuse_the_unsupported(cls, body: Any) -> Any:
+        checkpoint()
         if not isinstance(body, dict):
             return body
-        body = {name: value for name, value in body.items() if value is not None}
+        body = {name: value for name, value in checked(body.items()) if value is not None}
         for name, harmless in cls.UNSUPPORTED.items():
             if name in body and body[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
@@ -99,9 +117,9 @@ class Body(Shape):
 
     stream: bool = False
     timings_per_token: bool = False
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
-    n_predict: Limit | None = None
+    max_tokens: AnswerLimit | None = None
+    max_completion_tokens: AnswerLimit | None = None
+    n_predict: AnswerLimit | None = None
     stop: Stops = []
     ignore_eos: bool = False
     seed: int | None = None
@@ -113,7 +131,7 @@ class Body(Shape):
     repeat_last_n: Limit | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_bias)] = {}
+    logit_bias: Annotated[dict[str, Bias], FailFast(), BeforeValidator(_bias)] = {}
     n_probs: Alternatives = 0
     grammar: str = ""
     json_schema: Json | None = None
@@ -127,8 +145,13 @@ class Body(Shape):
             raise ValueError("grammar and a JSON schema cannot be used together")
         return self
 
-    def compose(self, composer: Composer) -> Composition:
+    def compose(self, composer: Composer, limit: int) -> Composition:
+        """`limit` is how many tokens of the prompt are worth reading."""
         raise NotImplementedError
+
+    def repeats_start(self) -> bool:
+        """Whether the answer begins with what the prompt holds of it."""
+        return False
 
     def writer(self, answer: Answer) -> Writer:
         raise NotImplementedError
@@ -143,31 +166,36 @@ class Body(Shape):
         """How many other tokens to give with each log-probability, if those are wanted."""
         return self.n_probs or None
 
-    def prepare(
-        self, composer: Composer, config: Config, owner: str
-    ) -> tuple[Request, OutputParser]:
-        """Tokenizes and compiles, so it belongs on a worker thread."""
-        composed = self.compose(composer)
-        grammar = composed.grammar
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
+    def prepare(self, composer: Composer, config: Config, owner: str, limit: int) -> "Prepared":
+        """Renders and tokenizes, so it belongs on a worker thread."""
+        composed = self.compose(composer, limit)
+        if self.repeats_start():
+            composed.parser.begin_with(composed.said)
         request = Request(
             prompt=tuple(composed.tokens),
-            max_tokens=next((each for each in limits if each is not None and each >= 0), None),
+            max_tokens=self._max_tokens(config),
             sampling=self._sampling(composer),
             stops=tuple(self.stop),
             owner=owner,
-            constraint=composer.compiler.compile(grammar, composed.begun) if grammar else None,
             logprobs=self.alternatives(),
             pinned=self._pinned(config),
             shown_tokens=composer.shown_tokens,
+            stop_tokens=composer.stop_tokens(self.stop),
         )
-        return request, composed.parser
+        kept = {name: value for name, value in self if name in _FOR_WRITERS}
+        brief = self.model_construct(**kept)
+        return Prepared(brief, request, composed.parser, composed.grammar, composed.begun)
+
+    def _max_tokens(self, config: Config) -> int | None:
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
+        limit = next((each for each in limits if each not in (None, -1)), None)
+        return None if limit == _UNTIL_FULL else limit
 
     def _sampling(self, composer: Composer) -> Sampling:
         vocabulary = composer.vocabulary
         bias = {
             token: value
-            for key, value in self.logit_bias.items()
+            for key, value in checked(self.logit_bias.items())
             for token in _biased_tokens(key, vocabulary)
         }
         if self.ignore_eos:
@@ -188,21 +216,66 @@ class Body(Shape):
         )
 
 
+class Continuing(Body):
+    """A body whose last message may be the start of its answer."""
+
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
+        name: harmless for name, harmless in Body.UNSUPPORTED.items() if name != "echo"
+    }
+
+    echo: bool = False
+
+    def repeats_start(self) -> bool:
+        """As in llama-server."""
+        return self.echo or not self.stream
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A request that lacks only its compiled grammar, and what is needed to write its answer."""
+
+    body: Body
+    """Without the prompt, which would stay in memory for as long as the request waits."""
+    request: Request
+    parser: OutputParser
+    grammar: Grammar | None
+    begun: str
+
+    def compiled(self, composer: Composer) -> Request:
+        if not self.grammar:
+            return self.request
+        with checking(None):  # The compiler tokenizes from native code, which must not be unwound.
+            constraint = composer.compiler.compile(self.grammar, self.begun)
+        return replace(self.request, constraint=constraint)
+
+
 def schema_of(document: Json, is_strict: bool = False) -> Schema:
     """As in llama-server, an empty schema asks for any object."""
     return Schema(document or {"type": "object"}, is_strict)
 
 
+def prompt_of(pieces: list[str | int], vocabulary: LlamaVocabulary, limit: int) -> list[int]:
+    """An empty prompt is the start of a text, if the model has a token for that."""
+    tokens = tokens_of(pieces, vocabulary, limit, add_special=True)
+    return tokens or [vocabulary.bos] * (vocabulary.bos >= 0)
+
+
 def tokens_of(
-    pieces: list[str | int], vocabulary: LlamaVocabulary, add_special: bool, parse: bool = True
+    pieces: list[str | int],
+    vocabulary: LlamaVocabulary,
+    limit: int,
+    add_special: bool,
+    parse: bool = True,
 ) -> list[int]:
     tokens: list[int] = []
-    for at, piece in enumerate(pieces):
+    for at, piece in enumerate(checked(pieces)):
+        if len(tokens) > limit:
+            raise TooManyTokensError(len(tokens) * len(pieces) // at, limit)
         if isinstance(piece, int):
             tokens.append(vocabulary.check(piece))
         else:
             adds = add_special and at == 0
-            tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse)
+            tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse, limit=limit)
     return tokens
 
 
@@ -211,5 +284,5 @@ def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
     try:
         token = int(key)
     except ValueError:
-        return vocabulary.tokenize(key, add_special=False)
+        return vocabulary.tokenize(key, add_special=False, limit=vocabulary.size)
     return [vocabulary.check(token)]

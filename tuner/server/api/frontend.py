@@ -1,7 +1,6 @@
 """The HTTP side of the request queue: submits a request to the loop, and reads its replies."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +9,18 @@ from starlette.exceptions import HTTPException
 
 from spectune.runtime.request import Request
 from spectune.tuner.config import Config
+from spectune.tuner.server.api.background import Background
+from spectune.tuner.server.api.parsing import MAX_VALUES
 from spectune.tuner.server.job import Job, Reply
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 
+SHUTTING_DOWN = "The daemon is shutting down."
+
 _PING_SECONDS = 10.0
 """A quiet stream gets a comment this often, or a proxy would hang up during a long prefill."""
 _GATHER_SECONDS = 0.03
-"""Replies that come sooner than this wait for the next. Waking a handler slows a fast model."""
+"""After a reply, others are gathered for this long. Waking a handler slows a fast model."""
 
 
 class RequestHandle:
@@ -27,7 +30,8 @@ class RequestHandle:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
         self._gathered: deque[Reply] = deque()
-        self._sent_at = 0.0
+        self._is_gathering = False
+        self._timer: asyncio.TimerHandle | None = None
         self.job = Job(request, self._send)
         self.is_generated = False
         """Whether the loop is done with it, however far behind its client is."""
@@ -61,11 +65,17 @@ class RequestHandle:
     def _send(self, reply: Reply) -> None:
         self.is_generated = reply.is_last
         self._gathered.append(reply)
-        if (now := time.monotonic()) - self._sent_at >= _GATHER_SECONDS or reply.is_last:
+        if not self._is_gathering or reply.is_last:
+            self._is_gathering = True
             self._event_loop.call_soon_threadsafe(self._receive)
-            self._sent_at = now
 
     def _receive(self) -> None:
+        self._is_gathering = False  # First, so that a reply which comes just now is not stranded.
+        if self._gathered:
+            self._is_gathering = True
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._event_loop.call_later(_GATHER_SECONDS, self._receive)
         while self._gathered:
             self._replies.put_nowait(self._gathered.popleft())
 
@@ -78,6 +88,15 @@ class Frontend:
         self.metrics = metrics
         self.service: Service | None = None
         self.handles: set[RequestHandle] = set()
+        self.background = Background(lambda: bool(self.service and self.service.loop.busy_seconds))
+        self.stopping = asyncio.Event()
+        self.body_bytes = 0
+        """Of the bodies that are being read or worked on."""
+
+    @property
+    def max_values(self) -> int:
+        """In one body's JSON. A prompt of token ids may always fill the context."""
+        return MAX_VALUES + self.ready().models.target.size
 
     def ready(self) -> Service:
         if self.service is None:
@@ -103,6 +122,7 @@ class Frontend:
         finally:
             request.cancelled.set()
             self.handles.remove(handle)
+            self.ready().loop.withdraw(handle.job)
 
     def abort(self, reason: str) -> None:
         for handle in self.handles:

@@ -1,19 +1,20 @@
 """The routes that turn text into tokens and back, and generate nothing."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-import asyncio
 from collections.abc import Callable
+from functools import cache
 
 from pydantic import StrictInt
 from starlette.requests import Request
 from starlette.responses import Response
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.server.api.answer import Json
-from spectune.tuner.server.api.bodies import Body, Pieces, Shape, tokens_of
+from spectune.tuner.server.api.bodies import Body, Many, Pieces, Shape, tokens_of
 from spectune.tuner.server.api.dialects.chat import ChatBody
-from spectune.tuner.server.api.exchange import json_response, read_body
+from spectune.tuner.server.api.exchange import json_response, work_on_body
 from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.util.reading import Model
 
@@ -26,40 +27,48 @@ class TokenizeBody(Shape):
 
 
 class DetokenizeBody(Shape):
-    tokens: list[StrictInt] = []
+    tokens: Many[StrictInt] = []
 
 
 async def answer_with(
-    frontend: Frontend, shape: type[Model], work: Callable[[Model, Composer], Json], http: Request
+    frontend: Frontend,
+    shape: type[Model],
+    work: Callable[[Model, Composer, int], Json],
+    http: Request,
 ) -> Response:
-    composer = frontend.ready().composer
-    body = await read_body(frontend, http, shape)
-    return await asyncio.to_thread(lambda: json_response(work(body, composer)))
+    """`work` is also told the most tokens that it may make, as many as a body could hold."""
+    composer, limit = frontend.ready().composer, frontend.max_values
+    return await work_on_body(
+        frontend, http, shape, lambda body: json_response(work(body, composer, limit))
+    )
 
 
-def tokenize(body: TokenizeBody, composer: Composer) -> Json:
+def tokenize(body: TokenizeBody, composer: Composer, limit: int) -> Json:
     vocabulary = composer.vocabulary
-    tokens = tokens_of(body.content, vocabulary, body.add_special, body.parse_special)
+    tokens = tokens_of(body.content, vocabulary, limit, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
-    return {"tokens": [{"id": each, "piece": _piece(each, vocabulary)} for each in tokens]}
+    described = cache(lambda token: {"id": token, "piece": _piece(token, vocabulary)})
+    return {"tokens": list(map(described, checked(tokens)))}
 
 
-def detokenize(body: DetokenizeBody, composer: Composer) -> Json:
-    text = b"".join(map(composer.vocabulary.special_piece, body.tokens))
+def detokenize(body: DetokenizeBody, composer: Composer, _: int) -> Json:
+    text = bytearray()
+    for token in checked(body.tokens):
+        text += composer.vocabulary.special_piece(token)
     return {"content": text.decode(errors="replace")}
 
 
-def apply_template(body: ChatBody, composer: Composer) -> Json:
+def apply_template(body: ChatBody, composer: Composer, _: int) -> Json:
     return {"prompt": composer.text(body.conversation())}
 
 
-def count_tokens(body: Body, composer: Composer) -> Json:
-    return {"input_tokens": len(body.compose(composer).tokens)}
+def count_tokens(body: Body, composer: Composer, limit: int) -> Json:
+    return {"input_tokens": len(body.compose(composer, limit).tokens)}
 
 
-def count_chat_tokens(body: ChatBody, composer: Composer) -> Json:
-    return count_tokens(body, composer) | {"object": "response.input_tokens"}
+def count_chat_tokens(body: ChatBody, composer: Composer, limit: int) -> Json:
+    return count_tokens(body, composer, limit) | {"object": "response.input_tokens"}
 
 
 def _piece(token: int, vocabulary: LlamaVocabulary) -> str | list[int]:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from spectune.runtime.checkpoints import checked
 from spectune.runtime.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Body, Shape, Stops, schema_of
+from spectune.tuner.server.api.bodies import Continuing, Many, Shape, Stops, schema_of
 from spectune.tuner.server.api.dialects.anthropic_events import MessageWriter
 from spectune.tuner.server.api.dialects.chat import Text, ToolName, effort_variables
 
@@ -41,7 +42,7 @@ class Block(Shape):
         return self
 
 
-Blocks = Annotated[list[Block], BeforeValidator(_blocks)]
+Blocks = Annotated[Many[Block], BeforeValidator(_blocks)]
 
 
 class Message(Shape):
@@ -103,11 +104,11 @@ class OutputConfig(Shape):
     effort: str = ""
 
 
-class MessagesBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+class MessagesBody(Continuing):
+    messages: Annotated[Many[Message], Field(min_length=1)]
     system: Blocks = []
     stop: Annotated[Stops, Field(alias="stop_sequences")] = []
-    tools: list[OfferedTool] = []
+    tools: Many[OfferedTool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -125,12 +126,13 @@ class MessagesBody(Body):
         wanted = self.output_config.format or self.output_format
         return schema_of(wanted.schema_) if wanted else super().answer_schema()
 
-    def compose(self, composer: Composer) -> Composition:
+    def compose(self, composer: Composer, limit: int) -> Composition:
         choice, variables = self.tool_choice, effort_variables(self.output_config.effort)
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
+        messages = [m for each in checked(self.messages) for m in each.for_template()]
         conversation = Conversation(
-            messages=[*self._system(), *(m for each in self.messages for m in each.for_template())],
+            messages=[*self._system(), *messages],
             tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
             tool_choice="required"
             if choice.type == "any" or choice.type == "tool"
@@ -140,7 +142,7 @@ class MessagesBody(Body):
             grammar=self.answer_grammar(),
             variables=variables | self.chat_template_kwargs,
         )
-        return composer.compose(conversation)
+        return composer.compose(conversation, limit)
 
     def writer(self, answer: Answer) -> Writer:
         return MessageWriter(answer)

@@ -4,15 +4,16 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
+from spectune.runtime.checkpoints import checked
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
 from spectune.tuner.config.requests import ReasoningFormat
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
-from spectune.tuner.server.api.bodies import Alternatives, Shape
+from spectune.tuner.server.api.bodies import Alternatives, Continuing, Many, Shape
 from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
 
 _DEFAULT_ALTERNATIVES = 20
@@ -22,16 +23,20 @@ _DEFAULT_ALTERNATIVES = 20
 def _text_of(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+    texts = [part.get("text") if isinstance(part, dict) else None for part in checked(content)]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("content parts other than text are not supported")
     return "\n".join(map(str, texts))
 
 
-def _parsed(arguments: Any) -> Any:
+def _parsed(arguments: Any, info: ValidationInfo) -> Any:
     """Templates want an object. A call that was cut short stays as the text that it is."""
+    if not isinstance(arguments, str):
+        return arguments
+    if info.context:
+        info.context.count(arguments.encode())
     try:
-        return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        return from_json(arguments or "{}")
     except ValueError:
         return arguments
 
@@ -69,7 +74,7 @@ class Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = []
+    tool_calls: Many[PastCall] = []
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -86,9 +91,9 @@ class Message(Shape):
         return fields | {"role": role, "content": self.content or ""}
 
 
-class ChatBody(OpenAiBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    tools: list[OfferedTool] = []
+class ChatBody(Continuing, OpenAiBody):
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    tools: Many[OfferedTool] = []
     tool_choice: Literal["auto", "none", "required"] | OfferedTool = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -114,7 +119,7 @@ class ChatBody(OpenAiBody):
         choice, functions = self.tool_choice, [each.function for each in self.tools]
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         return Conversation(
-            messages=[each.for_template() for each in self.messages],
+            messages=[each.for_template() for each in checked(self.messages)],
             tools=[Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.function.name,
@@ -125,8 +130,8 @@ class ChatBody(OpenAiBody):
             splits_thinking=self.reasoning_format != "none" if self.reasoning_format else None,
         )
 
-    def compose(self, composer: Composer) -> Composition:
-        return composer.compose(self.conversation())
+    def compose(self, composer: Composer, limit: int) -> Composition:
+        return composer.compose(self.conversation(), limit)
 
     def writer(self, answer: Answer) -> Writer:
         return ChatWriter(answer, self.stream_options)

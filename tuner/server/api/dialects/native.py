@@ -9,7 +9,7 @@ from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Body, Prompt, tokens_of
+from spectune.tuner.server.api.bodies import Body, Prompt, prompt_of
 
 _NO_SLOT = -1
 """A client cannot choose a slot here. This is what it sends back to mean "any"."""
@@ -19,8 +19,8 @@ class NativeBody(Body):
     prompt: Prompt
     return_tokens: bool = False
 
-    def compose(self, composer: Composer) -> Composition:
-        tokens = tokens_of(self.prompt, composer.vocabulary, add_special=True)
+    def compose(self, composer: Composer, limit: int) -> Composition:
+        tokens = prompt_of(self.prompt, composer.vocabulary, limit)
         return Composition(tokens, self.answer_grammar())
 
     def writer(self, answer: Answer) -> Writer:

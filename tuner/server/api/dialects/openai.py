@@ -14,7 +14,7 @@ from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import BUILD, Answer, Json, Writer, new_id
-from spectune.tuner.server.api.bodies import Alternatives, Body, Prompt, Shape, schema_of, tokens_of
+from spectune.tuner.server.api.bodies import Alternatives, Body, Prompt, Shape, prompt_of, schema_of
 
 
 class StreamOptions(Shape):
@@ -125,8 +125,8 @@ class TextBody(OpenAiBody):
     def alternatives(self) -> int | None:
         return super().alternatives() if self.logprobs is None else self.logprobs
 
-    def compose(self, composer: Composer) -> Composition:
-        tokens = tokens_of(self.prompt, composer.vocabulary, add_special=True)
+    def compose(self, composer: Composer, limit: int) -> Composition:
+        tokens = prompt_of(self.prompt, composer.vocabulary, limit)
         return Composition(tokens, self.answer_grammar())
 
     def writer(self, answer: Answer) -> Writer:
