@@ -111,3 +111,16 @@ def test_a_fault_in_an_observer_leaves_no_pass_running():
         run_pipelined(engine, [request], lambda _: fixed(2), observe)
     engine.remove(request)
     assert_plain(run_pipelined(engine, [request], lambda _: fixed(2)))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_no_step_is_left_unobserved_while_a_new_prompt_is_taken_on(is_async):
+    engine, seen = letter_engine(slots=2), []
+    engine.target.is_async = is_async
+    engine.add(request := Request((1, 2), 60, ENDLESS))
+    pipeline = Pipeline(engine, lambda _: fixed(), lambda step: seen.extend(step.rounds))
+    for _ in range(2):
+        pipeline.turn()
+    assert len(tokens_of(seen)) < engine.sequences[request].generated
+    pipeline.replan()
+    assert len(tokens_of(seen)) == engine.sequences[request].generated

@@ -32,3 +32,15 @@ def test_text_is_held_back_only_while_it_could_become_a_stop_string():
 
 def test_invalid_bytes_become_replacement_characters():
     assert Transcript(()).add(b"a\xffb") == "a\ufffdb"
+
+
+@given(st.lists(st.sampled_from(["a", "b", "ab", "<c>"]), max_size=12), st.integers(0, 3))
+def test_a_control_token_counts_in_a_stop_string_and_is_never_sent(pieces, number):
+    stop = ["<c>", "a<c>", "<c>b", "b<c><c>a"][number]
+    transcript, sent = Transcript((stop,)), ""
+    for piece in pieces:
+        sent += transcript.add_hidden(piece) if piece == "<c>" else transcript.add(piece.encode())
+        if transcript.stop:
+            break
+    assert sent + transcript.flush() == "".join(pieces).partition(stop)[0].replace("<c>", "")
+    assert bool(transcript.stop) == (stop in "".join(pieces))

@@ -26,6 +26,8 @@ class Reply:
 @dataclass(slots=True)
 class Job(Usage):
     send: Callable[[Reply], None]
+    is_suspect: bool = False
+    """Whether it was in a step that failed through no one request's fault."""
 
 
 class JobQueue:

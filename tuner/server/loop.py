@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import structlog
@@ -10,7 +11,6 @@ from spectune.runtime.draft_context import DraftContext
 from spectune.runtime.engine import Engine
 from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
-from spectune.runtime.request import Request
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, JobQueue
@@ -44,10 +44,10 @@ class Loop:
             journal,
             self._running,
         ]
+        self.on_tuner_fault: Callable[[str], None] = lambda reason: None
         self._pipeline = Pipeline(engine, self._choose, self._observe)
         self._stopping = threading.Event()
         self._busy_since: float | None = None
-        self._suspects: list[Request] = []
         self._failing: set[tuple[type, type]] = set()
         metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
 
@@ -94,10 +94,7 @@ class Loop:
         return False
 
     def _recover(self, error: Exception) -> None:
-        """Finds whose fault it was, by giving each request a step of its own.
-
-        If none fails alone, all go on. If that has happened to the newest before, it ends.
-        """
+        """Finds whose fault it was, by giving each request a step of its own."""
         engine = self.engine
         self._pipeline.settle()  # What was generated before the fault is still sent.
         requests = [each for each in engine.sequences if each not in engine.faults]
@@ -109,10 +106,8 @@ class Loop:
             except Exception as own:
                 engine.faults[request] = own
             self._pipeline.settle()
-        running = [each for each in requests if each in engine.sequences]
-        if not engine.faults and running and running[-1] in self._suspects:
-            engine.faults[running[-1]] = error
-        self._suspects = running
+        if not engine.faults:
+            self._running.suspect(requests, error)
         self._running.drop_ended()
         try:
             engine.recover()
@@ -122,7 +117,11 @@ class Loop:
 
     def _choose(self, load: list[DraftContext]) -> Plan:
         with self.tuner.lock:
-            return self.tuner.choose(load)
+            try:
+                return self.tuner.choose(load)
+            except Exception as error:
+                self.on_tuner_fault(repr(error))
+                raise
 
     def _observe(self, step: Step) -> None:
         if seconds := self.pauses.take_out(step):
@@ -135,10 +134,12 @@ class Loop:
                     self._note_failure(observer, error)
 
     def _note_failure(self, observer: Observer, error: Exception) -> None:
-        """Once for each kind, because it may come with every step."""
+        """Logs each kind once, because it may come with every step."""
         if (kind := (type(observer), type(error))) not in self._failing:
             self._failing.add(kind)
             _log.exception("could not observe a step", observer=type(observer).__name__)
+        if observer is self.tuner:
+            self.on_tuner_fault(repr(error))
 
     def _take(self) -> Job | None:
         self._busy_since = None

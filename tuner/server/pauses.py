@@ -33,7 +33,8 @@ class Pauses:
         self._beat_at: float | None = None
         self._pauses: list[tuple[float, float]] = []
         """When each that is not yet taken out ended, and how long it was at least."""
-        self._last: Step | None = None
+        self._last = (0.0, 0)
+        """The seconds and the width of the last step that was no prefill."""
 
     @property
     def long_step_seconds(self) -> float:
@@ -63,18 +64,19 @@ class Pauses:
 
     def take_out(self, step: Step) -> float:
         """Shortens a step by any pause in it, and says by how much."""
-        last, phases = self._last, step.phase_seconds
+        (last_seconds, last_width), phases = self._last, step.phase_seconds
+        seconds = sum(phases.values()) + step.between_seconds + step.start_seconds
         if not step.is_prefill:
-            self._last = step
-        if sum(phases.values()) + step.between_seconds < _PAUSE_SECONDS:
+            self._last = seconds, step.width
+        if seconds < _PAUSE_SECONDS:
             return 0.0
-        paused = self._stopped_within(step.seconds)
-        if last and not step.is_prefill:
-            usual = last.target_seconds * max(1.0, step.width / last.width)
-            if not paused and self._has_workers and _is_stall(step.target_seconds, usual):
+        paused = self._stopped_within(seconds)
+        if last_width and not step.is_prefill:
+            usual = last_seconds * max(1.0, step.width / last_width)
+            if paused:  # The beats give its length only to within one of them.
+                paused = min(max(paused, seconds - last_seconds), paused + 2 * _BEAT_SECONDS)
+            elif self._has_workers and phases["verify"] > _PAUSE_SECONDS + STALL_RATIO * usual:
                 paused = phases["verify"] - usual
-            elif paused:  # The beats give its length only to within one of them.
-                paused = min(max(paused, step.seconds - last.seconds), paused + 2 * _BEAT_SECONDS)
         return _shorten(step, paused) if paused > 0 else 0.0
 
     def _stopped_within(self, seconds: float) -> float:
@@ -95,10 +97,6 @@ class Pauses:
             self._pauses = [*self._pauses[-9:], (self._beat_at, length)]
         _log.warning("the daemon was paused", seconds=round(length, 1))
         return True
-
-
-def _is_stall(seconds: float, usual_seconds: float) -> bool:
-    return seconds > _PAUSE_SECONDS + STALL_RATIO * usual_seconds
 
 
 def _shorten(step: Step, paused: float) -> float:

@@ -68,6 +68,14 @@ class RunningJobs:
         for job in self._jobs.values():
             job.skip(seconds, until)
 
+    def suspect(self, requests: list[Request], error: Exception) -> None:
+        """They failed together, and none alone. If that happens again, the newest ends."""
+        jobs = [self._jobs[each] for each in requests if each in self._jobs]
+        if jobs and jobs[-1].is_suspect:
+            self._engine.faults[jobs[-1].request] = error
+        for job in jobs:
+            job.is_suspect = True
+
     def drop_ended(self) -> None:
         faults = self._engine.faults
         for request in [each for each in self._jobs if each.cancelled.is_set()]:

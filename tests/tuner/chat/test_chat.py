@@ -223,3 +223,35 @@ def test_tools_with_a_template_of_no_known_format_are_refused_unless_none_may_be
     with pytest.raises(RequestError, match="Hermes or Llama 3 format"):
         composer.compose(CHAT)
     assert composer.compose(replace(CHAT, tool_choice="none")).grammar is None
+
+
+@pytest.mark.parametrize(
+    ("last", "splits", "parts"),
+    [
+        ({"reasoning_content": "So"}, True, [Thought("So a"), Content("b")]),
+        ({"content": "<think>So"}, False, [Content("<think>\nSo a</think>b")]),
+        (
+            {"reasoning_content": "So", "content": "The"},
+            True,
+            [Thought("So"), Content("The a</think>b")],
+        ),
+    ],
+)
+def test_what_was_said_of_an_answer_joins_what_follows(composer, last, splits, parts):
+    messages = [USER, {"role": "assistant", "content": ""} | last]
+    composed = composer(chat.THINKING).compose(Conversation(messages, splits_thinking=splits))
+    composed.parser.begin_with(composed.said)
+    assert read(composed.parser, [" a</think>b"]) == parts
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ 'a' * 10**12 }}",
+        "{{ 9 ** (9**9) }}",
+        "{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
+    ],
+)
+def test_a_template_cannot_fill_the_memory(composer, template):
+    with pytest.raises(RequestError, match=r"chat template (writes more|makes a number)"):
+        composer(template).prompt([USER])

@@ -19,6 +19,7 @@ from support.daemon import Daemon, spectune
 
 KEYS = ["first-s3cret", "second-s3cret", "filed-s3cret", "credential-s3cret"]
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
+REBOUND = {"Origin": "http://other.example", "Host": "other.example"}
 REQUEST = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 
 
@@ -166,14 +167,26 @@ def test_an_allowed_origin_can_ask_first_and_can_read_a_refusal(locked):
         ({"Origin": "http://llm.lan:8080", "Host": "llm.lan"}, 403),
         ({"Origin": "http://llm.lan", "Host": "llm.lan", "Sec-Fetch-Site": "cross-site"}, 403),
         # The daemon's own page: directly, and behind each kind of reverse proxy.
-        ({"Origin": "http://llm.lan:9931", "Host": "llm.lan:9931"}, 200),
+        ({"Origin": "http://localhost:9931", "Host": "localhost:9931"}, 200),
+        ({"Origin": "http://[::1]:9931", "Host": "[::1]:9931"}, 200),
         ({"Origin": "https://llm.lan", "Sec-Fetch-Site": "same-origin"}, 200),
         ({"Origin": "http://llm.lan", "X-Forwarded-Host": "llm.lan"}, 200),
         ({"Origin": "http://llm.lan", "X-Requested-With": "spectune"}, 200),
+        # A site whose name leads to 127.0.0.1, and a program behind a proxy that passes Host on.
+        (REBOUND, 403),
+        (REBOUND | {"X-Requested-With": "spectune", "X-Forwarded-Host": "localhost"}, 403),
+        ({"Host": "localhost.other.example", "Sec-Fetch-Site": "same-origin"}, 403),
+        ({"Host": "other.example", "Sec-Fetch-Mode": "cors"}, 200),
     ],
 )
 def test_a_page_gets_in_only_from_the_address_that_it_calls(keyless, headers, status):
     assert keyless.http.post("/v1/completions", json=REQUEST, headers=headers).status_code == status
+
+
+def test_a_key_or_an_allowed_origin_lets_a_browser_use_another_name(locked, serve, tiny_model):
+    named = serve("-m", tiny_model, "--cors-origins", REBOUND["Origin"])
+    for daemon, headers in (locked, REBOUND | bearer(KEYS[0])), (named, REBOUND):
+        assert daemon.http.post("/v1/completions", json=REQUEST, headers=headers).is_success
 
 
 def test_the_pages_scripts_load_behind_a_proxy_that_hides_its_address(locked):

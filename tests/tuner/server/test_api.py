@@ -93,6 +93,10 @@ def test_characters_that_span_tokens_are_whole_in_every_chunk(daemon):
     assert "\ufffd" not in "".join(texts)
 
 
+def test_an_empty_prompt_begins_with_the_bos_token_that_this_model_does_not_add(daemon):
+    assert daemon.complete("", max_tokens=1)["usage"]["prompt_tokens"] == 1
+
+
 def test_timings_come_on_the_last_chunk_and_usage_only_when_asked(daemon):
     *chunks, last = daemon.stream(CHAT, messages=HELLO, max_tokens=3)
     assert last["timings"]["predicted_n"] == 3
@@ -169,7 +173,6 @@ def test_generation_ends_when_the_client_goes_away(daemon, prompt, counter, limi
         (CHAT, {"messages": HELLO, "n": 2}, 400, "n is not supported"),
         (CHAT, {"messages": HELLO, "tools": [tool("a", {})]}, 400, "tools is not supported"),
         (CHAT, {"messages": HELLO, "logit_bias": {"999999": 1}}, 400, "outside the vocabulary"),
-        (COMPLETIONS, {"prompt": ""}, 400, "empty"),
         (COMPLETIONS, {"prompt": [-1]}, 400, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": [2**40]}, 400, "outside the vocabulary"),
         (COMPLETIONS, {"prompt": "a" * 500_000}, 400, "exceeds the available context size"),

@@ -168,4 +168,4 @@ def test_a_last_assistant_message_is_continued(daemon):
     question = {"role": "user", "content": "What is the capital of France?"}
     begun = {"role": "assistant", "content": "The capital of France is"}
     answer = daemon.chat([question, begun], max_tokens=1)
-    assert answer["choices"][0]["message"]["content"] == " Paris"
+    assert answer["choices"][0]["message"]["content"] == "The capital of France is Paris"

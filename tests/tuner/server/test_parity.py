@@ -104,6 +104,8 @@ REQUESTS = {
     "top_p out of range": (CHAT, ASK | {"top_p": 7}),
     "overflow": (CHAT, ASK | {"messages": [USER | {"content": "a b " * 600}]}),
     "overflow stream": (TEXT, GO_ON | STREAM | {"prompt": "a b " * 600}),
+    "empty prompt": (NATIVE, GO_ON | {"prompt": ""}),
+    "n_predict of -2": (NATIVE, {"prompt": "1, 2, 3,", "n_predict": -2, "stop": [" ", ","]}),
     "no prompt": (NATIVE, {}),
     "bad token": (NATIVE, GO_ON | {"prompt": [10**6]}),
     "two prompts": (TEXT, GO_ON | {"prompt": ["a", "b"]}),
@@ -119,6 +121,7 @@ OTHER_STATUS = {
     "image": (500, 400),
     "missing messages": (500, 400),
     "top_p out of range": (200, 400),
+    "n_predict of -2": (400, 200),
     "two prompts": (200, 400),
     "two choices": (200, 400),
     "responses": (200, 501),
@@ -205,6 +208,12 @@ def test_an_answer_has_llama_servers_status_and_its_fields(servers, name):
         if not NOT_SENT.intersection(path) and not PARTLY_SENT.intersection(path[:-1])
     }
     assert not missing, sorted(missing)
+
+
+@pytest.mark.parametrize("fields", [{}, STREAM, STREAM | {"echo": True}])
+def test_a_continued_message_is_in_an_answer_when_it_is_in_llama_servers(servers, fields):
+    theirs, ours = (send(http, CHAT, REQUESTS["chat continued"][1] | fields) for http in servers)
+    assert (BEGUN["content"] in ours.text) == (BEGUN["content"] in theirs.text)
 
 
 def test_the_manual_gives_every_difference():

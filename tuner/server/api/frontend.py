@@ -123,6 +123,7 @@ class Frontend:
             request.cancelled.set()
             self.handles.remove(handle)
             self.ready().loop.withdraw(handle.job)
+            handle.job.send = lambda _: None  # That cycle would keep the request in memory.
 
     def abort(self, reason: str) -> None:
         for handle in self.handles:
