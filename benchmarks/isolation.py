@@ -28,7 +28,7 @@ import httpx
 from spectune.tuner.config import DEFAULT_DRAFT
 
 CAP_BYTES = 2 * 2**30
-SECONDS, QUIET_SECONDS, POLL_SECONDS = 4.0, 2.0, 0.02
+SECONDS, QUIET_SECONDS, POLL_SECONDS = 3.0, 2.0, 0.02
 PERIOD_SECONDS = 1.0
 """An input is sent again this long after it was last sent, or else as soon as it is answered."""
 REPEATS = 5
@@ -140,6 +140,7 @@ def inputs(daemon: Daemon) -> dict[str, Callable[[], str]]:
         "10,000 messages": sent(post(CHAT, messages=messages(10_000))),
         "15 MB of prose": sent(post(TEXT, prompt=long)),
         "15 MB of prose to /tokenize": sent(post("/tokenize", content=long)),
+        "500 kB to /tokenize": sent(post("/tokenize", content=long[:500_000])),
         "Six of 10,000 messages, abandoned": left(post(CHAT, messages=messages(10_000)), 6, 0.3),
         "Six of 15 MB, abandoned": left(post("/tokenize", content=long), 6, 0.3),
         "137 that queue and hang up": queue_and_leave,

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable
 
 from spectune.runtime.draft_context import DraftContext
-from spectune.runtime.engine import Engine, Flight
+from spectune.runtime.engine import Engine
+from spectune.runtime.flight import Flight
 from spectune.runtime.plan import Plan
 from spectune.runtime.step import Step
 

@@ -16,9 +16,12 @@ from spectune.runtime.llama.stretches import stretches
 _MAX_SIZE_DIFFERENCE = 128
 _FIRST_COMPARED_TOKEN = 5
 
+_MOST_CHARACTERS_A_TOKEN = 16
+"""Prose has about four. A text that would need more to fit is judged by how it begins."""
 _MAX_RUN_CHARACTERS = 4096
 """Some vocabularies split words with std::regex, whose stack overflows on a far longer one."""
 _KINDS = (r"A-Za-z\x80-\U0010ffff", r"\d", r"\s", r"!-/:-@\[-`{-~\x00-\x1f\x7f-\U0010ffff")
+_RUNS = [re.compile(f"[{kind}]*") for kind in _KINDS]
 _LONG_RUNS = [re.compile(f"(?<![{kind}])[{kind}]{{{_MAX_RUN_CHARACTERS + 1},}}") for kind in _KINDS]
 
 
@@ -84,10 +87,12 @@ class LlamaVocabulary:
         if len(text) <= _MAX_RUN_CHARACTERS:
             return self._tokenize(text, add_special, parse_special)
         tokens = [self.bos] * (add_special and self.adds_bos)
+        is_hopeless = len(text) > _MOST_CHARACTERS_A_TOKEN * limit
         for more, end in checked(stretches(text, partial(self._stretch, parse_special))):
             tokens += more
-            if len(tokens) > limit and end < len(text):
-                raise TooManyTokensError(len(tokens) * len(text) // end, limit)
+            estimate = len(tokens) * len(text) // end
+            if (estimate if is_hopeless else len(tokens)) > limit and end < len(text):
+                raise TooManyTokensError(estimate, limit)
         return tokens + [self.eos] * (add_special and self.adds_eos)
 
     def _stretch(self, parse_special: bool, text: str) -> list[int]:
@@ -140,6 +145,11 @@ class LlamaVocabulary:
 
 def _cuts(text: str) -> list[int]:
     """Places within long runs of one kind of character, clear of any special token after them."""
+    # Such a run would fill one of these blocks, and the search for it holds Python's lock.
+    half = _MAX_RUN_CHARACTERS // 2
+    blocks = range(0, len(text) - half + 1, half)
+    if not any(each.fullmatch(text, at, at + half) for at in blocks for each in _RUNS):
+        return []
     runs = (run for each in _LONG_RUNS for run in each.finditer(text))
     size = _MAX_RUN_CHARACTERS
     return sorted({at for run in runs for at in range(run.start() + size, run.end() - 8, size)})

@@ -16,11 +16,14 @@ SMALL_BYTES = 2**16
 _THREADS = {SMALL_BYTES: 4, 2**20: 2, 2**63: 1}
 """For each kind of work, by the most bytes that it is done on."""
 _MAX_SECONDS = 10.0
-_FREE_SECONDS = 0.02
-"""A usual request is done by then."""
+_FREE_SECONDS, _BRIEF_SECONDS = 0.01, 0.1
+"""A chat's request is done by the first, and never rests. An agent's is done by the second, and
+rests no longer than it works."""
 _SLICE_SECONDS = 0.002
-_SHARE = 0.2
+_SHARE = 0.1
 """Of one core, for all long work together, while the engine has work of its own."""
+_BRISK_BYTES, _BYTES_A_SECOND = 2**20, 2**24
+"""Past the first, bodies are then read at this rate, all together."""
 
 Kind = Literal["body", "grammar", "answer"]
 Lane = tuple[Kind, int]
@@ -42,6 +45,7 @@ class Background:
 
     def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
         self.threads = 0
+        self._uploads_until = 0.0
         self._is_engine_busy = is_engine_busy
         self._lanes: defaultdict[Kind, dict[int, asyncio.Semaphore]] = defaultdict(
             lambda: {most: asyncio.Semaphore(count) for most, count in _THREADS.items()}
@@ -87,6 +91,15 @@ class Background:
             dropped.set()
             del outcome, ended
 
+    async def pace_upload(self, size: int, latest: int) -> float:
+        """Reading takes the event loop's time. Waits, and says how long, after a body's chunk."""
+        if size <= _BRISK_BYTES or not self._is_engine_busy():
+            return 0.0
+        now = time.monotonic()
+        self._uploads_until = max(now, self._uploads_until) + latest / _BYTES_A_SECOND
+        await asyncio.sleep(seconds := self._uploads_until - now)
+        return seconds
+
     def _rest_ratio(self) -> float:
         return self.threads / _SHARE - 1 if self._is_engine_busy() else 0.0
 
@@ -114,6 +127,7 @@ class _Pace:
                 f"{self._max_seconds:g} seconds. Send fewer messages, or less text."
             )
         owed, self._rested_for = used - self._rested_for, max(used, self._rested_for)
-        if self._dropped.wait(max(0.0, owed * self._rest_ratio())):
+        ratio = self._rest_ratio() if used > _BRIEF_SECONDS else min(1.0, self._rest_ratio())
+        if self._dropped.wait(max(0.0, owed * ratio)):
             raise RequestError("The request was dropped.")
         self._looks_at = time.monotonic() + _SLICE_SECONDS

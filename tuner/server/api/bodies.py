@@ -1,19 +1,15 @@
 """The fields that every generating route takes. Unknown fields are ignored."""
+# ruff: noqa: RUF012  (pydantic copies defaults)
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    FailFast,
     Field,
-    StrictInt,
     model_validator,
 )
 
-from spectune.runtime.checkpoints import checked, checking, checkpoint
+from spectune.runtime.checkpoints import checked, checking
 from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.vocabulary import LlamaVocabulary, TooManyTokensError
@@ -23,77 +19,16 @@ from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.config import Config
 from spectune.tuner.config.fields import Length, Share
 from spectune.tuner.config.requests import AnswerLimit, Limit, Penalty, RepeatPenalty, Temperature
-from spectune.tuner.server.api.answer import Answer, Writer
+from spectune.tuner.server.api.answer import Answer, Json, Writer
+from spectune.tuner.server.api.shapes import BANNED, Alternatives, Biases, Shape, Stops
 
-_MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
-_MAX_ALTERNATIVES = 100
 _SAMPLING_FIELDS = set(Sampling.__dataclass_fields__) - {"logit_bias", "seed"}
-_BANNED = -1e9
-"""Finite, so that a grammar which allows nothing else can still have the token."""
 _PINNED_LENGTH = 3
 """llama-server's draft length, for a request that pins only the threshold."""
 _UNTIL_FULL = -2
 """llama.cpp's length for an answer that may fill the context. -1 leaves the length to -n."""
 _FOR_WRITERS = {"stream", "stream_options", "timings_per_token", "return_tokens"}
 _FOR_WRITERS |= {"stop", "ignore_eos", "n_probs", "grammar"}
-
-_Item = TypeVar("_Item")
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _bias(value: Any) -> Any:
-    """llama-server also takes a list of pairs, and `false` to ban a token."""
-    if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
-        value = {str(token): bias for token, bias in checked(value)}
-    if isinstance(value, dict):
-        return {key: _BANNED if bias is False else bias for key, bias in checked(value.items())}
-    return value
-
-
-def _only_prompt(value: Any) -> Any:
-    """A list that holds a token id is one prompt. Any other list is a list of prompts."""
-    if isinstance(value, list) and value and all(isinstance(e, str | list) for e in checked(value)):
-        if len(value) > 1:
-            raise ValueError("several prompts in one request are not supported")
-        return _listed(value[0])
-    return _listed(value)
-
-
-Many = Annotated[list[_Item], FailFast()]
-"""A list that is refused at its first wrong item. Each fault found takes time and memory."""
-Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
-Stops = Annotated[Many[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
-Bias = Annotated[float, Field(ge=_BANNED, le=-_BANNED)]
-Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
-Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
-"""Text, token ids, or both in turn."""
-Prompt = Annotated[Many[str | StrictInt], BeforeValidator(_only_prompt)]
-Json = dict[str, Any]
-
-
-class Shape(BaseModel):
-    """An object in a body, where `null` means the default."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {}
-    """Fields that cannot be ignored, because the answer would look right and not be what was
-    asked for. Each is listed with the values that ask for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_refuse_the_unsupported(cls, body: Any) -> Any:
-        checkpoint()
-        if not isinstance(body, dict):
-            return body
-        body = {name: value for name, value in checked(body.items()) if value is not None}
-        for name, harmless in cls.UNSUPPORTED.items():
-            if name in body and body[name] not in harmless:
-                raise ValueError(f"{name} is not supported")
-        return body
 
 
 class Speculative(Shape):
@@ -131,7 +66,7 @@ class Body(Shape):
     repeat_last_n: Limit | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[str, Bias], FailFast(), BeforeValidator(_bias)] = {}
+    logit_bias: Biases = {}
     n_probs: Alternatives = 0
     grammar: str = ""
     json_schema: Json | None = None
@@ -199,7 +134,7 @@ class Body(Shape):
             for token in _biased_tokens(key, vocabulary)
         }
         if self.ignore_eos:
-            bias |= dict.fromkeys(vocabulary.end_tokens, _BANNED)
+            bias |= dict.fromkeys(vocabulary.end_tokens, BANNED)
         chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         if self.seed is not None:
             chosen["seed"] = None if self.seed == -1 else self.seed

@@ -136,6 +136,8 @@ async def _read(frontend: Frontend, http: HttpRequest, data: bytearray) -> None:
                 if frontend.body_bytes > most_bytes and len(data) > SMALL_BYTES:
                     message = f"{most_bytes} bytes of bodies are waiting already. Try again later."
                     raise HTTPException(429, message, {"Retry-After": "1"})
+                timeout.reschedule(None)
+                started += await frontend.background.pace_upload(len(data), len(chunk))
                 timeout.reschedule(started + config.idle_seconds + len(data) / _SLOWEST_BYTES)
     except ClientDisconnect:
         raise RequestError("The body ended early.") from None

@@ -12,10 +12,11 @@ from spectune.runtime.checkpoints import checked
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.server.api.answer import Json
-from spectune.tuner.server.api.bodies import Body, Many, Pieces, Shape, tokens_of
+from spectune.tuner.server.api.bodies import Body, tokens_of
 from spectune.tuner.server.api.dialects.chat import ChatBody
 from spectune.tuner.server.api.exchange import json_response, work_on_body
 from spectune.tuner.server.api.frontend import Frontend
+from spectune.tuner.server.api.shapes import Many, Pieces, Shape
 from spectune.tuner.util.reading import Model
 
 

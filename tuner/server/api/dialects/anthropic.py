@@ -11,9 +11,10 @@ from spectune.runtime.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Continuing, Many, Shape, Stops, schema_of
+from spectune.tuner.server.api.bodies import Continuing, schema_of
 from spectune.tuner.server.api.dialects.anthropic_events import MessageWriter
 from spectune.tuner.server.api.dialects.chat import Text, ToolName, effort_variables
+from spectune.tuner.server.api.shapes import Many, Shape, Stops
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code begins its system prompt with this line, and changes it with every request. It says

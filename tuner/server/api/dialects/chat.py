@@ -13,8 +13,9 @@ from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
 from spectune.tuner.config.requests import ReasoningFormat
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
-from spectune.tuner.server.api.bodies import Alternatives, Continuing, Many, Shape
+from spectune.tuner.server.api.bodies import Continuing
 from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
+from spectune.tuner.server.api.shapes import Alternatives, Many, Shape
 
 _DEFAULT_ALTERNATIVES = 20
 """llama-server's, for `logprobs` without `top_logprobs`."""

@@ -9,7 +9,8 @@ from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Body, Prompt, prompt_of
+from spectune.tuner.server.api.bodies import Body, prompt_of
+from spectune.tuner.server.api.shapes import Prompt
 
 _NO_SLOT = -1
 """A client cannot choose a slot here. This is what it sends back to mean "any"."""

@@ -14,7 +14,8 @@ from spectune.runtime.step import Round
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import BUILD, Answer, Json, Writer, new_id
-from spectune.tuner.server.api.bodies import Alternatives, Body, Prompt, Shape, prompt_of, schema_of
+from spectune.tuner.server.api.bodies import Body, prompt_of, schema_of
+from spectune.tuner.server.api.shapes import Alternatives, Prompt, Shape
 
 
 class StreamOptions(Shape):
