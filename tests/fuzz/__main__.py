@@ -23,9 +23,9 @@ from pathlib import Path
 import click
 import httpx
 import psutil
+
 from fuzz import bodies
 from fuzz.files import Files
-
 from support import chat
 from support.daemon import Daemon, eventually
 

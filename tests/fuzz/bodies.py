@@ -4,7 +4,6 @@ import json
 
 from fuzz import grammars
 from fuzz.mutations import mutated, mutated_bytes
-
 from support.chat import WEATHER, tool
 
 SAMPLING = {

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
-from fuzz.mutations import NUMBERS, mutated, mutated_bytes
 
+from fuzz.mutations import NUMBERS, mutated, mutated_bytes
 from spectune.runtime.datastore import Datastore, layout
 from spectune.runtime.drafters.learned import KEPT_STATES
 from spectune.runtime.errors import SpectuneError

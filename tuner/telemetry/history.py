@@ -14,8 +14,8 @@ from spectune.bandit import Flags
 from spectune.bandit.cost import Costs
 from spectune.bandit.policy import Bandit
 from spectune.runtime.draft import WINDOW
+from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.step import Round, Step
-from spectune.tuner.policy.arms import LOOKAHEAD
 from spectune.tuner.policy.overhead import STALL_RATIO
 from spectune.tuner.policy.regime_stats import Regime, load_of, regime_of
 from spectune.tuner.policy.tuner import Tuner
@@ -79,7 +79,7 @@ class Counts:
         row_seconds = (min(step.target_seconds, longest) - requests * token_seconds) / rows
         for round_ in tuned:
             for at, node in enumerate(round_.draft.nodes):
-                drafter = LOOKAHEAD if node.drafter == WINDOW else node.drafter
+                drafter = LookaheadDrafter.name if node.drafter == WINDOW else node.drafter
                 self.saved_by[drafter] += token_seconds * (at in round_.path) - row_seconds
 
 
