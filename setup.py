@@ -1,4 +1,4 @@
-"""Adds the native library to what pyproject.toml describes."""
+"""Adds the native libraries to what pyproject.toml describes."""
 
 import runpy
 import sys
@@ -16,15 +16,22 @@ class BuildNative(build_ext):
         return f"{Path(*fullname.split('.'))}.so"
 
     def build_extension(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name))
+        if not ext.optional:
+            native["build_shims"](output)
+            return
         if self.editable_mode:
             native["LIBRARY"].unlink(missing_ok=True)
         try:
-            native["build_library"](Path(self.get_ext_fullpath(ext.name)))
+            native["build_library"](output)
         except (native["BuildError"], OSError) as error:
             print(f"spectune will run on llama.cpp's stock kernels: {error}", file=sys.stderr)
 
 
 setup(
-    ext_modules=[Extension("spectune.runtime.llama._native", sources=[], optional=True)],
+    ext_modules=[
+        Extension("spectune.runtime.llama._common", sources=[]),
+        Extension("spectune.runtime.llama._native", sources=[], optional=True),
+    ],
     cmdclass={"build_ext": BuildNative},
 )

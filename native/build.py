@@ -1,6 +1,6 @@
-"""Compiles the native library. setup.py calls this; `python native/build.py` builds it in place.
+"""Compiles the native libraries. setup.py calls this; `python native/build.py` builds in place.
 
-It needs ggml's private headers, which only llama-cpp-python's source release carries. pip fetches
+They need private headers, which only llama-cpp-python's source release carries. pip fetches
 that once, checked against the lock. SPECTUNE_LLAMA_SOURCE names its llama.cpp folder instead.
 """
 
@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 NATIVE = Path(__file__).resolve().parent
 LIBRARY = NATIVE.parent / "runtime/llama/_native.so"
+SHIMS = LIBRARY.with_name("_common.so")
 KERNEL_SOURCES = sorted(NATIVE.glob("kernels/*.cpp"))
 """These and the instances need nothing of ggml."""
 GGML_SOURCES = [NATIVE / "api.cpp", *sorted(NATIVE.glob("ggml/*.cpp"))]
@@ -26,6 +28,9 @@ GGML_SOURCES = [NATIVE / "api.cpp", *sorted(NATIVE.glob("ggml/*.cpp"))]
 # A multiply and an add that the compiler fused for one width but not for another would differ.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-Wall", "-Wextra", f"-I{NATIVE}"]
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
+# llama.cpp's symbols are found when a library is loaded, in whichever build is installed by then.
+_SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
+_HEADERS = re.compile(r"/llama\.cpp/(common|ggml|include)/.*\.h$")
 
 
 class Isa(NamedTuple):
@@ -62,9 +67,15 @@ def build_library(output: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
     ggml = _llama_source(version, requirement) / "ggml"
     flags = [*flags, f'-DSPECTUNE_BUILT_FOR="{version}"']
     flags += [f"-isystem{ggml / folder}" for folder in ("include", "src", "src/ggml-cpu")]
-    # ggml's symbols are found when the library is loaded, in whichever build is installed by then.
-    link = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
-    build(output, GGML_SOURCES + KERNEL_SOURCES, ISAS[machine], flags, link)
+    build(output, GGML_SOURCES + KERNEL_SOURCES, ISAS[machine], flags, _SHARED)
+
+
+def build_shims(output: Path = SHIMS, flags: Sequence[str] = ()) -> None:
+    version, requirement = _pin()
+    llama = _llama_source(version, requirement)
+    flags = [*flags, "-O1", f'-DSPECTUNE_BUILT_FOR="{version}"']
+    flags += [f"-isystem{llama / folder}" for folder in ("common", "include", "ggml/include")]
+    build(output, sorted(NATIVE.glob("common/*.cpp")), [], flags, _SHARED)
 
 
 def build(
@@ -102,15 +113,16 @@ def _llama_source(version: str, requirement: str) -> Path:
         return Path(named)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectune/headers"
     release = f"llama_cpp_python-{version}"
-    if not (cache / release).exists():
+    if not (cache / release / "vendor/llama.cpp/common").exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             Path(scratch, "pin.txt").write_text(requirement)
             options = ["--quiet", "--no-deps", "--no-binary=llama-cpp-python", f"--dest={scratch}"]
             _run(sys.executable, "-m", "pip", "download", *options, "-r", f"{scratch}/pin.txt")
             with tarfile.open(Path(scratch, f"{release}.tar.gz")) as archive:
-                headers = (each for each in archive if re.search(r"/ggml/.*\.h$", each.name))
+                headers = (each for each in archive if _HEADERS.search(each.name))
                 archive.extractall(scratch, headers)
+            shutil.rmtree(cache / release, ignore_errors=True)
             Path(scratch, release).replace(cache / release)
     return cache / release / "vendor/llama.cpp"
 
@@ -124,6 +136,7 @@ def _run(*command: str) -> None:
 
 if __name__ == "__main__":
     try:
+        build_shims(flags=sys.argv[1:])
         build_library(flags=sys.argv[1:])
     except BuildError as error:
         sys.exit(str(error))

@@ -70,6 +70,12 @@ def program():
     return find
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def llama_server():
     return os.environ.get("LLAMA_SERVER") or pytest.skip("LLAMA_SERVER is not set")
+
+
+@pytest.fixture(scope="session")
+def llama_source():
+    """The pinned llama.cpp's source folder, for its templates and vocabularies."""
+    return Path(os.environ.get("LLAMA_SOURCE") or pytest.skip("LLAMA_SOURCE is not set"))

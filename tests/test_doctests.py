@@ -9,7 +9,7 @@ MODULES = PACKAGES + [
     importlib.import_module(each.name)
     for package in PACKAGES
     for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-    if not each.name.endswith((".__main__", "._native"))  # A program, and a C library.
+    if not each.name.endswith((".__main__", "._native", "._common"))  # A program, and C++.
 ]
 WITH_EXAMPLES = [m for m in MODULES if any(t.examples for t in doctest.DocTestFinder().find(m))]
 

@@ -1,5 +1,6 @@
 """A loaded model's cache and batch: the real thing behind `model.Context`."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Literal
 
@@ -15,6 +16,7 @@ from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row, shape_of
+from spectune.runtime.retention import DEFAULT_RETENTION, Retention
 from spectune.runtime.sampler import MAX_DEVICE_TOP_K
 from spectune.runtime.shape import ShapeHistory
 
@@ -39,6 +41,8 @@ class LlamaContext:
         cache_types: tuple[str, str] = ("f16", "f16"),
         snapshots: int = 0,
         backend_sampling: bool = False,
+        retention: Retention = DEFAULT_RETENTION,
+        extra_params: Mapping[str, float] | None = None,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
         forks = trees and not weights.is_recurrent  # A recurrent state cannot.
@@ -52,7 +56,10 @@ class LlamaContext:
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.type_k, params.type_v = map(library.tensor_type, cache_types)
-        params.kv_unified = params.swa_full = params.no_perf = True
+        params.kv_unified = params.no_perf = True
+        params.swa_full = retention.swa_full
+        for name, value in (extra_params or {}).items():
+            setattr(params, name, value)
         known = weights.vocabulary.size
         top_k = _DEVICE_TOP_K if shared_tokens is None else CONFIDENCE_TOKENS
         self.outputs = Outputs(

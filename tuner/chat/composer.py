@@ -4,7 +4,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import ConfigError, RequestError
@@ -13,18 +12,16 @@ from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.chat import ChatTemplate
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.request import Sampling
 from spectune.tuner.chat.capabilities import capabilities_of, without_system_role
 from spectune.tuner.chat.conversation import Conversation, Message
 from spectune.tuner.chat.formats import FORMATS
 from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.chat.parts import Content, Part, Thought
 from spectune.tuner.chat.reasoning import Start, continued
+from spectune.tuner.chat.sampling import default_sampling
 from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.util.reading import read_text
-
-_SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +35,10 @@ class Composition:
     parser: OutputParser = field(default_factory=OutputParser)
     said: Sequence[Part] = ()
     """What the prompt holds of the answer."""
+    stops: Sequence[str] = ()
+    """Those that the template adds to the request's own."""
+    shown_tokens: Mapping[int, bytes] = field(default_factory=dict)
+    """Control tokens that the parser must see."""
 
 
 class Composer:
@@ -47,8 +48,7 @@ class Composer:
         self._config = config
         self.model_name = config.alias or weights.path.name
         self.vocabulary = weights.vocabulary
-        self.sampling = _default_sampling(config, weights)
-        """The defaults: llama-server's, under any that the GGUF recommends, under the settings."""
+        self.sampling = default_sampling(config, weights)
         self.template, self._tool_template = _templates(config, weights)
         tool_format = capabilities_of(self._tool_template).tool_format
         self.capabilities = replace(capabilities_of(self.template), tool_format=tool_format)
@@ -150,13 +150,3 @@ def _control_tokens(markers: list[str], vocabulary: LlamaVocabulary) -> Mapping[
         for token in vocabulary.tokenize(marker, add_special=False)
         if vocabulary.token_text(token) == marker and not vocabulary.piece(token)
     }
-
-
-def _default_sampling(config: RequestConfig, weights: Weights) -> Sampling:
-    chosen: dict[str, Any] = {}
-    for name, key in _SAMPLING_METADATA.items():
-        if value := weights.metadata(f"general.sampling.{key}"):
-            chosen[name] = int(float(value)) if name == "top_k" else float(value)
-    chosen |= config.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True)
-    chosen["seed"] = None if config.seed == -1 else config.seed
-    return Sampling(**chosen)

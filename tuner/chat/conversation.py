@@ -17,6 +17,8 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     is_strict: bool = False
+    is_deferred: bool = False
+    """The model is shown it only where a `tool_reference` part names it."""
 
     def for_template(self) -> dict[str, Any]:
         described = {"name": self.name, "description": self.description}
@@ -43,6 +45,8 @@ class Conversation:
     """Whether a last message from the assistant is the start of the answer."""
     splits_thinking: bool | None = None
     """By default, as --reasoning-format says."""
+    thinking_budget: int | None = None
+    """The most tokens of thought; -1 is no limit. By default, as --reasoning-budget says."""
 
     @property
     def offered(self) -> Sequence[Tool]:

@@ -1,5 +1,6 @@
 """Splits an answer's text into reasoning, content and tool calls as it arrives."""
 
+import copy
 from collections.abc import Sequence
 
 from spectune.tuner.chat.parts import Content, Part, Thought
@@ -27,6 +28,10 @@ class OutputParser:
     def begin_with(self, parts: Sequence[Part]) -> None:
         """Puts what the prompt holds of the answer ahead of what is generated."""
         self._opening = list(parts)
+
+    def another(self) -> "OutputParser":
+        """For a second answer to the same prompt. Call it before the first `feed`."""
+        return copy.deepcopy(self)
 
     def feed(self, text: str, *, is_last: bool) -> list[Part]:
         parts: list[Part] = [Content(text)] if text else []

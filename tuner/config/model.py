@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.tuner.config.cache import CacheConfig
 from spectune.tuner.config.fields import (
     Also,
     ContextSize,
@@ -64,7 +65,7 @@ class StorageConfig(Section):
     """Where downloaded and converted models are kept."""
 
 
-class ModelConfig(StorageConfig):
+class ModelConfig(CacheConfig, StorageConfig):
     model: Annotated[UserPath | None, Also("-m")] = None
     """The target's GGUF file. With no target named, the default pair is served."""
     model_draft: Annotated[UserPath | None, Also("-md --spec-draft-model")] = None

@@ -55,4 +55,5 @@ def _open(
         cache_types=setup.cache_types,
         snapshots=setup.snapshots if shared is None else 0,
         backend_sampling=weights.is_on_gpu if chosen is None else chosen,
+        retention=config.retention,
     )

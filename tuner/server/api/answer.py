@@ -55,12 +55,15 @@ class Answer:
         """A limit or a stop string may have cut the last call short."""
         return bool(self.calls) and self.finish_reason == "stop" and self.stop_string is None
 
-    def add(self, reply: Reply, round_: Round) -> Iterator[Part]:
+    async def add(self, reply: Reply, round_: Round) -> Iterator[Part]:
         """Takes in each part and then yields it, so `calls[-1]` is the call that it belongs to."""
         self.tokens += round_.tokens
         self.logprobs += round_.logprobs
         self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
-        for part in self._parser.feed(reply.text, is_last=reply.is_last):
+        return self._taken(self._parser.feed(reply.text, is_last=reply.is_last))
+
+    def _taken(self, parts: Iterable[Part]) -> Iterator[Part]:
+        for part in parts:
             match part:
                 case Thought(text):
                     self.thought += text

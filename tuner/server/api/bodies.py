@@ -13,16 +13,16 @@ from spectune.runtime.checkpoints import checked, checking
 from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.vocabulary import LlamaVocabulary, TooManyTokensError
-from spectune.runtime.request import Pinned, Request, Sampling
+from spectune.runtime.request import Pinned, Request
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.config import Config
 from spectune.tuner.config.fields import Length, Share
-from spectune.tuner.config.requests import AnswerLimit, Limit, Penalty, RepeatPenalty, Temperature
+from spectune.tuner.config.requests import AnswerLimit
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.shapes import BANNED, Alternatives, Biases, Shape, Stops
+from spectune.tuner.server.api.sampling import SamplingFields
+from spectune.tuner.server.api.shapes import Alternatives, Shape, Stops
 
-_SAMPLING_FIELDS = set(Sampling.__dataclass_fields__) - {"logit_bias", "seed"}
 _PINNED_LENGTH = 3
 """llama-server's draft length, for a request that pins only the threshold."""
 _UNTIL_FULL = -2
@@ -36,7 +36,7 @@ class Speculative(Shape):
     p_min: Share | None = None
 
 
-class Body(Shape):
+class Body(SamplingFields):
     """A dialect says what its prompt is, and how its answer is written."""
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
@@ -56,17 +56,6 @@ class Body(Shape):
     max_completion_tokens: AnswerLimit | None = None
     n_predict: AnswerLimit | None = None
     stop: Stops = []
-    ignore_eos: bool = False
-    seed: int | None = None
-    temperature: Temperature | None = None
-    top_k: int | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    repeat_penalty: RepeatPenalty | None = None
-    repeat_last_n: Limit | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    logit_bias: Biases = {}
     n_probs: Alternatives = 0
     grammar: str = ""
     json_schema: Json | None = None
@@ -109,12 +98,12 @@ class Body(Shape):
         request = Request(
             prompt=tuple(composed.tokens),
             max_tokens=self._max_tokens(config),
-            sampling=self._sampling(composer),
-            stops=tuple(self.stop),
+            sampling=self.sampling(composer),
+            stops=(*self.stop, *composed.stops),
             owner=owner,
             logprobs=self.alternatives(),
             pinned=self._pinned(config),
-            shown_tokens=composer.shown_tokens,
+            shown_tokens={**composer.shown_tokens, **composed.shown_tokens},
             stop_tokens=composer.stop_tokens(self.stop),
         )
         kept = {name: value for name, value in self if name in _FOR_WRITERS}
@@ -125,20 +114,6 @@ class Body(Shape):
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
         limit = next((each for each in limits if each not in (None, -1)), None)
         return None if limit == _UNTIL_FULL else limit
-
-    def _sampling(self, composer: Composer) -> Sampling:
-        vocabulary = composer.vocabulary
-        bias = {
-            token: value
-            for key, value in checked(self.logit_bias.items())
-            for token in _biased_tokens(key, vocabulary)
-        }
-        if self.ignore_eos:
-            bias |= dict.fromkeys(vocabulary.end_tokens, BANNED)
-        chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-        if self.seed is not None:
-            chosen["seed"] = None if self.seed == -1 else self.seed
-        return replace(composer.sampling, logit_bias=bias, **chosen)
 
     def _pinned(self, config: Config) -> Pinned | None:
         n_max = self.speculative.n_max if self.n_max is None else self.n_max
@@ -212,12 +187,3 @@ def tokens_of(
             adds = add_special and at == 0
             tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse, limit=limit)
     return tokens
-
-
-def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
-    """A key is a token's id, or else text, all of whose tokens are meant."""
-    try:
-        token = int(key)
-    except ValueError:
-        return vocabulary.tokenize(key, add_special=False, limit=vocabulary.size)
-    return [vocabulary.check(token)]

@@ -59,7 +59,7 @@ async def _whole(frontend: Frontend, handle: RequestHandle, writer: Writer) -> R
         if reply and reply.error:
             raise HTTPException(handle.status_of(reply), reply.error)
         if reply and reply.round:
-            list(writer.answer.add(reply, reply.round))
+            list(await writer.answer.add(reply, reply.round))
     lane = lane_of(len(writer.answer.logprobs) * _BYTES_A_LOGPROB, "answer")
     return await frontend.background.run(lane, lambda: json_response(writer.whole()), math.inf)
 
@@ -75,7 +75,7 @@ async def _events(
         elif reply.error:
             events.append(writer.error(handle.status_of(reply), reply.error))
         elif reply.round:
-            chunks = list(writer.chunks(answer.add(reply, reply.round), reply.round))
+            chunks = list(writer.chunks(await answer.add(reply, reply.round), reply.round))
             if chunks and (reply.is_last or is_always_timed):
                 chunks[-1]["timings"] = answer.timings()
             events += map(writer.event, chunks)

@@ -11,7 +11,7 @@ from spectune.runtime.checkpoints import checked
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
-from spectune.tuner.config.requests import ReasoningFormat
+from spectune.tuner.config.chat import ReasoningFormat
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
 from spectune.tuner.server.api.bodies import Continuing
 from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
