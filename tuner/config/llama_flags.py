@@ -9,7 +9,9 @@ _NAMED_ALIKE = (
     "chat_template_kwargs cors_origins cpu_moe ctx_size device flash_attn frequency_penalty "
     "hf_repo host load_mode min_p model n_gpu_layers n_gpu_layers_draft n_predict port "
     "presence_penalty repack repeat_penalty rpc spec_draft_n_max spec_draft_p_min spec_type "
-    "temperature tensor_split threads top_k top_p"
+    "temperature tensor_split threads top_k top_p "
+    "chat_template jinja prefill_assistant skip_chat_parsing reasoning reasoning_effort "
+    "reasoning_preserve"
 )
 VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "api_key": "LLAMA_API_KEY",
@@ -17,6 +19,8 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "hf_repo_draft": "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
     "model_draft": "LLAMA_ARG_SPEC_DRAFT_MODEL",
     "parallel": "LLAMA_ARG_N_PARALLEL",
+    "reasoning_budget": "LLAMA_ARG_THINK_BUDGET",
+    "reasoning_budget_message": "LLAMA_ARG_THINK_BUDGET_MESSAGE",
     "reasoning_format": "LLAMA_ARG_THINK",
     "ubatch_size": "LLAMA_ARG_UBATCH",
 }
@@ -55,16 +59,12 @@ class ImpliedFlag:
 
 
 IMPLIED_FLAGS = [
-    ImpliedFlag("--jinja", "JINJA", "chat templates are always Jinja"),
     ImpliedFlag("--metrics", "ENDPOINT_METRICS", "/metrics is always served"),
     ImpliedFlag("--kv-unified -kvu", "KV_UNIFIED", "requests always share one context"),
     ImpliedFlag("--cont-batching -cb", "CONT_BATCHING", "batching is always continuous"),
     ImpliedFlag("--cache-prompt", "CACHE_PROMPT", "a cached prefix is always reused"),
     ImpliedFlag(
         "--kv-offload -kvo", "KV_OFFLOAD", "a layer's cache is always on the layer's device"
-    ),
-    ImpliedFlag(
-        "--prefill-assistant", "PREFILL_ASSISTANT", "a last assistant message is continued"
     ),
     ImpliedFlag("--ui --webui", "UI", "the page at / is always served"),
     ImpliedFlag(
@@ -91,7 +91,6 @@ SELF_TUNED = [
 
 _INSTEAD = {
     "--draft --draft-n --draft-max DRAFT_MAX": "Use --spec-draft-n-max.",
-    "--chat-template CHAT_TEMPLATE": "Put the template in a file, and use --chat-template-file.",
     "-hff --hf-file HF_FILE": "Name the quantisation instead, as in -hf REPO:Q8_0.",
     "-hft --hf-token": "Set HF_TOKEN.",
     "--offline OFFLINE": "Set HF_HUB_OFFLINE=1.",
