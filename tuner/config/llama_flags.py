@@ -71,7 +71,6 @@ IMPLIED_FLAGS = [
         "--no-context-shift", "CONTEXT_SHIFT", "an answer always ends when the context is full"
     ),
     ImpliedFlag("--no-mmproj --no-mmproj-auto", "MMPROJ_AUTO", "images are not supported"),
-    ImpliedFlag("--no-slots", "ENDPOINT_SLOTS", "there is no /slots"),
     ImpliedFlag("--no-agent -no-ag", "AGENT", "the server runs no tools itself"),
     ImpliedFlag(
         "--spec-draft-n-min", "SPEC_DRAFT_N_MIN", "no draft is too short to verify", value="0"

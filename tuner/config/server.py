@@ -60,6 +60,8 @@ class ServerConfig(Section):
     """A file of such keys, one a line, which keeps them out of the process list."""
     protect_metrics: bool = False
     """Ask for a key at /metrics too."""
+    slots: bool = True
+    """Show at /slots what each slot is working on."""
     cors_origins: Origins | None = None
     """Web origins whose pages may call the daemon, separated by commas, or * for all."""
     idle_seconds: Annotated[float, Field(gt=0, le=86400)] = 75.0
