@@ -21,14 +21,26 @@ def hanging(function, name):
     return wrapper
 
 
+def failing_once(function, name):
+    def wrapper(*arguments, **options):
+        if Path(name).exists():
+            Path(name).unlink()
+            raise RuntimeError(name)
+        return function(*arguments, **options)
+
+    return wrapper
+
+
 if __name__ == "__main__":
     from spectune.tuner.cli.entry import main
 
     # isort: split
     from spectune.runtime.engine import Engine
     from spectune.runtime.llama.vocabulary import LlamaVocabulary
+    from spectune.tuner.policy.tuner import Tuner
 
     Engine.collect = hanging(Engine.collect, "stuck-step")
     LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
     Path.replace = hanging(Path.replace, "stuck-write")
+    Tuner.choose = failing_once(Tuner.choose, "broken-tuner")
     main()

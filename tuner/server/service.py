@@ -46,6 +46,7 @@ class Service:
         is_own = setup.target.kernel_set.instructions
         self._stock_curve = measure_stock_curve(setup.target) if is_own else None
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
+        self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.
         self.loop.observers.insert(0, MappedFiles(self.models.mapped_files(config)))
         self.apprentice = self._apprentice() if config.learn else None
@@ -78,13 +79,6 @@ class Service:
                 f"A restart brings back what is in {self._file.path}."
             )
 
-    def start_afresh(self, reason: str) -> None:
-        """After a fault in the tuner. What it had from its file may be the cause."""
-        if self._kept:
-            with suppress(OSError):
-                self._file.set_aside(reason)
-        self._forget()
-
     def save(self) -> str | None:
         """Writes what is new. A failure is counted, logged and returned, and serving goes on."""
         try:
@@ -100,6 +94,13 @@ class Service:
             _log.error("could not save the state", path=str(self._file.path), reason=str(error))
             return str(error)
         return None
+
+    def _start_afresh(self, reason: str) -> None:
+        """After a fault in the tuner. What it had from its file may be the cause."""
+        if self._kept:
+            with suppress(OSError):
+                self._file.set_aside(reason)
+        self._forget()
 
     def _forget(self) -> None:
         with self.tuner.lock:

@@ -160,3 +160,16 @@ def test_freezing_and_unfreezing_outlast_a_kill(start):
         daemon.kill()
         daemon = start()
         assert daemon.http.get("/status").json()["is_frozen"] == (route == "/freeze")
+
+
+def test_a_tuner_that_fails_on_what_it_restored_sets_that_aside_and_serves(start, tmp_path):
+    daemon = start()
+    work(daemon, 30)
+    before = saved(daemon).read_bytes()
+    assert daemon.stop() == 0
+    restarted = start(command=FAULTY)
+    (tmp_path / "broken-tuner").touch()
+    work(restarted)
+    (aside,) = restarted.state_dir.glob("*.damaged-*")
+    assert aside.read_bytes() == before
+    assert read_state(saved(restarted)).report.served_steps <= 10
