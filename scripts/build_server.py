@@ -1,6 +1,6 @@
 """Builds llama-server from the llama.cpp that spectune runs on, with the same options.
 
-It prints the program's path. The build is kept beside that wheel.
+It prints the program's path. That is beside the wheel, and so is a folder `source`.
 """
 
 import os
@@ -25,7 +25,8 @@ SERVER_ONLY = [
 
 def build_server() -> Path:
     requirement, backend, options, folder = recipe_for(LOCK)
-    if (program := folder / "llama-server").exists():
+    program, kept = folder / "llama-server", folder / "source"
+    if program.exists() and kept.exists():
         return program
     print(f"Compiling llama-server for {backend}. This takes a while, once.", file=sys.stderr)
     folder.mkdir(parents=True, exist_ok=True)
@@ -46,6 +47,8 @@ def build_server() -> Path:
             ["--build", str(build), "--target", "llama-server", f"-j{os.cpu_count()}"],
         ):
             subprocess.run([cmake, *words], env=os.environ | {"PATH": path}, stdout=2, check=True)
+        shutil.rmtree(kept, ignore_errors=True)
+        source.replace(kept)
         (build / "bin" / "llama-server").replace(program)
     return program
 
