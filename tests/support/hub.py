@@ -5,6 +5,12 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+_COMMIT = "1" * 40
+
+
+def _digest(data):
+    return hashlib.sha256(data).hexdigest()
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -16,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.open = threading.Event()
         self.open.set()
         self.requests = 0
+        self.downloads = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -28,15 +35,20 @@ class _Handler(BaseHTTPRequestHandler):
         files, file = hub.repos.get(f"{owner}/{name}"), "/".join(rest)
         if files is None or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif verb == "refs":
+            branch = {"name": "main", "targetCommit": _COMMIT}
+            self._send(200, json.dumps({"branches": [branch]}).encode(), {})
         elif verb == "tree":
             listing = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files
+                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
+                for name, data in files.items()
             ]
             self._send(200, json.dumps(listing).encode(), {})
         elif file in hub.missing or file not in files:
             self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         else:
-            headers = {"ETag": hashlib.sha256(files[file]).hexdigest(), "X-Repo-Commit": "0" * 40}
+            hub.downloads += [file] * (self.command == "GET")
+            headers = {"ETag": _digest(files[file]), "X-Repo-Commit": _COMMIT}
             self._send(200, files[file], headers)
 
     do_HEAD = do_GET

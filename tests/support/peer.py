@@ -1,5 +1,6 @@
 """A real llama-server."""
 
+import os
 import subprocess
 from contextlib import contextmanager
 
@@ -9,11 +10,12 @@ from support.daemon import eventually, free_port
 
 
 @contextmanager
-def running(program, log, *flags):
+def running(program, log, *flags, env=None):
     port = free_port()
     with log.open("w") as output:
         command = [program, "--port", port, *flags]
-        server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
+        env = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=env)
     try:
         url = f"http://127.0.0.1:{port}"
         with httpx.Client(base_url=url, trust_env=False, timeout=120) as http:

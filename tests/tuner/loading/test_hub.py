@@ -9,8 +9,9 @@ import pytest
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.loading.hub import pull as hub_pull
-from spectune.tuner.loading.hub.pull import choose_files
-from support import heads, tiny
+from spectune.tuner.loading.hub.choose import choose_model
+from spectune.tuner.loading.hub.convert import _FAMILIES
+from support import heads, peer, tiny
 from support.daemon import eventually, spectune
 from support.hub import Hub
 
@@ -35,7 +36,7 @@ def variables(hub, tmp_path):
         "HF_HUB_OFFLINE": 0,
         "HF_HUB_DISABLE_TELEMETRY": 1,
         "HF_TOKEN": "",
-        "SPECTUNE_CACHE_DIR": tmp_path / "cache",
+        "XDG_CACHE_HOME": tmp_path / "cache",
     }
 
 
@@ -82,19 +83,69 @@ def checkpoint(**changes):
 @pytest.mark.parametrize(
     ("quantisation", "chosen"),
     [
-        ("", ["m-Q4_K_M.gguf"]),
-        ("F16", ["m-F16.gguf"]),
-        ("Q4_K_S", ["m-Q4_K_S.gguf"]),
-        ("Q8_0", PARTS),
+        ("", "m-Q4_K_M.gguf"),
+        ("F16", "m-F16.gguf"),
+        ("Q4_K_S", "m-Q4_K_S.gguf"),
+        ("Q8_0", PARTS[0]),
+        ("Q2_K", "m_q2_k.gguf"),
     ],
 )
 def test_the_file_is_chosen_by_its_whole_quantisation_name(quantisation, chosen):
-    assert choose_files([*PARTS[::-1], *FILES], quantisation, "a/b") == chosen
+    assert choose_model([*PARTS[::-1], *FILES, "m_q2_k.gguf"], quantisation, "a/b") == chosen
+
+
+@pytest.mark.parametrize(
+    ("names", "tag"),
+    [
+        ("imatrix m-BF16 m-Q8_0 mmproj-Q4_K_M", ""),
+        ("a-imatrix dflash-m-Q4_K_M long-name-IQ4_XS m-Q5_0", ""),
+        ("BF16/m-BF16 m-UD-Q4_K_M m.Q4_K_M mtp-m-Q4_K_M", ""),
+        ("m-BF16 m-f16", ":F16"),
+    ],
+)
+def test_llama_server_picks_the_same_file_and_it_is_downloaded_once(
+    hub, variables, llama_server, tiny_model, tmp_path, names, tag
+):
+    model = tiny_model.read_bytes()
+    hub.repos["a/b"] = {f"{name}.gguf": model + name.encode() for name in names.split()}
+    variables["MODEL_ENDPOINT"] = hub.url
+    flags = "-hf", f"a/b{tag}", "--no-mmproj", "-t", 1
+    with peer.running(llama_server, tmp_path / "log", *flags, env=variables) as theirs:
+        path = theirs.get("/props").json()["model_path"]
+    offline = spectune("pull", f"a/b{tag}", env=variables | {"HF_HUB_OFFLINE": 1})
+    assert [offline.stdout, spectune("pull", f"a/b{tag}", env=variables).stdout] == [
+        f"{path}\n"
+    ] * 2
+    assert len(hub.downloads) == 1
+
+
+def test_a_download_goes_to_the_hugging_face_cache_unless_another_is_named(
+    hub, variables, tmp_path
+):
+    hub.repos["a/b"] = {"b-Q8_0.gguf": b"8", "b-F16.gguf": b"16"}
+
+    def pulled(*words):
+        return Path(spectune("pull", *words, env=variables).stdout.strip())
+
+    assert (shared := pulled("a/b")).is_relative_to(variables["HF_HOME"])
+    assert pulled("a/b", "--cache-dir", tmp_path / "big") == shared
+    assert pulled("a/b:F16", "--cache-dir", tmp_path / "big").is_relative_to(tmp_path / "big")
+    assert hub.downloads == ["b-Q8_0.gguf", "b-F16.gguf"]
+
+
+def test_a_model_that_an_earlier_release_downloaded_is_used_where_it_lies(tmp_path):
+    (folder := tmp_path / "models/a--b").mkdir(parents=True)
+    (folder / "b-F16.gguf").touch()
+    (folder / "default.ref").write_text("b-F16.gguf")
+    assert hub_pull.pull("a/b", tmp_path, offline=True) == folder / "b-F16.gguf"
+    assert hub_pull.pull("a/b", tmp_path, file="b-F16.gguf", offline=True) == folder / "b-F16.gguf"
+    with pytest.raises(ConfigError, match="not cached, and this is offline"):
+        hub_pull.pull("a/b:Q8_0", tmp_path, offline=True)
 
 
 def test_a_quantisation_that_is_missing_is_answered_with_those_there_are():
     with pytest.raises(ConfigError, match=r"no Q4_K file. It has: .*m-Q4_K_M.gguf"):
-        choose_files(FILES, "Q4_K", "a/b")
+        choose_model(FILES, "Q4_K", "a/b")
 
 
 @pytest.mark.parametrize("reference", ["model", "../..", "a/b/c", "a/b:", "a/b:../c"])
@@ -148,6 +199,17 @@ def test_a_checkpoint_is_converted_and_only_the_gguf_is_kept(hub, variables, suf
     assert not list(path.parent.rglob("*.safetensors"))
 
 
+def test_a_smollm3_checkpoint_keeps_its_architecture_and_its_way_of_splitting(hub, variables):
+    files = hub.repos["a/b"] = checkpoint(architectures=["SmolLM3ForCausalLM"], no_rope_layers=[1])
+    assert "tokenizer is not" in spectune("pull", "a/b", env=variables).stderr
+    tokenizer = json.loads(files["tokenizer.json"])
+    tokenizer["pre_tokenizer"]["pretokenizers"][0] = _FAMILIES["SmolLM3ForCausalLM"].splitter
+    files["tokenizer.json"] = json.dumps(tokenizer).encode()
+    weights = Weights(Path(spectune("pull", "a/b", env=variables).stdout.strip()))
+    named = map(weights.metadata, ["general.architecture", "tokenizer.ggml.pre"])
+    assert list(named) == ["smollm3", "smaug-bpe"]
+
+
 def test_an_untested_architecture_is_refused_before_its_weights_are_fetched(hub, variables):
     hub.repos["a/b"] = checkpoint(architectures=["OtherForCausalLM"])
     hub.missing = {"model.safetensors"}
@@ -159,7 +221,7 @@ def test_a_conversion_that_breaks_off_leaves_no_model_behind(hub, variables):
     files = hub.repos["a/b"] = checkpoint()
     files["model.safetensors"] = files["model.safetensors"][:-40]
     assert spectune("pull", "a/b", env=variables).returncode == 1
-    left = [path.name for path in variables["SPECTUNE_CACHE_DIR"].rglob("*")]
+    left = [path.name for path in variables["XDG_CACHE_HOME"].rglob("*")]
     assert not [name for name in left if ".gguf" in name or name.endswith(".ref")]
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -21,7 +21,28 @@ DIRECT_TYPES = {
 """Written here. llama.cpp makes the other types from BF16."""
 
 _SAFETENSORS_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-_SMOLLM_SPLITTERS = [("Digits", True), ("ByteLevel", None)]
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class _Family(NamedTuple):
+    architecture: gguf.MODEL_ARCH
+    splitter: dict[str, Any]
+    """What its tokenizer does before it maps bytes."""
+    pre_tokenizer: str
+    """llama.cpp's name for that."""
+
+
+_FAMILIES = {
+    "LlamaForCausalLM": _Family(
+        gguf.MODEL_ARCH.LLAMA, {"type": "Digits", "individual_digits": True}, "smollm"
+    ),
+    "SmolLM3ForCausalLM": _Family(
+        gguf.MODEL_ARCH.SMOLLM3, {"type": "Split", "pattern": {"Regex": _LLAMA3_WORDS}}, "smaug-bpe"
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,31 +70,40 @@ def check_supported(folder: Path, repo: str) -> None:
     splitters = (_read_json(folder / "tokenizer.json").get("pre_tokenizer") or {}).get(
         "pretokenizers", []
     )
-    if config.get("architectures") != ["LlamaForCausalLM"]:
+    steps = [each["type"] for each in splitters[1:]]
+    unrotated = [at for at, rotates in enumerate(config.get("no_rope_layers", [])) if not rotates]
+    if not (family := _family(config)):
         reason = f"its architecture is {config.get('architectures')}"
     elif config.get("rope_scaling") or config.get("quantization_config"):
         reason = "it has scaled RoPE or quantised weights"
-    elif [(each["type"], each.get("individual_digits")) for each in splitters] != _SMOLLM_SPLITTERS:
+    elif "no_rope_layers" in config and unrotated != [*range(3, config["num_hidden_layers"], 4)]:
+        reason = "the layers without RoPE are not every fourth"
+    elif steps != ["ByteLevel"] or splitters[0] | family.splitter != splitters[0]:
         reason = "its tokenizer is not SmolLM's"
     else:
         return
     raise ConfigError(
-        f"{repo} has no GGUF file, and spectune cannot convert it: {reason}. It converts the "
-        f"SmolLM2 family only. Look for a GGUF repository, often named {repo}-GGUF."
+        f"{repo} has no GGUF file, and spectune cannot convert it: {reason}. It converts only "
+        f"SmolLM2 and SmolLM3. Look for a GGUF repository, often named {repo}-GGUF."
     )
+
+
+def _family(config: dict[str, Any]) -> _Family | None:
+    return _FAMILIES.get(",".join(config.get("architectures") or []))
 
 
 def convert(folder: Path, destination: Path, name: str, quantisation: str) -> None:
     config = _read_json(folder / "config.json")
     matrix_type, file_type = DIRECT_TYPES[quantisation]
-    writer = gguf.GGUFWriter(destination, "llama")
+    family = _FAMILIES[config["architectures"][0]]
+    writer = gguf.GGUFWriter(destination, gguf.MODEL_ARCH_NAMES[family.architecture])
     writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
-    _add_tokenizer(writer, folder, config["vocab_size"])
+    _add_tokenizer(writer, folder, config["vocab_size"], family.pre_tokenizer)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
     tied = config.get("tie_word_embeddings", False)
     tensors = [each for each in _tensors(folder) if not (tied and each.name == "lm_head.weight")]
     types = [
@@ -145,7 +175,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int, pre_tokenizer: str) -> None:
     tokenizer = _read_json(folder / "tokenizer.json")
     spellings = [f"[PAD{token}]" for token in range(size)]
     types = [gguf.TokenType.UNUSED] * size
@@ -155,7 +185,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         spellings[added["id"]], types[added["id"]] = added["content"], kind
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(spellings)
     writer.add_token_types(types)
     special = gguf.SpecialVocab(folder, load_merges=True)
