@@ -50,6 +50,8 @@ class TopRow:
     is_lasting = True
 
     def sample(self, sampler: Sampler, history: list[int]) -> int:
+        if sampler.bans:
+            self.logits[np.isin(self.tokens, sampler.bans)] = -np.inf
         if not sampler.sampling.is_greedy:
             return sampler.draw(*self._top(sampler.sampling.top_k), len(history))
         first, last = self.logits.argmax(), ~self.logits[::-1].argmax()

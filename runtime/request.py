@@ -8,30 +8,10 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.sampling import GREEDY as GREEDY
+from spectune.runtime.sampling import Sampling as Sampling
+
 FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """The defaults are llama-server's."""
-
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repeat_last_n: int = 64
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-
-    @property
-    def is_greedy(self) -> bool:
-        return self.temperature <= 0 or self.top_k == 1
-
-
-GREEDY = Sampling(temperature=0.0)
 
 
 class Constraint(Protocol):
@@ -64,7 +44,7 @@ class Pinned:
 class Request:
     prompt: tuple[int, ...] = field(repr=False)
     max_tokens: int | None = None
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     stops: tuple[str, ...] = field(default=(), repr=False)
     owner: str | None = ""
     """Whose memory of earlier outputs this request may draft from and add to; None for nobody's."""

@@ -1,5 +1,7 @@
 """llama-server's sampling chain (bias, penalties, top-k, top-p, min-p, temperature).
 
+Its other samplers, and other orders, come as a `Chain`.
+
 The final draw adds Gumbel noise to each candidate and takes the largest, which samples the same
 distribution as a weighted choice. The noise depends only on the seed, the position and the token.
 So the text does not depend on how it was drafted, and a draft model can be shown the same noise
@@ -14,7 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spectune.runtime.request import Constraint, Sampling
+from spectune.runtime.request import Constraint
+from spectune.runtime.sampling import BANNED, Sampling
 
 Floats = NDArray[np.float64]
 Tokens = NDArray[np.signedinteger[Any]]
@@ -78,14 +81,16 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 class Sampler:
-    """One request's sampler. It keeps no state between tokens, so there is none to roll back."""
+    """One request's sampler. It draws only true tokens, so it has no state to roll back."""
 
     def __init__(self, sampling: Sampling, constraint: Constraint | None = None) -> None:
         self.sampling = sampling
         self.constraint = constraint
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._key = int(_mix(np.array([seed & _MASK], np.uint64))[0])
-        self._penalises = bool(sampling.repeat_last_n) and (
+        self._chain = sampling.start_chain(sampling) if sampling.start_chain else None
+        self.bans = [token for token, bias in sampling.logit_bias.items() if bias <= BANNED]
+        self._penalises = bool(sampling.repeat_last_n and not self._chain) and (
             sampling.repeat_penalty != 1
             or sampling.frequency_penalty != 0
             or sampling.presence_penalty != 0
@@ -94,18 +99,21 @@ class Sampler:
     @property
     def needs_whole_rows(self) -> bool:
         sampling = self.sampling
-        is_narrow = sampling.is_greedy or 0 < sampling.top_k <= MAX_DEVICE_TOP_K
-        return bool(self.constraint or self._penalises or sampling.logit_bias or not is_narrow)
+        if self.constraint or self._chain or self._penalises:
+            return True
+        top_k = 1 if sampling.is_greedy else sampling.top_k
+        is_narrow = 0 < top_k <= MAX_DEVICE_TOP_K - len(self.bans)
+        return not is_narrow or len(sampling.logit_bias) > len(self.bans)
 
     def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
         if self._penalises or self.sampling.logit_bias:
             logits = self._adjusted(logits, history)
-        token = self._draw(logits, len(history))
+        token = self._draw(logits, history)
         # Trying one token against a grammar is far cheaper than masking the vocabulary.
         if self.constraint is None or self.constraint.allows([token]):
             return token
         allowed = self.constraint.mask()[: len(logits)]
-        return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), len(history))
+        return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), history)
 
     def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
         """Among the top-k tokens, best first."""
@@ -127,15 +135,22 @@ class Sampler:
         return max(kept, 1)
 
     def _noisy(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
+        cooled = (logits - logits.max()) / max(self.sampling.temperature, 1e-9)
+        scores: Floats = cooled + self._noise(tokens, position)
+        return scores
+
+    def _noise(self, tokens: Tokens, position: int) -> Floats:
         counter = np.uint64((self._key + (position << 32)) & _MASK)
         bits = _mix(tokens.astype(np.uint64) + counter)
         uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
-        gumbel = -np.log(-np.log(uniform))
-        scores: Floats = (logits - logits.max()) / max(self.sampling.temperature, 1e-9) + gumbel
-        return scores
+        gumbel: Floats = -np.log(-np.log(uniform))
+        return gumbel
 
-    def _draw(self, logits: NDArray[np.float32], position: int) -> int:
-        sampling = self.sampling
+    def _draw(self, logits: NDArray[np.float32], history: list[int]) -> int:
+        sampling, position = self.sampling, len(history)
+        if self._chain:
+            left, scores = self._chain.candidates(logits, history)
+            return int(left[(scores + self._noise(left, position)).argmax()])
         if sampling.is_greedy:
             return int(logits.argmax())
         if 0 < sampling.top_k < _COLUMNS:

@@ -35,7 +35,7 @@ class LlamaVocabulary:
     """Read-only, so any thread may use it."""
 
     def __init__(self, handle: llama_cpp.llama_vocab_p) -> None:
-        self._handle = handle
+        self.handle = handle
         self.size: int = llama_cpp.llama_vocab_n_tokens(handle)
         self.bos: int = llama_cpp.llama_vocab_bos(handle)
         self.eos: int = llama_cpp.llama_vocab_eos(handle)
@@ -53,7 +53,14 @@ class LlamaVocabulary:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         is_end = llama_cpp.llama_vocab_is_eog
-        return frozenset(token for token in range(self.size) if is_end(self._handle, token))
+        return frozenset(token for token in range(self.size) if is_end(self.handle, token))
+
+    @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """Those that the GGUF says are never to be generated."""
+        count = ctypes.c_int32()
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(self.handle, ctypes.pointer(count))
+        return [tokens[at] for at in range(count.value)]
 
     def is_end(self, token: int) -> bool:
         return token in self.end_tokens
@@ -82,7 +89,7 @@ class LlamaVocabulary:
         """The token's entry in the GGUF; empty for a special token that the model lacks."""
         if not 0 <= token < self.size:
             return ""
-        text: bytes = llama_cpp.llama_vocab_get_text(self._handle, token)
+        text: bytes = llama_cpp.llama_vocab_get_text(self.handle, token)
         return text.decode(errors="replace")
 
     def tokenize(
@@ -101,7 +108,7 @@ class LlamaVocabulary:
         return tokens + [self.eos] * (add_special and self.adds_eos)
 
     def _stretch(self, parse_special: bool, text: str) -> list[int]:
-        is_bpe = llama_cpp.llama_vocab_type(self._handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        is_bpe = llama_cpp.llama_vocab_type(self.handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         cuts = _cuts(text) if is_bpe and len(text) > _MAX_RUN_CHARACTERS else []
         tokens = []
         for start, end in pairwise([0, *cuts, len(text)]):
@@ -111,7 +118,7 @@ class LlamaVocabulary:
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (len(data) + 8))()
-        arguments, switches = (self._handle, data, len(data)), (add_special, parse_special)
+        arguments, switches = (self.handle, data, len(data)), (add_special, parse_special)
         count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), *switches)
         if count < 0:
             buffer = (llama_cpp.llama_token * -count)()
@@ -135,14 +142,14 @@ class LlamaVocabulary:
         return None
 
     def _to_piece(self, token: int, special: bool) -> bytes:
-        size = -llama_cpp.llama_token_to_piece(self._handle, self.check(token), b"", 0, 0, special)
+        size = -llama_cpp.llama_token_to_piece(self.handle, self.check(token), b"", 0, 0, special)
         buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._handle, token, buffer, size, 0, special)
+        llama_cpp.llama_token_to_piece(self.handle, token, buffer, size, 0, special)
         return buffer.raw
 
     def _traits(self) -> dict[str, int | None]:
         return {
-            "tokenizer type": llama_cpp.llama_vocab_type(self._handle),
+            "tokenizer type": llama_cpp.llama_vocab_type(self.handle),
             "BOS token added": self.bos if self.adds_bos else None,
             "EOS token added": self.eos if self.adds_eos else None,
         }

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from spectune.runtime.logits import LogitRow, TopRow
 from spectune.runtime.request import GREEDY, Sampling
 from spectune.runtime.sampler import Sampler, top_tokens
+from spectune.runtime.sampling import BANNED
 
 LOGITS = np.random.default_rng(3).normal(0, 2.5, 3000).astype(np.float32)
 
@@ -145,3 +146,14 @@ def test_a_rows_likeliest_tokens_in_any_order_give_what_the_whole_row_gives(seed
     sampler = Sampler(Sampling(heat, top_k, seed=seed))
     assert top.sample(sampler, [1]) == whole.sample(sampler, [1])
     assert top.proposal("model", sampler, 1) == whole.proposal("model", sampler, 1)
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 5, 60]), st.sampled_from([0, 0.8]))
+def test_a_few_bans_need_only_the_likeliest_tokens(seed, top_k, heat):
+    logits = np.random.default_rng(seed).normal(0, 2, 3000).astype(np.float32)
+    tokens = np.argsort(-logits)[:80].astype(np.int32)
+    bans = dict.fromkeys(tokens[[0, 2, 3]].tolist(), BANNED)
+    sampler = Sampler(Sampling(heat, top_k, logit_bias=bans, seed=seed))
+    drawn = TopRow(tokens, logits[tokens]).sample(sampler, [1])
+    assert (sampler.needs_whole_rows, drawn) == (False, LogitRow(logits).sample(sampler, [1]))
+    assert drawn not in bans

@@ -8,7 +8,7 @@ WORDS = [f"▁w{number}" for number in range(61)]
 VOCABULARY = 3 + 256 + len(WORDS)
 
 
-def write_llama(path, *, words=WORDS, padding=0, context=4096, template=None, split=0):
+def write_llama(path, *, words=WORDS, padding=0, context=4096, template=None, split=0, extra=None):
     """Padding tokens get large weights, so that the model would choose them if it were let."""
     writer = start(path, "llama", words, padding, context, split)
     writer.add_feed_forward_length(WIDTH)
@@ -16,6 +16,8 @@ def write_llama(path, *, words=WORDS, padding=0, context=4096, template=None, sp
     writer.add_head_count_kv(1)
     if template:
         writer.add_chat_template(template)
+    if extra:
+        extra(writer)
     names = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
     shapes = {f"{name}.weight": (WIDTH, WIDTH) for name in names} | {"ffn_norm.weight": (WIDTH,)}
     return _finish(path, writer, shapes, 3 + 256 + len(words), padding)

@@ -2,18 +2,49 @@
 
 from typing import Any
 
+import structlog
+from pydantic import ValidationError
+
+from spectune.runtime.errors import ConfigError, RequestError
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.request import Sampling
-from spectune.tuner.config import RequestConfig
+from spectune.runtime.sampling import BANNED, GREEDY, Sampling
+from spectune.tuner.config.sampling import SamplingConfig
 
-_SAMPLING_METADATA = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAME_KEYS = "top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_tau mirostat_eta"
+_KEYS = {name: name for name in _SAME_KEYS.split()} | {
+    "temperature": "temp",
+    "samplers": "sequence",
+    "repeat_last_n": "penalty_last_n",
+    "repeat_penalty": "penalty_repeat",
+}
+"""Under `general.sampling`, by setting."""
+
+_log = structlog.get_logger()
 
 
-def default_sampling(config: RequestConfig, weights: Weights) -> Sampling:
-    chosen: dict[str, Any] = {}
-    for name, key in _SAMPLING_METADATA.items():
-        if value := weights.metadata(f"general.sampling.{key}"):
-            chosen[name] = int(float(value)) if name == "top_k" else float(value)
-    chosen |= config.model_dump(include=set(Sampling.__dataclass_fields__), exclude_none=True)
+def default_sampling(config: SamplingConfig, weights: Weights) -> Sampling:
+    chosen = _recommended(weights)
+    chosen |= config.model_dump(include=set(GREEDY.settings()), exclude_none=True)
     chosen["seed"] = None if config.seed == -1 else config.seed
+    if config.dry_sequence_breaker is not None:
+        escaped = config.dry_sequence_breaker
+        chosen["dry_sequence_breakers"] = tuple(each.replace("\\n", "\n") for each in escaped)
+    vocabulary = weights.vocabulary
+    try:
+        bias = {vocabulary.check(token): by for token, by in (config.logit_bias or {}).items()}
+    except RequestError as error:
+        raise ConfigError(f"Bad setting --logit-bias: {error}") from None
+    bans = dict.fromkeys(vocabulary.end_tokens if config.ignore_eos else (), BANNED)
+    chosen["logit_bias"] = bias | bans
     return Sampling(**chosen)
+
+
+def _recommended(weights: Weights) -> dict[str, Any]:
+    chosen = {}
+    for name, key in _KEYS.items():
+        if value := weights.metadata(f"general.sampling.{key}"):
+            try:
+                chosen[name] = getattr(SamplingConfig.model_validate({name: value}), name)
+            except ValidationError:
+                _log.warning("ignoring what the GGUF recommends", setting=name, value=value)
+    return chosen

@@ -17,6 +17,10 @@ class Also:
     flags: str
 
 
+class Repeated:
+    """Marks a flag that is given once for each of its values."""
+
+
 def split_commas(value: Any) -> Any:
     return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
 

@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Also, Config
-from spectune.tuner.config.fields import expand_home, split_commas
+from spectune.tuner.config.fields import Repeated, expand_home, split_commas
 from spectune.tuner.config.llama_flags import PREFIX, VARIABLES
 from spectune.tuner.util.reading import describe, read_text
 
@@ -123,6 +123,10 @@ def _is_switch(field: FieldInfo) -> bool:
     return bool in (field.annotation, *get_args(field.annotation))
 
 
+def _is_repeated(name: str) -> bool:
+    return Repeated in Config.model_fields[name].metadata
+
+
 def _is_secret(name: str) -> bool:
     return _holds(Config.model_fields[name], SecretStr)
 
@@ -149,7 +153,7 @@ def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command
         name,
         default=None,
         # llama-server adds a repeated list to the one before.
-        multiple=name in VARIABLES and _holds(field, tuple),
+        multiple=_is_repeated(name) or (name in VARIABLES and _holds(field, tuple)),
         metavar=None if _is_switch(field) else (place or "value").upper(),
         help=f"{about}  [default: {default}]" if default else about,
         shell_complete=complete,
@@ -159,7 +163,7 @@ def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command
 def _gather(file: Path | None, given: dict[str, Any]) -> Config:
     own = {name: os.environ.get(variable(name)) for name in Config.model_fields}
     flags = {
-        name: ",".join(value) if isinstance(value, tuple) else value
+        name: ",".join(value) if isinstance(value, tuple) and not _is_repeated(name) else value
         for name, value in given.items()
         if value not in (None, ())
     }

@@ -13,11 +13,11 @@ from pydantic import (
 )
 
 from spectune.runtime.checkpoints import checked, checkpoint
+from spectune.runtime.sampling import BANNED
+from spectune.tuner.config.sampling import Bias
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
 _MAX_ALTERNATIVES = 100
-BANNED = -1e9
-"""Finite, so that a grammar which allows nothing else can still have the token."""
 
 _Item = TypeVar("_Item")
 
@@ -48,7 +48,6 @@ Many = Annotated[list[_Item], FailFast()]
 """A list that is refused at its first wrong item. Each fault found takes time and memory."""
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
 Stops = Annotated[Many[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
-Bias = Annotated[float, Field(ge=BANNED, le=-BANNED)]
 Biases = Annotated[dict[str, Bias], FailFast(), BeforeValidator(_bias)]
 Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]

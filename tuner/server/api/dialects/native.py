@@ -1,7 +1,6 @@
 """llama-server's own `/completion`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from spectune.runtime.model import Logprob
 from spectune.runtime.request import Sampling
@@ -78,7 +77,7 @@ class NativeWriter(Writer):
 
 def settings_of(sampling: Sampling, max_tokens: int | None) -> Json:
     limit = -1 if max_tokens is None else max_tokens
-    return asdict(sampling) | {
+    return sampling.settings() | {
         "seed": -1 if sampling.seed is None else sampling.seed,
         "logit_bias": [{"token": t, "bias": bias} for t, bias in sampling.logit_bias.items()],
         "max_tokens": limit,
