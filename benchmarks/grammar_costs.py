@@ -38,7 +38,7 @@ def spread(samples: list[float], scale: float) -> str:
 
 def main() -> None:
     weights = Weights(pull(DEFAULT_DRAFT, default_cache_dir()))
-    compiler = Compiler(weights.vocabulary, {})
+    compiler = Compiler(weights.vocabulary)
     answer = {"text": "She wrote a program for a machine that was never built. " * 20, "lines": [1]}
     tokens = weights.vocabulary.tokenize(json.dumps(answer), add_special=False)
     samples = []

@@ -86,7 +86,7 @@ def main(suite: Path, draft: str, verbose: bool) -> None:
     if not (files := sorted((suite / "tests" / draft).glob("*.json"))):
         raise click.UsageError(f"{suite} has no tests/{draft}/*.json.")
     weights = Weights(pull(MODEL, default_cache_dir()))
-    compiler, end_token = Compiler(weights.vocabulary, {}), min(weights.vocabulary.end_tokens)
+    compiler, end_token = Compiler(weights.vocabulary), min(weights.vocabulary.end_tokens)
     groups = [(path.stem, group) for path in files for group in json.loads(path.read_bytes())]
     for _, group in groups:
         if isinstance(group["schema"], dict):

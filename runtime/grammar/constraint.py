@@ -6,13 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.process import Process
+from spectune.runtime.processes.parent import Process
 
 
 class GrammarConstraint:
     """Asks the grammar's process, and keeps the answers: drafting and verifying ask the same."""
 
-    def __init__(self, process: Process, size: int, end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, process: Process, size: int, end_tokens: frozenset[int], is_canonical: bool = True
+    ) -> None:
+        """A canonical grammar allows a text that it forces only in its usual tokens."""
+        self._is_canonical = is_canonical
         self._process = process
         self._size = size
         self._end_tokens = end_tokens
@@ -24,7 +28,9 @@ class GrammarConstraint:
         if not tokens:
             return True
         is_open, forced = self._walks.get(tuple(tokens[:-1]), (True, None))
-        return is_open and (self._walk(tokens)[0] if forced is None else tokens[-1] == forced)
+        if forced is not None and self._is_canonical:
+            return tokens[-1] == forced
+        return is_open and (tokens[-1] == forced or self._walk(tokens)[0])
 
     def forced(self, after: list[int]) -> int | None:
         return self._walk(after)[1]
@@ -51,4 +57,4 @@ class GrammarConstraint:
 
     def _ask(self, path: list[int] | None) -> Any:
         accepted, self._untold = self._untold, []
-        return self._process.step((accepted, path))
+        return self._process.step((accepted, path), len(accepted))

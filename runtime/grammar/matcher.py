@@ -8,15 +8,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar import gbnf, schema
-from spectune.runtime.grammar.channel import Pieces
-from spectune.runtime.grammar.source import (
-    Gbnf,
-    Grammar,
-    Schema,
-    TooCostlyError,
-    named_parts,
-    unusable,
-)
+from spectune.runtime.grammar.pieces import Pieces
+from spectune.runtime.grammar.source import Gbnf, Schema, TextGrammar, named_parts, unusable
+from spectune.runtime.processes.channel import TooCostlyError
 
 # Above the defaults, for wide objects and for GBNF parsed a character at a time. Only a mask fills
 # the lexer's fuel up, and a long answer may need none, so the process's clock stands in for that.
@@ -62,7 +56,7 @@ class Matcher:
     Other tokenizations would be strange to the model, and a forced token would not be certain.
     """
 
-    def __init__(self, tokenizer: Tokenizer, grammar: Grammar, is_plain: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, grammar: TextGrammar, is_plain: bool) -> None:
         self.loosened: dict[str, list[str]] = {}
         """The keywords that each schema lost, by its name in the grammar."""
         entries = []

@@ -1,17 +1,17 @@
-"""A grammar before it is compiled: GBNF, a JSON schema, or Lark rules that refer to others."""
+"""What an answer must obey, before it is compiled."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from spectune.runtime.errors import RequestError
 
+SUBJECT = "The grammar or schema"
 ANY_TEXT = r"/(?s:.*)/"
-
-
-class TooCostlyError(RequestError):
-    """A grammar ran out of time, of memory, or of llguidance's own fuel."""
+_QUOTED = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^]\\])*+]?|#.*')
+"""GBNF's strings, classes and comments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +25,65 @@ class Schema:
 class Gbnf:
     text: str
 
+    @property
+    def names_tokens(self) -> bool:
+        return "<" in _QUOTED.sub("", self.text)
+
 
 @dataclass(frozen=True, slots=True)
 class Rules:
     """Lark rules that begin at `start`. They refer to each of `parts` as `@name`."""
 
     lark: str
-    parts: Mapping[str, "Grammar"] = field(default_factory=dict)
+    parts: Mapping[str, "TextGrammar"] = field(default_factory=dict)
 
 
-Grammar = Schema | Gbnf | Rules
+TextGrammar = Schema | Gbnf | Rules
+"""llguidance enforces these."""
+
+
+@dataclass(frozen=True, slots=True)
+class Triggers:
+    patterns: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TokenGrammar:
+    """GBNF that llama.cpp enforces, because it may name tokens or wait for a trigger."""
+
+    text: str
+    triggers: Triggers | None = None
+    read: tuple[int, ...] = ()
+    """The end of the prompt, which the grammar describes too."""
+    markers: tuple[int, ...] | None = None
+    """In a template's grammar, the special tokens of its format. It names no ordinary token."""
+    calls: Literal["any", "at most one", "one"] = "any"
+    """Some formats' grammars allow several calls whatever the request says."""
+
+
+@dataclass(frozen=True, slots=True)
+class Either:
+    first: "Grammar"
+    second: "Grammar"
+
+
+@dataclass(frozen=True, slots=True)
+class Thoughts:
+    """Where a thought begins and ends, in tokens, and how long it may be."""
+
+    opening: tuple[int, ...]
+    closings: tuple[tuple[int, ...], ...]
+    read: tuple[int, ...]
+    """The end of the prompt, which may have opened one."""
+    budget: int | None
+    ending: tuple[int, ...]
+    """What is forced once the budget is spent."""
+    grammar: "Grammar | None"
+    """If it waits for a trigger, it does not see the thoughts."""
+
+
+Grammar = TextGrammar | TokenGrammar | Either | Thoughts
 
 
 def literal(text: str) -> str:
@@ -42,7 +91,7 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def named_parts(grammar: Grammar, name: str = "whole") -> Iterator[tuple[str, Grammar]]:
+def named_parts(grammar: TextGrammar, name: str = "whole") -> Iterator[tuple[str, TextGrammar]]:
     """The whole comes first."""
     yield name, grammar
     if isinstance(grammar, Rules):
@@ -56,4 +105,4 @@ def check_limit(subject: str, amount: int, limit: int) -> None:
 
 
 def unusable(cause: str) -> RequestError:
-    return RequestError(f"The grammar or schema cannot be used: {cause}")
+    return RequestError(f"{SUBJECT} cannot be used: {cause}")

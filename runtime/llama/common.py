@@ -6,6 +6,8 @@ from importlib.metadata import files
 from pathlib import Path
 from typing import Any
 
+import llama_cpp
+
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
 
@@ -22,16 +24,26 @@ def last_error() -> str:
     return str(function("spectune_last_error", ctypes.c_char_p)().decode(errors="replace"))
 
 
+def libraries() -> list[str]:
+    """What another process loads, in this order, to call the shims."""
+    return [llama_cpp.llama_cpp._lib._name, _common(), _load()._name]
+
+
 @cache
-def _load() -> ctypes.CDLL:
-    library.initialise()
+def _common() -> str:
     installed = files("llama-cpp-python") or ()
     common = next((each for each in installed if each.name.startswith("libllama-common.")), None)
     if not common:
         raise ConfigError("llama-cpp-python lacks libllama-common: install it from its source.")
+    return str(common.locate())
+
+
+@cache
+def _load() -> ctypes.CDLL:
+    library.initialise()
     try:
         # It links to the libllama that is loaded already, and not to the copy beside it.
-        ctypes.CDLL(str(common.locate()), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(_common(), ctypes.RTLD_GLOBAL)
         shims = ctypes.CDLL(str(SHIMS))
     except OSError as error:
         raise ConfigError(f"Install spectune again: its native part fails ({error}).") from error

@@ -38,7 +38,7 @@ def vocabulary(request):
 
 @pytest.fixture(scope="module")
 def compiler(vocabulary):
-    return Compiler(vocabulary, {})
+    return Compiler(vocabulary)
 
 
 def wander(constraint, vocabulary, rng):

@@ -8,11 +8,11 @@ from structlog.testing import capture_logs
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar import compiler as compiling
-from spectune.runtime.grammar import process
 from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.llama.weights import Weights
+from spectune.runtime.processes import parent
 from support.grammars import matches
 
 LETTERS = from_gbnf("root ::= [ab]+")
@@ -31,7 +31,7 @@ def vocabulary(tiny_model):
 def started(vocabulary):
     """A compiler, a grammar of its own, and the process that it forks from."""
     before = set(psutil.Process().children())
-    compiler = Compiler(vocabulary, {})
+    compiler = Compiler(vocabulary)
     constraint = compiler.compile(LETTERS)
     (host,) = set(psutil.Process().children()) - before
     return [compiler, constraint, host]
@@ -44,7 +44,7 @@ def have_ended(processes):
 def test_a_grammar_that_outruns_its_time_is_refused_and_the_others_go_on(started, monkeypatch):
     compiler, other, _ = started
     monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.2)
-    with pytest.raises(RequestError, match=r"too costly. The limits are 0.2 s to compile"):
+    with pytest.raises(RequestError, match=r"too costly. The limits are 0.2 s and 256 MiB"):
         compiler.compile(from_gbnf(f"root ::= r0\n{DOUBLING}"))
     assert other.allows([A, A])
 
@@ -81,7 +81,7 @@ def test_a_cancelled_compilation_ends_at_once(started, monkeypatch):
 
 def test_a_paused_process_is_given_up(started, monkeypatch):
     _, constraint, host = started
-    monkeypatch.setattr(process, "_STEP_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(parent, "_STEP_PATIENCE_SECONDS", 1)
     (child,) = host.children()
     child.suspend()
     with pytest.raises(RequestError, match="silent for 1 s"):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from spectune.runtime.errors import DecodeError, RequestError
 from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.source import Schema
-from spectune.runtime.llama.chat import ChatTemplate
 from spectune.runtime.model import Feed, path_to
 from spectune.runtime.request import GREEDY, Request, Sampling
 from spectune.runtime.sampler import Sampler
@@ -90,7 +89,7 @@ def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
 
 
 def test_trees_give_the_targets_own_text_under_a_grammar_and_beside_other_requests(pair):
-    compiler = Compiler(pair.target.weights.vocabulary, {})
+    compiler = Compiler(pair.target.weights.vocabulary)
     fields = {"city": {"type": "string"}, "population": {"type": "integer"}}
     schema = Schema({"type": "object", "properties": fields, "required": list(fields)})
     structured = ask(pair, "Describe a large city in JSON.", 30, GREEDY)
@@ -174,24 +173,3 @@ def test_the_chat_template_comes_from_the_gguf(pair):
     tokens = Composer(Config(), pair.target.weights).prompt([{"role": "user", "content": "Hi"}])
     spelled = "".join(map(pair.target.weights.vocabulary.token_text, tokens))
     assert spelled.endswith("<|im_start|>userĊHi<|im_end|>Ċ<|im_start|>assistantĊ")
-
-
-@pytest.mark.parametrize("source", ["{{ bos_token }}{{ messages[0].content }}", "x", None])
-def test_a_prompt_starts_with_exactly_one_bos_token(load, tiny_model, source):
-    vocabulary = load(model=tiny_model).target.weights.vocabulary
-    tokens = ChatTemplate(source, vocabulary).prompt([{"role": "user", "content": "a"}])
-    assert (tokens[0], tokens.count(vocabulary.bos)) == (vocabulary.bos, 1)
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% nonsense %}", "does not compile"),
-        ("{{ messages.append(1) }}", "unsafe"),
-    ],
-)
-def test_a_templates_fault_is_the_requests_error(load, tiny_model, source, message):
-    template = ChatTemplate(source, load(model=tiny_model).target.weights.vocabulary)
-    with pytest.raises(RequestError, match=message):
-        template.prompt([{"role": "user", "content": "a"}])

@@ -39,7 +39,7 @@ def vocabulary(tiny_model):
 
 @pytest.fixture(scope="module")
 def compiler(vocabulary):
-    return Compiler(vocabulary, {})
+    return Compiler(vocabulary)
 
 
 def taken(compiler, schema, values):

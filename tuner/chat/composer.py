@@ -2,26 +2,26 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 
+import structlog
+
+from spectune.runtime.chat.template import Reader
+from spectune.runtime.chat.values import Rendering
 from spectune.runtime.checkpoints import checked
-from spectune.runtime.errors import ConfigError, RequestError
-from spectune.runtime.grammar.compiler import Compiler
+from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar.compiler import Compiler, schema_texts
 from spectune.runtime.grammar.source import Grammar, Schema
-from spectune.runtime.llama.chat import ChatTemplate
-from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.runtime.llama.weights import Weights
-from spectune.tuner.chat.capabilities import capabilities_of, without_system_role
+from spectune.tuner.chat.constraints import answer_grammar, with_thoughts
 from spectune.tuner.chat.conversation import Conversation, Message
-from spectune.tuner.chat.formats import FORMATS
-from spectune.tuner.chat.parser import OutputParser
-from spectune.tuner.chat.parts import Content, Part, Thought
-from spectune.tuner.chat.reasoning import Start, continued
+from spectune.tuner.chat.inputs import chat_of, template_of
+from spectune.tuner.chat.parser import OutputParser, Reading, parts_of
+from spectune.tuner.chat.parts import Part
 from spectune.tuner.chat.sampling import default_sampling
-from spectune.tuner.chat.tools import Calling
 from spectune.tuner.config import RequestConfig
-from spectune.tuner.util.reading import read_text
+
+_log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,39 +49,38 @@ class Composer:
         self.model_name = config.alias or weights.path.name
         self.vocabulary = weights.vocabulary
         self.sampling = default_sampling(config, weights)
-        self.template, self._tool_template = _templates(config, weights)
-        tool_format = capabilities_of(self._tool_template).tool_format
-        self.capabilities = replace(capabilities_of(self.template), tool_format=tool_format)
-        tags = self.capabilities.thinking_tags
-        markers = [
-            *(tool_format.markers if tool_format else ()),
-            *((tags.opening, tags.closing) if tags else ()),
-        ]
-        self.shown_tokens = _control_tokens(markers, self.vocabulary)
-        self.compiler = Compiler(self.vocabulary, self.shown_tokens)
+        self.template = template_of(config, weights)
+        self.compiler = Compiler(self.vocabulary, self.template.host)
+        self.shown_tokens: Mapping[int, bytes] = {}
+        self._has_warned = False
 
     def prompt(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:
-        return self.compose(Conversation(messages), limit).tokens
+        return self.template.tokenize(self.text(Conversation(messages)), limit)
 
     def text(self, conversation: Conversation) -> str:
-        return self._render(conversation)[0]
+        return self._render(conversation)[0].prompt
 
     def compose(self, conversation: Conversation, limit: int = sys.maxsize) -> Composition:
         """`limit` is how many tokens of the prompt are worth reading."""
-        calling = self._calling(conversation)
-        text, start = self._render(conversation)
-        tokens = self.template.tokenize(text, limit)
-        splits, thinking = conversation.splits_thinking, start.thinking
-        splits = self._config.reasoning_format != "none" if splits is None else splits
-        grammar = calling.grammar() if calling else conversation.grammar
-        if thinking and not (splits or thinking.is_open or calling):
-            thinking = None  # It would be part of the content, where a schema forbids it.
-        if grammar and thinking:
-            grammar = thinking.before(grammar)
-        parser = OutputParser(thinking if splits or calling else None, calling, splits)
-        parts: list[Thought | Content] = [Thought(start.thought), Content(start.content)]
-        said = [each for each in (parts if splits else [Content(start.text)]) if each.text]
-        return Composition(tokens, grammar, "" if calling else start.content, parser, said)
+        rendering, reader = self._render(conversation)
+        vocabulary = self.vocabulary
+        tokens = self.template.tokenize(rendering.prompt, limit)
+        shown = {each: vocabulary.special_piece(each) for each in rendering.markers if reader}
+        last = {token: piece for token, piece in shown.items() if vocabulary.is_end(token)}
+
+        def piece(token: int) -> bytes:
+            return b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
+
+        is_continued = conversation.continuation(self._config.prefill_assistant)
+        return Composition(
+            tokens=tokens,
+            grammar=self._grammar(conversation, rendering, limit),
+            begun=_text_of(conversation.messages[-1]) if is_continued else "",
+            parser=OutputParser(Reading(reader, piece, last, rendering.said) if reader else None),
+            said=[*parts_of(rendering.said, {})],
+            stops=rendering.stops,
+            shown_tokens=shown,
+        )
 
     def stop_tokens(self, stops: Sequence[str]) -> dict[int, str]:
         """The control tokens that these stop strings spell out. An end token stops by itself."""
@@ -93,60 +92,38 @@ class Composer:
             if not (vocabulary.piece(token) or vocabulary.is_end(token))
         }
 
-    def _calling(self, conversation: Conversation) -> Calling | None:
-        if not (tools := conversation.callable()):
-            return None
-        if not (form := self.capabilities.tool_format):
-            known = " or ".join(each.name for each in FORMATS)
-            raise RequestError(
-                "tools is not supported with this chat template, which writes no tool call in "
-                f"the {known} format. Start the daemon with a --chat-template-file that does."
-            )
-        if conversation.grammar and not isinstance(conversation.grammar, Schema):
-            raise RequestError("grammar and tools cannot be used together.")
-        is_named = conversation.named_tool is not None
-        is_required = is_named or conversation.tool_choice == "required"
-        is_parallel = conversation.parallel_calls and not is_named
-        return Calling(form, tools, is_required, is_parallel, conversation.grammar)
+    def _render(self, conversation: Conversation) -> tuple[Rendering, Reader | None]:
+        schemas = conversation.callable()
+        if isinstance(conversation.grammar, Schema):
+            schemas[""] = conversation.grammar
+        texts = schema_texts(schemas)
+        rendering, reader = self.template.render(chat_of(conversation, self._config, self.template))
+        for name, keywords in rendering.loosened.items():
+            self.compiler.note_loosened(schemas[name], keywords, texts[name])
+        return rendering, reader
 
-    def _render(self, conversation: Conversation) -> tuple[str, Start]:
-        """The prompt, and the part of the answer that it ends in."""
-        messages, last = conversation.split()
-        if not self.capabilities.has_system_role:
-            messages = without_system_role(messages)
-        variables = dict(conversation.variables)
-        if last:
-            variables["add_generation_prompt"] = True
-        template = self.template
-        if tools := [each.for_template() for each in conversation.offered]:
-            template, variables["tools"] = self._tool_template, tools
-        text, content = template.render(messages, variables), last["content"] if last else ""
-        start = Start(content, "", content)
-        if tags := self.capabilities.thinking_tags:
-            start = continued(text, tags, (last or {}).get("reasoning_content", ""), content)
-        return text + start.text, start
+    def _grammar(
+        self, conversation: Conversation, rendering: Rendering, limit: int
+    ) -> Grammar | None:
+        config, vocabulary = self._config, self.vocabulary
+        if conversation.tools and conversation.tool_choice != "none" and not rendering.calls:
+            self._check_without_calls(conversation)
+        budget, message = conversation.thinking_budget, conversation.budget_message
+        budget = config.reasoning_budget if budget is None else budget
+        message = config.reasoning_budget_message if message is None else message
+        said = vocabulary.tokenize(message, add_special=False, limit=limit) if message else []
+        grammar = answer_grammar(conversation, rendering, vocabulary)
+        return with_thoughts(grammar, rendering, budget, tuple(said), vocabulary)
+
+    def _check_without_calls(self, conversation: Conversation) -> None:
+        advice = "Start the daemon with a --chat-template-file that writes tool calls."
+        if conversation.tool_choice == "required" or conversation.named_tool:
+            raise RequestError(f"tool_choice requires a call, and none can be made. {advice}")
+        if not self._has_warned and not self.template.describe().caps.get("supports_tool_calls"):
+            self._has_warned = True
+            _log.warning("the chat template has no tool calls", advice=advice)
 
 
-def _templates(config: RequestConfig, weights: Weights) -> tuple[ChatTemplate, ChatTemplate]:
-    """For chat without tools and with them. Some GGUFs carry one for each."""
-    make = partial(
-        ChatTemplate, vocabulary=weights.vocabulary, defaults=config.chat_template_kwargs
-    )
-    if path := config.chat_template_file:
-        source = read_text(path)
-        template = make(source)
-        if fault := template.fault if source.strip() else "it is empty":
-            raise ConfigError(f"{path} is not a Jinja chat template: {fault}")
-        return template, template
-    template = make(weights.chat_template)
-    for_tools = weights.metadata("tokenizer.chat_template.tool_use")
-    return template, make(for_tools) if for_tools else template
-
-
-def _control_tokens(markers: list[str], vocabulary: LlamaVocabulary) -> Mapping[int, bytes]:
-    return {
-        token: marker.encode()
-        for marker in markers
-        for token in vocabulary.tokenize(marker, add_special=False)
-        if vocabulary.token_text(token) == marker and not vocabulary.piece(token)
-    }
+def _text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n\n".join(e.get("text", "") for e in content)

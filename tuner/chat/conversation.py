@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from spectune.runtime.chat.values import Continuation
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.source import Grammar, Schema
 
 Message = Mapping[str, Any]
-"""As templates take it: OpenAI's shape, with text for content and an object for arguments."""
+"""In OpenAI's shape. Content is text or parts, and a call's arguments are JSON or an object."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,53 +22,55 @@ class Tool:
     """The model is shown it only where a `tool_reference` part names it."""
 
     def for_template(self) -> dict[str, Any]:
-        described = {"name": self.name, "description": self.description}
-        return {"type": "function", "function": described | {"parameters": self.parameters}}
+        function = {"name": self.name, "description": self.description}
+        rest = {"parameters": self.parameters, "defer_loading": self.is_deferred}
+        return {"type": "function", "function": function | rest}
 
     def schema(self) -> Schema:
         if self.parameters.get("type", "object") != "object":
             raise RequestError(f"The parameters of the tool {self.name!r} must be an object.")
-        return Schema({**(self.parameters or {"properties": {}}), "type": "object"}, self.is_strict)
+        return Schema(self.parameters, self.is_strict)
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """Whatever is None is as the daemon's flags or the template say."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None
     """The one tool that the answer must call, once."""
-    parallel_calls: bool = True
+    parallel_calls: bool | None = None
     grammar: Grammar | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template."""
-    continues: bool = True
-    """Whether a last message from the assistant is the start of the answer."""
+    continues: Continuation | None = None
+    """Whether a last message from the assistant is the start of the answer, or which part is."""
     splits_thinking: bool | None = None
-    """By default, as --reasoning-format says."""
     thinking_budget: int | None = None
-    """The most tokens of thought; -1 is no limit. By default, as --reasoning-budget says."""
-
-    @property
-    def offered(self) -> Sequence[Tool]:
-        """With no call allowed the model is shown no tools, or it would write calls as text."""
-        return () if self.tool_choice == "none" else self.tools
+    """The most tokens of one thought; -1 is no limit."""
+    budget_message: str | None = None
+    """What ends a thought that has spent them."""
 
     def callable(self) -> dict[str, Schema]:
-        tools = {each.name: each for each in self.offered if self.named_tool in (None, each.name)}
+        offered = () if self.tool_choice == "none" else self.tools
+        tools = {each.name: each for each in offered if self.named_tool in (None, each.name)}
         if self.named_tool is not None and not tools:
             raise RequestError(f"tool_choice names {self.named_tool!r}, which is not in tools.")
         if self.tool_choice == "required" and not tools:
             raise RequestError("tool_choice requires a call, but there are no tools.")
+        if tools and self.grammar and not isinstance(self.grammar, Schema):
+            raise RequestError("grammar and tools cannot be used together.")
         return {name: tool.schema() for name, tool in tools.items()}
 
-    def split(self) -> tuple[Sequence[Message], Message | None]:
-        """The finished messages, and the one to continue."""
+    def continuation(self, by_default: bool) -> Continuation:
         *earlier, last = self.messages
-        if not self.continues or last["role"] != "assistant":
-            return self.messages, None
-        if earlier and earlier[-1]["role"] == "assistant":
+        continues = by_default if self.continues is None else self.continues
+        if not continues or last["role"] != "assistant":
+            return False
+        if self.continues is None and earlier and earlier[-1]["role"] == "assistant":
             raise RequestError("The messages end with two from the assistant: join them.")
         if last.get("tool_calls"):
             raise RequestError("The last message holds tool calls: add their results after it.")
-        return earlier, last
+        return continues

@@ -18,6 +18,8 @@ class Call:
     """A tool call begins. The `Arguments` that follow are its own."""
 
     name: str
+    id: str = ""
+    """The model's own, in a format that has one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +28,3 @@ class Arguments:
 
 
 Part = Thought | Content | Call | Arguments
-
-
-def unambiguous(text: str, markers: tuple[str, ...]) -> int:
-    """How much of `text` is sure to be neither the start of a marker nor white space before one."""
-    earliest = max(0, len(text) - max(map(len, markers)))
-    starts = (
-        at
-        for at in range(earliest, len(text))
-        if any(marker.startswith(text[at:]) for marker in markers)
-    )
-    return len(text[: next(starts, len(text))].rstrip())

@@ -107,7 +107,7 @@ def test_anthropic_chats_and_is_told_the_stop_sequence(ask_anthropic):
 
 def test_anthropic_calls_a_tool_and_reads_its_result(ask_anthropic):
     tools = [{"name": "weather", "input_schema": chat.WEATHER}]
-    choice = {"type": "any", "disable_parallel_tool_use": True}
+    choice = {"type": "tool", "name": "weather"}
     answer = ask_anthropic(messages=OSLO, tools=tools, tool_choice=choice)
     (use,) = answer.content
     assert (answer.stop_reason, use.name) == ("tool_use", "weather")
@@ -148,8 +148,8 @@ def test_the_flags_are_the_defaults_that_props_reports(daemon):
     props = daemon.http.get("/props").json()
     defaults = props["default_generation_settings"]
     assert (defaults["params"]["temperature"], defaults["n_ctx"]) == (0, 2048)
-    assert (props["model_alias"], props["tool_format"]) == ("mine", "Hermes")
-    assert props["chat_template"] == chat.HERMES
+    assert (props["model_alias"], props["tool_format"]) == ("mine", "llama.cpp")
+    assert props["chat_template"] == chat.HERMES.rstrip()
     assert daemon.complete("1, 2, 3,", ignore_eos=True)["usage"]["completion_tokens"] == 60
 
 

@@ -60,7 +60,9 @@ class Answer:
         self.tokens += round_.tokens
         self.logprobs += round_.logprobs
         self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
-        return self._taken(self._parser.feed(reply.text, is_last=reply.is_last))
+        return self._taken(
+            await self._parser.feed(reply.text, round_.tokens, is_last=reply.is_last)
+        )
 
     def _taken(self, parts: Iterable[Part]) -> Iterator[Part]:
         for part in parts:
@@ -69,8 +71,8 @@ class Answer:
                     self.thought += text
                 case Content(text):
                     self.content += text
-                case Call(name):
-                    self.calls.append(ToolCall(name))
+                case Call(name, own_id):
+                    self.calls.append(ToolCall(name, id=own_id or new_id("call_")))
                 case Arguments(text):
                     self.calls[-1].arguments += text
             yield part

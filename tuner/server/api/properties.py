@@ -1,5 +1,6 @@
 """The routes that tell a client what is being served."""
 
+import asyncio
 import time
 
 from starlette.requests import Request
@@ -31,7 +32,7 @@ async def model(frontend: Frontend, _: Request) -> Response:
 async def props(frontend: Frontend, _: Request) -> Response:
     service = frontend.ready()
     composer, target = service.composer, service.models.target
-    vocabulary, form = composer.vocabulary, composer.capabilities.tool_format
+    vocabulary, template = composer.vocabulary, await asyncio.to_thread(composer.template.describe)
     defaults = settings_of(composer.sampling, frontend.config.n_predict)
     return json_response(
         {
@@ -43,14 +44,9 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "endpoint_slots": frontend.config.slots,
             "endpoint_props": False,
             "endpoint_metrics": True,
-            "chat_template": composer.template.source,
-            "chat_template_caps": {
-                "supports_system_role": composer.capabilities.has_system_role,
-                "supports_tools": form is not None,
-                "supports_tool_calls": form is not None,
-                "supports_parallel_tool_calls": form is not None and form.separator is not None,
-            },
-            "tool_format": form.name if form else None,
+            "chat_template": template.source,
+            "chat_template_caps": template.caps,
+            "tool_format": "llama.cpp" if template.caps.get("supports_tool_calls") else None,
             "bos_token": vocabulary.token_text(vocabulary.bos),
             "eos_token": vocabulary.token_text(vocabulary.eos),
             "build_info": BUILD,

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
-from pydantic_core import from_json
 
 from spectune.runtime.checkpoints import checked
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
-from spectune.tuner.config.chat import ReasoningFormat
+from spectune.tuner.config.chat import ReasoningFormat, ThinkingBudget
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
 from spectune.tuner.server.api.bodies import Continuing
 from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
@@ -22,24 +21,30 @@ _DEFAULT_ALTERNATIVES = 20
 
 
 def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text") if isinstance(part, dict) else None for part in checked(content)]
+    return "\n".join(_texts(content)) if isinstance(content, list) else content
+
+
+def _texts(parts: list[Any]) -> list[str]:
+    texts = [part.get("text") if isinstance(part, dict) else None for part in checked(parts)]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("content parts other than text are not supported")
-    return "\n".join(map(str, texts))
+    return list(map(str, texts))
 
 
-def _parsed(arguments: Any, info: ValidationInfo) -> Any:
-    """Templates want an object. A call that was cut short stays as the text that it is."""
-    if not isinstance(arguments, str):
-        return arguments
-    if info.context:
+def _text_or_parts(content: Any) -> Any:
+    """Some templates take the parts one by one."""
+    if isinstance(content, list):
+        return [{"type": "text", "text": each} for each in _texts(content)]
+    if not isinstance(content, str):
+        raise ValueError("content must be a string or a list of parts")
+    return content
+
+
+def _counted(arguments: Any, info: ValidationInfo) -> Any:
+    """The JSON within this string is parsed too."""
+    if isinstance(arguments, str) and info.context:
         info.context.count(arguments.encode())
-    try:
-        return from_json(arguments or "{}")
-    except ValueError:
-        return arguments
+    return arguments
 
 
 Text = Annotated[str, BeforeValidator(_text_of)]
@@ -51,16 +56,23 @@ class Function(Shape):
     description: str = ""
     parameters: Json = {}
     strict: bool = False
+    defer_loading: bool | None = None
 
 
 class OfferedTool(Shape):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: bool = False
+
+    def tool(self) -> Tool:
+        f = self.function
+        is_deferred = self.defer_loading if f.defer_loading is None else f.defer_loading
+        return Tool(f.name, f.description, f.parameters, f.strict, is_deferred)
 
 
 class Called(Shape):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_parsed)] = {}
+    arguments: Annotated[Any, BeforeValidator(_counted)] = {}
 
 
 class PastCall(Shape):
@@ -73,7 +85,7 @@ class Message(Shape):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: Annotated[Any, BeforeValidator(_text_or_parts)] = None
     reasoning_content: str | None = None
     tool_calls: Many[PastCall] = []
 
@@ -84,26 +96,28 @@ class Message(Shape):
         return self
 
     def for_template(self) -> Json:
-        role = "system" if self.role == "developer" else self.role
         # Some templates take a message for a call if it has the key at all.
         fields = self.model_dump(
             exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
         )
-        return fields | {"role": role, "content": self.content or ""}
+        return fields | {"content": self.content or ""}
 
 
 class ChatBody(Continuing, OpenAiBody):
     messages: Annotated[Many[Message], Field(min_length=1)]
     tools: Many[OfferedTool] = []
     tool_choice: Literal["auto", "none", "required"] | OfferedTool = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: Json = {}
     reasoning_effort: str = ""
     reasoning_format: ReasoningFormat | None = None
     add_generation_prompt: bool = True
-    continue_final_message: bool = True
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+    reasoning_budget_tokens: ThinkingBudget | None = None
+    thinking_budget_tokens: ThinkingBudget | None = None
+    reasoning_budget_message: str | None = None
 
     @model_validator(mode="after")
     def _asks_for_logprobs_first(self) -> Self:
@@ -117,11 +131,12 @@ class ChatBody(Continuing, OpenAiBody):
         return _DEFAULT_ALTERNATIVES if self.top_logprobs is None else self.top_logprobs
 
     def conversation(self) -> Conversation:
-        choice, functions = self.tool_choice, [each.function for each in self.tools]
-        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
+        choice, budget = self.tool_choice, self.reasoning_budget_tokens
+        budget = self.thinking_budget_tokens if budget is None else budget
+        variables = self.chat_template_kwargs | effort_variables(self.reasoning_effort)
         return Conversation(
             messages=[each.for_template() for each in checked(self.messages)],
-            tools=[Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
+            tools=[each.tool() for each in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls,
@@ -129,6 +144,8 @@ class ChatBody(Continuing, OpenAiBody):
             variables=variables | {"add_generation_prompt": self.add_generation_prompt},
             continues=self.continue_final_message,
             splits_thinking=self.reasoning_format != "none" if self.reasoning_format else None,
+            thinking_budget=None if budget == -1 else budget,
+            budget_message=self.reasoning_budget_message,
         )
 
     def compose(self, composer: Composer, limit: int) -> Composition:
@@ -177,8 +194,6 @@ class ChatWriter(OpenAiWriter):
 
 
 def effort_variables(effort: str) -> Json:
-    if effort == "none":
-        return {"enable_thinking": False}
     return {"reasoning_effort": effort} if effort else {}
 
 

@@ -1,0 +1,87 @@
+"""A model's chat template, which llama.cpp runs in other processes."""
+
+import ctypes
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+
+import llama_cpp
+
+from spectune.runtime.chat.values import Chat, Description, Json, Rendering, Setup
+from spectune.runtime.errors import RequestError
+from spectune.runtime.llama import common
+from spectune.runtime.llama.weights import Weights
+from spectune.runtime.processes.channel import MEMORY_BYTES, Limits
+from spectune.runtime.processes.parent import Host, Process
+
+RENDER_SECONDS, RENDER_SECONDS_PER_MIB, MAX_RENDER_SECONDS = 2.0, 8.0, 10.0
+"""CPU time."""
+_PARSE_PACE = 2.0, 0.05
+"""Seconds at once, and for each token."""
+_COPIES = 64
+"""Rendering holds the conversation many times over."""
+
+
+class ChatTemplate:
+    """Any thread may use it. One that does not compile leaves plain completions usable."""
+
+    def __init__(self, weights: Weights, source: str = "", is_jinja: bool = True) -> None:
+        """`source` may also name one of llama.cpp's built-in templates, which are not Jinja."""
+        self.is_jinja = is_jinja and (source == "chatml" or source not in _built_in())
+        self._vocabulary = weights.vocabulary
+        setup = partial(Setup, common.libraries(), bytes(weights.path), source, self.is_jinja)
+        self.host = Host(f"{__package__}.host", "The chat template", setup)
+        threading.Thread(target=self._warm_up, name="template", daemon=True).start()
+
+    def describe(self) -> Description:
+        """At first it waits for the template's analysis."""
+        try:
+            description: Description = self.host.prepared()
+        except RequestError as error:
+            return Description(fault=str(error))
+        return description
+
+    def render(self, chat: Chat) -> tuple[Rendering, "Reader | None"]:
+        """Without a reader, an answer is all content."""
+        if fault := self.describe().fault:
+            raise RequestError(f"This model's chat template does not compile: {fault}")
+        try:
+            job = pickle.dumps(chat)
+        except RecursionError as error:
+            raise RequestError("The request is nested too deeply.") from error
+        seconds = RENDER_SECONDS + RENDER_SECONDS_PER_MIB * len(job) / 2**20
+        memory_bytes = MEMORY_BYTES + _COPIES * len(job)
+        limits = Limits(min(seconds, MAX_RENDER_SECONDS), *_PARSE_PACE, memory_bytes)
+        process = self.host.fork("The chat template, with these messages,")
+        rendering: Rendering = process.start(job, limits)
+        return rendering, Reader(process) if rendering.needs_parser else None
+
+    def tokenize(self, text: str, limit: int = sys.maxsize) -> list[int]:
+        """llama.cpp takes a template's own BOS token out, if the tokenizer adds one."""
+        return self._vocabulary.tokenize(text, add_special=True, limit=limit)
+
+    def _warm_up(self) -> None:
+        with suppress(OSError, RuntimeError):  # The first request tries again, and is told.
+            self.describe()
+
+
+class Reader:
+    """Parses the answers to one prompt, from any thread. Its process ends when it is dropped."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._lock = threading.Lock()
+
+    def parse(self, text: bytes, tokens: bytes, new_tokens: int, is_partial: bool) -> Json | str:
+        """The whole message so far, in OpenAI's shape, or else why the text is not one."""
+        with self._lock:
+            parsed: Json | str = self._process.step((text, tokens, is_partial), new_tokens)
+        return parsed
+
+
+def _built_in() -> list[str]:
+    names = (ctypes.c_char_p * llama_cpp.llama_chat_builtin_templates(None, 0))()
+    llama_cpp.llama_chat_builtin_templates(names, len(names))
+    return [each.decode() for each in names]

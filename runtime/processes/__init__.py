@@ -1,0 +1,1 @@
+"""Runs native code that may abort or never end, in a process for each request."""

@@ -1,0 +1,79 @@
+"""What llama.cpp is given for a conversation: the request over the flags, as in llama-server."""
+
+from typing import Any
+
+from spectune.runtime.chat.template import ChatTemplate
+from spectune.runtime.chat.values import Chat, Json
+from spectune.runtime.errors import ConfigError, RequestError
+from spectune.runtime.grammar.source import Schema
+from spectune.runtime.llama.weights import Weights
+from spectune.tuner.chat.conversation import Conversation
+from spectune.tuner.config.chat import ChatConfig
+from spectune.tuner.util.reading import read_text
+
+
+def template_of(config: ChatConfig, weights: Weights) -> ChatTemplate:
+    """A fault in one that the user names stops the start."""
+    path = config.chat_template_file
+    if path and config.chat_template is not None:
+        raise ConfigError("Give --chat-template or --chat-template-file, not both.")
+    source = read_text(path) if path else config.chat_template
+    template = ChatTemplate(weights, source or "", config.jinja)
+    if source is not None and (fault := template.describe().fault if source.strip() else "empty"):
+        raise ConfigError(f"{path or '--chat-template'} is not a Jinja chat template: {fault}")
+    return template
+
+
+def chat_of(conversation: Conversation, config: ChatConfig, template: ChatTemplate) -> Chat:
+    description, grammar = template.describe(), conversation.grammar
+    if conversation.tools and not template.is_jinja:
+        raise RequestError("tools needs a Jinja chat template, and the daemon runs without one.")
+    variables = _default_variables(config) | dict(conversation.variables)
+    adds_generation_prompt = bool(variables.pop("add_generation_prompt", True))
+    variables.pop("messages", None)
+    if isinstance(thinks := variables.get("enable_thinking", description.can_think), str):
+        raise RequestError(f"enable_thinking must be true or false, not {thinks[:20]!r}.")
+    if _is_effortless(variables, description.caps):
+        thinks = variables["enable_thinking"] = False
+    continues = conversation.continuation(config.prefill_assistant)
+    splits, parallel = conversation.splits_thinking, conversation.parallel_calls
+    if parallel is None:
+        parallel = bool(description.caps.get("supports_parallel_tool_calls"))
+    return Chat(
+        messages=conversation.messages,
+        tools=[each.for_template() for each in conversation.tools],
+        tool_choice="required" if conversation.named_tool else conversation.tool_choice,
+        named_tool=conversation.named_tool,
+        parallel_calls=parallel and not conversation.named_tool,
+        schema=grammar.document if isinstance(grammar, Schema) else None,
+        has_grammar=bool(grammar) and not isinstance(grammar, Schema),
+        variables=variables,
+        adds_generation_prompt=adds_generation_prompt and not continues,
+        continues=continues,
+        thinks=bool(thinks),
+        splits_thinking=config.reasoning_format != "none" if splits is None else splits,
+        skips_parsing=config.skip_chat_parsing,
+        is_jinja=template.is_jinja,
+    )
+
+
+def _default_variables(config: ChatConfig) -> dict[str, Any]:
+    variables: dict[str, Any] = {"preserve_reasoning": config.reasoning_preserve}
+    if config.reasoning != "auto":
+        variables["enable_thinking"] = config.reasoning == "on"
+    if config.reasoning_effort != "default":
+        variables["reasoning_effort"] = config.reasoning_effort
+    return variables | (config.chat_template_kwargs or {})
+
+
+def _is_effortless(variables: dict[str, Any], caps: Json) -> bool:
+    """An effort of none turns thinking off. Only a template that knows that level is told it."""
+    effort, levels = variables.get("reasoning_effort"), caps.get("reasoning_effort_levels", [])
+    if effort == "none":
+        if effort not in levels:
+            del variables["reasoning_effort"]
+        return True
+    if effort in caps.get("reasoning_effort_rejected", []):
+        known = ", ".join(levels)
+        raise RequestError(f"The chat template has no reasoning effort {effort!r}. It has {known}.")
+    return False
