@@ -21,9 +21,6 @@ from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.llama.weights import Weights
-from spectune.tuner.chat.conversation import Tool
-from spectune.tuner.chat.formats import FORMATS
-from spectune.tuner.chat.tools import Calling
 from support.grammars import END, matches, walk
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -212,17 +209,13 @@ class Sale(BaseModel):
 
 
 @pytest.mark.parametrize("mode", ["validation", "serialization"])
-def test_what_pydantic_writes_serves_as_an_answer_and_as_a_strict_tool(compiler, mode):
+def test_what_pydantic_writes_serves_as_an_answer(compiler, mode):
     first = Sale(price="1.25", pet=Cat(kind="cat"), day="2024-02-29", notes={"n": [None]})
     sale = Sale(price="3", pet=Dog(kind="dog"), tags={"a"}, earlier=[first])
-    schema, form = Sale.model_json_schema(mode=mode), FORMATS[0]
-    tools = {"sell": Tool("sell", "", schema, is_strict=True).schema()}
-    calling = Calling(form, tools, is_required=True, is_parallel=False).grammar()
+    schema = Sale.model_json_schema(mode=mode)
     good = json.dumps(dict(reversed(sale.model_dump(mode="json").items())))
     for arguments in good, good.replace("cat", "cow"):
-        call = form.openings[0] + form.head_of("sell") + arguments + form.tail
         assert matches(compiler, Schema(schema), arguments) == (arguments == good)
-        assert matches(compiler, calling, call) == (arguments == good)
 
 
 def test_a_pattern_is_found_where_python_finds_it():

@@ -28,19 +28,15 @@ You can call these tools:
 {% endif %}
 """
 
-THINKING = (
-    HERMES + "{% if enable_thinking is false %}<think></think>{% elif eager %}<think>\n{% endif %}"
-)
-
-LLAMA_3 = """\
-{{ tools | tojson if tools }}
-{% for message in messages %}
-{{ message.role }}: {{ message.content }}
-{%- for call in message.tool_calls %}
-{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}
-{% endfor %}
-{% endfor %}
+_THOUGHT = """\
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
 """
+THINKING = (
+    HERMES.replace("{{ 'The tool says", _THOUGHT + "{{ 'The tool says")
+    + "{% if add_generation_prompt %}"
+    + "{% if enable_thinking is false %}<think></think>{% elif eager %}<think>{% endif %}"
+    + "{% endif %}"
+)
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 MARKER_IDS = {marker: tiny.VOCABULARY + at for at, marker in enumerate(MARKERS)}

@@ -1,0 +1,54 @@
+"""Every real chat template in llama.cpp's source, beside llama-server.
+
+Both servers run the same reciting model, so a prompt, a grammar, a budget or a parser that differs
+gives another message.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from spectune.runtime.errors import SpectuneError
+from support import peer, recitals
+from support.recitals import ARGUMENTS, TEXT, THOUGHT
+
+CHAT = "/v1/chat/completions"
+FOLDER = Path(os.environ.get("LLAMA_SOURCE", ""), "models/templates")
+THINKING = [
+    "openai-gpt-oss-120b",
+    "google-gemma-4-31B-it",
+    "Qwen3.5-4B",
+    "deepseek-ai-DeepSeek-V3.2",
+]
+THINKING += ["mistralai-Ministral-3-14B-Reasoning-2512"]
+CALLING = [*THINKING, "Qwen3-Coder", "Mistral-Small-3.2-24B-Instruct-2506"]
+"""These must also come out as the model meant them."""
+
+
+def ours(work, request):
+    try:
+        return work(request)
+    except SpectuneError:
+        return None
+
+
+@pytest.mark.parametrize("name", sorted(each.stem for each in FOLDER.glob("*.jinja")))
+def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, tmp_path, name):
+    model = tmp_path / "model.gguf"
+    requests = recitals.write_recital(model, (FOLDER / f"{name}.jinja").read_text())
+    flags = ["-m", model, "-t", 1, "-np", 1, "--no-warmup", "--fit", "off", "--cache-ram", 0]
+    with (
+        recitals.serving(model) as server,
+        peer.running(llama_server, tmp_path / "log", *flags) as http,
+    ):
+        for scene, request in requests.items():
+            prompt = http.post("/apply-template", json=request).json().get("prompt")
+            assert ours(server.prompt, request) == prompt, scene
+            theirs = [
+                recitals.message_of(http.post(CHAT, json=request | {"stream": is_streamed}))
+                for is_streamed in (True, False)
+            ]
+            assert (ours(server.messages, request) or [None, None]) == theirs, scene
+            print("SEEN", name, scene, str(theirs[1])[:200])
