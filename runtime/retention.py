@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    swa_full: bool = False
-    checkpoints: int = 32
-    """The most for one conversation."""
-    spacing: int = 8192
-    """Tokens between those in the middle of a prompt."""
+    swa_full: bool = True
 
 
 DEFAULT_RETENTION = Retention()

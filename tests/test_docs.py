@@ -1,10 +1,12 @@
 import re
+from itertools import groupby
 
 import pytest
 
 from spectune.tuner.cli.commands import COMMANDS
 from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig
-from spectune.tuner.config.llama_flags import IMPLIED_FLAGS, PREFIX, VARIABLES
+from spectune.tuner.config.llama_flags import SYNONYMS, VARIABLES
+from spectune.tuner.config.llama_rules import RULES
 from spectune.tuner.config.settings import flag, shown_default, spellings
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.metrics import Metrics
@@ -33,18 +35,36 @@ def settings_table(section, *earlier):
     return rows
 
 
+def rules_table(*, is_refused):
+    rows = ["| Flags | Variables | Here |", "|---|---|---|"]
+    for reason, group in groupby(RULES, lambda rule: rule.reason):
+        if (rules := list(group))[0].is_refused == is_refused:
+            flags = code(*(max(each.spellings, key=len) for each in rules))
+            names = code(*(name for each in rules for name in each.variables[:1]))
+            rows.append(f"| {flags} | {names} | {reason} |")
+    return rows
+
+
+def synonyms_table():
+    rows = ["| Flag | Variable | Sets |", "|---|---|---|"]
+    for each in SYNONYMS:
+        settings = [
+            flag(name) if callable(to) else f"{flag(name)} {to}" if to else flag(f"no_{name}")
+            for name, to in each.settings.items()
+        ]
+        rows.append(f"| {code(*each.spellings)} | {code(*each.variables)} | {code(*settings)} |")
+    return rows
+
+
 def configuration_tables():
-    implied_flags = [
-        f"| {code(*([f'{each.flags} {each.value}'] if each.value else each.flags.split()))} "
-        f"| {code(PREFIX + each.variable)} | {each.fact} |"
-        for each in IMPLIED_FLAGS
-    ]
     return {
         "Models": settings_table(ModelConfig),
         "Server": settings_table(ServerConfig),
         "Requests": settings_table(RequestConfig),
         "Tuner": settings_table(Config, ModelConfig, ServerConfig, RequestConfig),
-        "Implied flags": ["| Flag | Variable | Here |", "|---|---|---|", *implied_flags],
+        "Other spellings": synonyms_table(),
+        "Flags with no effect": rules_table(is_refused=False),
+        "Refused flags": rules_table(is_refused=True),
     }
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from spectune.runtime.llama.library import ggml
 
+HOST = "CPU"
+MIB = 2**20
+
 _GPU_TYPES = (1, 2)  # ggml_backend_dev_type: dedicated and integrated.
 
 
@@ -26,11 +29,19 @@ class Device:
         return cls(name.decode(), about.decode().strip(), kind in _GPU_TYPES, handle, is_remote)
 
     @property
+    def buffer_type(self) -> int:
+        kind = ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)
+        return int(kind(self.handle))
+
+    @property
     def buffer_name(self) -> str:
-        """What llama.cpp's log calls its memory."""
-        kind = ggml("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)(self.handle)
-        name: bytes = ggml("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)(kind)
-        return name.decode()
+        """What llama-server's --override-tensor calls its memory."""
+        name = ggml("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)
+        return str(name(self.buffer_type).decode())
+
+    def summary(self) -> str:
+        free, total = (each // MIB for each in self.memory_bytes())
+        return f"{self.name}: {self.description}, {free} of {total} MiB free"
 
     def memory_bytes(self) -> tuple[int, int]:
         """Free, and total. A CPU calls all of its memory free."""

@@ -1,10 +1,13 @@
 """The library as a whole: its log, its build, and the C functions that its bindings leave out."""
 
 import ctypes
+import logging
+import re
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,20 +17,45 @@ from llama_cpp._ggml import libggml
 
 from spectune.runtime.errors import ConfigError
 
-_LOG_ERROR = 4
+_LOG_WARNING, _LOG_ERROR = 3, 4
+_MAX_WARNINGS = 200
+_NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
 
 _errors: deque[str] = deque(maxlen=8)
 _listeners: list[list[str]] = []
+_warned: set[str] = set()
+_is_warning = ContextVar("is_warning", default=True)
 _abort_callbacks: list[object] = []
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def _on_log(level: int, text: bytes, _: object) -> None:
-    # Only errors are kept: other levels can quote a prompt.
+    # The lower levels can quote a prompt.
+    if level == _LOG_WARNING and _is_warning.get():
+        _warn(text.decode(errors="replace").strip())
     if level == _LOG_ERROR and (line := text.decode(errors="replace").strip()):
         _errors.append(line)
     for lines in _listeners:
         lines.append(text.decode(errors="replace"))
+
+
+def _warn(line: str) -> None:
+    """Once for each wording, since one may come with every layer or every pass."""
+    wording = re.sub(r"0x[0-9a-f]+|[\d ]+", "", line)
+    has_words = re.search(r"[A-Za-z]", line.partition(":")[2] if ":" in line else line)
+    if has_words and wording not in _warned and len(_warned) < _MAX_WARNINGS:
+        _warned.add(wording)
+        logging.getLogger("llama.cpp").warning("llama.cpp: %s", line)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For a dry run, whose warnings are of set-ups that may never be."""
+    token = _is_warning.set(False)
+    try:
+        yield
+    finally:
+        _is_warning.reset(token)
 
 
 @cache
@@ -40,6 +68,11 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     """One of ggml's functions, given its C types."""
     initialise()
     return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
+
+
+def use_numa(strategy: str) -> None:
+    initialise()
+    llama_cpp.llama_numa_init(_NUMA_STRATEGIES[strategy])
 
 
 def export_symbols() -> None:
@@ -62,7 +95,7 @@ def take_error() -> str:
 
 @contextmanager
 def listening() -> Iterator[list[str]]:
-    """Collects the whole log. Where layers went, and what they need, is told nowhere else in C."""
+    """Collects the whole log. Where layers went is told nowhere else in C."""
     initialise()
     _listeners.append([])
     try:

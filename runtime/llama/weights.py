@@ -3,7 +3,7 @@
 import ctypes
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,14 @@ from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.llama.placement import Placement
 from spectune.runtime.llama.tensors import check_gguf, type_bytes
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
+
+_KV_TYPES: dict[str, tuple[str, Callable[[str], object]]] = {
+    "int": ("val_i64", int),
+    "float": ("val_f64", float),
+    "bool": ("val_bool", "true".__eq__),
+    "str": ("val_str", str.encode),
+}
+"""In the order of llama_model_kv_override_type."""
 
 
 class Weights:
@@ -29,6 +37,8 @@ class Weights:
         with_head: bool = False,
         is_head: bool = False,
         dry_run: bool = False,
+        kv_overrides: tuple[str, ...] = (),
+        extra_params: Mapping[str, int] | None = None,
     ) -> None:
         """`instructions` picks our kernels, and None picks stock.
 
@@ -38,14 +48,19 @@ class Weights:
         native.select(instructions)
         if instructions and load_mode == "auto" and type_bytes(path).keys() & native.TYPES:
             load_mode = "none"  # A mapped file would stay in memory beside the packed weights.
-        with placement.params() as params, library.listening() as log:
-            params.use_extra_bufts = repack
-            params.load_mode = llama_cpp.llama_load_mode_from_str(
-                b"none" if dry_run else load_mode.encode()
-            )
-            params.load_mtp = with_head
-            params.no_alloc = dry_run
+        params = placement.params()
+        params.use_extra_bufts = repack
+        params.load_mode = llama_cpp.llama_load_mode_from_str(
+            b"none" if dry_run else load_mode.encode()
+        )
+        params.load_mtp = with_head
+        params.no_alloc = dry_run
+        params.kv_overrides = _kv_overrides(kv_overrides)
+        for name, value in (extra_params or {}).items():
+            setattr(params, name, value)
+        with library.listening() as log:
             handle = open_model(path, params)
+        self.params = params
         self.path = path
         self.handle = handle
         self.placement = placement
@@ -62,7 +77,6 @@ class Weights:
         self.with_head = with_head
         self.layers: int = llama_cpp.llama_model_n_layer(handle)
         self.width: int = llama_cpp.llama_model_n_embd(handle)
-        self.loaded_layers = len(self.layer_devices) - 1 if with_head else self.layers
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(handle)
         vocabulary = llama_cpp.llama_model_get_vocab(handle)
         has_tokens = vocabulary and llama_cpp.llama_vocab_type(vocabulary)
@@ -79,7 +93,7 @@ class Weights:
     def is_on_gpu(self) -> bool:
         """Whether all of it is, and on this machine."""
         gpus = {each.name for each in local_gpus()}
-        return set(self.layer_devices) <= gpus and not self.placement.cpu_moe
+        return set(self.layer_devices) <= gpus and not self.placement.keeps_tensors_on_cpu
 
     @property
     def is_recurrent(self) -> bool:
@@ -119,14 +133,27 @@ class Weights:
         )
 
 
+def _kv_overrides(texts: tuple[str, ...]) -> ctypes.Array[llama_cpp.llama_model_kv_override]:
+    """Each is KEY=TYPE:VALUE. An empty key ends the array."""
+    array = (llama_cpp.llama_model_kv_override * (len(texts) + 1))()
+    for entry, text in zip(array, texts, strict=False):
+        key, _, typed = text.partition("=")
+        kind, _, value = typed.partition(":")
+        member, read = _KV_TYPES[kind]
+        entry.key, entry.tag = key.encode(), list(_KV_TYPES).index(kind)
+        setattr(entry.value, member, read(value))
+    return array
+
+
 def open_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
     library.take_error()
     handle: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
         bytes(path), params
     )
     if not handle:
-        raise ConfigError(
-            f"Could not load {path}: {library.take_error()}. "
-            "If the file is damaged or incomplete, download it again."
-        )
+        reason = library.take_error()
+        advice = "If the file is damaged or incomplete, download it again."
+        if re.search("buffer|SPLIT_MODE|regex|regular expression", reason):
+            advice = "Check -ngl, -sm and -ot, or leave them out."
+        raise ConfigError(f"Could not load {path}: {reason.rstrip('.')}. {advice}")
     return handle

@@ -113,7 +113,8 @@ def _commands(command=None, words="spectune"):
 
 
 def _settings():
-    yield "flags of spectune serve", _internal("SHORTHANDS")
+    taken = [*_internal("SYNONYMS"), *(each for each in _internal("RULES") if not each.is_refused)]
+    yield "flags of spectune serve", [name for each in taken for name in each.spellings]
     yield "TOML keys", _internal("Config").model_fields
     kind = type(os.environ)
     with (

@@ -6,6 +6,7 @@ from spectune.tuner.config.model import (
     DEFAULT_CONTEXT_TOKENS,
     DEFAULT_DRAFT,
     DEFAULT_TARGET,
+    HubConfig,
     ModelConfig,
     StorageConfig,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "Also",
     "Config",
     "DraftingConfig",
+    "HubConfig",
     "ModelConfig",
     "RequestConfig",
     "ServerConfig",

@@ -37,7 +37,7 @@ def _usable_path(value: Any) -> Any:
 
 
 def _layers(value: Any) -> Any:
-    return {"all": -1, "auto": None}.get(value, value) if isinstance(value, str) else value
+    return {"all": -2, "auto": None}.get(value, value) if isinstance(value, str) else value
 
 
 def _threads(value: Any) -> Any:
@@ -56,10 +56,12 @@ UserPath = Annotated[
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
+Mebibytes = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1)]
 Length = Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)]
 ContextSize = Annotated[int, Field(ge=0, lt=2**31)]
-Layers = Annotated[Annotated[int, Field(ge=-1, lt=2**31)] | None, BeforeValidator(_layers)]
+Layers = Annotated[Annotated[int, Field(ge=-2, lt=2**31)] | None, BeforeValidator(_layers)]
+"""As in llama.cpp, -1 is as many as fit and -2 is all."""
 Threads = Annotated[Annotated[int, Field(ge=1, le=512)] | None, BeforeValidator(_threads)]
 Switch = Annotated[Literal["on", "off", "auto"], BeforeValidator(_switch)]
 

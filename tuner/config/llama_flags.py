@@ -1,118 +1,135 @@
-"""What llama-server's flags and variables mean here. Whatever is not listed is refused by name."""
+"""llama-server's names for our settings. `llama_rules.py` has its flags that set nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 PREFIX = "LLAMA_ARG_"
+OFF = ("off", "disabled", "false", "0")
 
 _NAMED_ALIKE = (
-    "alias api_key_file backend_sampling cache_ram cache_type_k cache_type_v chat_template_file "
-    "chat_template_kwargs cors_origins cpu_moe ctx_size device flash_attn frequency_penalty "
-    "hf_repo host load_mode min_p model n_gpu_layers n_gpu_layers_draft n_predict port "
-    "presence_penalty repack repeat_penalty rpc spec_draft_n_max spec_draft_p_min spec_type "
-    "temperature tensor_split threads top_k top_p "
-    "chat_template jinja prefill_assistant skip_chat_parsing reasoning reasoning_effort "
-    "reasoning_preserve"
+    "alias api_key_file backend_sampling cache_ram cache_type_k cache_type_v chat_template "
+    "chat_template_file chat_template_kwargs cors_origins cpu_moe ctx_size device fit fit_ctx "
+    "fit_target flash_attn frequency_penalty hf_file hf_repo host jinja kv_offload lazy_mode "
+    "load_mode log_file main_gpu min_p mlock mmap model moe_cache_cpu_share moe_cache_mib "
+    "n_cpu_ffn n_cpu_moe n_gpu_layers n_gpu_layers_draft n_predict numa offline override_tensor "
+    "port prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
+    "repeat_penalty rope_freq_base rope_freq_scale rpc skip_chat_parsing spec_draft_n_max "
+    "spec_draft_p_min spec_type split_mode temperature tensor_split threads top_k top_p "
+    "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_ext_factor yarn_orig_ctx "
 )
 VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "api_key": "LLAMA_API_KEY",
     "batch_size": "LLAMA_ARG_BATCH",
+    "cache_type_k_draft": "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K",
+    "cache_type_v_draft": "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V",
+    "cpu_moe_draft": "LLAMA_ARG_SPEC_DRAFT_CPU_MOE",
     "hf_repo_draft": "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
     "model_draft": "LLAMA_ARG_SPEC_DRAFT_MODEL",
+    "n_cpu_moe_draft": "LLAMA_ARG_SPEC_DRAFT_N_CPU_MOE",
     "parallel": "LLAMA_ARG_N_PARALLEL",
     "reasoning_budget": "LLAMA_ARG_THINK_BUDGET",
     "reasoning_budget_message": "LLAMA_ARG_THINK_BUDGET_MESSAGE",
     "reasoning_format": "LLAMA_ARG_THINK",
+    "rope_scaling": "LLAMA_ARG_ROPE_SCALING_TYPE",
     "ubatch_size": "LLAMA_ARG_UBATCH",
 }
 """By setting."""
 
-SHARED = {*VARIABLES, "device_draft"}
+SHARED = {*VARIABLES, "check_tensors", "device_draft", "op_offload", "override_kv"}
+SHARED |= {"override_tensor_draft", "threads_batch", "threads_batch_draft"}
 """The settings that llama-server has under the same long flag."""
 
-SHORTHANDS = {
-    "-hfr": "--hf-repo",
-    "-hfrd": "--hf-repo-draft",
-    "-nr": "--no-repack",
-    "--draft-p-min": "--spec-draft-p-min",
-    "-v": "--log-level=debug",
-    "--verbose": "--log-level=debug",
-    "--log-verbose": "--log-level=debug",
-    "--log-jsonl": "--log-format=json",
-}
-"""Rarer spellings, which --help leaves out."""
 
-
-@dataclass(frozen=True, slots=True)
-class ImpliedFlag:
-    """A flag that asks for what spectune does anyway."""
-
-    flags: str
-    variable: str
-    """After the prefix."""
-    fact: str
-    value: str | None = None
-    """The one value that a flag which takes a value may have."""
+@dataclass(frozen=True)
+class Flag:
+    usage: str
+    """Its spellings, a word in capitals for each value, and $NAME for LLAMA_ARG_NAME."""
 
     @property
-    def is_negative(self) -> bool:
-        return "--no-" in self.flags
+    def spellings(self) -> list[str]:
+        return [word for word in self.usage.split() if word.startswith("-")]
+
+    @property
+    def arity(self) -> int:
+        return sum(word.isalpha() for word in self.usage.split())
+
+    @property
+    def variables(self) -> list[str]:
+        return [PREFIX + word[1:] for word in self.usage.split() if word.startswith("$")]
+
+    def variable_in(self, environment: Mapping[str, str]) -> str | None:
+        """The variable that stands for this flag there. For a switch, X=0 says what NO_X=1 does."""
+        for name in self.variables:
+            value, opposite = environment.get(name), name.replace(f"{PREFIX}NO_", PREFIX)
+            if value and (self.arity or opposite != name or value.lower() not in OFF):
+                return name
+            if opposite != name and environment.get(opposite, "").lower() in OFF:
+                return opposite
+        return None
 
 
-IMPLIED_FLAGS = [
-    ImpliedFlag("--metrics", "ENDPOINT_METRICS", "/metrics is always served"),
-    ImpliedFlag("--kv-unified -kvu", "KV_UNIFIED", "requests always share one context"),
-    ImpliedFlag("--cont-batching -cb", "CONT_BATCHING", "batching is always continuous"),
-    ImpliedFlag("--cache-prompt", "CACHE_PROMPT", "a cached prefix is always reused"),
-    ImpliedFlag(
-        "--kv-offload -kvo", "KV_OFFLOAD", "a layer's cache is always on the layer's device"
-    ),
-    ImpliedFlag("--ui --webui", "UI", "the page at / is always served"),
-    ImpliedFlag(
-        "--no-context-shift", "CONTEXT_SHIFT", "an answer always ends when the context is full"
-    ),
-    ImpliedFlag("--no-mmproj --no-mmproj-auto", "MMPROJ_AUTO", "images are not supported"),
-    ImpliedFlag("--no-agent -no-ag", "AGENT", "the server runs no tools itself"),
-    ImpliedFlag(
-        "--spec-draft-n-min", "SPEC_DRAFT_N_MIN", "no draft is too short to verify", value="0"
-    ),
+@dataclass(frozen=True)
+class Synonym(Flag):
+    """Another way to say what our own flags do."""
+
+    settings: Mapping[str, str | bool | Callable[[str], str]] = field(default_factory=dict)
+    """A function makes the setting from the flag's value."""
+
+    def meaning(self, value: str) -> dict[str, str | bool]:
+        try:
+            return {name: to(value) if callable(to) else to for name, to in self.settings.items()}
+        except ValueError:  # The setting refuses it, along with any other bad value.
+            return dict.fromkeys(self.settings, value)
+
+
+def _log_level(verbosity: str) -> str:
+    return ("error", "warning", "info", "debug")[min(max(int(verbosity), 1), 4) - 1]
+
+
+def _reciprocal(factor: str) -> str:
+    return str(1 / float(factor) if float(factor) else 0)
+
+
+def _timeout(seconds: str) -> str:
+    day = 86400
+    return seconds if 0 < int(seconds) < day else str(day)
+
+
+def _editor_preset(flag: str, model: str, *, drafts: bool = False) -> Synonym:
+    settings = {"hf_repo": f"ggml-org/{model}-Q8_0-GGUF:Q8_0", "port": "8012", "ctx_size": "0"}
+    if drafts:
+        settings["hf_repo_draft"] = "ggml-org/Qwen2.5-Coder-0.5B-Q8_0-GGUF:Q8_0"
+    return Synonym(f"--fim-qwen-{flag}", settings | {"ubatch_size": "1024"})
+
+
+def _gpt_oss_preset(size: str) -> Synonym:
+    settings = {"hf_repo": f"ggml-org/gpt-oss-{size}-GGUF", "port": "8013", "ubatch_size": "2048"}
+    settings |= {"parallel": "2", "ctx_size": str(2 * 131072)}
+    sampling = {"temperature": "1", "top_p": "1", "top_k": "0", "min_p": "0.01"}
+    return Synonym(f"--gpt-oss-{size}-default", settings | sampling)
+
+
+SYNONYMS = [
+    Synonym("-hfr REPO", {"hf_repo": str}),
+    Synonym("-hfrd REPO $HFD_REPO", {"hf_repo_draft": str}),
+    Synonym("FILE $MODEL_DRAFT", {"model_draft": str}),
+    Synonym("N $CTX_SIZE_DRAFT", {"ctx_size_draft": str}),
+    Synonym("--draft-max --draft --draft-n N $DRAFT_MAX", {"spec_draft_n_max": str}),
+    Synonym("--draft-p-min P $DRAFT_P_MIN", {"spec_draft_p_min": str}),
+    Synonym("-nr", {"repack": False}),
+    Synonym("-nkvo", {"kv_offload": False}),
+    Synonym("--no-host $NO_HOST", {"host_buffers": False}),
+    Synonym("-dio --direct-io $DIO", {"load_mode": "dio"}),
+    Synonym("--rope-scale N $ROPE_SCALE", {"rope_freq_scale": _reciprocal}),
+    Synonym("-to --timeout N $TIMEOUT", {"idle_seconds": _timeout}),
+    Synonym("-v --verbose --log-verbose", {"log_level": "debug"}),
+    Synonym("-lv --verbosity --log-verbosity N $LOG_VERBOSITY", {"log_level": _log_level}),
+    Synonym("--log-disable", {"log_level": "error"}),
+    Synonym("--log-jsonl $LOG_JSONL", {"log_format": "json"}),
+    Synonym("--no-log-jsonl $NO_LOG_JSONL", {"log_format": "console"}),
+    *(_editor_preset(f"{n}b-default", f"Qwen2.5-Coder-{n}B") for n in ("1.5", "3", "7")),
+    *(_editor_preset(f"{n}b-spec", f"Qwen2.5-Coder-{n}B", drafts=True) for n in ("7", "14")),
+    _editor_preset("30b-default", "Qwen3-Coder-30B-A3B-Instruct"),
+    *map(_gpt_oss_preset, ("20b", "120b")),
 ]
-
-SELF_TUNED = [
-    f"--spec-ngram-{kind}-{size}"
-    for kinds, sizes in [
-        (("simple", "map-k", "map-k4v"), ("size-n", "size-m", "min-hits")),
-        (("mod",), ("n-min", "n-max", "n-match")),
-    ]
-    for kind in kinds
-    for size in sizes
-]
-"""Sizes that the suffix drafter chooses afresh for each draft. The log says so."""
-
-_INSTEAD = {
-    "--draft --draft-n --draft-max DRAFT_MAX": "Use --spec-draft-n-max.",
-    "-hff --hf-file HF_FILE": "Name the quantisation instead, as in -hf REPO:Q8_0.",
-    "-hft --hf-token": "Set HF_TOKEN.",
-    "--offline OFFLINE": "Set HF_HUB_OFFLINE=1.",
-    "-tb --threads-batch": "-t sets the threads for prompts too.",
-    "--mlock --no-mmap --mmap MLOCK MMAP": "Use --load-mode.",
-    "--embedding --embeddings --rerank --reranking --pooling EMBEDDINGS RERANKING POOLING": (
-        "Embeddings are not supported."
-    ),
-    "-mm --mmproj -mmu --mmproj-url MMPROJ MMPROJ_URL": "Images are not supported.",
-    "--lora --lora-scaled": "LoRA is not supported.",
-    "--models-dir --models-preset MODELS_DIR MODELS_PRESET": "One daemon serves one model.",
-    "--ssl-key-file --ssl-cert-file SSL_KEY_FILE SSL_CERT_FILE": "Put a TLS proxy in front.",
-}
-
-
-def advice(name: str) -> str | None:
-    """For a flag or a variable that is refused."""
-    name = name.removeprefix(PREFIX)
-    for implied in IMPLIED_FLAGS:
-        if _positive(name) in map(_positive, [*implied.flags.split(), implied.variable]):
-            return f"Here {implied.fact}."
-    return next((text for names, text in _INSTEAD.items() if name in names.split()), None)
-
-
-def _positive(name: str) -> str:
-    return name.replace("-no-", "-").removeprefix("NO_")
+"""Rarer and older spellings, and presets. --help leaves them out."""

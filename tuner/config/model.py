@@ -1,23 +1,22 @@
 """Which models run, where, and how."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import Field, SecretStr, model_validator
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.tuner.config.cache import CacheConfig
 from spectune.tuner.config.fields import (
     Also,
     ContextSize,
-    Layers,
     Length,
     Section,
     Switch,
     Threads,
     UserPath,
-    split_commas,
 )
+from spectune.tuner.config.passed_on import PassedOnConfig
+from spectune.tuner.config.placement import PlacementConfig
 from spectune.tuner.util.files import default_cache_dir, default_state_dir
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
@@ -26,30 +25,6 @@ DEFAULT_CONTEXT_TOKENS = 8192
 DEFAULT_SNAPSHOTS = 4
 
 
-def _endpoint(text: str) -> str:
-    found = re.fullmatch(r"[A-Za-z0-9_.-]+:([0-9]{1,5})", text.strip())
-    if not found or not 0 < int(found[1]) < 2**16:
-        raise ValueError("a worker is HOST:PORT, where HOST is a name or an IPv4 address")
-    return found[0]
-
-
-def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"{repeated[0]} is named twice")
-    return names
-
-
-def _shares(value: Any) -> Any:
-    return re.split("[,/]", value) if isinstance(value, str) else value
-
-
-Endpoints = Annotated[
-    tuple[Annotated[str, AfterValidator(_endpoint)], ...],
-    BeforeValidator(split_commas),
-    AfterValidator(_distinct),
-]
-Devices = Annotated[tuple[str, ...], BeforeValidator(split_commas), AfterValidator(_distinct)]
-Shares = Annotated[tuple[Annotated[float, Field(ge=0, le=1e15)], ...], BeforeValidator(_shares)]
 CacheType = Literal[
     "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
@@ -65,7 +40,16 @@ class StorageConfig(Section):
     """Where downloaded and converted models are kept."""
 
 
-class ModelConfig(CacheConfig, StorageConfig):
+class HubConfig(Section):
+    hf_file: Annotated[str | None, Also("-hff")] = None
+    """The target's file in its repository, instead of the one that QUANT picks."""
+    hf_token: Annotated[SecretStr | None, Also("-hft")] = None
+    """A Hugging Face access token. By default HF_TOKEN, or the one from `hf auth login`."""
+    offline: bool = False
+    """Use only what is downloaded already."""
+
+
+class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, StorageConfig):
     model: Annotated[UserPath | None, Also("-m")] = None
     """The target's GGUF file. With no target named, the default pair is served."""
     model_draft: Annotated[UserPath | None, Also("-md --spec-draft-model")] = None
@@ -94,30 +78,28 @@ class ModelConfig(CacheConfig, StorageConfig):
     """The type of the keys in the target's cache, such as f16, q8_0 or q4_0."""
     cache_type_v: Annotated[CacheType, Also("-ctv")] = "f16"
     """The same for its values. A quantised type turns flash attention on."""
+    cache_type_k_draft: Annotated[CacheType, Also("-ctkd --spec-draft-type-k")] = "f16"
+    """The type of the keys in the draft model's cache."""
+    cache_type_v_draft: Annotated[CacheType, Also("-ctvd --spec-draft-type-v")] = "f16"
+    """The same for its values."""
     state_snapshots: Length = DEFAULT_SNAPSHOTS
     """The longest draft that a hybrid target rolls back for free. Each costs a state per slot."""
     load_mode: Annotated[LoadMode, Also("-lm")] = "auto"
     """How model files are read: auto, none, mmap, mlock, mmap+mlock or dio."""
-    n_gpu_layers: Annotated[Layers, Also("-ngl --gpu-layers")] = None
-    """Target layers on the GPU: a number, all or auto. By default all, where there is one."""
-    n_gpu_layers_draft: Annotated[Layers, Also("-ngld --gpu-layers-draft --spec-draft-ngl")] = None
-    """The same for the draft model."""
-    device: Annotated[Devices, Also("-dev")] = ()
-    """Devices for the target, as `spectune doctor` names them, or none. By default all."""
-    device_draft: Annotated[Devices, Also("-devd --spec-draft-device")] = ()
-    """The same for the draft model, which otherwise takes the target's on this machine."""
-    tensor_split: Annotated[Shares, Also("-ts")] = ()
-    """Each device's share of the target's layers, such as 3,1. By default by free memory."""
-    cpu_moe: Annotated[bool, Also("-cmoe")] = False
-    """Keep the experts of a mixture-of-experts target on the CPU."""
-    rpc: Endpoints = ()
-    """Workers that hold the target's layers, as HOST:PORT,HOST:PORT. See `spectune worker`."""
+    mmap: bool | None = None
+    """The older way to say --load-mode mmap. --no-mmap is none."""
+    mlock: bool | None = None
+    """The older way to say --load-mode mmap+mlock, or mlock when beside --no-mmap."""
     backend_sampling: Annotated[bool | None, Also("-bs")] = None
     """Copy only each row's likeliest tokens from the device. By default on for a model on a GPU."""
     threads: Annotated[Threads, Also("-t")] = None
     """CPU threads. By default as calibrated, or else the cores that this process may use."""
     threads_draft: Annotated[Threads, Also("-td --spec-draft-threads")] = None
     """The same for the draft model, which otherwise follows -t."""
+    threads_batch: Annotated[Threads, Also("-tb")] = None
+    """CPU threads for a pass of several tokens, as in prefill and verify. By default -t."""
+    threads_batch_draft: Annotated[Threads, Also("-tbd --spec-draft-threads-batch")] = None
+    """The same for the draft model, which otherwise follows -td."""
     kernels: KernelsChoice = "auto"
     """The CPU's kernels: own, llama.cpp's stock ones, or auto, which is own wherever they suit."""
     flash_attn: Annotated[Switch, Also("-fa")] = "auto"
@@ -132,6 +114,15 @@ class ModelConfig(CacheConfig, StorageConfig):
     @property
     def pass_tokens(self) -> int:
         return min(self.ubatch_size, self.batch_size or self.ubatch_size)
+
+    @property
+    def reading_mode(self) -> str:
+        """--load-mode, or else what the older flags come to."""
+        if self.load_mode != "auto" or (self.mmap is None and not self.mlock):
+            return self.load_mode
+        return (
+            "+".join(["mmap"] * (self.mmap is not False) + ["mlock"] * bool(self.mlock)) or "none"
+        )
 
     @property
     def expects_concurrency(self) -> bool:
@@ -163,4 +154,6 @@ class ModelConfig(CacheConfig, StorageConfig):
         for local, remote in ("model", "hf_repo"), ("model_draft", "hf_repo_draft"):
             if getattr(self, local) and getattr(self, remote):
                 raise ValueError(f"{local} and {remote} are both set: keep one")
+        if self.hf_file and not (self.hf_repo or self.model):
+            raise ValueError("hf_file needs its repository: name that with -hf")
         return self

@@ -60,8 +60,6 @@ class ServerConfig(Section):
     """A file of such keys, one a line, which keeps them out of the process list."""
     protect_metrics: bool = False
     """Ask for a key at /metrics too."""
-    slots: bool = True
-    """Show at /slots what each slot is working on."""
     cors_origins: Origins | None = None
     """Web origins whose pages may call the daemon, separated by commas, or * for all."""
     idle_seconds: Annotated[float, Field(gt=0, le=86400)] = 75.0
@@ -78,6 +76,8 @@ class ServerConfig(Section):
     """The least severe messages to log."""
     log_format: Literal["auto", "console", "json"] = "auto"
     """With auto, readable on a terminal and JSON elsewhere."""
+    log_file: UserPath | None = None
+    """A file that the log is added to, beside stderr."""
 
     def api_keys(self) -> list[str]:
         """Every key that opens the daemon: those given, the file's and systemd's credential's."""

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -17,8 +17,8 @@ from pydantic.fields import FieldInfo
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Also, Config
 from spectune.tuner.config.fields import Repeated, expand_home, split_commas
-from spectune.tuner.config.llama_flags import PREFIX, VARIABLES
-from spectune.tuner.util.reading import describe, read_text
+from spectune.tuner.config.llama_flags import PREFIX, SHARED, SYNONYMS, VARIABLES
+from spectune.tuner.util.reading import describe_fault, read_text
 
 Command = Callable[..., None]
 Layer = dict[str, tuple[Any, str]]
@@ -26,6 +26,15 @@ Layer = dict[str, tuple[Any, str]]
 
 _SAME_MODEL = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
+
+
+class SettingsError(ConfigError):
+    """Everything that stands in the way of a start, in one message."""
+
+    def __init__(self, obstacles: list[str]) -> None:
+        self.obstacles = obstacles = list(dict.fromkeys(obstacles))
+        heading = [f"{len(obstacles)} things stand in the way:"] * (len(obstacles) > 1)
+        super().__init__("\n  ".join([*heading, *obstacles]))
 
 
 def flag(name: str) -> str:
@@ -88,7 +97,7 @@ def with_config(
         @functools.wraps(command)
         def run(config_file: Path | None, **arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in fields}
-            command(config=_gather(config_file, given), **arguments)
+            command(config=gather(config_file, given), **arguments)
 
         for name, field in reversed(fields.items()):
             _option(name, field, about.get(name, field.description))(run)
@@ -153,14 +162,15 @@ def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command
         name,
         default=None,
         # llama-server adds a repeated list to the one before.
-        multiple=_is_repeated(name) or (name in VARIABLES and _holds(field, tuple)),
+        multiple=_is_repeated(name) or (name in SHARED and _holds(field, tuple)),
         metavar=None if _is_switch(field) else (place or "value").upper(),
         help=f"{about}  [default: {default}]" if default else about,
         shell_complete=complete,
     )
 
 
-def _gather(file: Path | None, given: dict[str, Any]) -> Config:
+def gather(file: Path | None, given: dict[str, Any]) -> Config:
+    """`given` has each of a command's settings, as click has read it."""
     own = {name: os.environ.get(variable(name)) for name in Config.model_fields}
     flags = {
         name: ",".join(value) if isinstance(value, tuple) and not _is_repeated(name) else value
@@ -184,15 +194,22 @@ def _validated(layers: list[Layer]) -> Config:
     try:
         return Config.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        name = str(next(iter(error.errors()[0]["loc"]), ""))
-        origin = f" from {merged[name][1]}" if name in merged else ""
-        fault = describe(error, quotes_value=not (name and _is_secret(name)))
-        raise ConfigError(f"Bad setting{origin}: {fault}") from None
+        faults: dict[str, str] = {}
+        for each in error.errors():
+            name = str(next(iter(each["loc"]), ""))
+            origin = f" from {merged[name][1]}" if name in merged else ""
+            fault = describe_fault(each, quotes_value=not (name and _is_secret(name)))
+            faults.setdefault(name, f"Bad setting{origin}: {fault}")
+        raise SettingsError(list(faults.values())) from None
 
 
-def _from_llama_variables(names: Iterable[str]) -> Layer:
+def _from_llama_variables(names: Collection[str]) -> Layer:
     """Only for the command's own settings: the rest may be meant for a llama-server."""
     layer: Layer = {}
+    for synonym in SYNONYMS:
+        if (source := synonym.variable_in(os.environ)) and synonym.settings.keys() <= {*names}:
+            meaning = synonym.meaning(os.environ[source])
+            layer |= {name: (value, source) for name, value in meaning.items()}
     for name in names:
         for is_negation, each in enumerate(llama_variables(name)):
             if value := os.environ.get(each):

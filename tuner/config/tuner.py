@@ -39,11 +39,15 @@ def _lookahead(text: str) -> str:
     return text
 
 
+def _verifiable(length: int) -> int:
+    return min(length, MAX_DRAFT_TOKENS)
+
+
 class TunerConfig(Section):
     tune: bool = True
     """With --no-tune, the length and threshold below are the only arm."""
-    spec_draft_n_max: Length | None = None
-    """A draft length that joins the grid. With --no-tune, 3 by default; 0 is target-only."""
+    spec_draft_n_max: Annotated[Count, AfterValidator(_verifiable)] | None = None
+    """A length for the grid; 63 at most is used. With --no-tune, 3 by default; 0 is target-only."""
     spec_draft_p_min: Share | None = None
     """A confidence threshold that joins the grid. With --no-tune, 0 by default."""
     arms: Literal["all", "fixed"] = "all"

@@ -86,6 +86,7 @@ def calibrate(
                     flash_attention=kernels.flash_attn,
                     cache_types=setup.cache_types,
                     snapshots=setup.snapshots,
+                    extra_params=setup.context_params,
                 )
                 loaded[key] = stack.enter_context(closing(context))
                 fill(context, depth)

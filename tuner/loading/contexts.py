@@ -10,7 +10,8 @@ from spectune.tuner.loading.setup import ModelSetup
 
 
 def open_target(config: ModelConfig, setup: ModelSetup, weights: Weights) -> LlamaContext:
-    return _open(config, setup, weights, _size(config.ctx_size, weights, DEFAULT_CONTEXT_TOKENS))
+    chosen = config.ctx_size if setup.fitted_context is None else setup.fitted_context
+    return _open(config, setup, weights, _size(chosen, weights, DEFAULT_CONTEXT_TOKENS))
 
 
 def open_draft(
@@ -56,4 +57,5 @@ def _open(
         snapshots=setup.snapshots if shared is None else 0,
         backend_sampling=weights.is_on_gpu if chosen is None else chosen,
         retention=config.retention,
+        extra_params=setup.context_params,
     )

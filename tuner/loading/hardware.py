@@ -4,10 +4,11 @@ import math
 import os
 import platform
 import re
-import subprocess
 from pathlib import Path
 
 import psutil
+
+from spectune.runtime.llama.fitting import performance_cores
 
 _VECTOR_FEATURES = {
     "avx": "AVX",
@@ -28,9 +29,9 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Physical cores, within the affinity mask and any cgroup quota.
 
     llama.cpp's threads spin while they wait for each other, so one too many is very slow. So is
-    one on an efficiency core of Apple's.
+    one on an efficiency core.
     """
-    cores = _performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    cores = performance_cores()
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     return max(1, math.floor(min([cores, *_quotas(cgroups)])))
@@ -56,13 +57,6 @@ def installed_gpu(bus: Path = Path("/sys/bus/pci/devices")) -> str | None:
         if _read(card / "vendor") == _NVIDIA and _read(card / "class").startswith(_DISPLAY_CLASS):
             return "an NVIDIA GPU"
     return None
-
-
-def _performance_cores() -> int | None:
-    if platform.system() != "Darwin":
-        return None
-    count = subprocess.getoutput("/usr/sbin/sysctl -n hw.perflevel0.physicalcpu")
-    return int(count) if count.isdigit() else None
 
 
 def _own_cgroups(root: Path) -> list[Path]:

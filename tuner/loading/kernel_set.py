@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.footprint import MIB
+from spectune.runtime.llama.devices import MIB
 from spectune.runtime.llama.native import KernelsError
 from spectune.runtime.llama.placement import Placement
 from spectune.runtime.llama.selftest import best_instruction_set

@@ -9,6 +9,7 @@ import structlog
 from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.learned.head import LearnedHead
+from spectune.runtime.llama import library
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.heads.block import BlockHead
 from spectune.runtime.llama.heads.chain import ChainHead
@@ -33,6 +34,8 @@ from spectune.tuner.loading.setup import (
     find_models,
     target_setup,
 )
+
+NO_GPU = "llama.cpp sees no GPU, so -ngl, -ts and -sm have no effect"
 
 _DRAFT_RAM_SHARE = 0.2
 
@@ -88,6 +91,8 @@ def settle(config: ModelConfig) -> Setup:
     target, draft = find_models(config)
     if config.rpc:
         exit_on_losing(config.rpc)
+    if config.numa:
+        library.use_numa(config.numa)
 
     def settled(setup: ModelSetup, for_draft: bool) -> ModelSetup:
         kernels = read_calibration(config.state_dir, setup) or setup.kernels
@@ -105,8 +110,7 @@ def settle(config: ModelConfig) -> Setup:
 
 
 def load(config: ModelConfig) -> Models:
-    setup = settle(config)
-    fit.check(config, setup)
+    setup = fit.fitted(config, settle(config))
     weights = setup.target.load()
     draft_weights = setup.draft.load() if setup.draft else None
     if draft_weights and setup.draft:
@@ -156,3 +160,13 @@ def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
         kernels=str(setup.kernel_set),
         **setup.kernels.model_dump(),
     )
+    if setup.placement.lacks_gpu:
+        _log.warning(NO_GPU, path=str(weights.path))
+    is_stretched = setup.context_params.keys() & {"rope_freq_scale", "rope_freq_base"}
+    if context.size > weights.trained_context > 0 and not is_stretched:
+        _log.warning(
+            "the context is longer than the model was trained on, and text gets worse past that",
+            path=str(weights.path),
+            context=context.size,
+            trained=weights.trained_context,
+        )

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
-from spectune.runtime.llama.devices import local_devices, local_gpus
+from spectune.runtime.llama.devices import local_devices
 from spectune.runtime.llama.heads.kinds import Kind, has_head, kind_of
-from spectune.runtime.llama.placement import NO_DEVICE, Placement
+from spectune.runtime.llama.placement import FITTED_LAYERS, Placement
 from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
@@ -23,6 +22,8 @@ from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
 from spectune.tuner.loading.hardware import usable_cores
 from spectune.tuner.loading.hub.pull import pull, pull_head
 from spectune.tuner.loading.kernel_set import choose_kernel_set
+from spectune.tuner.loading.passed_on import context_params, model_params
+from spectune.tuner.loading.placement import draft_placement, target_placement
 
 _FINGERPRINT_BYTES = 2**16
 _FINGERPRINT_PLACES = 16
@@ -42,6 +43,9 @@ class Kernels(BaseModel):
 class ModelSetup(BaseModel):
     path: Path
     placement: Placement
+    """As it was asked for. Saved state is kept under this, since free memory varies."""
+    fitted_placement: Placement | None = None
+    fitted_context: int | None = None
     kernels: Kernels
     kernel_set: KernelSet = KernelSet()
     cache_types: tuple[str, str] = _PLAIN_CACHE
@@ -51,6 +55,9 @@ class ModelSetup(BaseModel):
     head_kind: Kind | None = None
     """If the file is used for its head alone."""
     snapshots: int = DEFAULT_SNAPSHOTS
+    kv_overrides: tuple[str, ...] = ()
+    model_params: dict[str, int] = {}
+    context_params: dict[str, int | float] = {}
 
     @property
     def gpu_layers(self) -> int | None:
@@ -58,26 +65,25 @@ class ModelSetup(BaseModel):
 
     @property
     def needs_flash_attn(self) -> bool:
-        return self.cache_types[1] not in ("f32", "f16", "bf16")
+        is_split = self.placement.split_mode == "tensor" and self.placement.is_offloaded
+        return is_split or self.cache_types[1] not in ("f32", "f16", "bf16")
 
     def load(self, *, dry_run: bool = False) -> Weights:
         return Weights(
             self.path,
-            self.placement,
+            self.fitted_placement or self.placement,
             instructions=self.kernel_set.instructions,
             repack=self.kernels.repack,
             load_mode=self.load_mode,
             with_head=self.with_head,
             is_head=bool(self.head_kind),
             dry_run=dry_run,
+            kv_overrides=self.kv_overrides,
+            extra_params=self.model_params,
         )
 
     def with_kernels(self, changes: Mapping[str, object]) -> "ModelSetup":
         return self.model_copy(update={"kernels": self.kernels.model_copy(update=changes)})
-
-    def with_layers(self, gpu_layers: int) -> "ModelSetup":
-        placement = replace(self.placement, gpu_layers=gpu_layers)
-        return self.model_copy(update={"placement": placement})
 
     def key(self, *, with_kernels: bool = True) -> str:
         """Names the model's contents on this machine and build, wherever the file is kept."""
@@ -93,10 +99,15 @@ class ModelSetup(BaseModel):
             "snapshots": self.snapshots != DEFAULT_SNAPSHOTS and str(self.snapshots),
             "kernels": self.kernel_set.instructions,
             "head": with_kernels and self.with_head,
+            "mode": placement.split_mode != "layer" and (placement.split_mode, placement.main_gpu),
+            "tensors": placement.overrides,
+            "metadata": self.kv_overrides,
+            "context": self.context_params,
         }
         # What is not in use adds nothing, so that a new setting leaves old keys as they were.
         in_use = [f"{name}={value}" for name, value in optional.items() if value]
-        return digest(fingerprint(self.path), str(self.gpu_layers), kernels, *machine, *in_use)
+        layers = self.gpu_layers and max(self.gpu_layers, FITTED_LAYERS)
+        return digest(fingerprint(self.path), str(layers), kernels, *machine, *in_use)
 
 
 class Setup(BaseModel):
@@ -162,12 +173,6 @@ def find_learned_head(config: ModelConfig, setup: Setup) -> Path | None:
     return path if os.path.exists(path) else None  # noqa: PTH110  The folder may be unreadable.
 
 
-def target_placement(config: ModelConfig) -> Placement:
-    return Placement(
-        config.n_gpu_layers, config.device, config.tensor_split, config.cpu_moe, config.rpc
-    )
-
-
 def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
     placement = target_placement(config)
     kernel_set = choose_kernel_set(config.kernels, path, placement, config.repack)
@@ -177,39 +182,47 @@ def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSe
         kernels=default_kernels(placement, kernel_set),
         kernel_set=kernel_set,
         cache_types=(config.cache_type_k, config.cache_type_v),
-        load_mode=config.load_mode,
+        load_mode=config.reading_mode,
         with_head=config.wants_head(has_draft=has_draft) and has_head(path),
         snapshots=config.state_snapshots,
+        kv_overrides=config.override_kv,
+        model_params=model_params(config),
+        context_params=context_params(config, for_draft=False),
     )
-    if setup.needs_flash_attn and config.flash_attn == "off":
-        raise ConfigError(
-            f"-ctv {config.cache_type_v} needs flash attention. Leave out -fa off, or use -ctv f16."
-        )
-    return setup.with_kernels({"flash_attn": "on"}) if setup.needs_flash_attn else setup
+    return _with_needed_attention(setup, config, for_draft=False)
 
 
 def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
-    """It stays on this machine unless it is sent away: each draft token would cost a round trip."""
-    local = {gpu.name for gpu in local_gpus()}
-    names, workers = config.device_draft, config.rpc
-    if not names and config.device:
-        names = tuple(name for name in config.device if name in local) or NO_DEVICE
-    if set(names) <= {*local, *NO_DEVICE}:
-        workers = ()
-    placement = Placement(config.n_gpu_layers_draft, names, workers=workers)
+    placement = draft_placement(config)
     repack = config.repack if config.repack_draft is None else config.repack_draft
     kernel_set, kind = choose_kernel_set(config.kernels, path, placement, repack), kind_of(path)
     if "mtp" in config.head_kinds and not config.names_draft_model and has_head(path):
         kind = "mtp"
-    return ModelSetup(
+    setup = ModelSetup(
         path=path,
         head_kind=kind,
         with_head=kind == "mtp",
         placement=placement,
         kernels=default_kernels(placement, kernel_set),
         kernel_set=kernel_set,
-        load_mode=config.load_mode,
+        cache_types=(config.cache_type_k_draft, config.cache_type_v_draft),
+        load_mode=config.reading_mode,
+        model_params=model_params(config),
+        context_params=context_params(config, for_draft=True),
     )
+    return _with_needed_attention(setup, config, for_draft=True)
+
+
+def _with_needed_attention(
+    setup: ModelSetup, config: ModelConfig, *, for_draft: bool
+) -> ModelSetup:
+    if not setup.needs_flash_attn:
+        return setup
+    if chosen_kernels(config, for_draft=for_draft).get("flash_attn") == "off":
+        cause = f"{'-ctvd' if for_draft else '-ctv'} {setup.cache_types[1]}"
+        cause = "-sm tensor" if setup.placement.split_mode == "tensor" else cause
+        raise ConfigError(f"{cause} needs flash attention. Leave out either that or -fa off.")
+    return setup.with_kernels({"flash_attn": "on"})
 
 
 def default_kernels(placement: Placement, kernel_set: KernelSet) -> Kernels:

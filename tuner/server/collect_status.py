@@ -8,7 +8,7 @@ from itertools import zip_longest
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.footprint import HOST
+from spectune.runtime.llama.devices import HOST
 from spectune.tuner.learning.apprentice import ROUND_TOKENS
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import Arms

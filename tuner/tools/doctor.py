@@ -9,16 +9,15 @@ from pydantic import BaseModel
 
 from spectune.runtime.errors import SpectuneError
 from spectune.runtime.llama import library, rpc
-from spectune.runtime.llama.devices import Device, local_devices, local_gpus
-from spectune.runtime.llama.footprint import HOST, MIB
+from spectune.runtime.llama.devices import HOST, Device, local_devices, local_gpus
 from spectune.runtime.llama.placement import Placement
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.loading import fit, hardware, models
 from spectune.tuner.loading.kernel_set import choose_kernel_set
 from spectune.tuner.loading.learned import read_for
-from spectune.tuner.loading.placement import summarise
-from spectune.tuner.loading.setup import ModelSetup, Setup, target_placement
+from spectune.tuner.loading.placement import summarise, target_placement
+from spectune.tuner.loading.setup import ModelSetup, Setup
 
 _REBUILD = "Run `make install`, or reinstall llama-cpp-python with pip's --no-cache-dir"
 
@@ -36,11 +35,13 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
         for worker in config.rpc:
             yield from map(_device, rpc.connect(worker))
         placement = target_placement(config)
-        placement.devices()  # With no model named, the flags can still be wrong.
+        placement.params()  # With no model named, the flags can still be wrong.
+        if placement.lacks_gpu:
+            yield _warning("gpu", f"{models.NO_GPU}.")
         if config.model or config.hf_repo:
             setup = models.settle(config)
             yield _kernels(config, placement, setup.target.kernel_set)
-            yield from _models(config, setup)
+            yield from _models(config, fit.fitted(config, setup))
         else:
             kernels = choose_kernel_set(config.kernels, None, placement, config.repack)
             yield _kernels(config, placement, kernels)
@@ -73,13 +74,14 @@ def _kernels(config: ModelConfig, placement: Placement, kernels: KernelSet) -> F
 
 
 def _device(device: Device) -> Finding:
-    free, total = (each // MIB for each in device.memory_bytes())
-    return _ok("device", f"{device.name}: {device.description}, {free} of {total} MiB free")
+    return _ok("device", device.summary())
 
 
 def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
     with closing(setup.target.load(dry_run=True)) as target:
         yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
+        if (size := setup.target.fitted_context) is not None:
+            yield _ok("target", f"a context of {size or target.trained_context} tokens fits")
         if setup.target.with_head:
             yield _ok("draft", "the target's own MTP head")
         if setup.draft:
@@ -92,7 +94,6 @@ def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
             yield _ok("draft", f"a head that was learned from {header.taught_tokens:,} tokens")
     for role, model in zip(("target", "draft"), setup.models, strict=False):
         yield from _idle_resources(role, model)
-    fit.check(config, setup)
     yield from (_ok("memory", str(each)) for each in fit.budgets(config, setup))
     memory = psutil.virtual_memory()
     host = fit.Budget(HOST, fit.needs(config, setup)[HOST], memory.available, memory.total)

@@ -7,9 +7,13 @@ import select
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
 
 import structlog
 from structlog.typing import Processor
+
+from spectune.runtime.errors import ConfigError
 
 
 class _Stderr(io.StringIO):
@@ -18,11 +22,15 @@ class _Stderr(io.StringIO):
     def __init__(self) -> None:
         super().__init__()
         self.dropped_lines = 0
+        self.copy: BinaryIO | None = None
         self._lock = threading.RLock()
 
     def write(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
         with self._lock:
+            if self.copy:
+                with suppress(OSError):
+                    self.copy.write(data)
             # Unbuffered, or a failure would come back at exit. A pipe with any room takes so much.
             with suppress(OSError):
                 while data and select.select([], [2], [], 0)[1]:
@@ -36,6 +44,15 @@ _stderr = _Stderr()
 
 def dropped_lines() -> int:
     return _stderr.dropped_lines
+
+
+def copy_to(path: Path) -> None:
+    """From now on, each line is added to that file too. As on stderr, no write waits."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
+    try:
+        _stderr.copy = os.fdopen(os.open(path, flags, 0o644), "ab", buffering=0)
+    except OSError as error:
+        raise ConfigError(f"Cannot write the log to {path}: {error.strerror}.") from error
 
 
 def configure(level: str = "info", style: str = "auto") -> None:

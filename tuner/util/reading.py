@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from spectune.runtime.errors import ConfigError
 
@@ -40,9 +41,13 @@ def parse_json(model: type[Model], text: str, source: str) -> Model:
         raise ConfigError(f"{source}: {describe(error)}") from error
 
 
-def describe(error: ValidationError, *, quotes_value: bool = True) -> str:
-    """The first fault: where it is, what is wrong, and the value if it is short."""
-    fault = error.errors()[0]
+def describe(error: ValidationError) -> str:
+    """The first fault."""
+    return describe_fault(error.errors()[0])
+
+
+def describe_fault(fault: ErrorDetails, *, quotes_value: bool = True) -> str:
+    """Where it is, what is wrong, and the value if it is short."""
     place = ".".join(map(str, fault["loc"]))
     message = fault["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
     if quotes_value and isinstance(fault["input"], str | int | float):

@@ -37,6 +37,7 @@ class BlockHead:
         self.max_depth = min(block_size(weights), self._rows) - self._idle_rows
         picks = not self._has_lattice and block_size(weights) <= target.max_rows
         self._context = HeadContext(target, weights, threads=threads, picks_on_device=picks)
+        self.contexts = [self._context]
         self.cut, self.close, handle = self._context.cut, self._context.close, self._context.handle
         llama_cpp.llama_set_embeddings_nextn(handle, True, not self._has_lattice)
         llama_cpp.llama_set_causal_attn(

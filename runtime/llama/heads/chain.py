@@ -25,11 +25,11 @@ class ChainHead:
     def __init__(self, target: LlamaContext, weights: Weights, threads: int | None) -> None:
         self.target, self.weights, self._threads = target, weights, threads
         self.shapes = ShapeHistory()
-        self._contexts = [self._open()]
+        self.contexts = [self._open()]
         self.hidden = target.tap(taps_of(self.kind, weights, target.weights))
 
     def cut(self, slot: int, position: int) -> None:
-        for each in self._contexts:
+        for each in self.contexts:
             each.cut(slot, max(0, position - self.first_position))
 
     def decode(self, feeds: list[HeadFeed]) -> list[HeadOutput]:
@@ -38,7 +38,7 @@ class ChainHead:
         return self._decode(feeds)
 
     def close(self) -> None:
-        for each in self._contexts:
+        for each in self.contexts:
             each.close()
 
     def _open(self) -> HeadContext:
@@ -48,7 +48,7 @@ class ChainHead:
         return context
 
     def _decode(self, feeds: list[HeadFeed], stage: int = 0) -> list[HeadOutput]:
-        context, inputs = self._contexts[stage], [e for feed in feeds for e in self._inputs(feed)]
+        context, inputs = self.contexts[stage], [e for feed in feeds for e in self._inputs(feed)]
         rows = iter(context.decode(inputs))
         if not feeds[0].rows:
             return [HeadOutput([], []) for _ in feeds]
@@ -80,8 +80,8 @@ class StagedHead(ChainHead):
         self.max_depth = llama_cpp.llama_model_n_layer_nextn(weights.handle)
         self._drafts: list[list[tuple[int, State]]] = [[] for _ in target.cached]
         for stage in range(1, self.max_depth):
-            self._contexts.append(self._open())
-            llama_cpp.llama_set_nextn_layer_offset(self._contexts[-1].handle, stage)
+            self.contexts.append(self._open())
+            llama_cpp.llama_set_nextn_layer_offset(self.contexts[-1].handle, stage)
 
     def _decode(self, feeds: list[HeadFeed], stage: int = 0) -> list[HeadOutput]:
         outputs: dict[int, HeadOutput] = {}
@@ -91,14 +91,14 @@ class StagedHead(ChainHead):
             for feed, (rows, state) in zip(group, found, strict=True):
                 outputs[feed.slot] = HeadOutput(rows[-1:] if depth else rows, state)
         if true := [each._replace(rows=0) for each in feeds if not each.depth]:
-            for later in self._contexts[1:]:
+            for later in self.contexts[1:]:
                 later.decode([each for feed in true for each in self._inputs(feed)])
         return [outputs[each.slot] for each in feeds]
 
     def _whole_draft(self, feed: HeadFeed) -> HeadFeed:
         draft, first = self._drafts[feed.slot], feed.position + 1 - feed.depth
         draft[feed.depth - 1 :] = zip(feed.tokens, feed.states, strict=True)
-        self._contexts[feed.depth].cut(feed.slot, first)
+        self.contexts[feed.depth].cut(feed.slot, first)
         tokens, states = map(list, zip(*draft, strict=True))
         return HeadFeed(feed.slot, first, tokens, states, feed.depth, feed.depth)
 
@@ -110,7 +110,7 @@ class Eagle(ChainHead):
     first_position = 1
 
     def _inputs(self, feed: HeadFeed) -> list[Input]:
-        states = feed.states if feed.depth else self._contexts[0].encode(feed.states)
+        states = feed.states if feed.depth else self.contexts[0].encode(feed.states)
         pairs = enumerate(zip(feed.tokens, states, strict=True), start=feed.position - 1)
         return [
             Input(feed.slot, at, token, state, None, bool(feed.rows))

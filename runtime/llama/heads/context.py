@@ -49,7 +49,7 @@ class HeadContext:
         shared, slots = min(known, target.weights.vocabulary.size), len(target.cached)
         self._outputs = Outputs(known, shared, CONFIDENCE_TOKENS if picks else None, slots)
         self._outputs.configure(params)
-        self.handle = open_handle(weights, params)
+        self.params, self.handle = params, open_handle(weights, params)
         self.width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._weights = weights
         # It may borrow the target's matrices, which only the kernels that packed them can read.

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from spectune.runtime.errors import ConfigError
+from spectune.runtime.llama.fitting import performance_cores
 from spectune.tuner.config import Config
 from spectune.tuner.config.settings import as_flags, with_config
 from spectune.tuner.loading.hardware import usable_cores
@@ -40,7 +42,7 @@ def test_llama_servers_spellings_work():
         "-m", "/a", "-md", "/b", "-ngl", "all", "-ngld", 0, "-fa", "on", "-t", -1, "-c", 9
     )
     assert (config.model, config.model_draft) == (Path("/a"), Path("/b"))
-    assert (config.n_gpu_layers, config.n_gpu_layers_draft, config.threads) == (-1, 0, None)
+    assert (config.n_gpu_layers, config.n_gpu_layers_draft, config.threads) == (-2, 0, None)
     assert (config.flash_attn, config.ctx_size) == ("on", 9)
 
 
@@ -96,7 +98,7 @@ def test_the_example_file_is_valid():
         (["--epsilon", "2"], {}, "", r"--epsilon: epsilon: .* less than or equal to 1 \(got '2'\)"),
         (["--epsilon", "nan"], {}, "", "--epsilon"),
         ([], {"SPECTUNE_PORT": "many"}, "", "SPECTUNE_PORT: port: .*integer"),
-        ([], {}, "spec_draft_n_max = 64", "config.toml: spec_draft_n_max"),
+        ([], {}, "spec_draft_n_max = -1", "config.toml: spec_draft_n_max"),
         ([], {}, "epsilom = 1", "unknown setting 'epsilom'. Did you mean epsilon"),
         ([], {}, "port =", "not valid TOML.*line 1|not valid TOML.*end of document"),
         ([], {}, "[server]\nport = 1", "unknown setting 'server'. Settings stand at the top level"),
@@ -121,12 +123,10 @@ def test_a_cgroup_quota_limits_the_threads(tmp_path):
     assert usable_cores(tmp_path) == 1
 
 
-@pytest.mark.parametrize(("answer", "is_used"), [("1", True), ("sysctl: unknown oid", False)])
-def test_a_mac_uses_its_performance_cores_only(monkeypatch, answer, is_used):
-    everywhere = usable_cores()
-    monkeypatch.setattr("platform.system", lambda: "Darwin")
-    monkeypatch.setattr("subprocess.getoutput", lambda command: answer)
-    assert usable_cores() == (1 if is_used else everywhere)
+def test_threads_default_to_the_cores_that_llama_cpp_counts(monkeypatch):
+    assert 1 <= usable_cores() <= performance_cores() <= os.cpu_count()
+    monkeypatch.setattr("spectune.tuner.loading.hardware.performance_cores", lambda: 1)
+    assert usable_cores() == 1
 
 
 def test_the_command_line_does_not_load_llama_cpp_until_it_is_needed():

@@ -18,7 +18,7 @@ from spectune.runtime.model import Feed
 from spectune.tuner.config import Config
 from spectune.tuner.loading import hardware, models
 from spectune.tuner.loading.calibration import fill
-from spectune.tuner.loading.setup import _fingerprint, digest
+from spectune.tuner.loading.setup import digest, fingerprint
 from spectune.tuner.tools import doctor
 from support import families, tiny
 from support.daemon import ROOT, eventually, free_port, spectune
@@ -138,18 +138,19 @@ def test_cpu_moe_leaves_the_experts_at_home(tmp_path, serve):
     assert growth[1] - growth[0] > model.stat().st_size / 2
 
 
-def test_a_model_that_does_not_fit_is_told_the_layers_that_would(tmp_path, folder, workers):
+def test_a_model_that_does_not_fit_as_asked_is_told_the_layers_that_would(tmp_path, folder, workers):
     head, layers = 8192, 16
     model = families.write_deep(folder / "wide.gguf", layers, head)
     twice_the_memory = 2 * psutil.virtual_memory().total // (layers * head * 4)
     flags = ("-m", model, "--rpc", workers[0], "-dev", "RPC0", "-c", twice_the_memory, "-ub", 64)
-    message = findings(tmp_path, *flags).splitlines()[-1]
-    assert message.startswith("error set-up: wide.gguf does not fit: RPC0 needs")
-    advised = int(message.partition("-ngl ")[2].partition(".")[0])
+    code, message = refusal(tmp_path, *flags, "-ngl", 99)
+    assert (code, "wide.gguf does not fit: RPC0 needs" in message) == (78, True)
+    assert "-ctk q8_0 -ctv q8_0" in message
+    advised = int(message.partition("would get -ngl ")[2].partition(".")[0])
     assert 4 <= advised <= 8
-    assert "ok memory: RPC0 needs" in findings(tmp_path, *flags, "-ngl", advised)
-    code, refused = refusal(tmp_path, *flags)
-    assert (code, f"-ngl {advised}." in refused) == (78, True)
+    report = findings(tmp_path, *flags)
+    assert f"{layers + 1 - advised}-{layers - 1} on RPC0" in report
+    assert "ok memory: RPC0 needs" in report
 
 
 def test_an_unreachable_worker_is_named_with_a_code_that_systemd_retries(tmp_path, deep, workers):
@@ -254,7 +255,7 @@ def test_only_a_setting_in_use_changes_the_key_of_saved_state(tmp_path, deep):
         for each in local_devices()
     ]
     machine = [library.build(), str(hardware.usable_cores()), *devices]
-    first_format = digest(_fingerprint(deep), "None", target().kernels.model_dump_json(), *machine)
+    first_format = digest(fingerprint(deep), "None", target().kernels.model_dump_json(), *machine)
     assert target().key() == target(load_mode="none").key() == first_format
     changes = [{"cpu_moe": True}, {"device": "none"}, {"cache_type_k": "q8_0"}, {}]
     assert len({target(**change).key() for change in changes}) == len(changes)

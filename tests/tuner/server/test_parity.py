@@ -201,7 +201,7 @@ def test_an_answer_has_llama_servers_status_and_its_fields(servers, name):
     if name in OTHER_STATUS:
         return
     if route in ("/tokenize", "/detokenize", "/apply-template") or name.endswith("count"):
-        assert ours.json().items() >= theirs.json().items()
+        assert ours.json() == theirs.json()
     missing = {
         (path, kind)
         for path, kind in shape(documents(theirs)) - shape(documents(ours))

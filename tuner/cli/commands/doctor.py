@@ -3,13 +3,14 @@ import sys
 
 import click
 
-from spectune.tuner.config import Config, ModelConfig
+from spectune.tuner.cli.llama_args import LlamaServerCommand
+from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
 from spectune.tuner.config.settings import with_config
 
 
-@click.command()
+@click.command(cls=LlamaServerCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-@with_config(ModelConfig)
+@with_config(ModelConfig, ServerConfig, RequestConfig, DraftingConfig)
 def doctor(as_json: bool, config: Config) -> None:
     """Report the build and its devices, and whether the models suit each other and fit.
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("model", "hf_repo", "state_dir", "cache_dir", "head", "threads", "kernels", "n_gpu_layers"),
     *("device", "tensor_split", "cpu_moe", "chat_template_file", "tuner_seed"),
+    *("n_cpu_moe", "override_tensor", "split_mode", "main_gpu", "fit", "fit_target"),
 )
 
 
@@ -46,6 +47,7 @@ def head() -> None:
 def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
     from spectune.tuner.learning import training
+    from spectune.tuner.loading.fit import fitted
     from spectune.tuner.loading.hub.pull import pull
     from spectune.tuner.loading.models import settle
     from spectune.tuner.loading.setup import learned_head_path
@@ -53,7 +55,8 @@ def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
     texts, reference = _texts(corpus) if corpus else None, config.hf_repo or DEFAULT_TARGET
     model = config.model or pull(reference, config.cache_dir)
     alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
-    setup = settle(config.model_copy(update=alone | {"mtp": False})).target
+    by_itself = config.model_copy(update=alone | {"mtp": False})
+    setup = fitted(by_itself, settle(by_itself)).target
     path = config.head or learned_head_path(config.state_dir, setup.path)
     trained = training.train(config, setup, path, 60 * minutes, texts)
     verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"

@@ -3,30 +3,34 @@ import asyncio
 import click
 import structlog
 
-from spectune.tuner.cli.llama_args import (
-    accepts_llama_servers_flags,
-    check_llama_variables,
-    self_tuned_flags,
-)
+from spectune.tuner.cli.llama_args import LlamaServerCommand, unused_flags
 from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
 from spectune.tuner.config.settings import with_config
 from spectune.tuner.util import logs
 
 
-@click.command()
+@click.command(cls=LlamaServerCommand)
 @with_config(ModelConfig, ServerConfig, RequestConfig, DraftingConfig)
-@accepts_llama_servers_flags
-def serve(config: Config) -> None:
+@click.option("--list-devices", is_flag=True, help="Print what --device can name, and exit.")
+@click.version_option(package_name="spectune")
+def serve(config: Config, list_devices: bool) -> None:
     """Start the daemon.
 
     Each flag is also a variable (--ctx-size is SPECTUNE_CTX_SIZE) and a key in the TOML file.
-    llama-server's LLAMA_ARG_* variables work too, as do its flags for what is always on here,
-    such as --jinja and --metrics.
+    llama-server's other flags and its LLAMA_ARG_* variables work too. The log says which of them
+    set nothing here, and those that ask for a missing feature are refused together.
     """
-    check_llama_variables()
+    if list_devices:
+        from spectune.runtime.llama.placement import Placement
+
+        devices = Placement(workers=config.rpc).devices()
+        click.echo("\n".join(each.summary() for each in devices) or "There is only the CPU.")
+        return
     from spectune.tuner.server.daemon import Daemon
 
     logs.configure(config.log_level, config.log_format)
-    if flags := self_tuned_flags(click.get_current_context()):
-        structlog.get_logger().warning("the tuner chooses these sizes itself", unused=flags)
+    if config.log_file:
+        logs.copy_to(config.log_file)
+    for reason, flags in unused_flags(click.get_current_context()).items():
+        structlog.get_logger().info("flags with no effect here", flags=flags, reason=reason)
     asyncio.run(Daemon(config).run())

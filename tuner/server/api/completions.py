@@ -71,7 +71,7 @@ async def _events(
     answer, events = writer.answer, list[str]()
     async for reply in handle.replies():
         if reply is None:
-            events.append(writer.ping())
+            events.append(writer.PING)
         elif reply.error:
             events.append(writer.error(handle.status_of(reply), reply.error))
         elif reply.round:

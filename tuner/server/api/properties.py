@@ -41,7 +41,7 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "model_alias": composer.model_name,
             "model_path": str(target.weights.path),
             "modalities": dict.fromkeys(["vision", "video", "audio"], False),
-            "endpoint_slots": frontend.config.slots,
+            "endpoint_slots": False,
             "endpoint_props": False,
             "endpoint_metrics": True,
             "chat_template": template.source,

@@ -13,7 +13,8 @@ _SUFFIX = "suffix:n_max=16,n_min=2,suffix_min_match_len=5"
 _DRAFT = Setting(4, 0)
 _ALL_LAYERS = 999
 _SPELLED_ALIKE = {"batch_size", "cache_ram", "cache_type_k", "cache_type_v"}
-_SPELLED_ALIKE |= {"device", "tensor_split"}
+_SPELLED_ALIKE |= {"device", "tensor_split", "n_cpu_moe", "override_tensor", "main_gpu"}
+_SPELLED_ALIKE |= {"threads_batch", "rope_scaling", "rope_freq_base", "rope_freq_scale"}
 
 
 def contenders(
@@ -47,6 +48,7 @@ def _target_flags(config: Config, target: ModelSetup) -> list[str]:
 def _draft_flags(config: Config, draft: ModelSetup, setting: Setting) -> list[str]:
     flags = ["-md", str(draft.path), "-td", str(draft.kernels.threads), *_layers("-ngld", draft)]
     flags += as_flags(config, {"ctx_size_draft", "device_draft"})
+    flags += as_flags(config, {"cache_type_k_draft", "cache_type_v_draft"})
     return [*flags, "--spec-type", f"draft:n_max={setting.n_max},p_min={setting.p_min:f}"]
 
 

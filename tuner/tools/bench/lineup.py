@@ -10,6 +10,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import (
     DEFAULT_CONTEXT_TOKENS,
     Config,
+    HubConfig,
     ModelConfig,
     StorageConfig,
     TunerConfig,
@@ -30,10 +31,12 @@ _RESOLVED |= {"threads", "flash_attn", "repack", "head"}
 """These, and their twins for the draft model, are passed as resolved rather than as set."""
 _PASSED_ON = (
     ModelConfig.model_fields.keys()
+    - HubConfig.model_fields.keys()
     - StorageConfig.model_fields.keys()
     - _RESOLVED
     - {f"{name}_draft" for name in _RESOLVED}
 )
+_ON_BY_DEFAULT = {"kv_offload", "op_offload"}
 _FOR_DRAFT = {name for name in _PASSED_ON if "draft" in name}
 _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
@@ -145,8 +148,12 @@ def _split(text: str, option: str) -> list[str]:
 
 
 def _peer_flags(config: Config, names: set[str]) -> list[str]:
-    """llama-server has no way to spell that such a switch is off, as it is by default."""
-    return as_flags(config, {name for name in names & SHARED if getattr(config, name) is not False})
+    """llama-server has no way to turn off a switch that is off by default."""
+    off = {name for name in names - _ON_BY_DEFAULT if getattr(config, name) is False}
+    flags = as_flags(config, (names & SHARED) - off - {"mmap", "mlock"})
+    if "load_mode" in names and config.reading_mode != config.load_mode:
+        flags += ["--load-mode", config.reading_mode]
+    return flags + ["--no-host"] * ("host_buffers" in names and not config.host_buffers)
 
 
 def common_flags(config: Config, target: ModelSetup) -> list[str]:
@@ -170,4 +177,4 @@ def _draft_flags(config: Config, draft: ModelSetup) -> list[str]:
 
 def _layers(flag: str, model: ModelSetup) -> list[str]:
     count = model.gpu_layers
-    return [] if count is None else [flag, "all" if count < 0 else str(count)]
+    return [] if count is None else [flag, {-1: "auto", -2: "all"}.get(count, str(count))]
