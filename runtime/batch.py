@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
+from spectune.runtime import scoring
 from spectune.runtime.draft import NO_DRAFT, Draft, Outcome
 from spectune.runtime.draft_context import DraftContext, Timings
-from spectune.runtime.model import Context, Feed, Row
+from spectune.runtime.model import Context, Feed, Logprob, Row
 from spectune.runtime.request import FinishReason
 from spectune.runtime.step import Round
 from spectune.runtime.verify import Verdict, verify
@@ -23,6 +24,7 @@ class Entry:
     _finish_reason: FinishReason | None = None
     _outcomes: tuple[Outcome, ...] = ()
     _verdict: Verdict | None = None
+    _prompt_logprobs: tuple[Logprob, ...] = ()
     _unseen_rows: list[Row] | None = None
 
     @classmethod
@@ -46,6 +48,9 @@ class Entry:
         """Does what the next draft depends on, and says whether the request goes on."""
         sequence = self.context.sequence
         self._known = len(sequence.tokens)
+        if sequence.is_scoring:
+            self._prompt_logprobs = scoring.score(sequence, rows)
+            rows = rows[len(self._prompt_logprobs) :]
         if rows and not sequence.tokens_left:
             sequence.finish_reason = "length"
         self._verdict = verify(sequence, self.draft, rows)
@@ -93,6 +98,7 @@ class Entry:
             outcomes=self._outcomes,
             is_pinned=self.context.is_pinned,
             logprobs=tuple(verdict.logprobs),
+            prompt_logprobs=self._prompt_logprobs,
             stop_string=sequence.transcript.stop if self._finish_reason else None,
             error=verdict.error,
         )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from spectune.runtime import scoring
 from spectune.runtime.batch import Entry
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, NO_DRAFT
 from spectune.runtime.draft_context import DraftContext, Timings, fixed_drafts
@@ -202,7 +203,9 @@ class Engine:
     def _prefill(self, contexts: list[DraftContext]) -> list[Entry]:
         prefilling = self._schedule.prefilling
         batch = [Entry.decoding(e, NO_DRAFT) for e in contexts if e.sequence not in prefilling]
+        scoring.uncache(self.target, prefilling)
         chunks = self._schedule.chunks(len(batch))
+        chunks |= scoring.feeds(self.target, chunks, len(batch))
         for context in contexts:
             if feed := chunks.get(context.sequence):
                 depth = len(self.target.cached[feed.slot])

@@ -1,5 +1,6 @@
 """A request while it runs."""
 
+from spectune.runtime.lines import Lines
 from spectune.runtime.model import Vocabulary
 from spectune.runtime.request import FinishReason, Request
 from spectune.runtime.sampler import Sampler
@@ -17,6 +18,11 @@ class Sequence:
         self.sampler = Sampler(request.sampling, request.constraint)
         self.finish_reason: FinishReason | None = None
         self.transcript = Transcript(request.stops)
+        self.scored = 0 if request.scores_prompt else len(request.prompt) - 1
+        """How many of the prompt's tokens after the first need no log probability any more."""
+        self._lines = None
+        if request.min_indent or request.line_seconds:
+            self._lines = Lines(request.min_indent, request.line_seconds)
         self._read_to, self._texts = len(self.tokens), list[str]()
         """What each token from there on releases, as far as that is known yet."""
         self._end = context_size
@@ -32,6 +38,10 @@ class Sequence:
         return self._end - len(self.tokens)
 
     @property
+    def is_scoring(self) -> bool:
+        return self.scored < len(self.request.prompt) - 1
+
+    @property
     def needs_whole_rows(self) -> bool:
         return self.request.logprobs is not None or self.sampler.needs_whole_rows
 
@@ -43,11 +53,11 @@ class Sequence:
             return
         if self.request.constraint:
             self.request.constraint.accept(token)
-        if self.request.stops:
+        if self.request.stops or self._lines:
             self._detokenize(len(self.tokens))
         if self.transcript.stop:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self._end:
+        elif len(self.tokens) == self._end or (self._lines and self._lines.is_over):
             self.finish_reason = "length"
 
     def read(self, end: int) -> str:
@@ -56,13 +66,17 @@ class Sequence:
         count, self._read_to = end - self._read_to, end
         text, self._texts = "".join(self._texts[:count]), self._texts[count:]
         is_last = self.finish_reason and end == len(self.tokens)
-        return text + self.transcript.flush() if is_last else text
+        return text + self._within_lines(self.transcript.flush()) if is_last else text
+
+    def _within_lines(self, text: str) -> str:
+        return self._lines.add(text) if self._lines else text
 
     def _detokenize(self, end: int) -> None:
         vocabulary, shown = self.vocabulary, self.request.shown_tokens
         for token in self.tokens[self._read_to + len(self._texts) : end]:
             piece = b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
             if not piece and (spelling := self.request.stop_tokens.get(token)):
-                self._texts.append(self.transcript.add_hidden(spelling))
+                text = self.transcript.add_hidden(spelling)
             else:
-                self._texts.append(self.transcript.add(piece))
+                text = self.transcript.add(piece)
+            self._texts.append(self._within_lines(text))

@@ -29,6 +29,8 @@ class Round:
     is_pinned: bool = False
     """Whether the request's own setting made the draft, and not the plan's rule."""
     logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    """Of the prompt's next tokens, if the request scores them."""
     stop_string: str | None = None
     error: str | None = None
     """Why the request cannot go on. The others in the step are unharmed."""

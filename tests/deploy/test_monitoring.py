@@ -108,7 +108,8 @@ def test_under_traffic_every_panel_has_data_and_every_rule_runs(
         firing = 'ALERTS{alertname="SpectuneStateNotSaved", alertstate="firing"}'
         assert eventually(lambda: prometheus.values(firing)) == [1]
 
-    exposed = daemon.http.get("/metrics").content
+    lines = daemon.http.get("/metrics").content.splitlines(keepends=True)
+    exposed = b"".join(each for each in lines if b"llamacpp:" not in each)  # Not ours to name.
     checked = subprocess.run([promtool, "check", "metrics"], input=exposed, capture_output=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, b"")
 

@@ -26,7 +26,7 @@ import psutil
 
 from fuzz import bodies
 from fuzz.files import Files
-from support import chat
+from support import chat, tiny
 from support.daemon import Daemon, eventually
 
 MEMORY_BYTES = 2**31
@@ -70,7 +70,7 @@ def main(minutes, cases, seed, first):
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = chat.write_model(folder / "model.gguf", chat.THINKING)
+        model = chat.write_model(folder / "model.gguf", chat.THINKING, tiny.FIM)
         files, daemon = (
             Files(folder, model),
             Daemon(folder, "-m", model, "-t", 1, "-c", 1024, "-n", 32),

@@ -5,6 +5,7 @@ import numpy as np
 
 WIDTH = 32
 WORDS = [f"▁w{number}" for number in range(61)]
+FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 VOCABULARY = 3 + 256 + len(WORDS)
 
 

@@ -61,7 +61,7 @@ class ServerConfig(Section):
     protect_metrics: bool = False
     """Ask for a key at /metrics too."""
     cors_origins: Origins | None = None
-    """Web origins whose pages may call the daemon, separated by commas, or * for all."""
+    """Web origins whose pages may call, separated by commas, or *. By default any on localhost."""
     idle_seconds: Annotated[float, Field(gt=0, le=86400)] = 75.0
     """How long a connection may go without sending a request, or without reading its answer."""
     drain_seconds: Annotated[float, Field(ge=0)] = 20.0

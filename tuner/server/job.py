@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from spectune.runtime.model import Logprob
 from spectune.runtime.request import FinishReason, Request
 from spectune.runtime.step import Round
 from spectune.tuner.telemetry.usage import Usage
@@ -26,6 +27,10 @@ class Reply:
 @dataclass(slots=True)
 class Job(Usage):
     send: Callable[[Reply], None]
+    shows_progress: bool = False
+    """Whether each chunk of its prefill gets a reply."""
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """From the prompt's second token on, if the request scores it."""
     is_suspect: bool = False
     """Whether it was in a step that failed through no one request's fault."""
 

@@ -40,6 +40,7 @@ class Loop:
         self.observers: list[Observer] = [
             tuner,
             metrics.watch_tuner(tuner),
+            metrics.llama,
             self.history,
             journal,
             self._running,

@@ -54,12 +54,13 @@ class RunningJobs:
             try:
                 job = self._jobs[round_.request]
                 job.add(round_, step)
+                job.prompt_logprobs += round_.prompt_logprobs
                 reply = Reply(round_.text, round_.finish_reason, round=round_)
                 if round_.error:
                     self._end(round_.request, "error", Reply(error=round_.error, is_refusal=True))
                 elif round_.finish_reason:
                     self._end(round_.request, round_.finish_reason, reply)
-                elif round_.tokens:
+                elif round_.tokens or job.shows_progress:
                     job.send(reply)
             except Exception as error:
                 faults[round_.request] = error

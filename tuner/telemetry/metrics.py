@@ -12,6 +12,7 @@ from prometheus_client import (
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.arm_metrics import ArmCollector
+from spectune.tuner.telemetry.llama_metrics import LlamaMetrics
 from spectune.tuner.telemetry.series import Series
 from spectune.tuner.telemetry.step_metrics import StepMetrics
 from spectune.tuner.telemetry.usage import Ending, Usage
@@ -52,6 +53,7 @@ class Metrics:
         self._requests = by("requests", "Requests ended.", "outcome", get_args(Ending))
         self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
         self._steps = StepMetrics(series)
+        self.llama = LlamaMetrics()
         self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
         series.reading("log_lines_dropped", "Log lines that stderr would not take.", dropped_lines)
         self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
@@ -72,6 +74,7 @@ class Metrics:
         self._waiting.set_function(waiting)
         self._running.set_function(running)
         self._busy.set_function(busy)
+        self.llama.watch_load(waiting, running)
 
     def watch_tuner(self, tuner: Tuner) -> StepMetrics:
         """Adds the series that depend on the arms, once the models are loaded."""
@@ -90,6 +93,7 @@ class Metrics:
 
     def finished(self, usage: Usage, ending: Ending) -> None:
         self._requests[ending].inc()
+        self.llama.finished(usage)
         self._cached_tokens.inc(usage.cached_tokens)
         if usage.started_at:
             self._queued.observe(usage.started_at - usage.queued_at)

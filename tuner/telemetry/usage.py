@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import count
 from typing import Literal
 
 from spectune.runtime.request import Request
@@ -16,11 +17,13 @@ class Usage:
 
     request: Request
     _: KW_ONLY
+    number: int = field(default_factory=count().__next__)
     queued_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     cached_tokens: int = 0
+    prefilled_tokens: int = 0
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -55,6 +58,7 @@ class Usage:
             self.draft_seconds += step.seconds - step.target_seconds
         else:
             self.first_token_at = self.last_token_at
+        self.prefilled_tokens += round_.prefill_tokens
         self.generated_tokens += len(round_.tokens)
         self.drafted_tokens += len(round_.draft.nodes)
         self.accepted_tokens += round_.accepted

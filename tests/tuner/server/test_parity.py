@@ -10,11 +10,11 @@ import subprocess
 import httpx
 import pytest
 
-from support import chat
+from support import chat, peer, tiny
 from support.daemon import ROOT, Daemon, environment, eventually, free_port
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
-MESSAGES = "/v1/messages"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 USER = {"role": "user", "content": "What is the weather in Oslo?"}
 BEGUN = {"role": "assistant", "content": "It is"}
 FUNCTION = {"name": "weather", "arguments": '{"city": "Oslo"}'}
@@ -39,6 +39,14 @@ USES = {
     "tools": [{"name": "weather", "input_schema": CITY}],
     "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
     "extra_params": {"parallel_tool_calls": False},
+}
+RESPOND = {"input": "Say hello.", "max_output_tokens": 40, "temperature": 0}
+CALLS = {
+    "input": [USER, *[{"type": "function_call", "call_id": "1", **FUNCTION}, USER] * 3],
+    "max_output_tokens": 60,
+    "tools": [{"type": "function", "name": "weather", "parameters": CITY}, {"type": "web_search"}],
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
@@ -113,7 +121,18 @@ REQUESTS = {
     "missing messages": (MESSAGES, {"max_tokens": 1}),
     "embeddings": ("/v1/embeddings", {"input": "a"}),
     "infill": ("/infill", {"input_prefix": "a", "input_suffix": "b"}),
-    "responses": ("/v1/responses", {"input": "a", "max_output_tokens": 1}),
+    "two native prompts": (NATIVE, GO_ON | {"prompt": ["a", [30, 31]]}),
+    "two streamed choices": (CHAT, ASK | STREAM | {"n": 2}),
+    "some fields": (NATIVE, GO_ON | {"response_fields": ["content", "timings/prompt_n"]}),
+    "progress": (CHAT, ASK | STREAM | {"return_progress": True}),
+    "responses": (RESPONSES, RESPOND),
+    "responses stream": (RESPONSES, RESPOND | STREAM),
+    "responses call": (RESPONSES, RESPOND | CALLS),
+    "responses stream call": (RESPONSES, RESPOND | CALLS | STREAM),
+    "responses count": (f"{RESPONSES}/input_tokens", RESPOND | {"instructions": "Be brief."}),
+    "responses call count": (f"{RESPONSES}/input_tokens", RESPOND | CALLS),
+    "stored response": (RESPONSES, RESPOND | {"previous_response_id": "resp_1"}),
+    "no input": (RESPONSES, {}),
     "no such route": ("/v1/nothing", {}),
 }
 
@@ -122,9 +141,6 @@ OTHER_STATUS = {
     "missing messages": (500, 400),
     "top_p out of range": (200, 400),
     "n_predict of -2": (400, 200),
-    "two prompts": (200, 400),
-    "two choices": (200, 400),
-    "responses": (200, 501),
 }
 """llama-server's status, and ours."""
 NOT_SENT = {"cors_proxy_enabled", "media_marker", "model_ftype", "ui", "ui_settings"}
@@ -138,17 +154,17 @@ def servers(tmp_path_factory, small_model):
     program = os.environ.get("LLAMA_SERVER") or pytest.skip("LLAMA_SERVER is not set")
     folder, port = tmp_path_factory.mktemp("parity"), free_port()
     (folder / "tools.jinja").write_text(chat.HERMES)
-    flags = ["-m", small_model, "-c", 1024, "-np", 2, "--kv-unified", "-t", 1]
+    flags = ["-m", small_model, "-c", 1024, "-np", 2, "--kv-unified", "--metrics", "-t", 1]
     flags += ["--chat-template-file", folder / "tools.jinja"]
     command = [program, *map(str, flags), "--port", str(port)]
     with (
         (folder / "peer.log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=environment()) as peer,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment()) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as theirs,
     ):
 
         def is_ready():
-            assert peer.poll() is None, (folder / "peer.log").read_text()
+            assert process.poll() is None, (folder / "peer.log").read_text()
             try:
                 return theirs.get("/health").is_success
             except httpx.TransportError:
@@ -160,7 +176,7 @@ def servers(tmp_path_factory, small_model):
             yield theirs, daemon.http
             daemon.kill()
         finally:
-            peer.kill()
+            process.kill()
 
 
 def send(http, route, body):
@@ -214,6 +230,44 @@ def test_an_answer_has_llama_servers_status_and_its_fields(servers, name):
 def test_a_continued_message_is_in_an_answer_when_it_is_in_llama_servers(servers, fields):
     theirs, ours = (send(http, CHAT, REQUESTS["chat continued"][1] | fields) for http in servers)
     assert (BEGUN["content"] in ours.text) == (BEGUN["content"] in theirs.text)
+
+
+def test_a_busy_slot_has_llama_servers_fields(servers):
+    def busy_slot(http):
+        body = GO_ON | STREAM | {"max_tokens": 500, "ignore_eos": True}
+        with http.stream("POST", NATIVE, json=body) as response:
+            lines = response.iter_lines()
+            next(lines)
+            return next(each for each in http.get("/slots").json() if each["is_processing"])
+
+    theirs, ours = (shape(busy_slot(http)) for http in servers)
+    assert {path[-1] for path, _ in theirs - ours if path[0] != "params"} == {"has_new_line"}
+
+
+def test_every_series_of_llama_servers_is_there_with_its_type(servers):
+    theirs, ours = (http.get("/metrics").text.splitlines() for http in servers)
+    types = {line for line in theirs if line.startswith("# TYPE llamacpp:")}
+    assert types
+    assert types <= set(ours)
+
+
+@pytest.mark.parametrize("more", [[], ["<|repo_name|>", "<|file_sep|>"]])
+def test_an_infill_prompt_is_llama_servers(llama_server, serve, tmp_path, more):
+    words = [*tiny.WORDS, *tiny.FIM, *more]
+    model = tiny.write_llama(tmp_path / "coder.gguf", words=words)
+    flags = ["-m", model, "-c", 1024, "-b", 64, "-np", 1, "-t", 1]
+    extra = [{"filename": "a.py", "text": "import b"}, {"text": "</s>"}]
+    bodies = [
+        {"input_prefix": "def f(", "input_suffix": ")"},
+        {"input_prefix": "abc " * 99, "input_suffix": "de " * 99, "prompt": "x"},
+        {"input_prefix": [270, "a"], "input_suffix": "", "input_extra": extra},
+    ]
+    daemon = serve(*flags)
+    with peer.running(llama_server, tmp_path / "peer.log", *flags) as http:
+        for body in (each | {"n_predict": 0} for each in bodies):
+            theirs, ours = http.post("/infill", json=body).json(), daemon.post("/infill", **body)
+            for field in "prompt", "tokens_evaluated":
+                assert ours[field] == theirs[field]
 
 
 def test_the_manual_gives_every_difference():

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -16,6 +17,8 @@ from spectune.tuner.server.api.errors import error_body
 
 _OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
 _READS = ("GET", "HEAD")
+_LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?"
+"""Only a program on the browser's own machine can serve such a page."""
 
 
 def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
@@ -25,16 +28,19 @@ def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
         app = _KeyGuard(app, tuple(map(_digest, keys)), open_paths)
     elif config.protect_metrics:
         raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
-    if origins := config.cors_origins or ():
+    origins = config.cors_origins or ()
+    pattern = _LOCAL_ORIGIN if config.cors_origins is None else None
+    if origins or pattern:
         app = CORSMiddleware(
             app,
             allow_origins=origins,
+            allow_origin_regex=pattern,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )
-    return app if "*" in origins else _OriginGuard(app, origins, checks_host=not keys)
+    return app if "*" in origins else _OriginGuard(app, origins, pattern, checks_host=not keys)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +79,14 @@ class _OriginGuard:
 
     app: ASGIApp
     origins: tuple[str, ...]
+    pattern: str | None
     checks_host: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self.app
         # A module script is fetched with an Origin, and with no header of the page's choosing.
         origin = None if _is_page_file(scope) else headers.get("origin")
-        if origin is not None and origin not in self.origins and not _is_own(origin, headers):
+        if origin is not None and not self._is_allowed(origin) and not _is_own(origin, headers):
             message = f"A page from {origin!r} may not call this daemon: see --cors-origins."
             app = JSONResponse(error_body(403, message, type="permission_error"), 403)
         elif self.checks_host and self._may_be_rebound(scope, headers):
@@ -89,6 +96,9 @@ class _OriginGuard:
             )
             app = JSONResponse(error_body(403, message, type="permission_error"), 403)
         await app(scope, receive, send)
+
+    def _is_allowed(self, origin: str) -> bool:
+        return origin in self.origins or bool(self.pattern and re.fullmatch(self.pattern, origin))
 
     def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
         """A site that points its own name at 127.0.0.1 is same-origin, and can add any header."""

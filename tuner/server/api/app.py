@@ -1,6 +1,7 @@
 """The routes, and the guards in front of them."""
 
 import asyncio
+import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
@@ -13,10 +14,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from spectune.runtime.errors import RequestError
+from spectune.tuner.chat.parser import UnreadableError
 from spectune.tuner.server.api import inference, monitoring
 from spectune.tuner.server.api.access import guarded
 from spectune.tuner.server.api.errors import error_response
 from spectune.tuner.server.api.frontend import Frontend
+
+_STARTED = int(time.time())
 
 
 def create_app(frontend: Frontend) -> ASGIApp:
@@ -27,7 +31,7 @@ def create_app(frontend: Frontend) -> ASGIApp:
         Route("/v1/health", partial(_health, frontend)),
         Route("/metrics", partial(_metrics, frontend, ThreadPoolExecutor(1, "metrics"))),
     ]
-    faults = (HTTPException, RequestError, Exception)
+    faults = (HTTPException, RequestError, UnreadableError, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
     return guarded(app, frontend.config)
 
@@ -55,4 +59,6 @@ async def _health(frontend: Frontend, _: Request) -> Response:
 async def _metrics(frontend: Frontend, thread: Executor, _: Request) -> Response:
     """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
     text = await asyncio.wrap_future(thread.submit(generate_latest, frontend.metrics.registry))
-    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    text += frontend.metrics.llama.exposition().encode()
+    started = {"Process-Start-Time-Unix": str(_STARTED)}
+    return Response(text, headers=started, media_type=CONTENT_TYPE_PLAIN_0_0_4)

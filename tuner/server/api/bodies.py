@@ -1,34 +1,34 @@
 """The fields that every generating route takes. Unknown fields are ignored."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import AliasChoices, Field, model_validator
 
-from spectune.runtime.checkpoints import checked, checking
+from spectune.runtime.checkpoints import checked
+from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.gbnf import from_gbnf
 from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.vocabulary import LlamaVocabulary, TooManyTokensError
 from spectune.runtime.request import Pinned, Request
 from spectune.tuner.chat.composer import Composer, Composition
-from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.config import Config
-from spectune.tuner.config.fields import Length, Share
+from spectune.tuner.config.chat import ThinkingBudget
+from spectune.tuner.config.fields import Count, Length, Share
 from spectune.tuner.config.requests import AnswerLimit
 from spectune.tuner.server.api.answer import Answer, Json, Writer
+from spectune.tuner.server.api.choice import Choice
+from spectune.tuner.server.api.merger import Merger
 from spectune.tuner.server.api.sampling import SamplingFields
-from spectune.tuner.server.api.shapes import Alternatives, Shape, Stops
+from spectune.tuner.server.api.shapes import MAX_ANSWERS, Alternatives, Shape, Stops
 
 _PINNED_LENGTH = 3
 """llama-server's draft length, for a request that pins only the threshold."""
 _UNTIL_FULL = -2
 """llama.cpp's length for an answer that may fill the context. -1 leaves the length to -n."""
-_FOR_WRITERS = {"stream", "stream_options", "timings_per_token", "return_tokens"}
-_FOR_WRITERS |= {"stop", "ignore_eos", "n_probs", "grammar"}
+_MAX_CHOICES = 128
 
 
 class Speculative(Shape):
@@ -40,8 +40,6 @@ class Body(SamplingFields):
     """A dialect says what its prompt is, and how its answer is written."""
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "n": [1],
-        "n_cmpl": [1],
         "best_of": [1],
         "echo": [False],
         "suffix": [""],
@@ -50,11 +48,19 @@ class Body(SamplingFields):
         "post_sampling_probs": [False],
     }
 
+    FOR_WRITERS: ClassVar[set[str]] = {"n", "stream", "timings_per_token", "return_progress"}
+    """The fields that are still needed once the request is queued."""
+
+    n: int = Field(1, ge=1, le=_MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
     timings_per_token: bool = False
+    return_progress: bool = False
     max_tokens: AnswerLimit | None = None
     max_completion_tokens: AnswerLimit | None = None
+    max_output_tokens: AnswerLimit | None = None
     n_predict: AnswerLimit | None = None
+    n_indent: Count = 0
+    t_max_predict_ms: float = 0
     stop: Stops = []
     n_probs: Alternatives = 0
     grammar: str = ""
@@ -73,12 +79,27 @@ class Body(SamplingFields):
         """`limit` is how many tokens of the prompt are worth reading."""
         raise NotImplementedError
 
+    def compositions(self, composer: Composer, config: Config, limit: int) -> Iterable[Composition]:
+        """One for each prompt."""
+        return [self.compose(composer, limit)]
+
+    def scores_prompt(self) -> bool:
+        return False
+
     def repeats_start(self) -> bool:
         """Whether the answer begins with what the prompt holds of it."""
         return False
 
     def writer(self, answer: Answer) -> Writer:
         raise NotImplementedError
+
+    def merger(self) -> Merger:
+        return Merger()
+
+    def brief(self) -> Self:
+        """Without the prompt, which would stay in memory for as long as the request waits."""
+        kept = {name: value for name, value in self if name in self.FOR_WRITERS}
+        return cast(Self, self.model_construct(**kept))
 
     def answer_schema(self) -> Schema | None:
         return None if self.json_schema is None else schema_of(self.json_schema)
@@ -92,26 +113,38 @@ class Body(SamplingFields):
 
     def prepare(self, composer: Composer, config: Config, owner: str, limit: int) -> "Prepared":
         """Renders and tokenizes, so it belongs on a worker thread."""
-        composed = self.compose(composer, limit)
-        if self.repeats_start():
-            composed.parser.begin_with(composed.said)
-        request = Request(
-            prompt=tuple(composed.tokens),
+        shared = Request(
+            prompt=(),
             max_tokens=self._max_tokens(config),
             sampling=self.sampling(composer),
-            stops=(*self.stop, *composed.stops),
             owner=owner,
             logprobs=self.alternatives(),
+            scores_prompt=self.scores_prompt(),
+            min_indent=self.n_indent,
+            line_seconds=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
             pinned=self._pinned(config),
-            shown_tokens={**composer.shown_tokens, **composed.shown_tokens},
             stop_tokens=composer.stop_tokens(self.stop),
         )
-        kept = {name: value for name, value in self if name in _FOR_WRITERS}
-        brief = self.model_construct(**kept)
-        return Prepared(brief, request, composed.parser, composed.grammar, composed.begun)
+        choices: list[Choice] = []
+        for composed in checked(self.compositions(composer, config, limit)):
+            if len(choices) + self.n > MAX_ANSWERS:
+                raise RequestError(f"The prompts times n are over the limit of {MAX_ANSWERS}.")
+            composed.parser.is_streamed = self.stream
+            if self.repeats_start():
+                composed.parser.begin_with(composed.said)
+            request = replace(
+                shared,
+                prompt=tuple(composed.tokens),
+                stops=(*self.stop, *composed.stops),
+                shown_tokens={**composer.shown_tokens, **composed.shown_tokens},
+            )
+            first = Choice(request, composed.parser, composed.grammar, composed.begun)
+            choices += [first, *map(first.another, checked(range(1, self.n)))]
+        return Prepared(self.brief(), choices)
 
     def _max_tokens(self, config: Config) -> int | None:
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, config.n_predict)
+        own = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
+        limits = (*own, config.n_predict)
         limit = next((each for each in limits if each not in (None, -1)), None)
         return None if limit == _UNTIL_FULL else limit
 
@@ -140,34 +173,38 @@ class Continuing(Body):
         return self.echo or not self.stream
 
 
+class AgentBody(Continuing):
+    """Of an API that has one answer to a request, and no place for llama-server's own fields."""
+
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = Continuing.UNSUPPORTED | {"n": [1], "n_cmpl": [1]}
+
+    chat_template_kwargs: Json = {}
+    thinking_budget_tokens: ThinkingBudget = Field(
+        -1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens")
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_extra_params(cls, body: Any) -> Any:
+        """llama-server takes its own fields, such as `seed`, under this key."""
+        extra = body.get("extra_params") if isinstance(body, dict) else None
+        return body | extra if isinstance(extra, dict) else body
+
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_budget_tokens < 0 else self.thinking_budget_tokens
+
+
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """A request that lacks only its compiled grammar, and what is needed to write its answer."""
-
     body: Body
-    """Without the prompt, which would stay in memory for as long as the request waits."""
-    request: Request
-    parser: OutputParser
-    grammar: Grammar | None
-    begun: str
-
-    def compiled(self, composer: Composer) -> Request:
-        if not self.grammar:
-            return self.request
-        with checking(None):  # The compiler tokenizes from native code, which must not be unwound.
-            constraint = composer.compiler.compile(self.grammar, self.begun)
-        return replace(self.request, constraint=constraint)
+    """Its `brief`."""
+    choices: list[Choice]
+    """For each prompt in turn, its `n` answers."""
 
 
 def schema_of(document: Json, is_strict: bool = False) -> Schema:
     """As in llama-server, an empty schema asks for any object."""
     return Schema(document or {"type": "object"}, is_strict)
-
-
-def prompt_of(pieces: list[str | int], vocabulary: LlamaVocabulary, limit: int) -> list[int]:
-    """An empty prompt is the start of a text, if the model has a token for that."""
-    tokens = tokens_of(pieces, vocabulary, limit, add_special=True)
-    return tokens or [vocabulary.bos] * (vocabulary.bos >= 0)
 
 
 def tokens_of(

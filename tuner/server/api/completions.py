@@ -1,13 +1,16 @@
 """The one handler behind every route that generates, whatever its dialect."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from spectune.tuner.server.api.answer import Answer, Writer
+from spectune.runtime.step import Round
+from spectune.tuner.chat.parser import UnreadableError
+from spectune.tuner.server.api.answer import Json, Writer
+from spectune.tuner.server.api.answers import Answers
 from spectune.tuner.server.api.background import lane_of
 from spectune.tuner.server.api.bodies import Body, Prepared
 from spectune.tuner.server.api.exchange import (
@@ -39,49 +42,73 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
     async with received(frontend, http) as data:
         frontend.check_queue_limit()
         prepared = await in_background(frontend, http, lane_of(len(data)), prepare, data)
-        body, request, parser = prepared.body, prepared.request, prepared.parser
-        if prepared.grammar:
-            service.loop.engine.check(request)
-            lane = lane_of(len(data), "grammar")
-            request = await in_background(frontend, http, lane, prepared.compiled, composer)
+        for each in prepared.choices:
+            service.loop.engine.check(each.request)
+        body, first, lane = prepared.body, prepared.choices[0], lane_of(len(data), "grammar")
+        request = first.request
+        if first.grammar:
+            request = await in_background(frontend, http, lane, first.compiled, composer)
 
     async def respond(handle: RequestHandle) -> Response:
-        writer = body.writer(Answer(handle.job, composer, parser))
+        answers = Answers(frontend, handle, prepared, lane)
         if body.stream:
-            return event_stream(_events(handle, writer, body.timings_per_token))
-        return await _whole(frontend, handle, writer)
+            return event_stream(_events(handle, answers, body))
+        return await _whole(frontend, answers, body)
 
-    return Generation(frontend, request, respond)
+    return Generation(frontend, request, respond, body.stream and body.return_progress)
 
 
-async def _whole(frontend: Frontend, handle: RequestHandle, writer: Writer) -> Response:
-    async for reply in handle.replies():
-        if reply and reply.error:
-            raise HTTPException(handle.status_of(reply), reply.error)
+async def _whole(frontend: Frontend, answers: Answers, body: Body) -> Response:
+    writers = answers.writers
+    async for index, reply in answers.replies():
         if reply and reply.round:
-            list(await writer.answer.add(reply, reply.round))
-    lane = lane_of(len(writer.answer.logprobs) * _BYTES_A_LOGPROB, "answer")
-    return await frontend.background.run(lane, lambda: json_response(writer.whole()), math.inf)
+            list(await writers[index].answer.add(reply, reply.round))
+
+    def write() -> Response:
+        return json_response(body.merger().whole([each.whole() for each in writers]))
+
+    logprobs = sum(len(w.answer.logprobs) + len(w.answer.job.prompt_logprobs) for w in writers)
+    lane = lane_of(logprobs * _BYTES_A_LOGPROB, "answer")
+    return await frontend.background.run(lane, write, math.inf)
 
 
-async def _events(
-    handle: RequestHandle, writer: Writer, is_always_timed: bool
-) -> AsyncIterator[str]:
+async def _events(handle: RequestHandle, answers: Answers, body: Body) -> AsyncIterator[str]:
     """Server-sent events. As in llama-server, none but pings leaves before the first token."""
-    answer, events = writer.answer, list[str]()
-    async for reply in handle.replies():
-        if reply is None:
-            events.append(writer.PING)
-        elif reply.error:
-            events.append(writer.error(handle.status_of(reply), reply.error))
-        elif reply.round:
-            chunks = list(writer.chunks(await answer.add(reply, reply.round), reply.round))
-            if chunks and (reply.is_last or is_always_timed):
-                chunks[-1]["timings"] = answer.timings()
-            events += map(writer.event, chunks)
-        # Replies that came together leave in one write.
-        if events and (not handle.has_replies or len(events) >= _EVENTS_A_WRITE):
-            yield "".join(events)
-            events.clear()
+    writer, merger, events = answers.writers[0], body.merger(), list[str]()
+    try:
+        async for index, reply in answers.replies():
+            writer = answers.writers[index]
+            if reply and (round_ := reply.round):
+                chunks = list(_progress(writer, round_)) if body.return_progress else []
+                if round_.tokens or reply.is_last:
+                    chunks += writer.chunks(await writer.answer.add(reply, round_), round_)
+                if chunks and (reply.is_last or body.timings_per_token):
+                    chunks[-1]["timings"] = writer.answer.timings()
+                events += map(writer.event, merger.chunks(chunks, index, answers.are_read))
+            else:
+                events.append(writer.ping())
+            # Replies that came together leave in one write.
+            if events and (not handle.has_replies or len(events) >= _EVENTS_A_WRITE):
+                yield "".join(events)
+                events.clear()
+    except HTTPException as error:
+        events.append(writer.error(error.status_code, error.detail))
+    except UnreadableError as error:
+        events.append(writer.error(500, str(error)))
     if rest := "".join(events) + writer.END:
         yield rest
+
+
+def _progress(writer: Writer, round_: Round) -> Iterator[Json]:
+    """Before the first chunk of the prefill is reported, so is what was cached."""
+    answer, job = writer.answer, writer.answer.job
+    if not round_.prefill_tokens or answer.tokens:
+        return
+    marks = {round_.depth: 0.0} if round_.depth == job.cached_tokens else {}
+    marks[round_.depth + round_.prefill_tokens] = 1000 * (job.first_token_at - job.started_at)
+    for processed, milliseconds in marks.items():
+        known = {"total": answer.prompt_tokens, "cache": job.cached_tokens}
+        progress = known | {"processed": processed, "time_ms": milliseconds}
+        chunks = writer.waiting()
+        yield from chunks[:-1]
+        yield from (each | {"prompt_progress": progress} for each in chunks[-1:])

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from spectune.runtime.errors import ContextOverflowError, RequestError
+from spectune.tuner.chat.parser import UnreadableError
 
 _TYPES = {
     401: "authentication_error",
@@ -24,16 +25,21 @@ def error_body(status: int, message: str, **details: Any) -> dict[str, Any]:
 
 
 def error_response(http: Request, error: Exception) -> JSONResponse:
-    headers = None
+    headers, is_anthropic = None, http.scope["path"].startswith("/v1/messages")
     if isinstance(error, HTTPException):
         body, headers = error_body(error.status_code, error.detail), error.headers
     elif isinstance(error, ContextOverflowError):
         sizes = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_size}
-        body = error_body(400, str(error), type="exceed_context_size_error", **sizes)
+        message = str(error)
+        if is_anthropic:  # Claude Code compacts when it reads these words.
+            message += f" (prompt is too long: {error.prompt_tokens} tokens > {error.context_size})"
+        body = error_body(400, message, type="exceed_context_size_error", **sizes)
     elif isinstance(error, RequestError):
         body = error_body(400, str(error))
+    elif isinstance(error, UnreadableError):
+        body = error_body(500, str(error))
     else:
         body = error_body(500, "An internal error. See the daemon's log.")
-    if http.scope["path"].startswith("/v1/messages"):
+    if is_anthropic:
         body["type"] = "error"  # With this key, the shape is Anthropic's too.
     return JSONResponse(body, body["error"]["code"], headers)

@@ -40,13 +40,15 @@ class Generation(Response):
         frontend: Frontend,
         request: Request,
         respond: Callable[[RequestHandle], Awaitable[Response]],
+        shows_progress: bool = False,
     ) -> None:
         self._frontend = frontend
         self._request = request
         self._respond = respond
+        self._shows_progress = shows_progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._frontend.submit(self._request) as handle:
+        with self._frontend.submit(self._request, self._shows_progress) as handle:
             watcher = asyncio.create_task(_cancel_on_disconnect(handle, receive))
             try:
                 response = await self._respond(handle)

@@ -24,7 +24,10 @@ _GATHER_SECONDS = 0.03
 
 
 class RequestHandle:
-    """A job and its replies. They queue without limit, so a slow reader never holds up the loop."""
+    """The jobs of one HTTP request, which share one `cancelled`, and their replies.
+
+    Those queue without limit, so a slow reader never holds up the loop.
+    """
 
     def __init__(self, request: Request) -> None:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue()
@@ -32,23 +35,38 @@ class RequestHandle:
         self._gathered: deque[Reply] = deque()
         self._is_gathering = False
         self._timer: asyncio.TimerHandle | None = None
-        self.job = Job(request, self._send)
-        self.is_generated = False
-        """Whether the loop is done with it, however far behind its client is."""
+        self._generated = self._read = 0
+        self.jobs: list[Job] = []
+        self.job = self.add(request)
+
+    @property
+    def unfinished(self) -> int:
+        """Jobs that the loop is not done with, however far behind their client is."""
+        return len(self.jobs) - self._generated
+
+    @property
+    def unread(self) -> int:
+        """Jobs whose last reply has not been read."""
+        return len(self.jobs) - self._read
 
     @property
     def has_replies(self) -> bool:
         return not self._replies.empty()
+
+    def add(self, request: Request) -> Job:
+        self.jobs.append(Job(request, self._send))
+        return self.jobs[-1]
 
     def cancel(self, reason: str) -> None:
         self.job.request.cancelled.set()
         self._replies.put_nowait(Reply(error=reason))
 
     async def replies(self) -> AsyncIterator[Reply | None]:
-        """Up to the last reply, with None for each long silence."""
+        """Up to the last job's last reply or the first error, with None for each long silence."""
         reply = None
-        while not (reply and reply.is_last):
+        while self.unread and not (reply and reply.error):
             reply = self._replies.get_nowait() if self.has_replies else await self._next()
+            self._read += bool(reply and reply.is_last)
             yield reply
 
     def status_of(self, failure: Reply) -> int:
@@ -63,7 +81,7 @@ class RequestHandle:
         return None
 
     def _send(self, reply: Reply) -> None:
-        self.is_generated = reply.is_last
+        self._generated += reply.is_last
         self._gathered.append(reply)
         if not self._is_gathering or reply.is_last:
             self._is_gathering = True
@@ -104,17 +122,18 @@ class Frontend:
         return self.service
 
     def check_queue_limit(self) -> None:
-        unfinished = sum(not handle.is_generated for handle in self.handles)
+        unfinished = sum(handle.unfinished for handle in self.handles)
         if unfinished >= self.config.parallel + self.config.max_queue:
             message = f"{self.config.max_queue} requests are waiting already. Try again later."
             raise HTTPException(429, message, {"Retry-After": "1"})
 
     @contextmanager
-    def submit(self, request: Request) -> Iterator[RequestHandle]:
+    def submit(self, request: Request, shows_progress: bool = False) -> Iterator[RequestHandle]:
         """However the block is left, the loop spends no more than one more step on the request."""
         self.ready().loop.engine.check(request)
         self.check_queue_limit()
         handle = RequestHandle(request)
+        handle.job.shows_progress = shows_progress
         self.handles.add(handle)
         self.ready().loop.waiting.put(handle.job)
         try:
@@ -122,8 +141,9 @@ class Frontend:
         finally:
             request.cancelled.set()
             self.handles.remove(handle)
-            self.ready().loop.withdraw(handle.job)
-            handle.job.send = lambda _: None  # That cycle would keep the request in memory.
+            for job in handle.jobs:
+                self.ready().loop.withdraw(job)
+                job.send = lambda _: None  # That cycle would keep the request in memory.
 
     def abort(self, reason: str) -> None:
         for handle in self.handles:

@@ -1,5 +1,6 @@
 """The routes that llama-server's clients use."""
 
+import asyncio
 from functools import partial
 
 from starlette.exceptions import HTTPException
@@ -7,24 +8,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from spectune.tuner.server.api import properties, tokens
+from spectune.tuner.server.api import properties, slots, tokens
 from spectune.tuner.server.api.completions import complete
 from spectune.tuner.server.api.dialects.anthropic import MessagesBody
 from spectune.tuner.server.api.dialects.chat import ChatBody
+from spectune.tuner.server.api.dialects.infill import InfillBody
 from spectune.tuner.server.api.dialects.native import NativeBody
-from spectune.tuner.server.api.dialects.openai import TextBody
+from spectune.tuner.server.api.dialects.responses import ResponsesBody
+from spectune.tuner.server.api.dialects.text import TextBody
+from spectune.tuner.server.api.exchange import json_response
 from spectune.tuner.server.api.frontend import Frontend
 
 _OUT_OF_SCOPE = {
     "Embeddings are": "/embedding /embeddings /v1/embeddings",
     "Reranking is": "/rerank /reranking /v1/rerank /v1/reranking",
-    "The Responses API is": "/responses /v1/responses",
-    "Counting for the Responses API is": "/responses/input_tokens /v1/responses/input_tokens",
-    "Infill is": "/infill",
+    "Stored responses are": "/v1/responses/{rest:path} /v1/conversations",
     "LoRA adapters are": "/lora-adapters",
     "Audio is": "/audio/{rest:path} /v1/audio/{rest:path} /tts",
     "Images are": "/v1/images/{rest:path}",
-    "Inspecting and saving slots is": "/slots /slots/{slot}",
+    "Saving and erasing slots is": "/slots/{slot}",
     "Loading other models is": "/models/load /models/unload",
     "Changing properties is": "/props",
 }
@@ -39,7 +41,12 @@ def routes(frontend: Frontend) -> list[BaseRoute]:
         "/v1/chat/completions /chat/completions": generate(ChatBody),
         "/v1/completions": generate(TextBody),
         "/v1/messages": generate(MessagesBody),
+        "/v1/responses /responses": generate(ResponsesBody),
         "/completion /completions": generate(NativeBody),
+        "/infill": generate(InfillBody),
+        "/v1/responses/input_tokens /responses/input_tokens": answer(
+            ResponsesBody, tokens.count_chat_tokens
+        ),
         "/v1/messages/count_tokens": answer(MessagesBody, tokens.count_tokens),
         "/v1/chat/completions/input_tokens /chat/completions/input_tokens": answer(
             ChatBody, tokens.count_chat_tokens
@@ -52,6 +59,8 @@ def routes(frontend: Frontend) -> list[BaseRoute]:
         "/v1/models /models": partial(properties.models, frontend),
         "/v1/models/{name:path}": partial(properties.model, frontend),
         "/props": partial(properties.props, frontend),
+        "/slots": partial(slots.slots, frontend),
+        "/tokenizer_info": partial(_tokenizer_info, frontend),
     }
     refusals = {paths: partial(_refuse, subject) for subject, paths in _OUT_OF_SCOPE.items()}
     tables = [(posts, ["POST"]), (gets, ["GET"]), (refusals, ["GET", "POST"])]
@@ -61,6 +70,16 @@ def routes(frontend: Frontend) -> list[BaseRoute]:
         for paths, handler in table.items()
         for path in paths.split()
     ]
+
+
+async def _tokenizer_info(frontend: Frontend, _: Request) -> Response:
+    """vLLM's route. Where lm-eval finds it, it tokenizes here and needs no files of the model."""
+    composer = frontend.ready().composer
+    vocabulary = composer.vocabulary
+    ends = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+    texts = {name: vocabulary.token_text(token) or None for name, token in ends.items()}
+    template = await asyncio.to_thread(composer.template.describe)
+    return json_response(texts | {"chat_template": template.source})
 
 
 async def _refuse(subject: str, _: Request) -> Response:

@@ -47,14 +47,19 @@ def parsed(data: bytearray, shape: type[Model], max_values: int) -> Model:
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """A number too large for a float, which a model may write in a call, becomes null."""
+    """A number too large for a float, which a model may write in a call, becomes null.
+
+    A list's items are taken to be small, and a tuple's to be large.
+    """
     if isinstance(value, dict) and 0 < len(value) <= _SLICE_ITEMS:
         for at, (key, each) in enumerate(value.items()):
             yield b"%b%b:" % (b"," if at else b"{", to_json(key))
             yield from json_pieces(each)
         yield b"}"
-    elif isinstance(value, list) and len(value) == 1:
-        yield from (b"[", *json_pieces(value[0]), b"]")
+    elif value and (isinstance(value, tuple) or (isinstance(value, list) and len(value) == 1)):
+        for at, each in enumerate(checked(value)):
+            yield from (b"," if at else b"[", *json_pieces(each))
+        yield b"]"
     elif isinstance(value, list) and value:
         for at in checked(range(0, len(value), _SLICE_ITEMS)):
             items = to_json(value[at : at + _SLICE_ITEMS], inf_nan_mode="null")

@@ -18,6 +18,11 @@ from spectune.tuner.config.sampling import Bias
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
 _MAX_ALTERNATIVES = 100
+_MAX_NAME_CHARACTERS = 256
+MAX_ANSWERS = 1024
+"""Of one request: its prompts times its `n`."""
+
+_NOT_TEXT = "[A part of this result is not text, and cannot be shown.]"
 
 _Item = TypeVar("_Item")
 
@@ -35,24 +40,41 @@ def _bias(value: Any) -> Any:
     return value
 
 
-def _only_prompt(value: Any) -> Any:
+def _prompts(value: Any) -> Any:
     """A list that holds a token id is one prompt. Any other list is a list of prompts."""
-    if isinstance(value, list) and value and all(isinstance(e, str | list) for e in checked(value)):
-        if len(value) > 1:
-            raise ValueError("several prompts in one request are not supported")
-        return _listed(value[0])
-    return _listed(value)
+    is_list = isinstance(value, list) and value
+    if not is_list or any(isinstance(each, int) for each in checked(value)):
+        value = [value]
+    if len(value) > MAX_ANSWERS:
+        raise ValueError(f"a request may have at most {MAX_ANSWERS} prompts")
+    return list(map(_unwrapped, value))
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """llama-server takes an object, so that images can stand beside the text."""
+    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+        raise ValueError("multimodal_data is not supported")
+    return prompt.get("prompt_string") if isinstance(prompt, dict) else prompt
+
+
+def _tool_output(value: Any) -> Any:
+    """A refusal would end an agent's session, as the result comes again with each later turn."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in checked(value)):
+        return value
+    return "\n".join(str(each.get("text", _NOT_TEXT)) for each in checked(value))
 
 
 Many = Annotated[list[_Item], FailFast()]
 """A list that is refused at its first wrong item. Each fault found takes time and memory."""
+Name = Annotated[str, Field(max_length=_MAX_NAME_CHARACTERS)]
 Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
 Stops = Annotated[Many[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
 Biases = Annotated[dict[str, Bias], FailFast(), BeforeValidator(_bias)]
 Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
 """Text, token ids, or both in turn."""
-Prompt = Annotated[Many[str | StrictInt], BeforeValidator(_only_prompt)]
+Prompts = Annotated[Many[Pieces], BeforeValidator(_prompts)]
+ToolOutput = Annotated[str, BeforeValidator(_tool_output)]
 
 
 class Shape(BaseModel):

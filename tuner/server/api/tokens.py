@@ -68,7 +68,7 @@ def count_tokens(body: Body, composer: Composer, limit: int) -> Json:
     return {"input_tokens": len(body.compose(composer, limit).tokens)}
 
 
-def count_chat_tokens(body: ChatBody, composer: Composer, limit: int) -> Json:
+def count_chat_tokens(body: Body, composer: Composer, limit: int) -> Json:
     return count_tokens(body, composer, limit) | {"object": "response.input_tokens"}
 
 

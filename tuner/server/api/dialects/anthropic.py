@@ -1,29 +1,41 @@
 """The body of Anthropic's `/v1/messages`."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool
+from spectune.tuner.config.chat import ThinkingBudget
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Continuing, schema_of
+from spectune.tuner.server.api.bodies import AgentBody, schema_of
 from spectune.tuner.server.api.dialects.anthropic_events import MessageWriter
-from spectune.tuner.server.api.dialects.chat import Text, ToolName, effort_variables
-from spectune.tuner.server.api.shapes import Many, Shape, Stops
+from spectune.tuner.server.api.dialects.chat import effort_variables
+from spectune.tuner.server.api.dialects.turns import past_call, turns
+from spectune.tuner.server.api.shapes import Many, Name, Shape, Stops, ToolOutput
 
-_BILLING_HEADER = "x-anthropic-billing-header:"
-"""Claude Code begins its system prompt with this line, and changes it with every request. It says
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: ?[\w-]+=[^;\n]*;)*\s*")
+"""Claude Code begins its system prompt with this, and changes it with every request. It says
 nothing to a model, and would leave no prefix to reuse."""
+_MAX_HEADER_CHARACTERS = 4096
 _BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_BUILT_IN_BLOCKS = ("server_tool_use", "_tool_result", "mcp_tool_use")
+"""How the types end of what Anthropic's own tools did, in a chat that began there."""
 
 
 def _blocks(content: Any) -> Any:
+    if isinstance(content, list):
+        return [each for each in checked(content) if not _type_of(each).endswith(_BUILT_IN_BLOCKS)]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _type_of(block: Any) -> str:
+    return str(block.get("type")) if isinstance(block, dict) else ""
 
 
 class Block(Shape):
@@ -34,7 +46,21 @@ class Block(Shape):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: Text = ""
+    content: ToolOutput = ""
+    loaded: Many[str] = []
+    """The deferred tools that a result refers to."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_references(cls, block: Any) -> Any:
+        if not isinstance(block, dict) or not isinstance(block.get("content"), list):
+            return block
+        parts, loaded = [], []
+        for part in checked(block["content"]):
+            if is_reference := _type_of(part) == "tool_reference":
+                loaded.append(part.get("tool_name"))
+            parts.append({"text": f"Loaded the tool {loaded[-1]}."} if is_reference else part)
+        return block | {"content": parts, "loaded": loaded}
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
@@ -55,34 +81,32 @@ class Message(Shape):
         results = self._of("tool_result")
         for each in results:
             yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content}
-        text = "\n".join(each.text for each in self._of("text"))
-        message: Json = {"role": self.role, "content": text}
-        if thought := "\n".join(each.thinking for each in self._of("thinking")):
-            message["reasoning_content"] = thought
-        if uses := self._of("tool_use"):
-            message["tool_calls"] = [
-                {"id": u.id, "type": "function", "function": {"name": u.name, "arguments": u.input}}
-                for u in uses
-            ]
         if len(results) < len(self.content) or not results:
-            yield message
+            yield {
+                "role": self.role,
+                "content": "\n".join(each.text for each in self._of("text")),
+                "reasoning_content": "\n".join(each.thinking for each in self._of("thinking")),
+                "tool_calls": [past_call(u.id, u.name, u.input) for u in self._of("tool_use")],
+            }
 
     def _of(self, kind: str) -> list[Block]:
         return [each for each in self.content if each.type == kind]
 
 
-def _is_the_clients(kind: str) -> str:
-    if kind != "custom":
-        raise ValueError("Anthropic's built-in tools are not supported")
-    return kind
-
-
 class OfferedTool(Shape):
-    type: Annotated[str, AfterValidator(_is_the_clients)] = "custom"
-    name: ToolName
+    type: str = "custom"
+    """Any other is one of Anthropic's own, which comes without a schema."""
+    name: Name = ""
     description: str = ""
     input_schema: Json = {}
     strict: bool = False
+    defer_loading: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_name(self) -> Self:
+        if self.type == "custom" and not self.name:
+            raise ValueError("a tool needs a name")
+        return self
 
 
 class ToolChoice(Shape):
@@ -93,6 +117,7 @@ class ToolChoice(Shape):
 
 class Thinking(Shape):
     type: str
+    budget_tokens: ThinkingBudget = -1
 
 
 class OutputFormat(Shape):
@@ -105,7 +130,7 @@ class OutputConfig(Shape):
     effort: str = ""
 
 
-class MessagesBody(Continuing):
+class MessagesBody(AgentBody):
     messages: Annotated[Many[Message], Field(min_length=1)]
     system: Blocks = []
     stop: Annotated[Stops, Field(alias="stop_sequences")] = []
@@ -114,14 +139,10 @@ class MessagesBody(Continuing):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    chat_template_kwargs: Json = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _take_extra_params(cls, body: Any) -> Any:
-        """llama-server takes its own fields, such as `seed`, under this key."""
-        extra = body.get("extra_params") if isinstance(body, dict) else None
-        return body | extra if isinstance(extra, dict) else body
+    def thinking_budget(self) -> int | None:
+        own = self.thinking.budget_tokens if self.thinking else -1
+        return own if own >= 0 else super().thinking_budget()
 
     def answer_schema(self) -> Schema | None:
         wanted = self.output_config.format or self.output_format
@@ -133,23 +154,35 @@ class MessagesBody(Continuing):
             variables["enable_thinking"] = self.thinking.type != "disabled"
         messages = [m for each in checked(self.messages) for m in each.for_template()]
         conversation = Conversation(
-            messages=[*self._system(), *messages],
-            tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
+            messages=turns([self._system(), *messages]),
+            tools=self._tools(),
             tool_choice="required"
             if choice.type == "any" or choice.type == "tool"
             else choice.type,
             named_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
+            parallel_calls=False if choice.disable_parallel_tool_use else None,
             grammar=self.answer_grammar(),
             variables=variables | self.chat_template_kwargs,
+            thinking_budget=self.thinking_budget(),
         )
         return composer.compose(conversation, limit)
 
     def writer(self, answer: Answer) -> Writer:
         return MessageWriter(answer)
 
-    def _system(self) -> list[Json]:
+    def _system(self) -> Json:
         text = "\n".join(each.text for each in self.system)
-        if text.startswith(_BILLING_HEADER):
-            text = text.partition("\n")[2]
-        return [{"role": "system", "content": text}] if text else []
+        header = _BILLING_HEADER.match(text, endpos=_MAX_HEADER_CHARACTERS)
+        return {"role": "system", "content": text[header.end() :] if header else text}
+
+    def _tools(self) -> list[Tool]:
+        """A deferred tool is shown once a result refers to it, after those that always are."""
+        own = {each.name: each for each in checked(self.tools) if each.type == "custom"}
+        # The search would be Anthropic's to run, so nothing would ever load one.
+        shows_all = any(each.type.startswith("tool_search") for each in self.tools)
+        names = [name for name, each in own.items() if shows_all or not each.defer_loading]
+        names += [name for m in checked(self.messages) for b in m.content for name in b.loaded]
+        shown = (
+            own[name] for name in dict.fromkeys([*names, self.tool_choice.name]) if name in own
+        )
+        return [Tool(each.name, each.description, each.input_schema, each.strict) for each in shown]

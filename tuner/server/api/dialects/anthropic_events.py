@@ -40,6 +40,9 @@ class MessageWriter(Writer):
             yield {"type": "message_delta", "delta": self._ending(), "usage": usage}
             yield {"type": "message_stop"}
 
+    def ping(self) -> str:
+        return self.event({"type": "ping"})
+
     def event(self, payload: Json) -> str:
         return f"event: {payload['type']}\n{super().event(payload)}"
 

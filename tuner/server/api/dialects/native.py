@@ -1,34 +1,47 @@
 """llama-server's own `/completion`."""
+# ruff: noqa: RUF012  (pydantic copies defaults)
 
 from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
 
 from spectune.runtime.model import Logprob
 from spectune.runtime.request import Sampling
 from spectune.runtime.step import Round
-from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import Body, prompt_of
-from spectune.tuner.server.api.shapes import Prompt
+from spectune.tuner.server.api.bodies import Body
+from spectune.tuner.server.api.prompts import Prompted
+from spectune.tuner.server.api.shapes import Many, Name
 
 _NO_SLOT = -1
 """A client cannot choose a slot here. This is what it sends back to mean "any"."""
+_MAX_FIELDS = 64
+_SETTINGS = {"stop", "stream", "ignore_eos", "n_probs", "grammar"}
+"""Those that an answer repeats, beside the samplers'."""
 
 
-class NativeBody(Body):
-    prompt: Prompt
+class NativeFields(Body):
+    FOR_WRITERS: ClassVar[set[str]] = {
+        *Body.FOR_WRITERS,
+        *_SETTINGS,
+        *("return_tokens", "response_fields"),
+    }
+
     return_tokens: bool = False
-
-    def compose(self, composer: Composer, limit: int) -> Composition:
-        tokens = prompt_of(self.prompt, composer.vocabulary, limit)
-        return Composition(tokens, self.answer_grammar())
+    response_fields: Annotated[Many[Name], Field(max_length=_MAX_FIELDS)] = []
 
     def writer(self, answer: Answer) -> Writer:
         return NativeWriter(answer, self)
 
 
+class NativeBody(NativeFields, Prompted):
+    pass
+
+
 class NativeWriter(Writer):
-    def __init__(self, answer: Answer, body: NativeBody) -> None:
+    def __init__(self, answer: Answer, body: NativeFields) -> None:
         super().__init__(answer)
         self._body = body
 
@@ -36,13 +49,18 @@ class NativeWriter(Writer):
         answer = self.answer
         tokens = answer.tokens if self._body.return_tokens else []
         said = self._said(answer.content, tokens, answer.logprobs)
-        return said | self._ending() | {"timings": answer.timings()}
+        whole = said | self._ending() | {"timings": answer.timings()}
+        found = {path: _at(path, whole) for path in self._body.response_fields}
+        return {path: each for path, each in found.items() if each is not None} if found else whole
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
         text = "".join(part.text for part in parts if isinstance(part, Content))
         yield self._said(text, round_.tokens, round_.logprobs)
         if self.answer.finish_reason:
             yield self._said("", [], []) | self._ending()
+
+    def waiting(self) -> list[Json]:
+        return [self._said("", [], [])]
 
     def _said(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
         scores = {"completion_probabilities": self.answer.scored(logprobs)} if logprobs else {}
@@ -60,7 +78,7 @@ class NativeWriter(Writer):
     def _ending(self) -> Json:
         answer, body, request = self.answer, self._body, self.answer.job.request
         is_limited = answer.finish_reason == "length"
-        chosen = body.model_dump(include={"stop", "stream", "ignore_eos", "n_probs", "grammar"})
+        chosen = body.model_dump(include=_SETTINGS)
         prompt = b"".join(map(answer.vocabulary.special_piece, request.prompt))
         return {
             "stop": True,
@@ -73,6 +91,12 @@ class NativeWriter(Writer):
             "stopping_word": answer.stop_string or "",
             "tokens_cached": answer.prompt_tokens + max(0, len(answer.tokens) - 1),
         }
+
+
+def _at(path: str, value: Any) -> Any:
+    for key in path.split("/"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def settings_of(sampling: Sampling, max_tokens: int | None) -> Json:

@@ -1,21 +1,21 @@
-"""What OpenAI's chat and text completions share, and `/v1/completions` itself."""
+"""What OpenAI's chat and text completions share."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.model import Logprob
 from spectune.runtime.step import Round
-from spectune.tuner.chat.composer import Composer, Composition
-from spectune.tuner.chat.parts import Content, Part
+from spectune.tuner.chat.parts import Part
 from spectune.tuner.server.api.answer import BUILD, Answer, Json, Writer, new_id
-from spectune.tuner.server.api.bodies import Body, prompt_of, schema_of
-from spectune.tuner.server.api.shapes import Alternatives, Prompt, Shape
+from spectune.tuner.server.api.bodies import Body, schema_of
+from spectune.tuner.server.api.merger import ChoicesMerger, Merger
+from spectune.tuner.server.api.shapes import Shape
 
 
 class StreamOptions(Shape):
@@ -31,16 +31,23 @@ class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
+    def as_schema(self, otherwise: Json | None) -> Schema | None:
+        named = self.json_schema or self
+        wanted = named.schema_ or otherwise or {}
+        return None if self.type == "text" else schema_of(wanted, named.strict)
+
 
 class OpenAiBody(Body):
+    FOR_WRITERS: ClassVar[set[str]] = Body.FOR_WRITERS | {"stream_options"}
+
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
 
     def answer_schema(self) -> Schema | None:
-        if self.response_format.type == "text":
-            return super().answer_schema()
-        named = self.response_format.json_schema or self.response_format
-        return schema_of(named.schema_ or self.json_schema or {}, named.strict)
+        return self.response_format.as_schema(self.json_schema) or super().answer_schema()
+
+    def merger(self) -> Merger:
+        return ChoicesMerger(self.n)
 
 
 class OpenAiWriter(Writer):
@@ -95,11 +102,15 @@ class OpenAiWriter(Writer):
             else:
                 yield last | usage if self.ALWAYS_COUNTS else last
 
+    def waiting(self) -> list[Json]:
+        return [self._chunk(self._choice(self.nothing(), ()))]
+
     def _chunk(self, *choices: Json) -> Json:
         return {**self._head, "object": self.CHUNK_KIND, "choices": choices}
 
     def _choice(self, said: Json, logprobs: Sequence[Logprob], finish: str | None = None) -> Json:
-        scores = self.logprobs(logprobs) if logprobs else None
+        request = self.answer.job.request
+        scores = self.logprobs(logprobs) if logprobs or request.scores_prompt else None
         return {"index": 0, **said, "logprobs": scores, "finish_reason": finish}
 
     def _finish_reason(self) -> str | None:
@@ -112,56 +123,4 @@ class OpenAiWriter(Writer):
             "completion_tokens": len(answer.tokens),
             "total_tokens": answer.prompt_tokens + len(answer.tokens),
             "prompt_tokens_details": {"cached_tokens": answer.job.cached_tokens},
-        }
-
-
-def _count(value: Any) -> Any:
-    return None if value is False else value
-
-
-class TextBody(OpenAiBody):
-    prompt: Prompt
-    logprobs: Annotated[Alternatives | None, BeforeValidator(_count)] = None
-
-    def alternatives(self) -> int | None:
-        return super().alternatives() if self.logprobs is None else self.logprobs
-
-    def compose(self, composer: Composer, limit: int) -> Composition:
-        tokens = prompt_of(self.prompt, composer.vocabulary, limit)
-        return Composition(tokens, self.answer_grammar())
-
-    def writer(self, answer: Answer) -> Writer:
-        return TextWriter(answer, self.stream_options)
-
-
-class TextWriter(OpenAiWriter):
-    ALWAYS_COUNTS = True
-    ID_PREFIX = "cmpl-"
-    WHOLE_KIND = CHUNK_KIND = "text_completion"
-    _offset = 0
-
-    def said(self) -> Json:
-        return {"text": self.answer.content}
-
-    def additions(self, parts: Iterator[Part]) -> Iterable[Json]:
-        return [{"text": part.text} for part in parts if isinstance(part, Content)]
-
-    def nothing(self) -> Json:
-        return {"text": ""}
-
-    def logprobs(self, logprobs: Sequence[Logprob]) -> Json:
-        """llama-server's `content`, and beside it the lists that OpenAI has on this route."""
-        scored, offsets = self.answer.scored(logprobs), []
-        for each in scored:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in each["bytes"])
-        return {
-            "content": scored,
-            "tokens": [each["token"] for each in scored],
-            "token_logprobs": [each["logprob"] for each in scored],
-            "top_logprobs": [
-                {other["token"]: other["logprob"] for other in reversed(each["top_logprobs"])}
-                for each in scored
-            ],
-            "text_offset": offsets,
         }
