@@ -1,12 +1,13 @@
 """What the engine needs from a model. llama.cpp and recorded traces both stand behind this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.draft import DraftToken
+from spectune.runtime.retention import Checkpoint, Retention
 from spectune.runtime.sampler import Sampler
 
 State = NDArray[np.float32]
@@ -110,7 +111,7 @@ class Context(Protocol):
 
     @property
     def branches(self) -> int:
-        """How many times the trees in one batch may fork. With 0 it takes only chains."""
+        """How many times the trees in the next batch may fork. With 0 it takes only chains."""
 
     @property
     def max_rows(self) -> int:
@@ -132,20 +133,36 @@ class Context(Protocol):
     def cached(self) -> list[list[int]]:
         """The tokens in each slot."""
 
+    @property
+    def retention(self) -> Retention:
+        """It allows no checkpoints where they are not needed."""
+
+    @property
+    def checkpoints(self) -> list[list[Checkpoint]]:
+        """Each slot's, oldest first. The caller may drop any."""
+
+    def checkpoint(self, slot: int, is_opening: bool) -> None:
+        """Adds one for all that the slot holds."""
+
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        """The fewest tokens that the slot can go back to without a checkpoint."""
+
     def keep(self, slot: int, count: int) -> None:
         """Forgets all but the first `count` tokens, and more if it cannot roll back to there."""
 
     def follow(self, slot: int, node: int) -> None:
         """Of the tree just decoded, leaves in the slot only the path to that token."""
 
-    def copy(self, source: int, slot: int) -> None:
-        """Gives `slot` what `source` holds."""
+    def copy(self, source: int, slot: int, count: int) -> None:
+        """Gives `slot` what `keep` would leave in `source`."""
 
     def state_bytes(self, slot: int) -> int: ...
 
     def save(self, slot: int) -> bytearray: ...
 
-    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+    def load(
+        self, slot: int, tokens: list[int], state: bytearray, checkpoints: Sequence[Checkpoint] = ()
+    ) -> None:
         """Puts back what `save` gave. If that fails, the slot is left empty."""
 
     def want_whole_rows(self, slot: int, is_whole: bool) -> None:

@@ -1,18 +1,10 @@
 """The prefix cache: a request prefills only what no earlier one had in common with it."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from spectune.runtime.model import Context, shared_prefix
-
-_WORTH_KEEPING_TOKENS = 16
-"""Fewer are prefilled again as quickly as they are moved."""
-_MAX_PARKED = 64
-
-
-class _Parked(NamedTuple):
-    tokens: list[int]
-    state: bytearray
+from spectune.runtime.parking import WORTH_KEEPING_TOKENS, Parking, is_outdated
+from spectune.runtime.retention import TAIL_TOKENS, reach, thin
 
 
 class Prefixes:
@@ -23,42 +15,59 @@ class Prefixes:
     """
 
     def __init__(self, context: Context, ram_bytes: float = 0) -> None:
+        self.parking = Parking(context, ram_bytes)
         self._context = context
-        self._ram_bytes = ram_bytes
-        self._parked: list[_Parked] = []
         self._by_age = list(range(len(context.cached)))
+        self._prompt_tokens = [0] * len(context.cached)
 
     def best_slot(self, free: Collection[int], tokens: list[int]) -> int:
         """One that this text would overwrite little of, or else the one that is longest idle."""
-        cached = self._context.cached
-        shared = {
-            each: shared_prefix(cached[each], tokens) for each in self._by_age if each in free
-        }
-        cheap = [
-            each for each in shared if len(cached[each]) - shared[each] < _WORTH_KEEPING_TOKENS
-        ]
-        return max(cheap, key=shared.__getitem__) if cheap else next(iter(shared))
+        cached, idle = self._context.cached, [each for each in self._by_age if each in free]
+        cheap = [each for each in idle if self._is_outdated(each, tokens)]
+        return max(cheap, key=lambda each: shared_prefix(cached[each], tokens), default=idle[0])
 
-    def claim(self, slot: int, tokens: list[int], busy: Collection[int]) -> None:
-        """Leaves in the slot the longest start of `tokens` that is known anywhere."""
-        context, cached = self._context, self._context.cached
+    def claim(self, slot: int, tokens: list[int], busy: Collection[int]) -> int:
+        """Leaves in the slot the longest start of `tokens` that can be had from anywhere.
+
+        Returns the furthest place at which they part from an earlier prompt, or 0.
+        """
+        context, cached, parked = self._context, self._context.cached, list(self.parking.parked)
         self._by_age.remove(slot)
         self._by_age.append(slot)
-        shared = [shared_prefix(each, tokens) for each in cached]
-        count, parked = self._best_parked(tokens)
-        if len(cached[slot]) - shared[slot] >= _WORTH_KEEPING_TOKENS:
-            self._park(slot)
-        if parked and count >= max(shared) + _WORTH_KEEPING_TOKENS:
-            context.keep(slot, 0)
-            if self.make_room(len(parked.tokens), {*busy, slot}):
-                context.load(slot, *parked)
-        elif (count := max(shared)) > shared[slot]:
-            context.copy(shared.index(count), slot)
         # The last token is decoded again even if it is known, because its logits are not.
-        context.keep(slot, min(shared_prefix(cached[slot], tokens), len(tokens) - 1))
+        wanted = tokens[:-1]
+        shared = [shared_prefix(each, wanted) for each in (*cached, *(e.tokens for e in parked))]
+        prompts = [*self._prompt_tokens, *(each.prompt_tokens for each in parked)]
+        forks = [at for at, end in zip(shared, prompts, strict=True) if at + TAIL_TOKENS < end]
+        live = [
+            reach(count, context.floor(each), context.checkpoints[each])
+            for each, count in enumerate(shared[: len(cached)])
+        ]
+        stored = [e.reach(count) for e, count in zip(parked, shared[len(cached) :], strict=True)]
+        if not self._is_outdated(slot, tokens):
+            self._park(slot)
+        if max(stored, default=0) >= max(live) + WORTH_KEEPING_TOKENS:
+            best = parked[stored.index(max(stored))]
+            context.keep(slot, 0)
+            if self.make_room(len(best.tokens), {*busy, slot}):
+                context.load(slot, best.tokens, best.state, best.checkpoints)
+        elif max(live) > live[slot]:
+            source = live.index(max(live))
+            context.copy(source, slot, shared[source])
+        context.keep(slot, shared_prefix(cached[slot], wanted))
+        self._prompt_tokens[slot] = len(tokens)
         for idle in self._idle({*busy, slot}):
-            if len(cached[idle]) < _WORTH_KEEPING_TOKENS or self._park(idle):
+            if len(cached[idle]) < WORTH_KEEPING_TOKENS or self._park(idle):
                 context.keep(idle, 0)
+        self.parking.shrink(slot)
+        return max(forks, default=0)
+
+    def checkpoint(self, slot: int, is_opening: bool) -> None:
+        """Lets a later prompt start from all that the slot holds now."""
+        self._context.checkpoint(slot, is_opening)
+        while len(own := self._context.checkpoints[slot]) > self._context.retention.checkpoints:
+            thin(own)
+        self.parking.shrink(slot)
 
     def make_room(self, tokens: int, busy: Collection[int]) -> bool:
         """Clears idle slots, oldest first, until so many more tokens fit. Says whether they do."""
@@ -73,21 +82,8 @@ class Prefixes:
     def _idle(self, busy: Collection[int]) -> list[int]:
         return [each for each in self._by_age if each not in busy and self._context.cached[each]]
 
-    def _best_parked(self, tokens: list[int]) -> tuple[int, _Parked | None]:
-        found = ((shared_prefix(each.tokens, tokens), each) for each in self._parked)
-        return max(found, key=lambda pair: pair[0], default=(0, None))
+    def _is_outdated(self, slot: int, tokens: list[int]) -> bool:
+        return is_outdated(self._context.cached[slot], self._prompt_tokens[slot], tokens)
 
     def _park(self, slot: int) -> bool:
-        tokens = self._context.cached[slot]
-        if not self._ram_bytes or (size := self._context.state_bytes(slot)) > self._ram_bytes:
-            return False
-        # An earlier turn of the same conversation is outdated by this one.
-        self._parked = [
-            each
-            for each in self._parked[1 - _MAX_PARKED :]
-            if len(each.tokens) - shared_prefix(each.tokens, tokens) >= _WORTH_KEEPING_TOKENS
-        ]
-        while size + sum(len(each.state) for each in self._parked) > self._ram_bytes:
-            del self._parked[0]
-        self._parked.append(_Parked(list(tokens), self._context.save(slot)))
-        return True
+        return self.parking.park(slot, self._prompt_tokens[slot])

@@ -3,13 +3,14 @@
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.logits import model_proposal
 from spectune.runtime.model import Feed, Logprob, Row, path_to, shape_of
+from spectune.runtime.retention import NO_CHECKPOINTS, Checkpoint
 from spectune.runtime.sampler import Sampler
 from spectune.runtime.shape import ShapeHistory
 
@@ -101,9 +102,11 @@ class ListContext(ABC):
 
     max_rows = MAX_DRAFT_TOKENS + 1
     is_async = is_recurrent = False
+    retention = NO_CHECKPOINTS
 
     def __init__(self, slots: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.checkpoints: list[list[Checkpoint]] = [[] for _ in range(slots)]
         self.repeats = 0
         self._shapes = ShapeHistory()
         self._trees: dict[int, Feed] = {}
@@ -135,8 +138,14 @@ class ListContext(ABC):
         path = [feed.tokens[each] for each in path_to(node, feed.parents)]
         self.cached[slot][-len(feed.tokens) :] = path
 
-    def copy(self, source: int, slot: int) -> None:
-        self.cached[slot][:] = self.cached[source]
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        return 0
+
+    def checkpoint(self, slot: int, is_opening: bool) -> None:
+        return None
+
+    def copy(self, source: int, slot: int, count: int) -> None:
+        self.cached[slot][:] = self.cached[source][:count]
 
     def state_bytes(self, slot: int) -> int:
         return len(self.cached[slot])
@@ -144,7 +153,9 @@ class ListContext(ABC):
     def save(self, slot: int) -> bytearray:
         return bytearray(self.state_bytes(slot))
 
-    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+    def load(
+        self, slot: int, tokens: list[int], state: bytearray, checkpoints: Sequence[Checkpoint] = ()
+    ) -> None:
         self.cached[slot][:] = tokens
 
     def append(self, feed: Feed) -> None:

@@ -1,6 +1,15 @@
-"""What a cache keeps so that a later prompt can start from the middle of an earlier text."""
+"""What a cache keeps so that a later prompt can start from the middle of an earlier text.
 
+A recurrent state cannot forget, and a sliding window has dropped what lay before it. Such a cache
+goes back only to a checkpoint: a copy of that part of it, taken while the prompt was prefilled.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+TAIL_TOKENS = 8
+"""A chat template can end a prompt with a few tokens that the next turn's prompt lacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -9,3 +18,43 @@ class Retention:
 
 
 DEFAULT_RETENTION = Retention()
+NO_CHECKPOINTS = Retention(checkpoints=0)
+
+
+class Checkpoint(NamedTuple):
+    tokens: int
+    state: bytearray
+    """Never changed, so conversations with one opening share it."""
+    is_opening: bool = False
+    """Whether other conversations are likely to start from it."""
+
+
+def reach(count: int, floor: int, checkpoints: Sequence[Checkpoint]) -> int:
+    """The tokens left in a cache that goes back to `count`. Below `floor` it needs a checkpoint.
+
+    >>> [reach(count, 90, [Checkpoint(40, bytearray())]) for count in (95, 89, 39)]
+    [95, 40, 0]
+    """
+    if count >= floor:
+        return count
+    return max((each.tokens for each in checkpoints if each.tokens <= count), default=0)
+
+
+def thin(checkpoints: list[Checkpoint]) -> None:
+    """Drops the one that leaves the smallest gap for its distance from the newest, which stays.
+
+    Openings go last.
+
+    >>> kept = [Checkpoint(at, bytearray(), at == 100) for at in range(100, 1001, 100)]
+    >>> while len(kept) > 4:
+    ...     thin(kept)
+    >>> [each.tokens for each in kept]
+    [100, 500, 800, 1000]
+    """
+    places = [0, *(each.tokens for each in checkpoints)]
+
+    def worth(index: int) -> tuple[bool, float]:
+        before, after = places[index], places[index + 2]
+        return checkpoints[index].is_opening, (after - before) / (places[-1] - before)
+
+    del checkpoints[min(range(len(checkpoints) - 1), key=worth, default=0)]

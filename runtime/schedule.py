@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from spectune.runtime.landmarks import Landmark, landmarks
 from spectune.runtime.model import Context, Feed
 from spectune.runtime.prefixes import Prefixes
 from spectune.runtime.sequence import Sequence
@@ -22,6 +23,7 @@ class Schedule:
         self._target = target
         self._prefixes = prefixes
         self._tokens_a_second = 0.0
+        self._landmarks: dict[int, list[Landmark]] = {}
 
     @property
     def room(self) -> int:
@@ -42,12 +44,16 @@ class Schedule:
                 room -= len(sequence.tokens)
         for sequence in self.running:
             if sequence not in before:
-                self._prefixes.claim(sequence.slot, sequence.tokens, self._busy())
+                slot, tokens = sequence.slot, sequence.tokens
+                fork = self._prefixes.claim(slot, tokens, self._busy())
+                found = landmarks(self._target, slot, tokens, sequence.vocabulary, fork)
+                self._landmarks[slot] = found
 
     def chunks(self, width: int) -> dict[Sequence, Feed]:
         """What to prefill in a batch that holds `width` tokens of other requests' answers.
 
-        The shortest prompt goes first, so that a side request does not wait for a long one.
+        The shortest prompt goes first, so that a side request does not wait for a long one. A chunk
+        ends at a landmark, whose checkpoint is taken before the next.
         """
         limit = self._target.batch_size
         if width:
@@ -56,7 +62,8 @@ class Schedule:
         feeds = {}
         for sequence in sorted(self.prefilling, key=self._uncached):
             start = len(self._target.cached[sequence.slot])
-            if chunk := sequence.tokens[start : start + limit - width]:
+            end = min(start + limit - width, self._pass_landmarks(sequence, start))
+            if chunk := sequence.tokens[start:end]:
                 is_last = start + len(chunk) == len(sequence.tokens)
                 feeds[sequence] = Feed(sequence.slot, chunk, int(is_last))
                 width += len(chunk)
@@ -68,6 +75,13 @@ class Schedule:
     def note_prefill(self, width: int, seconds: float) -> None:
         if width >= _TILE_TOKENS and seconds > 0:
             self._tokens_a_second = width / seconds
+
+    def _pass_landmarks(self, sequence: Sequence, start: int) -> int:
+        """Takes the checkpoint that is due at `start`, and returns where the next one is."""
+        ahead = self._landmarks[sequence.slot]
+        while ahead and ahead[0].tokens <= start:
+            self._prefixes.checkpoint(sequence.slot, ahead.pop(0).is_opening)
+        return ahead[0].tokens if ahead else len(sequence.tokens)
 
     def _uncached(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])

@@ -23,11 +23,26 @@ class _Tree(NamedTuple):
 class Branches:
     """The path to a tree's first leaf is written into the slot. The others borrow spare ids."""
 
-    def __init__(self, memory: llama_cpp.llama_memory_t, spare_ids: range) -> None:
+    def __init__(
+        self, memory: llama_cpp.llama_memory_t, spare_ids: range, lenders: list[list[int]]
+    ) -> None:
+        """Where ids are scarce, `lenders` are the slots' tokens, and an empty slot lends its id."""
         self._memory = memory
         self._spare_ids = spare_ids
-        self._borrowed = 0
+        self._lenders = lenders
+        self._fed: set[int] = set()
+        self._borrowed: list[int] = []
         self._trees: dict[int, _Tree] = {}
+
+    @property
+    def most(self) -> int:
+        """Forks in a batch of slots that are not empty."""
+        empty = self._lenders.count([])
+        return len(self._spare_ids) + empty - (0 < empty == len(self._lenders))
+
+    def begin(self, feeds: list[Feed]) -> None:
+        self.release()
+        self._fed = {feed.slot for feed in feeds}
 
     def place(self, feed: Feed, depth: int) -> list[Place]:
         """Lays out a feed that follows `depth` cached tokens."""
@@ -59,15 +74,16 @@ class Branches:
         return start, path_to(node, feed.parents)
 
     def release(self) -> None:
-        for sequence in self._spare_ids[: self._borrowed]:
+        for sequence in self._borrowed:
             llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        self._borrowed = 0
+        self._borrowed.clear()
         self._trees.clear()
 
     def _borrow(self, slot: int) -> int:
-        if self._borrowed == len(self._spare_ids):  # llama.cpp would abort the process.
-            raise DecodeError(f"A batch may fork at most {len(self._spare_ids)} times.")
-        sequence = self._spare_ids[self._borrowed]
-        self._borrowed += 1
+        lent = [at for at, each in enumerate(self._lenders) if not (each or at in self._fed)]
+        ids = [*self._spare_ids, *lent] if lent else self._spare_ids
+        if len(self._borrowed) == len(ids):  # llama.cpp would abort the process.
+            raise DecodeError(f"This batch may fork at most {len(ids)} times.")
+        self._borrowed.append(sequence := ids[len(self._borrowed)])
         llama_cpp.llama_memory_seq_cp(self._memory, slot, sequence, -1, -1)
         return sequence

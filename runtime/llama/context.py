@@ -1,8 +1,8 @@
 """A loaded model's cache and batch: the real thing behind `model.Context`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Literal
+from typing import Literal, NoReturn
 
 import llama_cpp
 
@@ -14,9 +14,10 @@ from spectune.runtime.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.llama.outputs import ROWS_A_SLOT, Outputs
 from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
+from spectune.runtime.llama.window import WindowRollback, free_sequences, window_cells
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row, shape_of
-from spectune.runtime.retention import DEFAULT_RETENTION, Retention
+from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
 from spectune.runtime.sampler import MAX_DEVICE_TOP_K
 from spectune.runtime.shape import ShapeHistory
 
@@ -60,6 +61,8 @@ class LlamaContext:
         params.swa_full = retention.swa_full
         for name, value in (extra_params or {}).items():
             setattr(params, name, value)
+        window, wanted_ids = llama_cpp.llama_model_n_swa(weights.handle), params.n_seq_max
+        params.n_seq_max = free_sequences(params, window, slots)
         known = weights.vocabulary.size
         top_k = _DEVICE_TOP_K if shared_tokens is None else CONFIDENCE_TOKENS
         self.outputs = Outputs(
@@ -71,7 +74,7 @@ class LlamaContext:
         self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
         self.batch_size: int = llama_cpp.llama_n_batch(handle)
-        self.branches: int = params.n_seq_max - slots
+        self.retention = retention if window or weights.is_recurrent else NO_CHECKPOINTS
         self.max_rows: int = ROWS_A_SLOT if self.outputs.is_on_device else params.n_outputs_max
         self.is_async = weights.is_on_gpu
         self.is_recurrent = weights.is_recurrent
@@ -79,20 +82,30 @@ class LlamaContext:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self.handle = handle
         self._hidden: list[HiddenStates] = []
-        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1 + self.branches)
+        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, params.n_seq_max)
         self.close = weights.closer(self._free)
         self._branches = Branches(
-            llama_cpp.llama_get_memory(handle), range(slots, slots + self.branches)
+            llama_cpp.llama_get_memory(handle),
+            range(slots, params.n_seq_max),
+            self.cached if params.n_seq_max < wanted_ids else [],
         )
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
         self._first_row, self._sequences = 0, set[int]()
-        self._rollback = Rollback(handle, self.cached)
+        self._rollback, drafts = Rollback(handle, self.cached), shared_tokens is not None
         if weights.is_recurrent:
-            self._rollback = StateRollback(handle, self.cached, drafts=shared_tokens is not None)
+            self._rollback = StateRollback(handle, self.cached, drafts=drafts)
+        elif window:
+            cells = window_cells(params, window, slots)
+            self._rollback = WindowRollback(handle, self.cached, cells, drafts=drafts)
+        self.checkpoints = self._rollback.checkpoints
         if weights.placement.workers and not weights.is_dry_run:
             rpc.rehearse(handle, self.max_rows)
-        self.can_roll_back = weights.is_dry_run or self._probe_rollback(shared_tokens is not None)
+        self.can_roll_back = weights.is_dry_run or self._probe_rollback(drafts)
+
+    @property
+    def branches(self) -> int:
+        return self._branches.most
 
     def tap(self, taps: tuple[int, ...], kept_tokens: int = KEPT_TOKENS) -> HiddenStates:
         """Keeps those hidden states from now on. `can_tap` must hold for each."""
@@ -128,7 +141,14 @@ class LlamaContext:
         for each in self._hidden:
             each.follow(slot, len(tree), path)
 
-    def copy(self, source: int, slot: int) -> None:
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        return self._rollback.floor(slot, once_saved=once_saved)
+
+    def checkpoint(self, slot: int, is_opening: bool) -> None:
+        self._rollback.checkpoint(slot, is_opening)
+
+    def copy(self, source: int, slot: int, count: int) -> None:
+        self._branches.release()  # After a fault, a branch may still have this slot's id.
         self.keep(slot, 0)
         if not self._rollback.copy(source, slot):
             self._rollback.clear(slot)
@@ -136,6 +156,9 @@ class LlamaContext:
         self.cached[slot] += self.cached[source]
         for each in self._hidden:
             each.slots[slot] += each.slots[source]
+        self.keep(slot, count)
+        if not self._rollback.detach(slot):
+            self.keep(slot, 0)
 
     def state_bytes(self, slot: int) -> int:
         return self._rollback.state_bytes(slot)
@@ -143,10 +166,14 @@ class LlamaContext:
     def save(self, slot: int) -> bytearray:
         return self._rollback.save(slot)
 
-    def load(self, slot: int, tokens: list[int], state: bytearray) -> None:
+    def load(
+        self, slot: int, tokens: list[int], state: bytearray, checkpoints: Sequence[Checkpoint] = ()
+    ) -> None:
+        self._branches.release()
         self.keep(slot, 0)
         if self._rollback.load(slot, state):
             self.cached[slot] += tokens
+            self.checkpoints[slot] += checkpoints
         else:
             self._rollback.clear(slot)
 
@@ -157,6 +184,8 @@ class LlamaContext:
         width = sum([len(feed.tokens) for feed in feeds])
         if width > self.batch_size:  # llama.cpp would abort the process.
             raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
+        if not self._rollback.make_room(feeds):
+            self._fail(feeds, "The sliding window could not be moved")
         self._rollback.launch(feeds, self._start)
 
     def collect(self) -> list[list[Row]]:
@@ -181,20 +210,23 @@ class LlamaContext:
 
     def _start(self, feeds: list[Feed]) -> None:
         self._wait()
-        self._branches.release()
+        self._branches.begin(feeds)
         self._fill_batch(feeds)
         for each in self._hidden:
             each.prepare(feeds)
         native.select(self.weights.instructions)
         if status := llama_cpp.llama_decode(self.handle, self._batch):
-            # Part of a failed batch may have been cached, so nothing in these slots is trusted.
-            self._branches.release()
-            for feed in feeds:
-                self._truncate(feed.slot, self._rollback.clear(feed.slot))
-            raise DecodeError(f"llama_decode returned {status}: {library.take_error()}")
+            self._fail(feeds, f"llama_decode returned {status}")
         self._running, self.repeats = feeds, self._shapes.note(shape_of(feeds))
         for feed in feeds:
             self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
+
+    def _fail(self, feeds: list[Feed], what: str) -> NoReturn:
+        """Part of a failed batch may have been cached, so nothing in these slots is trusted."""
+        self._branches.release()
+        for feed in feeds:
+            self._truncate(feed.slot, self._rollback.clear(feed.slot))
+        raise DecodeError(f"{what}: {library.take_error()}")
 
     def _wait(self) -> None:
         if feeds := self._running:

@@ -1,68 +1,71 @@
-"""Rolling tokens back, in each kind of memory."""
+"""Rolling tokens back, in attention's cache and in a recurrent state. `window.py` has the third."""
 
 import ctypes
-import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
 import llama_cpp
 
 from spectune.runtime.model import Feed
+from spectune.runtime.retention import Checkpoint
 
-_STATE_ONLY = 1
-"""The recurrent state, without the attention cache beside it."""
+PARTIAL = 1
+"""The recurrent state and the sliding window, without the whole-context cache beside them."""
 _ON_DEVICE = 2
 """It stays in the device's memory, where each slot has room for one."""
-_TAIL_TOKENS = 8
-"""A chat template can end a prompt with a few tokens that the next turn's prompt lacks."""
-_CHECKPOINTS = 2
-_TRAILER = struct.Struct("<qq")
 
 Start = Callable[[list[Feed]], None]
 """Launches a batch. llama.cpp waits for it before it reads or writes a state."""
 
 
-class _Checkpoint(NamedTuple):
-    tokens: int
-    state: bytearray
-    flags: int
-
-
 class Rollback:
-    """For attention, which forgets by position, except where a sliding window has moved on."""
+    """For attention over the whole context, which forgets by position."""
 
     def __init__(self, handle: llama_cpp.llama_context_p, cached: list[list[int]]) -> None:
         self._handle = handle
         self._memory = llama_cpp.llama_get_memory(handle)
-        self._window: int = llama_cpp.llama_model_n_swa(llama_cpp.llama_get_model(handle))
         self._cached = cached
+        self.checkpoints: list[list[Checkpoint]] = [[] for _ in cached]
         self.starts: dict[int, int] = {}
-        """Where each feed of the last batch began."""
+        """Where each feed of the last batch began, until something else is written to the cache."""
+
+    def make_room(self, feeds: list[Feed]) -> bool:
+        """Before a launch. If it fails, those slots cannot be trusted."""
+        return True
 
     def launch(self, feeds: list[Feed], start: Start) -> None:
         self.starts = {feed.slot: len(self._cached[feed.slot]) for feed in feeds}
         start(feeds)
 
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        return 0
+
     def rewind(self, slot: int, count: int) -> int:
         """Returns how many tokens are left: `count`, or fewer if it cannot get to there."""
-        # Even a full-size cache gives away cells that have left the window, and a saved slot has
-        # none of them. A batch never takes those that its own first token needs.
-        if self._window and not self.is_in_last_feed(slot, count):
-            oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-            if oldest > max(0, count - self._window + 1):
-                return self.clear(slot)
-        return count if self._remove(slot, count) else self.clear(slot)
+        self._forget_checkpoints(slot, count)
+        return count if count and self._remove(slot, count) else self.clear(slot)
 
     def is_in_last_feed(self, slot: int, count: int) -> bool:
         return count > self.starts.get(slot, count)
 
     def clear(self, slot: int) -> int:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        self.checkpoints[slot].clear()
         self.starts.pop(slot, None)
         return 0
 
+    def checkpoint(self, slot: int, is_opening: bool = False) -> None:
+        count, own = len(self._cached[slot]), self.checkpoints[slot]
+        if count > (own[-1].tokens if own else 0):
+            own.append(Checkpoint(count, self._get(slot, PARTIAL), is_opening))
+
     def copy(self, source: int, slot: int) -> bool:
         llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
+        self.checkpoints[slot][:] = self.checkpoints[source]
+        self.starts.clear()
+        return True
+
+    def detach(self, slot: int) -> bool:
+        """After a copy has been cut to length. If it fails, the slot cannot be trusted."""
         return True
 
     def state_bytes(self, slot: int) -> int:
@@ -72,7 +75,26 @@ class Rollback:
         return self._get(slot, 0)
 
     def load(self, slot: int, state: bytearray) -> bool:
+        self.starts.clear()
         return self._set(slot, state, 0)
+
+    def _restore(self, slot: int, count: int) -> int:
+        """Goes back to the newest checkpoint within so many tokens."""
+        self._forget_checkpoints(slot, count)
+        self.starts.clear()
+        own = self.checkpoints[slot]
+        return self._put_back(slot, own[-1], PARTIAL) if own else self.clear(slot)
+
+    def _put_back(self, slot: int, checkpoint: Checkpoint, flags: int) -> int:
+        # With the state put back, only the whole-context cache is ahead, and that can forget.
+        count, state, _ = checkpoint
+        is_back = count and self._set(slot, state, flags) and self._remove(slot, count)
+        return count if is_back else self.clear(slot)
+
+    def _forget_checkpoints(self, slot: int, count: int) -> None:
+        own = self.checkpoints[slot]
+        while own and own[-1].tokens > count:
+            own.pop()
 
     def _remove(self, slot: int, count: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, count, -1))
@@ -91,7 +113,7 @@ class StateRollback(Rollback):
     """For recurrent and hybrid models, whose state cannot forget: it can only be put back.
 
     A short draft is taken back with llama.cpp's own snapshots, where the architecture has them.
-    A longer one has a checkpoint taken before it. So has the end of a prompt, for the next turn.
+    A longer one has a checkpoint taken before it.
     """
 
     def __init__(
@@ -101,96 +123,52 @@ class StateRollback(Rollback):
         self._drafts = drafts
         self._snapshots: int = llama_cpp.llama_n_rs_seq(handle)
         self._has_snapshots = False
-        self._before_feed: dict[int, _Checkpoint] = {}
-        self._checkpoints: list[list[_Checkpoint]] = [[] for _ in cached]
+        self._before_feed: dict[int, Checkpoint] = {}
         self._rewound: set[int] = set()
 
     def launch(self, feeds: list[Feed], start: Start) -> None:
-        self._before_feed.clear()
         if self._drafts:
             self._launch_as_drafter(feeds, start)
             return
-        prompts = [feed for feed in feeds if feed.rows == 1 < len(feed.tokens)]
-        if heads := [
-            Feed(feed.slot, feed.tokens[:-_TAIL_TOKENS], 0)
-            for feed in prompts
-            if len(feed.tokens) > _TAIL_TOKENS
-        ]:
-            start(heads)
-        for feed in prompts:
-            self._remember(feed.slot)
-        feeds = [
-            feed._replace(tokens=feed.tokens[-_TAIL_TOKENS:]) if feed in prompts else feed
-            for feed in feeds
-        ]
         # Feeds of different widths run as several passes, and a later pass can move an earlier
         # feed's state away from its snapshots. llama.cpp would then go back to another slot's.
         widths = {len(feed.tokens) for feed in feeds}
         self._has_snapshots = len(widths) == 1 and max(widths) - 1 <= self._snapshots
-        for feed in feeds:
-            if feed.rows > 1 and not self._has_snapshots:
-                self._before_feed[feed.slot] = self._take(feed.slot, _STATE_ONLY | _ON_DEVICE)
-        super().launch(feeds, start)
+        self.starts = {feed.slot: len(self._cached[feed.slot]) for feed in feeds if feed.rows > 1}
+        self._before_feed = {
+            slot: Checkpoint(count, self._get(slot, PARTIAL | _ON_DEVICE) if count else bytearray())
+            for slot, count in self.starts.items()
+            if not self._has_snapshots
+        }
+        start(feeds)
+
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        return len(self._cached[slot])
 
     def rewind(self, slot: int, count: int) -> int:
         self._rewound.add(slot)
-        kept = self._checkpoints[slot] = [c for c in self._checkpoints[slot] if c.tokens <= count]
         if self.is_in_last_feed(slot, count):
+            self._forget_checkpoints(slot, count)
             if self._has_snapshots and self._remove(slot, count):
                 return count
             if slot in self._before_feed:
-                kept = [self._before_feed[slot]]
-        self.starts.pop(slot, None)
-        if not kept or not kept[-1].tokens:
-            return self.clear(slot)
-        count, state, flags = kept[-1]
-        # With the state put back, only the attention cache is ahead, and that can forget.
-        is_back = self._set(slot, state, flags) and self._remove(slot, count)
-        return count if is_back else self.clear(slot)
-
-    def clear(self, slot: int) -> int:
-        self._checkpoints[slot] = []
-        return super().clear(slot)
+                del self.starts[slot]
+                return self._put_back(slot, self._before_feed[slot], PARTIAL | _ON_DEVICE)
+        return self._restore(slot, count)
 
     def copy(self, source: int, slot: int) -> bool:
         """llama.cpp's copy shares the state, and overlooks a snapshot that is yet to be applied."""
-        state = self._get(source, _STATE_ONLY)
-        self._checkpoints[slot] = list(self._checkpoints[source])
-        return super().copy(source, slot) and self._set(slot, state, _STATE_ONLY)
-
-    def state_bytes(self, slot: int) -> int:
-        return super().state_bytes(slot) + len(self._newest(slot).state) + _TRAILER.size
-
-    def save(self, slot: int) -> bytearray:
-        saved, (count, state, _) = super().save(slot), self._newest(slot)
-        saved += state + _TRAILER.pack(count, len(state))
-        return saved
-
-    def load(self, slot: int, state: bytearray) -> bool:
-        end = len(state) - _TRAILER.size
-        count, size = _TRAILER.unpack_from(state, end)
-        self._checkpoints[slot] = [_Checkpoint(count, state[end - size : end], _STATE_ONLY)]
-        return super().load(slot, state)
+        state = self._get(source, PARTIAL)
+        return super().copy(source, slot) and self._set(slot, state, PARTIAL)
 
     def _launch_as_drafter(self, feeds: list[Feed], start: Start) -> None:
-        """A drafter goes back to where it last caught up with the true text."""
+        """A drafter goes back to one of the last two places where it caught up with the text."""
         start(feeds)
         for feed in feeds:
             if feed.rows and (len(feed.tokens) > 1 or feed.slot in self._rewound):
-                self._remember(feed.slot)
+                self.checkpoint(feed.slot)
+                del self.checkpoints[feed.slot][:-2]
             self._rewound.discard(feed.slot)
-
-    def _remember(self, slot: int) -> None:
-        if len(self._cached[slot]) > self._newest(slot).tokens:
-            older = self._checkpoints[slot][1 - _CHECKPOINTS :]
-            self._checkpoints[slot] = [*older, self._take(slot, _STATE_ONLY)]
-
-    def _newest(self, slot: int) -> _Checkpoint:
-        return (self._checkpoints[slot] or [_Checkpoint(0, bytearray(), _STATE_ONLY)])[-1]
-
-    def _take(self, slot: int, flags: int) -> _Checkpoint:
-        count = len(self._cached[slot])
-        return _Checkpoint(count, self._get(slot, flags) if count else bytearray(), flags)
 
 
 def _at(state: bytearray) -> "ctypes.Array[ctypes.c_uint8]":

@@ -12,16 +12,13 @@ from structlog.testing import capture_logs
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.drafters import Drafter
 from spectune.runtime.model import Feed
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request, Sampling
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
-from support import families, tiny
+from support import families
 from support.engines import fixed, run, run_tuned, tokens_of
-
-ENDLESS = replace(GREEDY, logit_bias={2: -100})
-ROUNDING_LOGITS = 0.1
-"""How far the shape of a batch may move a logit. A wrong state moves one by whole units."""
+from support.exact import ENDLESS, ROUNDING_LOGITS, assert_is_the_targets_own, logits_after, words
 
 
 @pytest.fixture(scope="module")
@@ -43,29 +40,6 @@ def load(tmp_path_factory):
 every_family = pytest.mark.parametrize("family", families.WRITERS)
 
 
-def words(seed, count):
-    return random.Random(seed).choices(range(3, tiny.VOCABULARY), k=count)
-
-
-def logits_after(context, tokens):
-    context.keep(0, 0)
-    for start in range(0, len(tokens), 64):
-        ((row,),) = context.decode([Feed(0, tokens[start : start + 64], 1)])
-    return row.logits.copy()
-
-
-def assert_is_the_targets_own(reference, request, output):
-    """Each token is the best after a fresh reading of the text before it, but for rounding."""
-    assert len(output) == request.max_tokens
-    reference.keep(0, 0)
-    text = list(request.prompt)
-    for token in output:
-        while unread := text[len(reference.cached[0]) :][:64]:
-            ((row,),) = reference.decode([Feed(0, unread, 1)])
-        assert row.logits[token] > row.logits[3:].max() - ROUNDING_LOGITS, f"at {len(text)}"
-        text.append(token)
-
-
 @every_family
 @pytest.mark.parametrize("seed", range(3))
 def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, seed):
@@ -74,7 +48,8 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, s
     for _ in range(120):
         slot, other = rng.sample(range(4), 2)
         cached = context.cached[slot]
-        match rng.choice(["verify"] * 4 + ["tree", "prompt", "keep", "copy", "save", "load"]):
+        others = ["tree", "prompt", "keep", "copy", "checkpoint", "save", "load"]
+        match rng.choice(["verify"] * 4 + others):
             case _ if len(cached) > 40:
                 context.keep(slot, rng.randrange(len(cached)))
             case "verify":
@@ -98,13 +73,15 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, s
             case "keep":
                 context.keep(slot, max(0, len(cached) - rng.randrange(12)))
             case "copy" if context.cached[other]:
-                context.copy(other, slot)
+                context.copy(other, slot, len(context.cached[other]) - rng.choice([0, 0, 1, 5]))
+            case "checkpoint":
+                context.checkpoint(slot, False)
             case "save" if cached:
-                parked.append((list(cached), context.save(slot)))
+                parked.append((list(cached), context.save(slot), list(context.checkpoints[slot])))
                 assert len(parked[-1][1]) == context.state_bytes(slot)
             case "load" if parked:
-                tokens, state = rng.choice(parked)
-                context.load(slot, tokens, state)
+                tokens, state, checkpoints = rng.choice(parked)
+                context.load(slot, tokens, state, checkpoints)
                 assert context.cached[slot] == tokens
 
 
@@ -180,9 +157,7 @@ def test_a_follow_up_that_rewrites_the_answer_is_exact(load, family, is_parked):
         run(engine, Request(tuple(words(5, 40)), 5, ENDLESS), fixed())
     follow_up = Request((*first.prompt[:-3], *words(6, 10)), 20, ENDLESS)
     rounds = run(engine, follow_up, fixed())
-    read = sum(each.prefill_tokens for each in rounds)
-    # What had left the window was not parked.
-    assert read == 107 if is_parked and family == "sliding-window" else read <= 15
+    assert sum(each.prefill_tokens for each in rounds) <= 15
     assert_is_the_targets_own(load(family).target, follow_up, tokens_of(rounds))
 
 

@@ -25,9 +25,9 @@ def write_deep(path, layers=4, head=WIDTH):
     return _finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
 
 
-def write_sliding(path):
+def write_sliding(path, window=WINDOW):
     writer = _start(path, "gemma3", 2)
-    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window(window)
     writer.add_sliding_window_pattern(2)
     norms = {f"{name}_norm.weight": LINE for name in ("post_attention", "ffn", "post_ffw")}
     return _finish(path, writer, [attention() | NORMED_HEADS | DENSE | norms] * 2)

@@ -44,6 +44,7 @@ class HeadContext:
         params.ctx_other = target.handle
         params.n_ctx += 2 * (MAX_DRAFT_TOKENS + 1)  # Draft tokens that are not yet cut.
         params.n_rs_seq = 0
+        params.n_seq_max = len(target.cached)  # Each id would take a sliding window's room.
         params.n_threads = params.n_threads_batch = threads or params.n_threads
         known, picks = weights.vocabulary.size, picks_on_device and target.outputs.is_on_device
         shared, slots = min(known, target.weights.vocabulary.size), len(target.cached)

@@ -1,0 +1,35 @@
+"""Checking a generated model's text against a fresh reading of it."""
+
+import random
+from dataclasses import replace
+
+from spectune.runtime.model import Feed
+from spectune.runtime.request import GREEDY
+from support import tiny
+
+ENDLESS = replace(GREEDY, logit_bias={2: -100})
+ROUNDING_LOGITS = 0.1
+"""How far the shape of a batch may move a logit. A wrong state moves one by whole units."""
+
+
+def words(seed, count):
+    return random.Random(seed).choices(range(3, tiny.VOCABULARY), k=count)
+
+
+def logits_after(context, tokens):
+    context.keep(0, 0)
+    for start in range(0, len(tokens), 64):
+        ((row,),) = context.decode([Feed(0, tokens[start : start + 64], 1)])
+    return row.logits.copy()
+
+
+def assert_is_the_targets_own(reference, request, output):
+    """Each token is the best after a fresh reading of the text before it, but for rounding."""
+    assert len(output) == request.max_tokens
+    reference.keep(0, 0)
+    text = list(request.prompt)
+    for token in output:
+        while unread := text[len(reference.cached[0]) :][:64]:
+            ((row,),) = reference.decode([Feed(0, unread, 1)])
+        assert row.logits[token] > row.logits[3:].max() - ROUNDING_LOGITS, f"at {len(text)}"
+        text.append(token)
