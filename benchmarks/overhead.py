@@ -23,7 +23,8 @@ from ready_made import Clock, ReadyMade
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.engine import Engine
 from spectune.runtime.recorded import RecordedVocabulary
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.config import Config
 
 DATA = Path(__file__).parent / "data"

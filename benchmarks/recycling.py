@@ -14,7 +14,8 @@ import click
 from spectune.runtime.engine import Engine
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.recorded import VirtualClock
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig

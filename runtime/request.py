@@ -8,8 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from spectune.runtime.sampling import GREEDY as GREEDY
-from spectune.runtime.sampling import Sampling as Sampling
+from spectune.runtime.sampling import GREEDY, Sampling
 
 FinishReason = Literal["stop", "length"]
 
@@ -51,6 +50,12 @@ class Request:
     constraint: Constraint | None = field(default=None, repr=False)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability."""
+    scores_prompt: bool = False
+    """Whether the prompt's own tokens get log probabilities too."""
+    min_indent: int = 0
+    """The answer ends at the first new line that is indented less."""
+    line_seconds: float | None = None
+    """After generating for so long, the answer ends with its line."""
     pinned: Pinned | None = None
     shown_tokens: Mapping[int, bytes] = field(default_factory=dict, repr=False)
     """Control tokens to spell out in the text, such as those that frame a tool call."""

@@ -14,7 +14,11 @@ TAIL_TOKENS = 8
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    swa_full: bool = True
+    swa_full: bool = False
+    checkpoints: int = 32
+    """The most for one conversation."""
+    spacing: int = 8192
+    """Tokens between those in the middle of a prompt."""
 
 
 DEFAULT_RETENTION = Retention()

@@ -40,6 +40,11 @@ class LlamaVocabulary:
         self.bos: int = llama_cpp.llama_vocab_bos(handle)
         self.eos: int = llama_cpp.llama_vocab_eos(handle)
         self.mask: int = llama_cpp.llama_vocab_mask(handle)
+        self.fim: dict[str, int] = {
+            name: getattr(llama_cpp, f"llama_vocab_fim_{name}")(handle)
+            for name in ("pre", "suf", "mid", "rep", "sep")
+        }
+        """The tokens for filling in the middle; -1 for one that the model lacks."""
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
         self._pieces: dict[int, bytes] = {}

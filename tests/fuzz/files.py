@@ -16,7 +16,8 @@ from spectune.runtime.errors import SpectuneError
 from spectune.runtime.learned.head import LearnedHead
 from spectune.runtime.learned.network import Question
 from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.request import Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import Sampling
 from spectune.tuner.config import Config
 from spectune.tuner.learning.training import train
 from spectune.tuner.loading.learned import read_for

@@ -11,7 +11,8 @@ from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.logits import LogitRow, TopRow
 from spectune.runtime.model import Feed
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from spectune.runtime.draft_context import propose
 from spectune.runtime.errors import RequestError
-from spectune.runtime.request import GREEDY, Pinned, Request, Sampling
+from spectune.runtime.request import Pinned, Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
 from support.engines import (

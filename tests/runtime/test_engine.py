@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.runtime.errors import ContextOverflowError
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
 from support.engines import END, fixed, letter_engine, run, run_tuned, text_of, tokens_of

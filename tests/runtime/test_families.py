@@ -12,7 +12,8 @@ from structlog.testing import capture_logs
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.drafters import Drafter
 from spectune.runtime.model import Feed
-from spectune.runtime.request import Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import Sampling
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner

@@ -13,7 +13,8 @@ from spectune.runtime.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.plan import Plan
 from spectune.runtime.recorded import VirtualClock
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models

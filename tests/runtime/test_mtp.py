@@ -8,7 +8,8 @@ import pytest
 
 from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.plan import Plan
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.rules import FixedRule

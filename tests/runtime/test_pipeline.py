@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from spectune.runtime.draft import PADDING
 from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.rules import PaddedRule
 from spectune.tuner.policy.tuner import Tuner

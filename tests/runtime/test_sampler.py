@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.runtime.logits import LogitRow, TopRow
-from spectune.runtime.request import GREEDY, Sampling
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.runtime.sampler import Sampler, top_tokens
 from spectune.runtime.sampling import BANNED
 

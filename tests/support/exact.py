@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from spectune.runtime.model import Feed
-from spectune.runtime.request import GREEDY
+from spectune.runtime.sampling import GREEDY
 from support import tiny
 
 ENDLESS = replace(GREEDY, logit_bias={2: -100})

@@ -51,7 +51,6 @@ class Composer:
         self.sampling = default_sampling(config, weights)
         self.template = template_of(config, weights)
         self.compiler = Compiler(self.vocabulary, self.template.host)
-        self.shown_tokens: Mapping[int, bytes] = {}
         self._has_warned = False
 
     def prompt(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:

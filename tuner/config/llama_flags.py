@@ -8,13 +8,14 @@ OFF = ("off", "disabled", "false", "0")
 
 _NAMED_ALIKE = (
     "alias api_key_file backend_sampling cache_ram cache_type_k cache_type_v chat_template "
-    "chat_template_file chat_template_kwargs cors_origins cpu_moe ctx_size device fit fit_ctx "
-    "fit_target flash_attn frequency_penalty hf_file hf_repo host jinja kv_offload lazy_mode "
-    "load_mode log_file main_gpu min_p mlock mmap model moe_cache_cpu_share moe_cache_mib "
-    "n_cpu_ffn n_cpu_moe n_gpu_layers n_gpu_layers_draft n_predict numa offline override_tensor "
-    "port prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
+    "chat_template_file chat_template_kwargs cors_credentials cors_headers cors_methods "
+    "cors_origins cpu_moe ctx_checkpoints ctx_size device fit fit_ctx fit_target flash_attn "
+    "frequency_penalty hf_file hf_repo host jinja kv_offload lazy_mode load_mode log_file "
+    "main_gpu min_p mlock mmap model moe_cache_cpu_share moe_cache_mib n_cpu_ffn n_cpu_moe "
+    "n_gpu_layers n_gpu_layers_draft n_predict numa offline override_tensor port "
+    "prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
     "repeat_penalty rope_freq_base rope_freq_scale rpc skip_chat_parsing spec_draft_n_max "
-    "spec_draft_p_min spec_type split_mode temperature tensor_split threads top_k top_p "
+    "spec_draft_p_min spec_type split_mode swa_full temperature tensor_split threads top_k top_p "
     "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_ext_factor yarn_orig_ctx "
 )
 VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
@@ -22,6 +23,7 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "batch_size": "LLAMA_ARG_BATCH",
     "cache_type_k_draft": "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K",
     "cache_type_v_draft": "LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V",
+    "checkpoint_min_step": "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT",
     "cpu_moe_draft": "LLAMA_ARG_SPEC_DRAFT_CPU_MOE",
     "hf_repo_draft": "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
     "model_draft": "LLAMA_ARG_SPEC_DRAFT_MODEL",
@@ -31,6 +33,7 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "reasoning_budget_message": "LLAMA_ARG_THINK_BUDGET_MESSAGE",
     "reasoning_format": "LLAMA_ARG_THINK",
     "rope_scaling": "LLAMA_ARG_ROPE_SCALING_TYPE",
+    "slots": "LLAMA_ARG_ENDPOINT_SLOTS",
     "ubatch_size": "LLAMA_ARG_UBATCH",
 }
 """By setting."""

@@ -41,7 +41,6 @@ _UNUSED = {
     "an answer always ends when the context is full": (
         "--no-context-shift $NO_CONTEXT_SHIFT, --keep N"
     ),
-    "there is no /slots": "--no-slots $NO_ENDPOINT_SLOTS",
     "the tuner chooses what to draft, and how much": (
         "--spec-default, --spec-draft-n-min N $SPEC_DRAFT_N_MIN, "
         "--draft-min --draft-n-min N $DRAFT_MIN, "
@@ -111,9 +110,8 @@ _UNUSED = {
         "--models-autoload $MODELS_AUTOLOAD, --no-models-autoload $NO_MODELS_AUTOLOAD"
     ),
     "it only adjusts a feature that is off": (
-        "--mirostat-lr N, --mirostat-ent N, --adaptive-decay N, --pooling TYPE $POOLING, "
-        "--embd-normalize N, --lora-init-without-apply, --control-vector-layer-range FIRST LAST, "
-        "--connect-code CODE $CONNECT_CODE"
+        "--pooling TYPE $POOLING, --embd-normalize N, --lora-init-without-apply, "
+        "--control-vector-layer-range FIRST LAST, --connect-code CODE $CONNECT_CODE"
     ),
 }
 
@@ -128,9 +126,6 @@ _REFUSED = {
     ),
     "no LoRA adapter or control vector is applied; merge an adapter with llama-export-lora": (
         "--lora FILE, --lora-scaled FILE, --control-vector FILE, --control-vector-scaled FILE"
-    ),
-    "this sampler keeps a state that drafts would disturb": (
-        "--mirostat N =0, --adaptive-target N =-1"
     ),
     "an answer ends when the context is full": "--context-shift $CONTEXT_SHIFT",
     "a request may fill the whole context; set its size with -c": (

@@ -23,6 +23,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 DEFAULT_CONTEXT_TOKENS = 8192
 DEFAULT_SNAPSHOTS = 4
+_MAX_PASS_TOKENS = 65536
 
 
 CacheType = Literal[
@@ -30,7 +31,7 @@ CacheType = Literal[
 ]
 LoadMode = Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]
 KernelsChoice = Literal["auto", "own", "stock"]
-PassTokens = Annotated[int, Field(ge=MAX_DRAFT_TOKENS + 1, le=65536)]
+PassTokens = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class StorageConfig(Section):
@@ -63,7 +64,8 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     head: UserPath | None = None
     """A file from `spectune head train`. By default, the target's in --state-dir."""
     ctx_size: Annotated[ContextSize | None, Also("-c")] = None
-    """Context in tokens; 0 is the trained length. By default that, up to 8192."""
+    """Context in tokens; 0 is the trained length. By default that, up to 8192 on a CPU
+    and as fitted on a GPU."""
     ctx_size_draft: Annotated[ContextSize | None, Also("-cd")] = None
     """The draft model's context. By default the target's, up to its own trained length."""
     parallel: Annotated[int, Field(ge=1, le=32), Also("-np")] = 4
@@ -71,7 +73,8 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     cache_ram: Annotated[int, Field(ge=-1), Also("-cram")] = 2048
     """MiB of RAM for idle conversations; -1 is no limit. With 0, as under --rpc, none is moved."""
     ubatch_size: Annotated[PassTokens, Also("-ub")] = 512
-    """Prompt tokens in one prefill pass. A cancelled request ends between two of them."""
+    """Prompt tokens in one prefill pass, kept within 64 and 65536. A cancelled request ends between
+    two of them."""
     batch_size: Annotated[PassTokens | None, Also("-b")] = None
     """An upper limit on -ub, as in llama-server. A batch here is always one pass."""
     cache_type_k: Annotated[CacheType, Also("-ctk")] = "f16"
@@ -113,7 +116,9 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
 
     @property
     def pass_tokens(self) -> int:
-        return min(self.ubatch_size, self.batch_size or self.ubatch_size)
+        """A pass must have room for the longest draft."""
+        asked = min(self.ubatch_size, self.batch_size or self.ubatch_size)
+        return min(max(asked, MAX_DRAFT_TOKENS + 1), _MAX_PASS_TOKENS)
 
     @property
     def reading_mode(self) -> str:

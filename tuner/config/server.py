@@ -47,6 +47,8 @@ def _origins(values: tuple[str, ...]) -> tuple[str, ...]:
 
 Keys = Annotated[tuple[SecretStr, ...], AfterValidator(_check_keys), BeforeValidator(_split_keys)]
 Origins = Annotated[tuple[str, ...], AfterValidator(_origins), BeforeValidator(split_commas)]
+Word = Annotated[str, Field(pattern=r"^\s*[A-Za-z0-9_*-]+\s*$"), AfterValidator(str.strip)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(split_commas)]
 
 
 class ServerConfig(Section):
@@ -60,8 +62,16 @@ class ServerConfig(Section):
     """A file of such keys, one a line, which keeps them out of the process list."""
     protect_metrics: bool = False
     """Ask for a key at /metrics too."""
+    slots: bool = True
+    """Show at /slots what each slot is working on."""
     cors_origins: Origins | None = None
     """Web origins whose pages may call, separated by commas, or *. By default any on localhost."""
+    cors_methods: Words = ("GET", "POST")
+    """The methods that those pages may use."""
+    cors_headers: Words = ("*",)
+    """The headers that they may send, or *."""
+    cors_credentials: bool = False
+    """Let them send cookies too, which only a proxy in front would read."""
     idle_seconds: Annotated[float, Field(gt=0, le=86400)] = 75.0
     """How long a connection may go without sending a request, or without reading its answer."""
     drain_seconds: Annotated[float, Field(ge=0)] = 20.0

@@ -22,6 +22,7 @@ from spectune.tuner.loading.abort_handler import exit_on_losing
 from spectune.tuner.loading.calibration import read_calibration
 from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
+from spectune.tuner.loading.finding import find_models
 from spectune.tuner.loading.learned import open_learned_head
 from spectune.tuner.loading.placement import summarise
 from spectune.tuner.loading.setup import (
@@ -31,7 +32,6 @@ from spectune.tuner.loading.setup import (
     chosen_kernels,
     draft_setup,
     find_learned_head,
-    find_models,
     target_setup,
 )
 

@@ -14,13 +14,11 @@ from spectune.runtime.llama import library
 from spectune.runtime.llama.devices import local_devices
 from spectune.runtime.llama.heads.kinds import Kind, has_head, kind_of
 from spectune.runtime.llama.placement import FITTED_LAYERS, Placement
-from spectune.runtime.llama.tensors import check_gguf
 from spectune.runtime.llama.weights import Weights
-from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
+from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
 from spectune.tuner.loading.hardware import usable_cores
-from spectune.tuner.loading.hub.pull import pull, pull_head
 from spectune.tuner.loading.kernel_set import choose_kernel_set
 from spectune.tuner.loading.passed_on import context_params, model_params
 from spectune.tuner.loading.placement import draft_placement, target_placement
@@ -122,27 +120,6 @@ class Setup(BaseModel):
     def key(self) -> str:
         learned = ["learned"] * bool(self.learned_head)
         return digest(self.target.key(), self.draft.key() if self.draft else "", *learned)
-
-
-def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
-    """The target's file and the draft's, fetched if need be."""
-    target, draft = config.model or config.hf_repo, config.model_draft or config.hf_repo_draft
-    if target is None:
-        target, draft = DEFAULT_TARGET, draft or DEFAULT_DRAFT
-    for local in target, draft:
-        if isinstance(local, Path):  # Before any long download.
-            check_gguf(local)
-
-    path = target if isinstance(target, Path) else pull(target, config.cache_dir)
-    if kind := kind_of(path):
-        raise ConfigError(f"{path} is a head ({kind}). Name it with -md, and its model with -m.")
-    if isinstance(draft, str):
-        head = pull_head(draft, config.cache_dir, config.head_kinds) if config.head_kinds else None
-        return path, head or pull(draft, config.cache_dir)
-    has_own = has_head(path) and set(config.head_kinds) <= {"mtp"}
-    if isinstance(target, str) and not draft and config.mtp and not has_own:
-        return path, pull_head(target, config.cache_dir, config.head_kinds)
-    return path, draft
 
 
 def check_kinds(config: ModelConfig, setup: Setup) -> None:

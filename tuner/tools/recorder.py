@@ -19,7 +19,8 @@ from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.plan import Plan
-from spectune.runtime.request import Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import Sampling
 from spectune.runtime.sampler import Sampler
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.shape import SETTLED

@@ -18,7 +18,8 @@ from spectune.runtime.recorded import (
     Recording,
     VirtualClock,
 )
-from spectune.runtime.request import Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import Sampling
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore

@@ -51,4 +51,10 @@ def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, t
                 for is_streamed in (True, False)
             ]
             assert (ours(server.messages, request) or [None, None]) == theirs, scene
+            if scene == "call" and name in CALLING:
+                ((called, arguments),) = theirs[1]["calls"]
+                assert (called, json.loads(arguments)) == ("weather", ARGUMENTS)
+                assert name not in THINKING or theirs[1]["thought"].strip() == THOUGHT
+            if scene == "second turn" and name in CALLING:
+                assert theirs[1]["content"].strip() == TEXT
             print("SEEN", name, scene, str(theirs[1])[:200])

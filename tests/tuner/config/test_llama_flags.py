@@ -122,6 +122,9 @@ def test_spec_type_none_drafts_nothing(serve, tiny_model):
         ("--top_k 3 --temp=0.5 -a --odd_name", {"top_k": 3, "alias": "--odd_name"}),
         ("-hfr a/b -nr -v", {"hf_repo": "a/b", "repack": False, "log_level": "debug"}),
         ("-fa enabled --draft-p-min 0.5", {"flash_attn": "on", "spec_draft_p_min": 0.5}),
+        ("-b 32", {"pass_tokens": 64}),
+        ("-b 200000 -ub 100000", {"pass_tokens": 65536}),
+        ("--mirostat 2 --no-slots -ctxcp 3", {"mirostat": 2, "slots": False, "ctx_checkpoints": 3}),
         ("--mlock", {"reading_mode": "mmap+mlock"}),
         ("--no-mmap -lm dio", {"reading_mode": "dio"}),
         (

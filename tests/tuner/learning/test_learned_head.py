@@ -17,7 +17,8 @@ from spectune.runtime.learned.mentions import mentions
 from spectune.runtime.llama.hidden import FINAL
 from spectune.runtime.llama.matrix import TokenRows
 from spectune.runtime.plan import Plan
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import Config
 from spectune.tuner.learning.apprentice import Apprentice
 from spectune.tuner.learning.examples import Examples

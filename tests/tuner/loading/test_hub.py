@@ -164,6 +164,14 @@ def test_a_gated_gguf_needs_the_token_once_and_then_no_network(hub, variables, t
     assert (spectune("pull", "a/b:q8_0", env=variables).stdout, hub.requests) == (pulled.stdout, 0)
 
 
+def test_the_flags_name_a_file_and_a_token_and_forbid_a_download(hub, variables, tiny_model, serve):
+    hub.repos["a/b"] = {"b-Q8_0.gguf": b"", "other.gguf": tiny_model.read_bytes()}
+    flags, hub.token = ["-hf", "a/b", "-hff", "other.gguf", "-hft", "hf_test"], "hf_test"
+    refused = spectune("serve", "--port", 0, *flags, "--offline", env=variables)
+    assert (refused.returncode, "offline" in refused.stderr, hub.requests) == (78, True, 0)
+    assert serve(*flags, env=variables).http.get("/health").json()["target_model"] == "other.gguf"
+
+
 def test_a_split_model_counts_as_cached_only_once_every_part_is_there(
     hub, variables, tmp_path, serve
 ):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.report import make_report
 from spectune.tuner.server.job import Job

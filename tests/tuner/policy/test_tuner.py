@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from spectune.runtime.request import GREEDY, Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.report import make_report
 from spectune.tuner.policy.tuner import Tuner

@@ -142,6 +142,18 @@ def test_metrics_can_be_closed_and_every_origin_let_in(serve, tiny_model):
     assert "--api-key" not in daemon.log
 
 
+def test_a_preflight_obeys_the_cors_flags(serve, tiny_model):
+    flags = ["--cors-methods", "post", "--cors-headers", "Content-Type, X-A", "--cors-credentials"]
+    http = serve("-m", tiny_model, "--cors-origins", FRIEND, *flags).http
+
+    def preflight(method, header):
+        asked = {"Access-Control-Request-Method": method, "Access-Control-Request-Headers": header}
+        return http.options("/v1/completions", headers={"Origin": FRIEND} | asked)
+
+    assert preflight("POST", "x-a").headers["access-control-allow-credentials"] == "true"
+    assert [preflight(*each).status_code for each in [("GET", "x-a"), ("POST", "x-b")]] == [400] * 2
+
+
 def test_listening_beyond_loopback_without_a_key_is_warned_of(serve, tiny_model, keyless):
     assert "set --api-key" in serve("-m", tiny_model, "--host", "0.0.0.0").log
     assert "set --api-key" not in keyless.log

@@ -148,7 +148,7 @@ def test_the_flags_are_the_defaults_that_props_reports(daemon):
     props = daemon.http.get("/props").json()
     defaults = props["default_generation_settings"]
     assert (defaults["params"]["temperature"], defaults["n_ctx"]) == (0, 2048)
-    assert (props["model_alias"], props["tool_format"]) == ("mine", "llama.cpp")
+    assert (props["model_alias"], props["tool_format"]) == ("mine", "Hermes")
     assert props["chat_template"] == chat.HERMES.rstrip()
     assert daemon.complete("1, 2, 3,", ignore_eos=True)["usage"]["completion_tokens"] == 60
 

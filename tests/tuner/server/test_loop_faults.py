@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from spectune.runtime.batch import Entry
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
-from spectune.runtime.request import GREEDY, Request
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import GREEDY
 from spectune.runtime.sequence import Sequence
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner

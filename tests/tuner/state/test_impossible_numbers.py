@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from spectune.runtime.request import Request, Sampling
+from spectune.runtime.request import Request
+from spectune.runtime.sampling import Sampling
 from spectune.tuner.config import Config
 from spectune.tuner.policy.report import make_report
 from spectune.tuner.policy.tuner import Tuner

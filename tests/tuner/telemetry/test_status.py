@@ -5,7 +5,8 @@ import weakref
 import pytest
 from rich.console import Console
 
-from spectune.runtime.request import GREEDY, Pinned, Request
+from spectune.runtime.request import Pinned, Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.cli.status_display import render
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner

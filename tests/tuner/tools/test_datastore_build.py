@@ -263,6 +263,8 @@ def test_the_commands_build_append_describe_and_search(tmp_path, small_model, ti
     assert starts == [(0.75, " range("), (0.25, " items:")]
     refused = spectune("datastore", "search", "-m", tiny_model, path, "i in")
     assert (refused.returncode, "another vocabulary" in refused.stderr) == (78, True)
+    unnamed = spectune("datastore", "search", "--cache-dir", tmp_path, path, "i in")
+    assert (unnamed.returncode, f"is for {small_model.name!r}" in unnamed.stderr) == (78, True)
 
 
 def test_the_command_never_replaces_a_file_that_is_not_a_datastore(tmp_path, tiny_model):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from spectune.runtime.datastore import Node
     from spectune.runtime.llama.tokenizer import Tokenizer
 
-_TARGET = ("model", "hf_repo", "cache_dir")
+_TARGET = ("model", "hf_repo", "hf_file", "hf_token", "offline", "cache_dir")
 _SHOWN_TOKENS = 10
 
 _store_argument = click.argument("path", metavar="FILE", type=click.Path(path_type=Path))
@@ -130,7 +130,14 @@ def search(path: Path, text: str, top: int, as_json: bool, config: Config) -> No
     """Show what follows the longest ending of TEXT that the datastore holds."""
     from spectune.runtime.datastore import Datastore
 
-    store, tokenizer = Datastore.open(path), _tokenizer(config)
+    store, is_named = Datastore.open(path), config.model or config.hf_repo
+    try:  # The default target is not worth a download, unless it has been asked for.
+        tokenizer = _tokenizer(config if is_named else config.model_copy(update={"offline": True}))
+    except ConfigError:
+        if is_named:
+            raise
+        built_for = store.summary.vocabulary.model
+        raise ConfigError(f"{path} is for {built_for!r}. Name that model with -m or -hf.") from None
     store.check_vocabulary(tokenizer.vocabulary)
 
     def detokenize(tokens: list[int]) -> str:
@@ -179,6 +186,6 @@ def _check_output(path: Path, append: bool, replace: bool) -> None:
 def _tokenizer(config: Config) -> "Tokenizer":
     """That of the target which `serve` would load."""
     from spectune.runtime.llama.tokenizer import Tokenizer
-    from spectune.tuner.loading.hub.pull import pull
+    from spectune.tuner.loading.finding import find_target
 
-    return Tokenizer(config.model or pull(config.hf_repo or DEFAULT_TARGET, config.cache_dir))
+    return Tokenizer(find_target(config))

@@ -15,6 +15,7 @@ _SETTINGS = (
     *("model", "hf_repo", "state_dir", "cache_dir", "head", "threads", "kernels", "n_gpu_layers"),
     *("device", "tensor_split", "cpu_moe", "chat_template_file", "tuner_seed"),
     *("n_cpu_moe", "override_tensor", "split_mode", "main_gpu", "fit", "fit_target"),
+    *("hf_file", "hf_token", "offline"),
 )
 
 
@@ -48,12 +49,11 @@ def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
     from spectune.tuner.learning import training
     from spectune.tuner.loading.fit import fitted
-    from spectune.tuner.loading.hub.pull import pull
+    from spectune.tuner.loading.finding import find_target
     from spectune.tuner.loading.models import settle
     from spectune.tuner.loading.setup import learned_head_path
 
-    texts, reference = _texts(corpus) if corpus else None, config.hf_repo or DEFAULT_TARGET
-    model = config.model or pull(reference, config.cache_dir)
+    texts, model = _texts(corpus) if corpus else None, find_target(config)
     alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
     by_itself = config.model_copy(update=alone | {"mtp": False})
     setup = fitted(by_itself, settle(by_itself)).target

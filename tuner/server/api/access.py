@@ -35,8 +35,9 @@ def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
             app,
             allow_origins=origins,
             allow_origin_regex=pattern,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
+            allow_methods=[each.upper() for each in config.cors_methods],
+            allow_headers=config.cors_headers,
+            allow_credentials=config.cors_credentials,
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )

@@ -116,7 +116,6 @@ class Answer:
 class Writer(ABC):
     """One API's JSON for one answer."""
 
-    PING = ": ping\n\n"
     END = ""
 
     def __init__(self, answer: Answer) -> None:
@@ -129,6 +128,13 @@ class Writer(ABC):
     @abstractmethod
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterable[Json]:
         """What one round adds to a stream. With the last round, all that closes it."""
+
+    def waiting(self) -> list[Json]:
+        """Chunks that add nothing, the last of which can carry the prefill's progress."""
+        return []
+
+    def ping(self) -> str:
+        return ": ping\n\n"
 
     def event(self, payload: Json) -> str:
         # ASCII, because some clients split a stream on U+2028 and its kin as well as on newlines.

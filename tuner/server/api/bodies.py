@@ -136,7 +136,7 @@ class Body(SamplingFields):
                 shared,
                 prompt=tuple(composed.tokens),
                 stops=(*self.stop, *composed.stops),
-                shown_tokens={**composer.shown_tokens, **composed.shown_tokens},
+                shown_tokens=composed.shown_tokens,
             )
             first = Choice(request, composed.parser, composed.grammar, composed.begun)
             choices += [first, *map(first.another, checked(range(1, self.n)))]

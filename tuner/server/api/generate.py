@@ -14,7 +14,8 @@ from starlette.routing import BaseRoute, Route
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
-from spectune.runtime.request import GREEDY, Pinned, Request
+from spectune.runtime.request import Pinned, Request
+from spectune.runtime.sampling import GREEDY
 from spectune.tuner.server.api.exchange import Generation, event_stream, read_body
 from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 from spectune.tuner.server.api.generation_stats import Detail, GenerationStats, Json, Mode

@@ -6,6 +6,7 @@ import time
 from starlette.requests import Request
 from starlette.responses import Response
 
+from spectune.runtime.chat.values import Description
 from spectune.tuner.loading import placement
 from spectune.tuner.server.api.answer import BUILD, Json
 from spectune.tuner.server.api.dialects.native import settings_of
@@ -14,6 +15,11 @@ from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.service import Service
 
 _STARTED = int(time.time())
+_NAMED_FORMATS = {
+    "Hermes": ("<tool_call>", '"arguments": '),
+    "Llama 3": ("<|start_header_id|>", '"parameters": '),
+}
+"""What their templates contain. llama.cpp has no names for the formats that it derives."""
 
 
 async def models(frontend: Frontend, _: Request) -> Response:
@@ -41,12 +47,12 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "model_alias": composer.model_name,
             "model_path": str(target.weights.path),
             "modalities": dict.fromkeys(["vision", "video", "audio"], False),
-            "endpoint_slots": False,
+            "endpoint_slots": frontend.config.slots,
             "endpoint_props": False,
             "endpoint_metrics": True,
             "chat_template": template.source,
             "chat_template_caps": template.caps,
-            "tool_format": "llama.cpp" if template.caps.get("supports_tool_calls") else None,
+            "tool_format": _tool_format(template),
             "bos_token": vocabulary.token_text(vocabulary.bos),
             "eos_token": vocabulary.token_text(vocabulary.eos),
             "build_info": BUILD,
@@ -57,6 +63,14 @@ async def props(frontend: Frontend, _: Request) -> Response:
             },
         }
     )
+
+
+def _tool_format(template: Description) -> str | None:
+    if not template.caps.get("supports_tool_calls"):
+        return None
+    source = template.source.replace("\\", "")
+    named = (name for name, marks in _NAMED_FORMATS.items() if all(e in source for e in marks))
+    return next(named, "llama.cpp")
 
 
 def _model(service: Service) -> Json:

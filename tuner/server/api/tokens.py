@@ -4,7 +4,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from pydantic import StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -21,8 +21,12 @@ from spectune.tuner.util.reading import Model
 
 
 class TokenizeBody(Shape):
-    content: Pieces = []
-    add_special: bool = False
+    """The second names are vLLM's, which lm-eval sends."""
+
+    content: Pieces = Field([], validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(
+        False, validation_alias=AliasChoices("add_special", "add_special_tokens")
+    )
     parse_special: bool = True
     with_pieces: bool = False
 
@@ -57,7 +61,7 @@ def detokenize(body: DetokenizeBody, composer: Composer, _: int) -> Json:
     text = bytearray()
     for token in checked(body.tokens):
         text += composer.vocabulary.special_piece(token)
-    return {"content": text.decode(errors="replace")}
+    return dict.fromkeys(["content", "prompt"], text.decode(errors="replace"))
 
 
 def apply_template(body: ChatBody, composer: Composer, _: int) -> Json:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from spectune.runtime.model import Logprob
-from spectune.runtime.request import Sampling
+from spectune.runtime.sampling import Sampling
 from spectune.runtime.step import Round
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.answer import Answer, Json, Writer

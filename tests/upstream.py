@@ -1,0 +1,131 @@
+"""Runs llama-server's own tests against it and against spectune, and counts the outcomes.
+
+    cd tests && LLAMA_SERVER=PATH LLAMA_SOURCE=FOLDER python -m upstream [PYTEST'S OPTIONS]
+
+A generated model stands in for their small story models, so the words of an answer are not checked.
+A test that llama-server then fails needs its own model.
+"""
+
+import os
+import re
+import string
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from support import tiny
+from support.daemon import free_port
+
+PROGRAMS = {"peer": os.environ["LLAMA_SERVER"], "own": str(Path(sys.prefix, "bin/spectune"))}
+MISSING = {
+    "Embeddings and reranking": "test_embedding.py test_rerank.py test_systemone.py",
+    "Images and audio": "test_vision_api.py test_compat_oai_speech.py test_realtime.py "
+    "test_compat_oai_transcription.py",
+    "LoRA": "test_lora.py",
+    "Several models, and sleeping": "test_router.py test_sleep.py",
+    "Tools that the server runs": "test_mcp_servers.py test_proxy.py test_tools_builtin.py",
+    "Saving slots": "test_slot_save.py",
+    "Context shift": "test_ctx_shift.py",
+    "Vertex AI's routes": "test_compat_gcp.py",
+}
+"""By feature, the files and tests that are not run."""
+PASSED, FAILED, OWN_MODEL, SKIPPED = "Passed", "Failed", "Its own model", "Skipped upstream"
+
+
+def write_stand_in(path):
+    letters = string.ascii_lowercase
+    pairs = ["".join(each) for each in product(["▁", *letters], letters)]
+
+    def only_text(writer):
+        writer.add_array("tokenizer.ggml.suppress_tokens", [*range(3 + 128, 3 + 256)])
+
+    return tiny.write_llama(path, words=["▁", *pairs, *tiny.FIM], extra=only_text)
+
+
+class Comparison:
+    def __init__(self, folder):
+        self.outcomes = {}
+        self._folder = folder
+        self._model = str(write_stand_in(folder / "stand-in.gguf"))
+
+    def pytest_configure(self):
+        import utils
+
+        start = utils.ServerProcess.start
+
+        def start_with_stand_in(server, *_, **__):
+            if server.model_url or "stories" not in (server.model_hf_repo or "stories"):
+                pytest.fail(OWN_MODEL)
+            server.model_file, server.model_hf_repo, server.model_hf_file = self._model, None, None
+            if server.model_draft_hf_repo:
+                server.model_draft, server.model_draft_hf_repo = self._model, None
+            server.n_threads = server.n_threads or 1
+            start(server, 60)
+
+        utils.ServerProcess.start = start_with_stand_in
+        utils.ServerPreset.load_all = lambda: None
+        utils.download_file = lambda *_, **__: self._model
+        utils.get_lan_ip = lambda _: None
+        utils.match_regex = lambda *_: True
+
+    def pytest_generate_tests(self, metafunc):
+        metafunc.parametrize("program", PROGRAMS, indirect=True)
+
+    def pytest_collection_modifyitems(self, items):
+        for item in items:
+            names = {item.path.name, item.originalname}
+            for feature in (each for each, tests in MISSING.items() if names & {*tests.split()}):
+                self.outcomes[_test_of(item)] = feature
+            if item.get_closest_marker("slow") or item.get_closest_marker("heavy"):
+                self.outcomes.setdefault(_test_of(item), OWN_MODEL)
+        items[:] = sorted(items, key=lambda item: item.callspec.params["program"] == "own")
+
+    @pytest.fixture(autouse=True)
+    def program(self, request, monkeypatch, tmp_path):
+        monkeypatch.setenv("LLAMA_SERVER_BIN_PATH", PROGRAMS[request.param])
+        monkeypatch.setenv("SPECTUNE_STATE_DIR", str(tmp_path))
+        monkeypatch.setenv("LLAMA_CACHE", str(self._folder))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item):
+        return _test_of(item) in self.outcomes or None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item):
+        report, is_own = (yield), item.callspec.params["program"] == "own"
+        if report.skipped:
+            self.outcomes[_test_of(item)] = SKIPPED
+        elif report.failed and not is_own:
+            self.outcomes[_test_of(item)], report.outcome = OWN_MODEL, "passed"
+        elif report.failed or (is_own and report.when == "call"):
+            self.outcomes[_test_of(item)] = FAILED if report.failed else PASSED
+        return report
+
+
+def _test_of(item):
+    """Its name without the program, which is its first or last parameter."""
+    program = item.callspec.params["program"]
+    return re.sub(rf"(?<=\[){program}\b|\b{program}(?=]$)", "", item.nodeid, count=1)
+
+
+def main():
+    os.chdir(Path(os.environ["LLAMA_SOURCE"], "tools/server/tests"))
+    os.environ["LLAMA_SERVER_TEST_PORT_BASE"] = str(free_port())
+    with tempfile.TemporaryDirectory() as folder:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
+        subprocess.run([*install, "requests", "websockets", "wget"], check=True)
+        sys.path += [folder, str(Path.cwd())]
+        comparison = Comparison(Path(folder))
+        status = pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]], [comparison])
+    for outcome, count in Counter(comparison.outcomes.values()).most_common():
+        print(f"| {outcome} | {count} |")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
