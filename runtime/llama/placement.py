@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, replace
+from typing import Any
 
 import llama_cpp
 
@@ -78,9 +79,9 @@ class Placement:
         """On the same devices, with everything that fitting can choose unset."""
         return replace(self, gpu_layers=None, tensor_split=(), cpu_moe=False, overrides=())
 
-    def params(self) -> llama_cpp.llama_model_params:
-        """They point into arrays that live as long as they do."""
-        params: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
+    def params(self) -> Any:
+        """A `llama_model_params`, which points into arrays that live as long as it does."""
+        params: Any = llama_cpp.llama_model_default_params()
         devices = self.devices()
         params.n_gpu_layers = FITTED_LAYERS if self.gpu_layers is None else self.gpu_layers
         params.device_array = handles(devices)

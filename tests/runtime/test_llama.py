@@ -12,8 +12,8 @@ from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.model import Feed, path_to
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.runtime.sampler import Sampler
+from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models

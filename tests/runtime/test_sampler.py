@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.runtime.logits import LogitRow, TopRow
-from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.runtime.sampler import Sampler, top_tokens
-from spectune.runtime.sampling import BANNED
+from spectune.runtime.sampling import BANNED, GREEDY, Sampling
 
 LOGITS = np.random.default_rng(3).normal(0, 2.5, 3000).astype(np.float32)
 

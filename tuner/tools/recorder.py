@@ -20,8 +20,8 @@ from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import Sampling
 from spectune.runtime.sampler import Sampler
+from spectune.runtime.sampling import Sampling
 from spectune.runtime.sequence import Sequence
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.chat.composer import Composer

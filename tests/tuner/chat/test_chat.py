@@ -17,8 +17,9 @@ from spectune.runtime.llama.weights import Weights
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parser import UnreadableError
-from spectune.tuner.chat.parts import Content, Thought
+from spectune.tuner.chat.parts import Arguments, Call, Content, Thought
 from spectune.tuner.config import Config
+from spectune.tuner.loading.hub.template import with_past_calls
 from support import chat, engines, recitals, reciter
 
 USER = {"role": "user", "content": "Hi"}
@@ -287,6 +288,20 @@ def test_a_call_cannot_be_required_of_a_template_that_writes_none(composer):
         composer.compose(Conversation([USER], tools, "required"))
 
 
+def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(composer):
+    forgetful = (
+        "{% set reasoning_mode = '/think' %}{{ tools | tojson if tools }} Use <tool_call>."
+        "{% for message in messages %}{%- set content = message.content -%}"
+        "<|{{ message.role }}|>{{ content }}<|end|>{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    assert with_past_calls(chat.HERMES) == chat.HERMES
+    composer, tools = composer(with_past_calls(forgetful)), [Tool("clock", "", {})]
+    text = '<think>\nHm.</think>\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    parts = read(composer.compose(Conversation([USER], tools)).parser, composer, text)
+    assert parts == [Thought("Hm."), Call("clock"), Arguments("{}")]
+
+
 @pytest.mark.parametrize(("source", "words"), [("a\n{% if %}", "if"), (" \n", "empty")])
 def test_a_bad_template_that_the_user_names_stops_the_start(composer, source, words):
     with pytest.raises(ConfigError, match=f"(?s)is not a Jinja chat template: .*{words}"):
@@ -299,10 +314,10 @@ def test_a_models_own_bad_template_fails_only_chat(composer):
 
 
 FAULTS = {
-    "{{ raise_exception('Roles must alternate') }}": "refused these messages: Roles must alternate$",
+    "{{ raise_exception('No such role') }}": "refused these messages: No such role$",
     "{% for _ in range(9999) %}{% for _ in range(9999) %}{% endfor %}{% endfor %}": "too costly",
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "too costly|refused",
-    "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s + n.s %}{% endfor %}": (
+    "{% set n = namespace(s='a') %}{% for _ in range(60) %}{% set n.s = n.s + n.s %}{% endfor %}": (
         "too costly|refused"
     ),
 }

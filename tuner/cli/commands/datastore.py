@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.tuner.config import DEFAULT_TARGET, Config, ModelConfig
+from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.config.settings import with_config
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from spectune.tuner.config import DEFAULT_TARGET, Config
+from spectune.tuner.config import Config
 from spectune.tuner.config.settings import with_config
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ def head() -> None:
 def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
     from spectune.tuner.learning import training
-    from spectune.tuner.loading.fit import fitted
     from spectune.tuner.loading.finding import find_target
+    from spectune.tuner.loading.fit import fitted
     from spectune.tuner.loading.models import settle
     from spectune.tuner.loading.setup import learned_head_path
 

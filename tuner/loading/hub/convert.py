@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from spectune.runtime.errors import ConfigError
+from spectune.tuner.loading.hub.template import with_past_calls
 
 DIRECT_TYPES = {
     "Q8_0": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
@@ -190,4 +191,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int, pre_tokeniz
     writer.add_token_types(types)
     special = gguf.SpecialVocab(folder, load_merges=True)
     special.add_special_token.setdefault("bos", False)
+    if isinstance(special.chat_template, str):
+        special.chat_template = with_past_calls(special.chat_template)
     special.add_to_gguf(writer, quiet=True)
