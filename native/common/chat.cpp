@@ -89,8 +89,14 @@ SPECTUNE_EXPORT llama_model* spectune_chat_model(const char* path) {
 // An empty `source` is the model's own template.
 SPECTUNE_EXPORT Templates* spectune_chat_templates(const llama_model* model, const char* source) {
     return guarded<Templates*>(nullptr, [&] {
-        return new Templates{llama_model_get_vocab(model),
-                             common_chat_templates_init(model, source)};
+        try {
+            return new Templates{llama_model_get_vocab(model),
+                                 common_chat_templates_init(model, source)};
+        } catch (const std::exception&) {  // It has lost its reason, which a bare parse gives.
+            const char* text = *source ? source : llama_model_chat_template(model, nullptr);
+            const common_chat_template again(text ? text : "", "", "");
+            throw;
+        }
     });
 }
 

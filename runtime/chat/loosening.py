@@ -29,6 +29,17 @@ def simpler(schema: Json) -> Iterator[tuple[Json, list[str]]]:
     yield {"type": "object"}, sorted(schema.keys() - _NOTES - {"type"})
 
 
+def with_items(schema: Any) -> Any:
+    """Gives each array a schema for its items. gpt-oss's template fails on one without."""
+    if isinstance(schema, list):
+        return [*map(with_items, schema)]
+    if not isinstance(schema, Mapping):
+        return schema
+    inner = {k: v if k in ("const", "enum") else with_items(v) for k, v in schema.items()}
+    lacks = inner.get("type") == "array" and not isinstance(inner.get("items"), Mapping)
+    return inner | {"items": {}} if lacks else inner
+
+
 def _tidied(schema: Any, keeps_scalars: bool, lost: set[str]) -> dict[str, Any]:
     """Without boolean schemas, empty lists and references by anything but a pointer."""
     if not isinstance(schema, Mapping):

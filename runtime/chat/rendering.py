@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from spectune.runtime.chat.follower import Alphabet
-from spectune.runtime.chat.loosening import simpler
+from spectune.runtime.chat.loosening import simpler, with_items
 from spectune.runtime.chat.shims import LlamaError, Session, Templates
 from spectune.runtime.chat.values import Chat, Json, Lead, Rendering, Tags
 from spectune.runtime.errors import RequestError
@@ -48,12 +48,14 @@ class Renderer:
         shown, reader = self._sessions(free)
         calls, framed, lead = self._grammar(reader), None, None
         if chat.named_tool is not None:
-            calls = self._at_once(free) or calls
+            calls = self._at_once(free, may_think=False) or calls
         if chat.schema is not None or chat.has_grammar:
             lead = self._lead(reader, chat)
         if chat.schema is not None:
             if calls:
-                calls = self._grammar(self._sessions(replace(free, tool_choice="required"))[1])
+                calls = self._at_once(free, may_think=True) or self._grammar(
+                    self._sessions(replace(free, tool_choice="required"))[1]
+                )
             with suppress(LlamaError):  # A few templates show the model the schema.
                 shown = self._session(chat)
             if not lead:
@@ -82,26 +84,47 @@ class Renderer:
     def _sessions(self, chat: Chat) -> tuple[Session, Session]:
         """The one for the prompt, and the one for the calls."""
         if not chat.tools or chat.tool_choice == "none":
-            return (session := self._session(chat)), session
+            return (session := self._showing(chat)), session
         if chat.named_tool is None:
             with suppress(LlamaError):
                 return (session := self._checked(chat)), session
-        shown = self._session(replace(chat, tool_choice="none"))
+        shown = self._showing(replace(chat, tool_choice="none"))
         tools = [e for e in chat.tools if chat.named_tool in (None, e["function"]["name"])]
         return shown, self._checked(replace(chat, tools=[self._usable(e, chat) for e in tools]))
 
-    def _at_once(self, chat: Chat) -> TokenGrammar | None:
+    def _showing(self, chat: Chat) -> Session:
+        """The model is shown each schema whole, unless the template itself fails on it."""
+        if not chat.tools:
+            return self._session(chat)
+        with suppress(LlamaError):
+            return self._session(chat)
+        with suppress(LlamaError):
+            return self._session(replace(chat, tools=with_items(list(chat.tools))))
+        return self._session(replace(chat, tools=[self._usable(e, chat) for e in chat.tools]))
+
+    def _at_once(self, chat: Chat, *, may_think: bool) -> TokenGrammar | None:
         """A required call may follow any text. A lazy grammar that does not wait allows none."""
         session = self._sessions(replace(chat, tool_choice="auto"))[1]
-        lazy = self._grammar(session)
-        if lazy and lazy.triggers and self._lead(session, chat) == Lead():
+        lazy, lead = self._grammar(session), self._lead(session, chat)
+        if not (lazy and lazy.triggers and lead):
+            return None
+        if not lead.closing:
             return replace(lazy, triggers=None)
-        return None
+        opening, closing = map(self._alphabet.opening, (lead.opening, lead.closing))
+        if not may_think or len(closing) != 1:
+            return None
+        thought = rf'!<[{closing[0]}]>* <[{closing[0]}]> "\n"{{0,2}}'
+        if opening:
+            thought = f"({' '.join(f'<[{each}]>' for each in opening)} {thought})?"
+        rules = re.sub(r"^root ::=", "the-calls ::=", lazy.text, flags=re.MULTILINE)
+        return replace(lazy, text=f"root ::= {thought} the-calls\n{rules}", triggers=None)
 
     def _usable(self, tool: Json, chat: Chat) -> Json:
         function = tool["function"]
         alone = replace(chat, messages=_QUESTION, continues=False, adds_generation_prompt=True)
-        for parameters, lost in [(function["parameters"], []), *simpler(function["parameters"])]:
+        own = function["parameters"]
+        choices = [(own, list[str]()), *simpler(own)]
+        for parameters, lost in ((v, lost) for e, lost in choices for v in (e, with_items(e))):
             changed = {**tool, "function": {**function, "parameters": parameters}}
             with suppress(LlamaError):
                 self._checked(replace(alone, tools=[changed]))

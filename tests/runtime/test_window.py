@@ -117,7 +117,8 @@ def test_requests_on_one_opening_get_their_own_text_from_trees(load, sliding, ba
     plans = itertools.cycle([Plan("tree", Bushy())] * 3 + [fixed(6)])
     rounds = run_together(engine, requests, lambda _: next(plans), every=20)
     assert sum(not each.draft.is_chain for own in rounds.values() for each in own) > 50
-    assert all(sum(e.prefill_tokens for e in rounds[each]) <= 9 for each in requests[1:])
+    # The second goes back to the last batch's checkpoint, and takes one where the two part.
+    assert [sum(e.prefill_tokens for e in rounds[each]) for each in requests] == [409, 72, 9, 9, 9]
     for request in requests:
         assert_is_the_targets_own(load(swa_full=True).target, request, tokens_of(rounds[request]))
 

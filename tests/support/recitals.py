@@ -117,10 +117,10 @@ class Server:
         return self.composer.text(body_of(request).conversation())
 
     def rounds(self, request, draft_tokens=8):
-        composed = (body := body_of(request)).compose(self.composer, 2**20)
-        job = body.prepare(self.composer, self.config, "", 2**20).compiled(self.composer)
+        (choice,) = body_of(request).prepare(self.composer, self.config, "", 2**20).choices
+        choice.parser.is_streamed = True
         plan = Plan("forced", FixedRule("grammar", draft_tokens, 0.0))
-        return composed.parser, engines.run(self._engine, job, plan)
+        return choice.parser, engines.run(self._engine, choice.compiled(self.composer), plan)
 
     def messages(self, request):
         """The answer as it is streamed, and whole."""

@@ -50,6 +50,11 @@ ANSWERS = {
         message(thought="A <tool_call>?", calls=[CALLED]),
     ),
     "a call beside a schema": (TOOLS | NUMBER, CALL, message(calls=[CALLED])),
+    "a thought and a call beside a schema": (
+        TOOLS | NUMBER,
+        f"<think>Hm.</think>{CALL}",
+        message(thought="Hm.", calls=[CALLED]),
+    ),
     "a schema beside tools": (TOOLS | NUMBER, '{"n": 2}', message('{"n": 1}')),
     "a schema after a thought": (
         ASKED | NUMBER,
@@ -84,8 +89,8 @@ ANSWERS = {
     ),
     "a budget within a character": (
         ASKED | {"reasoning_budget_tokens": 2},
-        "<think>1日4x",
-        message("x", "1日"),
+        "<think>1日45x",
+        message("x", "1日4"),
     ),
     "no budget": (ASKED | EAGER | {"reasoning_budget_tokens": 0}, "1x", message("x")),
     "a budget and a schema": (
@@ -232,7 +237,7 @@ SHOWING = "{{ enable_thinking }} {{ reasoning_effort }} {{ preserve_reasoning }}
         ({"reasoning": "off", "reasoning_preserve": False}, {}, "False  False ."),
         ({"reasoning": "off"}, {"enable_thinking": True}, "True  True ."),
         ({"reasoning_effort": "low"}, {}, "True low True ."),
-        ({"reasoning_effort": "low"}, {"reasoning_effort": "none"}, "False  True ."),
+        ({"reasoning_effort": "low"}, {"reasoning_effort": "none"}, "False none True ."),
         ({"chat_template_kwargs": '{"a": 1}'}, {"messages": []}, "True  True 1."),
         ({"chat_template_kwargs": '{"a": 1}'}, {"a": 2}, "True  True 2."),
     ],
@@ -302,7 +307,7 @@ def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(compos
     assert parts == [Thought("Hm."), Call("clock"), Arguments("{}")]
 
 
-@pytest.mark.parametrize(("source", "words"), [("a\n{% if %}", "if"), (" \n", "empty")])
+@pytest.mark.parametrize(("source", "words"), [("a\n{% if %}", "Unexpected token"), (" \n", "empty")])
 def test_a_bad_template_that_the_user_names_stops_the_start(composer, source, words):
     with pytest.raises(ConfigError, match=f"(?s)is not a Jinja chat template: .*{words}"):
         composer(chat_template=source)

@@ -101,7 +101,8 @@ def test_a_real_template_takes_every_schema(composer, llama_source, name):
     composer = composer((llama_source / f"models/templates/{name}.jinja").read_text())
     tools = [Tool(re.sub(r"\W", "_", key), "One.", each) for key, each in SCHEMAS.items()]
     conversation = Conversation(USER, tools, "required")
-    assert all(each.name in composer.text(conversation) for each in tools)
+    prompt = composer.text(conversation)
+    assert all(each.name in prompt for each in tools)
     constraint = composer.compiler.compile(composer.compose(conversation).grammar)
     assert not constraint.allows([reciter.END])
 
