@@ -8,6 +8,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import fields, replace
+from os.path import commonprefix
 from typing import Any
 
 from spectune.runtime.chat.follower import Alphabet
@@ -58,9 +59,12 @@ class Renderer:
                 )
             with suppress(LlamaError):  # A few templates show the model the schema.
                 shown = self._session(chat)
-            if not lead:
+            if (heading := self._heading(free, _tags(reader))) or not lead:
                 framing = self._framing(chat, chat.schema)
-                framed, reader = self._grammar(framing), reader if calls else framing
+                if framed := self._grammar(framing):
+                    lead, reader = None, reader if calls else framing
+                else:  # llama.cpp has no grammar for a schema in this format.
+                    lead = self._lead(reader, chat, heading) or lead
         facts = reader.facts
         if len(prompt := shown.facts["prompt"]) > _MAX_CHARACTERS:
             raise RequestError(f"The chat template writes more than {_MAX_CHARACTERS} characters.")
@@ -115,7 +119,8 @@ class Renderer:
             return None
         thought = rf'!<[{closing[0]}]>* <[{closing[0]}]> "\n"{{0,2}}'
         if opening:
-            thought = f"({' '.join(f'<[{each}]>' for each in opening)} {thought})?"
+            tag = " ".join(f"<[{each}]>" for each in opening)
+            thought = rf'("\n"? {tag} {thought})?'
         rules = re.sub(r"^root ::=", "the-calls ::=", lazy.text, flags=re.MULTILINE)
         return replace(lazy, text=f"root ::= {thought} the-calls\n{rules}", triggers=None)
 
@@ -140,12 +145,12 @@ class Renderer:
         self._loosened[""] = lost
         return self._checked(replace(chat, schema=last, tool_choice="none"))
 
-    def _lead(self, session: Session, chat: Chat) -> Lead | None:
+    def _lead(self, session: Session, chat: Chat, heading: str = "") -> Lead | None:
         """Found by showing the parser sample answers. None if content needs markers."""
 
         def is_read(start: str) -> bool:
             with suppress(LlamaError):
-                content = session.parse((start + _SAMPLE).encode())["content"]
+                content = session.parse((start + heading + _SAMPLE).encode())["content"]
                 said = session.facts["said"]["content"]
                 return bool(content.removeprefix(said).strip() == _SAMPLE)
             return False
@@ -158,11 +163,27 @@ class Renderer:
             opening, closing = tags.opening.strip(), tags.closings[0].strip()
             prompt = session.facts["generation_prompt"]
             if not is_read("") and is_read(f"Hm.{closing}"):
-                return Lead("", closing)
+                return Lead("", closing, heading)
             may_open = opening and closing not in prompt and chat.splits_thinking
             if may_open and is_read("") and is_read(f"{tags.opening}Hm.{closing}"):
-                return Lead(opening, closing)
-        return Lead() if is_read("") else None
+                return Lead(opening, closing, heading)
+        return Lead(heading=heading) if is_read("") else None
+
+    def _heading(self, chat: Chat, tags: Tags | None) -> str:
+        """What the template writes before an answer, apart from a thought."""
+        plain = replace(chat, tools=(), tool_choice="auto", continues=False)
+        asking = replace(plain, messages=_QUESTION, adds_generation_prompt=True)
+        answer = {"role": "assistant", "content": _SAMPLE}
+        answered = replace(plain, messages=[*_QUESTION, answer], adds_generation_prompt=False)
+        try:
+            prompts = [self._session(each).facts["prompt"] for each in (asking, answered)]
+        except LlamaError:
+            return ""
+        between: str = prompts[1][len(commonprefix(prompts)) :].partition(_SAMPLE)[0]
+        thought = "".join((tags.opening + tags.closings[0]).split()) if tags else ""
+        if thought.endswith("".join(between.split())):
+            return ""
+        return between.rpartition(tags.closings[0].strip())[2] if tags else between
 
     def _session(self, chat: Chat) -> Session:
         inputs = {each.name: getattr(chat, each.name) for each in fields(chat)}
@@ -192,7 +213,12 @@ def _tags(session: Session) -> Tags | None:
 
 
 def _is_all_content(session: Session) -> bool:
-    return not (parser := session.parser()) or bool(_ALL_CONTENT.fullmatch(parser))
+    if not (parser := session.parser()):
+        return True
+    with suppress(LlamaError):  # One of the literals that it skips may be the answer's.
+        if _ALL_CONTENT.fullmatch(parser):
+            return bool(session.parse(b"x")["content"] == session.facts["said"]["content"] + "x")
+    return False
 
 
 def _readable(message: Json) -> Json:

@@ -58,12 +58,14 @@ class Tags:
 
 @dataclass(frozen=True, slots=True)
 class Lead:
-    """The thought that may come before an answer whose content needs no markers around it."""
+    """What comes before an answer whose content needs no marker after it: a thought, if any."""
 
     opening: str = ""
     """Empty if the prompt has opened it."""
     closing: str = ""
     """Empty if there can be none."""
+    heading: str = ""
+    """Markers between that and the content."""
 
 
 @dataclass(frozen=True, slots=True)

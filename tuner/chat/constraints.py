@@ -33,8 +33,9 @@ def answer_grammar(
         return calls
     content = rendering.framed or asked
     is_text = isinstance(asked, Schema) or (isinstance(asked, Gbnf) and not asked.names_tokens)
-    if is_text and isinstance(content, TextGrammar) and rendering.lead and rendering.lead.closing:
-        content = _after_thought(content, rendering.lead, vocabulary)
+    lead = rendering.lead or Lead()
+    if is_text and isinstance(content, TextGrammar) and lead != Lead():
+        content = _after_lead(content, lead, vocabulary)
     return Either(calls, content) if calls and content else calls or content
 
 
@@ -57,8 +58,11 @@ def with_thoughts(
     return Thoughts(opening, tuple(closings), rendering.read, most, message + closings[0], grammar)
 
 
-def _after_thought(answer: TextGrammar, lead: Lead, vocabulary: LlamaVocabulary) -> Rules:
+def _after_lead(answer: TextGrammar, lead: Lead, vocabulary: LlamaVocabulary) -> Rules:
     """The thought is free, and `answer` binds what follows it."""
+    content = " ".join([*_terminals(lead.heading, vocabulary), "@answer"])
+    if not lead.closing:
+        return Rules(f"start: {content}", {"answer": answer})
     first, *rest = _terminals(lead.closing, vocabulary)
     is_text = first.startswith('"')  # Then a lexeme must stop at the first place where it can.
     rules = [f"thought{'[lazy]' if is_text else ''}: {ANY_TEXT} {first}"]
@@ -68,8 +72,8 @@ def _after_thought(answer: TextGrammar, lead: Lead, vocabulary: LlamaVocabulary)
         if tags[0].startswith('"'):
             rules.append(f"opening[lazy]: {tags[0]}")
             tags[0] = "opening"
-        thought = f"({' '.join(tags)} {thought})?"
-    return Rules("\n".join([f"start: {thought} @answer", *rules]), {"answer": answer})
+        thought = rf'("\n"? {" ".join(tags)} {thought})?'
+    return Rules("\n".join([f"start: {thought} {content}", *rules]), {"answer": answer})
 
 
 def _terminals(tag: str, vocabulary: LlamaVocabulary) -> Iterator[str]:

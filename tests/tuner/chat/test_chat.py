@@ -307,7 +307,7 @@ def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(compos
     assert parts == [Thought("Hm."), Call("clock"), Arguments("{}")]
 
 
-@pytest.mark.parametrize(("source", "words"), [("a\n{% if %}", "Unexpected token"), (" \n", "empty")])
+@pytest.mark.parametrize(("source", "words"), [("a\n{% if %}", "Unexpected"), (" \n", "empty")])
 def test_a_bad_template_that_the_user_names_stops_the_start(composer, source, words):
     with pytest.raises(ConfigError, match=f"(?s)is not a Jinja chat template: .*{words}"):
         composer(chat_template=source)

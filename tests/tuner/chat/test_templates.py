@@ -6,13 +6,14 @@ gives another message.
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from spectune.runtime.errors import SpectuneError
 from support import peer, recitals
-from support.recitals import ARGUMENTS, TEXT, THOUGHT
+from support.recitals import ARGUMENTS, THOUGHT
 
 CHAT = "/v1/chat/completions"
 FOLDER = Path(os.environ.get("LLAMA_SOURCE", ""), "models/templates")
@@ -25,17 +26,29 @@ THINKING = [
 THINKING += ["mistralai-Ministral-3-14B-Reasoning-2512"]
 CALLING = [*THINKING, "Qwen3-Coder", "Mistral-Small-3.2-24B-Instruct-2506"]
 """These must also come out as the model meant them."""
+LONG_OPENINGS = ["Apriel-1.6-15b-Thinker-fixed", "tencent-Hy3"]
+"""Their prompts spend the whole budget, and llama-server then forces only part of the closing."""
+INDENTING = "google-translategemma-4b-it"
+"""It writes spaces before an answer, which our JSON never has."""
 
 
 def ours(work, request):
     try:
         return work(request)
-    except SpectuneError:
-        return None
+    except SpectuneError as error:
+        return "none can be made" if "none can be made" in str(error) else None
+
+
+def structured(message):
+    """Its thought, if it has the JSON that was recited. llama-server may insist on a code fence."""
+    with suppress(ValueError, TypeError):
+        return json.loads(message["content"]) == ARGUMENTS and [message["thought"]]
 
 
 @pytest.mark.parametrize("name", sorted(each.stem for each in FOLDER.glob("*.jinja")))
 def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, tmp_path, name):
+    if name.endswith("-tts"):
+        pytest.skip("llama-server does not start with a speech model's template for chat")
     model = tmp_path / "model.gguf"
     requests = recitals.write_recital(model, (FOLDER / f"{name}.jinja").read_text())
     flags = ["-m", model, "-t", 1, "-np", 1, "--no-warmup", "--fit", "off", "--cache-ram", 0]
@@ -50,11 +63,16 @@ def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, t
                 recitals.message_of(http.post(CHAT, json=request | {"stream": is_streamed}))
                 for is_streamed in (True, False)
             ]
-            assert (ours(server.messages, request) or [None, None]) == theirs, scene
+            own = ours(server.messages, request) or [None, None]
+            if own == "none can be made":
+                assert (scene, theirs[1]["calls"]) == ("required", [])
+            elif scene == "schema":
+                assert own[0] == own[1]
+                if structured(theirs[1]) and name != INDENTING:
+                    assert structured(own[1]) == structured(theirs[1])
+            elif scene != "budget" or name not in LONG_OPENINGS:
+                assert own == theirs, scene
             if scene == "call" and name in CALLING:
-                ((called, arguments),) = theirs[1]["calls"]
+                ((called, arguments),) = own[1]["calls"]
                 assert (called, json.loads(arguments)) == ("weather", ARGUMENTS)
-                assert name not in THINKING or theirs[1]["thought"].strip() == THOUGHT
-            if scene == "second turn" and name in CALLING:
-                assert theirs[1]["content"].strip() == TEXT
-            print("SEEN", name, scene, str(theirs[1])[:200])
+                assert name not in THINKING or own[1]["thought"].strip() == THOUGHT

@@ -138,9 +138,7 @@ def test_cpu_moe_leaves_the_experts_at_home(tmp_path, serve):
     assert growth[1] - growth[0] > model.stat().st_size / 2
 
 
-def test_a_model_that_does_not_fit_is_told_the_layers_that_would(
-    tmp_path, folder, workers
-):
+def test_a_model_that_does_not_fit_is_told_the_layers_that_would(tmp_path, folder, workers):
     head, layers = 8192, 16
     model = families.write_deep(folder / "wide.gguf", layers, head)
     twice_the_memory = 2 * psutil.virtual_memory().total // (layers * head * 4)

@@ -17,8 +17,10 @@ from spectune.tuner.server.api import parsing
 from spectune.tuner.server.api.background import Background, lane_of
 from spectune.tuner.server.api.dialects.anthropic import MessagesBody
 from spectune.tuner.server.api.dialects.chat import ChatBody
+from spectune.tuner.server.api.dialects.infill import InfillBody
 from spectune.tuner.server.api.dialects.native import NativeBody
-from spectune.tuner.server.api.dialects.openai import TextBody
+from spectune.tuner.server.api.dialects.responses import ResponsesBody
+from spectune.tuner.server.api.dialects.text import TextBody
 from spectune.tuner.server.api.frontend import RequestHandle
 from spectune.tuner.server.api.tokens import DetokenizeBody, TokenizeBody
 from spectune.tuner.server.job import Reply
@@ -56,14 +58,21 @@ def test_json_written_in_pieces_is_the_json_written_whole(document, size):
 
 
 @pytest.mark.parametrize(
-    "shape", [ChatBody, MessagesBody, TextBody, NativeBody, TokenizeBody, DetokenizeBody]
+    "shape",
+    [
+        *(ChatBody, MessagesBody, ResponsesBody, TextBody),
+        *(NativeBody, InfillBody, TokenizeBody, DetokenizeBody),
+    ],
 )
 def test_every_list_and_mapping_of_a_body_stops_at_its_first_wrong_item(shape):
     schemas = [each for each in within(shape.__pydantic_core_schema__) if isinstance(each, dict)]
+    kinds = ["list", "tuple", "set", "dict"]
     typed = [
         each
         for each in schemas
-        if each.get("items_schema", each.get("values_schema", {})).get("type", "any") != "any"
+        if each.get("type") in kinds
+        and each.get("items_schema", each.get("values_schema")) not in (None, {"type": "any"})
+        and each.get("max_length", 99) > 32
     ]
     assert typed
     assert [each for each in typed if not each.get("fail_fast")] == []

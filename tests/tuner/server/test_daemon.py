@@ -78,7 +78,7 @@ def test_a_busy_port_is_named(tmp_path, tiny_model):
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path, tiny_model):
     if local_gpus():
         pytest.skip("this machine has a GPU")
-    code, message = refusal(tmp_path, "-m", tiny_model, "-ngl", 99)
+    code, message = refusal(tmp_path, "-m", tiny_model, "-ngl", "all")
     assert (code, "sees no GPU" in message) == (78, True)
 
 

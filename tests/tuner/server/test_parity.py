@@ -214,7 +214,7 @@ def test_an_answer_has_llama_servers_status_and_its_fields(servers, name):
     theirs, ours = (send(http, route, body) for http in servers)
     statuses = (theirs.status_code, ours.status_code)
     assert statuses == OTHER_STATUS.get(name, (theirs.status_code,) * 2), theirs.text + ours.text
-    if name in OTHER_STATUS:
+    if name in OTHER_STATUS or name == "empty prompt":  # Only we generate from that.
         return
     if route in ("/tokenize", "/detokenize", "/apply-template") or name.endswith("count"):
         assert ours.json().items() >= theirs.json().items()
