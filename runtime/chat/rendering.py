@@ -162,7 +162,8 @@ class Renderer:
         if tags := _tags(session):
             opening, closing = tags.opening.strip(), tags.closings[0].strip()
             prompt = session.facts["generation_prompt"]
-            if not is_read("") and is_read(f"Hm.{closing}"):
+            is_open = (opening and prompt.rstrip().endswith(opening)) or not is_read("")
+            if is_open and is_read(f"Hm.{closing}"):
                 return Lead("", closing, heading)
             may_open = opening and closing not in prompt and chat.splits_thinking
             if may_open and is_read("") and is_read(f"{tags.opening}Hm.{closing}"):
