@@ -50,10 +50,10 @@ def thin(checkpoints: list[Checkpoint]) -> None:
     Openings go last.
 
     >>> kept = [Checkpoint(at, bytearray(), at == 100) for at in range(100, 1001, 100)]
-    >>> while len(kept) > 4:
+    >>> while len(kept) > 5:
     ...     thin(kept)
     >>> [each.tokens for each in kept]
-    [100, 500, 800, 1000]
+    [100, 500, 800, 900, 1000]
     """
     places = [0, *(each.tokens for each in checkpoints)]
 

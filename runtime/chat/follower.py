@@ -106,10 +106,12 @@ class Follower:
             return _Spot(place)
         # A grammar of calls lets the answer end anywhere but inside one.
         is_outside = bool(place.allowed(self._end))
-        return _Spot(place, spot.has_called or not is_outside, spot.has_called and is_outside)
+        is_done = spot.has_called and is_outside and self._calls != "at least one"
+        return _Spot(place, spot.has_called or not is_outside, is_done)
 
     def _may_end(self, spot: _Spot) -> bool:
-        return spot.is_done if self._calls == "one" else bool(spot.place.allowed(self._end))
+        lacks_call = self._calls in ("one", "at least one") and not spot.has_called
+        return not lacks_call and bool(spot.place.allowed(self._end))
 
     def _mask(self) -> tuple[bytes, bool]:
         alphabet, size = self._alphabet, len(self._pieces)

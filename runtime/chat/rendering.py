@@ -49,12 +49,12 @@ class Renderer:
         shown, reader = self._sessions(free)
         calls, framed, lead = self._grammar(reader), None, None
         if chat.named_tool is not None:
-            calls = self._at_once(free, may_think=False) or calls
+            calls = self._at_once(free) or calls
         if chat.schema is not None or chat.has_grammar:
             lead = self._lead(reader, chat)
         if chat.schema is not None:
             if calls:
-                calls = self._at_once(free, may_think=True) or self._grammar(
+                calls = self._at_once(free) or self._grammar(
                     self._sessions(replace(free, tool_choice="required"))[1]
                 )
             with suppress(LlamaError):  # A few templates show the model the schema.
@@ -106,7 +106,7 @@ class Renderer:
             return self._session(replace(chat, tools=with_items(list(chat.tools))))
         return self._session(replace(chat, tools=[self._usable(e, chat) for e in chat.tools]))
 
-    def _at_once(self, chat: Chat, *, may_think: bool) -> TokenGrammar | None:
+    def _at_once(self, chat: Chat) -> TokenGrammar | None:
         """A required call may follow any text. A lazy grammar that does not wait allows none."""
         session = self._sessions(replace(chat, tool_choice="auto"))[1]
         lazy, lead = self._grammar(session), self._lead(session, chat)
@@ -115,14 +115,14 @@ class Renderer:
         if not lead.closing:
             return replace(lazy, triggers=None)
         opening, closing = map(self._alphabet.opening, (lead.opening, lead.closing))
-        if not may_think or len(closing) != 1:
+        if len(opening) > 1 or len(closing) != 1:
             return None
-        thought = rf'!<[{closing[0]}]>* <[{closing[0]}]> "\n"{{0,2}}'
+        # It may end anywhere outside a call, as a lazy grammar may. `calls` then forbids that.
+        root = rf'!<[{closing[0]}]>* (<[{closing[0]}]> "\n"{{0,2}} the-calls)?'
         if opening:
-            tag = " ".join(f"<[{each}]>" for each in opening)
-            thought = rf'("\n"? {tag} {thought})?'
+            root = rf'"\n"? (<[{opening[0]}]> {root})? | the-calls'
         rules = re.sub(r"^root ::=", "the-calls ::=", lazy.text, flags=re.MULTILINE)
-        return replace(lazy, text=f"root ::= {thought} the-calls\n{rules}", triggers=None)
+        return replace(lazy, text=f"root ::= {root}\n{rules}", triggers=None)
 
     def _usable(self, tool: Json, chat: Chat) -> Json:
         function = tool["function"]

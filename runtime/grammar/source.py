@@ -58,8 +58,8 @@ class TokenGrammar:
     """The end of the prompt, which the grammar describes too."""
     markers: tuple[int, ...] | None = None
     """In a template's grammar, the special tokens of its format. It names no ordinary token."""
-    calls: Literal["any", "at most one", "one"] = "any"
-    """Some formats' grammars allow several calls whatever the request says."""
+    calls: Literal["any", "at most one", "one", "at least one"] = "any"
+    """Some formats' grammars allow no call, or several, whatever the request says."""
 
 
 @dataclass(frozen=True, slots=True)

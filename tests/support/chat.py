@@ -57,7 +57,7 @@ def tool(name, parameters):
 
 
 def write_model(path, template, more_words=()):
-    tiny.write_llama(path, words=[*tiny.WORDS, *MARKERS, *more_words], template=template)
+    tiny.write_llama(path, words=[*tiny.WORDS, *MARKERS, *more_words, "▁"], template=template)
     reader = gguf.GGUFReader(path, "r+")
     kinds = reader.fields["tokenizer.ggml.token_type"]
     for token in MARKER_IDS.values():

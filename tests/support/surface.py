@@ -145,6 +145,8 @@ def _routes():
 
 
 def _schema_fields(schema, definitions, path=""):
+    if path.count("tools[]") > 1:  # A namespace is a tool that holds tools.
+        return
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]]
     for each in schema.get("anyOf", []):

@@ -25,9 +25,10 @@ def answer_grammar(
 ) -> Grammar | None:
     """The request's own grammar binds the content, and the template's binds the calls."""
     asked, calls = conversation.grammar, rendering.calls
-    if calls and conversation.named_tool is not None:
-        calls = replace(calls, calls="one")
-    elif calls and conversation.parallel_calls is False:
+    is_single = conversation.named_tool is not None or conversation.parallel_calls is False
+    if calls and (conversation.named_tool is not None or (asked and not calls.triggers)):
+        calls = replace(calls, calls="one" if is_single else "at least one")
+    elif calls and is_single:
         calls = replace(calls, calls="at most one")
     if calls and (conversation.tool_choice == "required" or conversation.named_tool is not None):
         return calls

@@ -55,6 +55,11 @@ ANSWERS = {
         f"<think>Hm.</think>{CALL}",
         message(thought="Hm.", calls=[CALLED]),
     ),
+    "named after a thought": (
+        TOOLS | NAMED,
+        f"<think>Hm.</think>{CALL * 2}",
+        message(thought="Hm.", calls=[CALLED]),
+    ),
     "a schema beside tools": (TOOLS | NUMBER, '{"n": 2}', message('{"n": 1}')),
     "a schema after a thought": (
         ASKED | NUMBER,
@@ -153,6 +158,17 @@ def test_forced_tokens_are_drafted_and_change_nothing(recital, name):
         assert engines.tokens_of(drafted) == engines.tokens_of(plain)
     accepted = sum(each.accepted for each in drafted)
     assert accepted == sum(len(each.draft.nodes) for each in drafted) >= 2
+
+
+@pytest.mark.parametrize("fields", [NUMBER, NAMED])
+@pytest.mark.parametrize("text", ["", "\n", "<think>Hm.", "<think>Hm.</think>", "Well."])
+def test_an_answer_that_owes_a_call_or_json_cannot_end_without(composer, fields, text):
+    composer = composer()
+    grammar = composer.compose(recitals.body_of(TOOLS | fields).conversation()).grammar
+    tokens = composer.vocabulary.tokenize(text, add_special=False)
+    constraint = composer.compiler.compile(grammar)
+    assert constraint.allows(tokens) == (text != "Well.")
+    assert not constraint.allows([*tokens, reciter.END])
 
 
 def test_a_trigger_that_spans_tokens_binds_however_long_the_text_before_it(composer):

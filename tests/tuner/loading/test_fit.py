@@ -86,7 +86,7 @@ def test_a_model_that_fits_gets_its_trained_context_and_every_layer(configure):
 def test_the_context_shrinks_before_a_layer_leaves(configure):
     target, (used,) = fitted(configure(150))
     assert 4096 < target.fitted_context < TRAINED
-    assert (target.fitted_placement.gpu_layers, 135 < used <= 150) == (None, True)
+    assert (target.fitted_placement.gpu_layers, 135 < used < 151) == (None, True)
 
 
 def test_layers_leave_once_the_context_is_at_its_least(configure):

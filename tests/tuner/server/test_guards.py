@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import anthropic
 import jsonschema
+import psutil
 import pytest
 
 from support import chat
@@ -63,10 +64,8 @@ def test_thinking_is_split_off_and_the_schema_binds_only_the_answer(daemon):
 
 
 def test_parallel_calls_stream_with_a_stable_index_and_an_id_each(daemon):
-    request = favouring("<tool_call>") | {
-        "messages": HELLO,
-        "tools": [chat.tool("w", chat.WEATHER)],
-    }
+    request = favouring() | {"messages": HELLO, "tools": [chat.tool("w", chat.WEATHER)]}
+    request["logit_bias"] = {chat.MARKER_IDS["<tool_call>"]: 40, 3 + ord("\n"): 30}  # The trigger.
     request |= {"reasoning_effort": "none", "ignore_eos": True, "max_tokens": 250, "seed": 1}
     choices = [each["choices"][0] for each in daemon.stream(CHAT, **request)]
     deltas = [call for each in choices for call in each["delta"].get("tool_calls", [])]
@@ -79,6 +78,15 @@ def test_parallel_calls_stream_with_a_stable_index_and_an_id_each(daemon):
             each["function"]["arguments"] for each in deltas if each["index"] == head["index"]
         ]
         jsonschema.validate(json.loads("".join(pieces)), chat.WEATHER)
+
+
+def test_no_process_outlives_its_request(daemon):
+    request = {"messages": HELLO, "tools": [chat.tool("w", chat.WEATHER)], "max_tokens": 50, "n": 3}
+    daemon.post(CHAT, **request, json_schema=chat.WEATHER)
+    daemon.stream(CHAT, **request)
+    daemon.complete("a", max_tokens=1)
+    hosts = psutil.Process(daemon.process.pid).children()
+    eventually(lambda: not any(each.children() for each in hosts))
 
 
 def test_anthropic_gets_a_thinking_block_and_then_a_tool_block(daemon):

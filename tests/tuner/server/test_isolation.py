@@ -70,7 +70,8 @@ def called(arguments):
 @pytest.mark.parametrize(
     ("route", "body", "words"),
     [
-        (TEXT, {"prompt": [1.5] * 400_000}, "prompt.0"),
+        (TEXT, {"prompt": [1.5] * 400_000}, "at most 1024 prompts"),
+        (TEXT, {"prompt": [1, *[1.5] * 400_000]}, "prompt.0.1"),
         (TEXT, {"prompt": [1.5] * 1_500_000}, f"over {500_000 + CONTEXT} values"),
         (TEXT, {"prompt": "a", "unknown": [[]] * 100_001}, "over 100000 objects and lists"),
         (CHAT, {"messages": [called(str([1] * 300_000))] * 2 + HELLO}, "values"),

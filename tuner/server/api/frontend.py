@@ -89,10 +89,10 @@ class RequestHandle:
 
     def _receive(self) -> None:
         self._is_gathering = False  # First, so that a reply which comes just now is not stranded.
+        if self._timer:
+            self._timer.cancel()  # Also one that has run: its cycle would keep a grammar's process.
         if self._gathered:
             self._is_gathering = True
-            if self._timer:
-                self._timer.cancel()
             self._timer = self._event_loop.call_later(_GATHER_SECONDS, self._receive)
         while self._gathered:
             self._replies.put_nowait(self._gathered.popleft())
