@@ -8,19 +8,17 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import fields, replace
-from os.path import commonprefix
 from typing import Any
 
 from spectune.runtime.chat.follower import Alphabet
 from spectune.runtime.chat.loosening import simpler, with_items
+from spectune.runtime.chat.samples import CONTENT, QUESTION, Samples
 from spectune.runtime.chat.shims import LlamaError, Session, Templates
 from spectune.runtime.chat.values import Chat, Json, Lead, Rendering, Tags
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.source import TokenGrammar, Triggers
 
 _MAX_CHARACTERS = 2**25
-_QUESTION = [{"role": "user", "content": "A question."}]
-_SAMPLE = '{"sample": 1}'
 _ALL_CONTENT = re.compile(
     r"(Sequence\(|Epsilon, |Literal\([^()]*\), )*Tag\(content, Until\(\)\)(, End|\))*"
 )
@@ -48,7 +46,7 @@ class Renderer:
         free = replace(chat, schema=None)
         shown, reader = self._sessions(free)
         calls, framed, lead = self._grammar(reader), None, None
-        if chat.named_tool is not None:
+        if may_call and chat.tool_choice == "required":
             calls = self._at_once(free) or calls
         if chat.schema is not None or chat.has_grammar:
             lead = self._lead(reader, chat)
@@ -59,7 +57,7 @@ class Renderer:
                 )
             with suppress(LlamaError):  # A few templates show the model the schema.
                 shown = self._session(chat)
-            if (heading := self._heading(free, _tags(reader))) or not lead:
+            if (heading := Samples(self._session, chat, _tags(reader)).heading()) or not lead:
                 framing = self._framing(chat, chat.schema)
                 if framed := self._grammar(framing):
                     lead, reader = None, reader if calls else framing
@@ -112,6 +110,10 @@ class Renderer:
         lazy, lead = self._grammar(session), self._lead(session, chat)
         if not (lazy and lazy.triggers and lead):
             return None
+        pieces = (self._alphabet.pieces.tokens[each] for each in lazy.triggers.tokens)
+        patterns = [*lazy.triggers.patterns, *(re.escape(each.decode()) for each in pieces)]
+        if not Samples(self._session, chat, _tags(session)).opens_call_with(patterns):
+            return None
         if not lead.closing:
             return replace(lazy, triggers=None)
         opening, closing = map(self._alphabet.opening, (lead.opening, lead.closing))
@@ -126,7 +128,7 @@ class Renderer:
 
     def _usable(self, tool: Json, chat: Chat) -> Json:
         function = tool["function"]
-        alone = replace(chat, messages=_QUESTION, continues=False, adds_generation_prompt=True)
+        alone = replace(chat, messages=QUESTION, continues=False, adds_generation_prompt=True)
         own = function["parameters"]
         choices = [(own, list[str]()), *simpler(own)]
         for parameters, lost in ((v, lost) for e, lost in choices for v in (e, with_items(e))):
@@ -150,9 +152,9 @@ class Renderer:
 
         def is_read(start: str) -> bool:
             with suppress(LlamaError):
-                content = session.parse((start + heading + _SAMPLE).encode())["content"]
+                content = session.parse((start + heading + CONTENT).encode())["content"]
                 said = session.facts["said"]["content"]
-                return bool(content.removeprefix(said).strip() == _SAMPLE)
+                return bool(content.removeprefix(said).strip() == CONTENT)
             return False
 
         if not chat.splits_thinking:
@@ -169,22 +171,6 @@ class Renderer:
             if may_open and is_read("") and is_read(f"{tags.opening}Hm.{closing}"):
                 return Lead(opening, closing, heading)
         return Lead(heading=heading) if is_read("") else None
-
-    def _heading(self, chat: Chat, tags: Tags | None) -> str:
-        """What the template writes before an answer, apart from a thought."""
-        plain = replace(chat, tools=(), tool_choice="auto", continues=False)
-        asking = replace(plain, messages=_QUESTION, adds_generation_prompt=True)
-        answer = {"role": "assistant", "content": _SAMPLE}
-        answered = replace(plain, messages=[*_QUESTION, answer], adds_generation_prompt=False)
-        try:
-            prompts = [self._session(each).facts["prompt"] for each in (asking, answered)]
-        except LlamaError:
-            return ""
-        between: str = prompts[1][len(commonprefix(prompts)) :].partition(_SAMPLE)[0]
-        thought = "".join((tags.opening + tags.closings[0]).split()) if tags else ""
-        if thought.endswith("".join(between.split())):
-            return ""
-        return between.rpartition(tags.closings[0].strip())[2] if tags else between
 
     def _session(self, chat: Chat) -> Session:
         inputs = {each.name: getattr(chat, each.name) for each in fields(chat)}

@@ -26,11 +26,12 @@ def answer_grammar(
     """The request's own grammar binds the content, and the template's binds the calls."""
     asked, calls = conversation.grammar, rendering.calls
     is_single = conversation.named_tool is not None or conversation.parallel_calls is False
-    if calls and (conversation.named_tool is not None or (asked and not calls.triggers)):
+    is_required = conversation.tool_choice == "required" or conversation.named_tool is not None
+    if calls and (is_required or (asked and not calls.triggers)):
         calls = replace(calls, calls="one" if is_single else "at least one")
     elif calls and is_single:
         calls = replace(calls, calls="at most one")
-    if calls and (conversation.tool_choice == "required" or conversation.named_tool is not None):
+    if calls and is_required:
         return calls
     content = rendering.framed or asked
     is_text = isinstance(asked, Schema) or (isinstance(asked, Gbnf) and not asked.names_tokens)

@@ -160,7 +160,7 @@ def test_forced_tokens_are_drafted_and_change_nothing(recital, name):
     assert accepted == sum(len(each.draft.nodes) for each in drafted) >= 2
 
 
-@pytest.mark.parametrize("fields", [NUMBER, NAMED])
+@pytest.mark.parametrize("fields", [NUMBER, NAMED, {"tool_choice": "required"}])
 @pytest.mark.parametrize("text", ["", "\n", "<think>Hm.", "<think>Hm.</think>", "Well."])
 def test_an_answer_that_owes_a_call_or_json_cannot_end_without(composer, fields, text):
     composer = composer()

@@ -45,6 +45,12 @@ def structured(message):
         return json.loads(message["content"]) == ARGUMENTS and [message["thought"]]
 
 
+def first_call(message):
+    if message and message["calls"] and not message["content"].strip():
+        return message["thought"], message["calls"][0]
+    return None
+
+
 @pytest.mark.parametrize("name", sorted(each.stem for each in FOLDER.glob("*.jinja")))
 def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, tmp_path, name):
     if name.endswith("-tts"):
@@ -66,6 +72,10 @@ def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, t
             own = ours(server.messages, request) or [None, None]
             if own == "none can be made":
                 assert (scene, theirs[1]["calls"]) == ("required", [])
+            elif scene == "required":  # llama-server lets text come first, and we do not.
+                assert own[0] == own[1]
+                if first_call(theirs[1]):
+                    assert first_call(own[1]) == first_call(theirs[1])
             elif scene == "schema":
                 assert own[0] == own[1]
                 if structured(theirs[1]) and name != INDENTING:

@@ -29,6 +29,8 @@ _OUT_OF_SCOPE = {
     "Saving and erasing slots is": "/slots/{slot}",
     "Loading other models is": "/models/load /models/unload",
     "Changing properties is": "/props",
+    "This route with that method is": "/infill /slots /responses /responses/input_tokens "
+    "/v1/responses /v1/responses/input_tokens",
 }
 
 
