@@ -33,7 +33,23 @@ MISSING = {
     "Context shift": "test_ctx_shift.py",
     "Vertex AI's routes": "test_compat_gcp.py",
 }
-"""By feature, the files and tests that are not run."""
+"""By feature, the files that are not run."""
+LISTED = {
+    "Tools that the server runs": "tools_drive_by tools_refuse cors_proxy defaults_to_localhost",
+    "Images and audio": "result_with_image vision_format",
+    "Context shift": "cancel_request",
+    "Several models, and sleeping": "models_sse",
+    "Other features": "chat_template$ assistant_prefill vllm_compat verbose_debug stream_resume "
+    "test_synth post_backend_sampling",
+    "Shared context": "server_props server_slots context_size_exceeded",
+    "Origins": "cors_options cors_origins_localhost cross_site_navigation",
+    "Shapes": "test_chat_completion$ chat_completion_stream$ completion_with_openai_library "
+    "with_timings_per_token logprobs_stream n_probs_stream without_tool_call_fast "
+    "messages_basic messages_streaming ignore_eos_.*logit_bias",
+    "Statuses": "mutual_exclusion with_response_format grammar_rejected empty_messages "
+    "metrics_disabled",
+}
+"""By the row of docs/clients.md that explains them, patterns for the tests that may fail."""
 PASSED, FAILED, OWN_MODEL, SKIPPED = "Passed", "Failed", "Its own model", "Skipped upstream"
 
 
@@ -78,8 +94,7 @@ class Comparison:
 
     def pytest_collection_modifyitems(self, items):
         for item in items:
-            names = {item.path.name, item.originalname}
-            for feature in (each for each, tests in MISSING.items() if names & {*tests.split()}):
+            for feature in (e for e, files in MISSING.items() if item.path.name in files.split()):
                 self.outcomes[_test_of(item)] = feature
             if item.get_closest_marker("slow") or item.get_closest_marker("heavy"):
                 self.outcomes.setdefault(_test_of(item), OWN_MODEL)
@@ -92,19 +107,26 @@ class Comparison:
         monkeypatch.setenv("LLAMA_CACHE", str(self._folder))
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item):
-        return _test_of(item) in self.outcomes or None
+    def pytest_runtest_setup(self, item):
+        if _test_of(item) in self.outcomes:
+            pytest.skip()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item):
         report, is_own = (yield), item.callspec.params["program"] == "own"
         if report.skipped:
-            self.outcomes[_test_of(item)] = SKIPPED
-        elif report.failed and not is_own:
-            self.outcomes[_test_of(item)], report.outcome = OWN_MODEL, "passed"
-        elif report.failed or (is_own and report.when == "call"):
-            self.outcomes[_test_of(item)] = FAILED if report.failed else PASSED
+            self.outcomes.setdefault(_test_of(item), SKIPPED)
+        elif report.failed:
+            outcome = self.outcomes[_test_of(item)] = _reason_for(item) if is_own else OWN_MODEL
+            report.outcome = "failed" if outcome == FAILED else "passed"
+        elif is_own and report.when == "call":
+            self.outcomes[_test_of(item)] = PASSED
         return report
+
+
+def _reason_for(item):
+    rows = (row for row, p in LISTED.items() if re.search(p.replace(" ", "|"), item.originalname))
+    return next(rows, FAILED)
 
 
 def _test_of(item):

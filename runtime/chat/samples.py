@@ -24,7 +24,8 @@ class Samples:
     def heading(self) -> str:
         """What it writes before the content, apart from a thought."""
         prompts = self._prompts(self._chat, {"content": CONTENT})
-        between: str = prompts[1][len(commonprefix(prompts)) :].partition(CONTENT)[0]
+        shared = commonprefix(prompts)  # noqa: RUF071
+        between: str = prompts[1][len(shared) :].partition(CONTENT)[0]
         if "".join(self._tags).endswith("".join(between.split())):
             return ""
         return between.rpartition(self._tags[1])[2] if self._tags else between

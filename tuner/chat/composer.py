@@ -46,7 +46,7 @@ class Composer:
 
     def __init__(self, config: RequestConfig, weights: Weights) -> None:
         self._config = config
-        self.model_name = config.alias or weights.path.name
+        self.model_name = next(iter(config.aliases), weights.path.name)
         self.vocabulary = weights.vocabulary
         self.sampling = default_sampling(config, weights)
         self.template = template_of(config, weights)

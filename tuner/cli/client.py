@@ -36,7 +36,7 @@ class Client:
         if not url and not config.model_fields_set & {"host", "port"}:
             config = _service_config()
             keys = keys or _service_keys(config)
-        host = _ANY_ADDRESS.get(config.host, config.host)
+        host = _ANY_ADDRESS.get(config.hosts[0], config.hosts[0])
         url = url or (f"[{host}]:{config.port}" if ":" in host else f"{host}:{config.port}")
         base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         return cls(base, keys[0] if keys else None)

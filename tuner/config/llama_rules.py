@@ -105,7 +105,7 @@ _UNUSED = {
         "--media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS, --tts-lang CODE, --tts-voice NAME"
     ),
     "one daemon serves one model": (
-        "--tags TAGS $TAGS, --models-max N $MODELS_MAX, "
+        "--models-max N $MODELS_MAX, "
         "--models-memory-margin N $MODELS_MEMORY_MARGIN, "
         "--models-autoload $MODELS_AUTOLOAD, --no-models-autoload $NO_MODELS_AUTOLOAD"
     ),
@@ -133,7 +133,7 @@ _REFUSED = {
     ),
     "each request sends its own grammar, schema and stop strings": (
         "--grammar TEXT, --grammar-file FILE, -j --json-schema JSON, -jf --json-schema-file FILE, "
-        "-r --reverse-prompt TEXT"
+        "-r --reverse-prompt TEXT ="
     ),
     "control tokens are left out of answers": "-sp --special",
     "/infill puts the prefix first": "--spm-infill",

@@ -52,8 +52,8 @@ Words = Annotated[tuple[Word, ...], BeforeValidator(split_commas)]
 
 
 class ServerConfig(Section):
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The address to listen on."""
+    host: Annotated[str, Field(pattern=r"^\s*[^,\s]")] = "127.0.0.1"
+    """The address to listen on, or several between commas."""
     port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
     """The port to listen on; 0 takes a free one, which the log names."""
     api_key: Keys | None = None
@@ -88,6 +88,10 @@ class ServerConfig(Section):
     """With auto, readable on a terminal and JSON elsewhere."""
     log_file: UserPath | None = None
     """A file that the log is added to, beside stderr."""
+
+    @property
+    def hosts(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, map(str.strip, self.host.split(","))))]
 
     def api_keys(self) -> list[str]:
         """Every key that opens the daemon: those given, the file's and systemd's credential's."""

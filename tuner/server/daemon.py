@@ -32,6 +32,7 @@ _TICK_SECONDS, _TICKS_A_HEARTBEAT = 0.05, 100
 _EXTEND_MICROSECONDS = 60 * 10**6
 _LAST_STEP_SECONDS = 10
 """After the drain, nobody waits for the step that is running. It may be stuck."""
+_OPEN_TO_ALL = "anyone who can reach this address may use it: set --api-key"
 
 _Result = TypeVar("_Result")
 
@@ -63,15 +64,20 @@ class Daemon:
         )
 
     async def run(self) -> None:
-        listener = _listen(self._config.host, self._config.port)
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        listeners, port = [], self._config.port
+        for name in self._config.hosts:
+            listeners.append(_listen(name, port))
+            port = listeners[-1].getsockname()[1]  # The same for all, also if it was 0.
+        hosts = [each.getsockname()[0] for each in listeners]
+        urls = [f"http://[{e}]:{port}" if ":" in e else f"http://{e}:{port}" for e in hosts]
+        url = urls[0]
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        http = asyncio.create_task(self._server.serve([listener]))
-        _log.info("listening", url=url)
-        if not (ipaddress.ip_address(host).is_loopback or self._config.api_keys()):
-            _log.warning("anyone who can reach this address may use it: set --api-key", url=url)
+        http = asyncio.create_task(self._server.serve(listeners))
+        for host, each in zip(hosts, urls, strict=True):
+            _log.info("listening", url=each)
+            if not (ipaddress.ip_address(host).is_loopback or self._config.api_keys()):
+                _log.warning(_OPEN_TO_ALL, url=each)
         try:
             service = await self._load()
         except BaseException:

@@ -296,6 +296,20 @@ def test_a_prompt_starts_with_exactly_one_bos_token(composer, source):
     assert (tokens[0], tokens.count(bos)) == (bos, 1)
 
 
+def test_a_tool_reference_reveals_a_deferred_tool_where_the_template_can(composer, llama_source):
+    composer = composer((llama_source / "models/templates/LFM3.jinja").read_text())
+    tools = [chat.tool("find", {}), chat.tool("weather", chat.WEATHER) | {"defer_loading": True}]
+
+    def prompt(content):
+        messages = [USER, {"role": "tool", "content": content}]
+        return composer.text(
+            recitals.body_of({"messages": messages, "tools": tools}).conversation()
+        )
+
+    assert "city" not in prompt("Nothing.")
+    assert "city" in prompt([{"type": "tool_reference", "name": "weather"}])
+
+
 def test_a_past_call_that_was_cut_short_still_renders(composer):
     cut = {"id": "1", "type": "function", "function": {"name": "w", "arguments": '{"city": "Os'}}
     messages = [USER, {"role": "assistant", "content": "", "tool_calls": [cut]}, USER]

@@ -142,6 +142,13 @@ def test_metrics_can_be_closed_and_every_origin_let_in(serve, tiny_model):
     assert "--api-key" not in daemon.log
 
 
+def test_several_addresses_and_several_names_are_served(serve, tiny_model):
+    daemon = serve("-m", tiny_model, "--host", "127.0.0.2, 127.0.0.1", "-a", "b,a", "--tags", "x")
+    for url in daemon.url, daemon.url.replace("127.0.0.1", "127.0.0.2"):
+        (model,) = daemon.http.get(f"{url}/v1/models").json()["data"]
+        assert (model["id"], model["aliases"], model["tags"]) == ("a", ["a", "b"], ["x"])
+
+
 def test_a_preflight_obeys_the_cors_flags(serve, tiny_model):
     flags = ["--cors-methods", "post", "--cors-headers", "Content-Type, X-A", "--cors-credentials"]
     http = serve("-m", tiny_model, "--cors-origins", FRIEND, *flags).http

@@ -145,7 +145,7 @@ OTHER_STATUS = {
 """llama-server's status, and ours."""
 NOT_SENT = {"cors_proxy_enabled", "media_marker", "model_ftype", "ui", "ui_settings"}
 """Fields of llama-server's that we leave out."""
-PARTLY_SENT = {"generation_settings", "params", "chat_template_caps", "meta", "models"}
+PARTLY_SENT = {"generation_settings", "params", "meta", "models"}
 """Objects that hold only the fields which mean something here."""
 
 

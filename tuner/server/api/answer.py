@@ -77,17 +77,22 @@ class Answer:
                     self.calls[-1].arguments += text
             yield part
 
+    def prefill_timings(self, tokens: int, milliseconds: float) -> Json:
+        return {
+            "cache_n": self.job.cached_tokens,
+            "prompt_n": tokens,
+            "prompt_ms": milliseconds,
+            "prompt_per_token_ms": milliseconds / tokens if tokens else 0.0,
+            "prompt_per_second": 1000 * tokens / milliseconds if milliseconds else 0.0,
+            "predicted_n": 0,
+            "predicted_ms": 0.0,
+        }
+
     def timings(self) -> Json:
         job = self.job
-        prefilled = self.prompt_tokens - job.cached_tokens
         prompt_ms = (job.first_token_at - job.started_at) * 1000
         speed = job.tokens_per_second or 0.0
-        return {
-            "cache_n": job.cached_tokens,
-            "prompt_n": prefilled,
-            "prompt_ms": prompt_ms,
-            "prompt_per_token_ms": prompt_ms / prefilled,
-            "prompt_per_second": 1000 * prefilled / prompt_ms,
+        return self.prefill_timings(self.prompt_tokens - job.cached_tokens, prompt_ms) | {
             "predicted_n": job.generated_tokens,
             "predicted_ms": (job.last_token_at - job.first_token_at) * 1000,
             "predicted_per_token_ms": 1000 / speed if speed else 0.0,

@@ -60,5 +60,6 @@ async def _metrics(frontend: Frontend, thread: Executor, _: Request) -> Response
     """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
     text = await asyncio.wrap_future(thread.submit(generate_latest, frontend.metrics.registry))
     text += frontend.metrics.llama.exposition().encode()
-    started = {"Process-Start-Time-Unix": str(_STARTED)}
-    return Response(text, headers=started, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    response = Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % _STARTED))  # So spelled.
+    return response

@@ -79,10 +79,10 @@ async def _events(handle: RequestHandle, answers: Answers, body: Body) -> AsyncI
         async for index, reply in answers.replies():
             writer = answers.writers[index]
             if reply and (round_ := reply.round):
-                chunks = list(_progress(writer, round_)) if body.return_progress else []
+                chunks = list(_progress(writer, round_, body)) if body.return_progress else []
                 if round_.tokens or reply.is_last:
                     chunks += writer.chunks(await writer.answer.add(reply, round_), round_)
-                if chunks and (reply.is_last or body.timings_per_token):
+                if chunks and (reply.is_last or (body.timings_per_token and round_.tokens)):
                     chunks[-1]["timings"] = writer.answer.timings()
                 events += map(writer.event, merger.chunks(chunks, index, answers.are_read))
             else:
@@ -99,7 +99,7 @@ async def _events(handle: RequestHandle, answers: Answers, body: Body) -> AsyncI
         yield rest
 
 
-def _progress(writer: Writer, round_: Round) -> Iterator[Json]:
+def _progress(writer: Writer, round_: Round, body: Body) -> Iterator[Json]:
     """Before the first chunk of the prefill is reported, so is what was cached."""
     answer, job = writer.answer, writer.answer.job
     if not round_.prefill_tokens or answer.tokens:
@@ -109,6 +109,9 @@ def _progress(writer: Writer, round_: Round) -> Iterator[Json]:
     for processed, milliseconds in marks.items():
         known = {"total": answer.prompt_tokens, "cache": job.cached_tokens}
         progress = known | {"processed": processed, "time_ms": milliseconds}
+        more: Json = {"prompt_progress": progress}
+        if body.timings_per_token:
+            more["timings"] = answer.prefill_timings(processed - job.cached_tokens, milliseconds)
         chunks = writer.waiting()
         yield from chunks[:-1]
-        yield from (each | {"prompt_progress": progress} for each in chunks[-1:])
+        yield from (each | more for each in chunks[-1:])

@@ -12,7 +12,6 @@ from spectune.tuner.server.api.answer import BUILD, Json
 from spectune.tuner.server.api.dialects.native import settings_of
 from spectune.tuner.server.api.exchange import json_response
 from spectune.tuner.server.api.frontend import Frontend
-from spectune.tuner.server.service import Service
 
 _STARTED = int(time.time())
 _NAMED_FORMATS = {
@@ -23,7 +22,7 @@ _NAMED_FORMATS = {
 
 
 async def models(frontend: Frontend, _: Request) -> Response:
-    entry = _model(frontend.ready())
+    entry = _model(frontend)
     name = entry["id"]
     # Clients written for Ollama read this second list.
     listed = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
@@ -32,7 +31,7 @@ async def models(frontend: Frontend, _: Request) -> Response:
 
 async def model(frontend: Frontend, _: Request) -> Response:
     """Any name is accepted, as it is in a request."""
-    return json_response(_model(frontend.ready()))
+    return json_response(_model(frontend))
 
 
 async def props(frontend: Frontend, _: Request) -> Response:
@@ -73,7 +72,8 @@ def _tool_format(template: Description) -> str | None:
     return next(named, "llama.cpp")
 
 
-def _model(service: Service) -> Json:
+def _model(frontend: Frontend) -> Json:
+    service, config = frontend.ready(), frontend.config
     target, name = service.models.target, service.composer.model_name
     meta = {
         "n_ctx": target.size,
@@ -82,4 +82,5 @@ def _model(service: Service) -> Json:
     }
     owned = {"object": "model", "created": _STARTED, "owned_by": "spectune"}
     modalities = {"input_modalities": ["text"], "output_modalities": ["text"]}
-    return {"id": name, "aliases": [name], **owned, "architecture": modalities, "meta": meta}
+    names = {"id": name, "aliases": config.aliases or [name], "tags": config.tags}
+    return {**names, **owned, "architecture": modalities, "meta": meta}

@@ -34,10 +34,17 @@ def _texts(parts: list[Any]) -> list[str]:
 def _text_or_parts(content: Any) -> Any:
     """Some templates take the parts one by one."""
     if isinstance(content, list):
-        return [{"type": "text", "text": each} for each in _texts(content)]
+        return [*map(_part, checked(content))]
     if not isinstance(content, str):
         raise ValueError("content must be a string or a list of parts")
     return content
+
+
+def _part(part: Any) -> Json:
+    is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
+    if is_reference and isinstance(part.get("name"), str):
+        return {"type": "tool_reference", "name": part["name"]}
+    return {"type": "text", "text": _texts([part])[0]}
 
 
 def _counted(arguments: Any, info: ValidationInfo) -> Any:
