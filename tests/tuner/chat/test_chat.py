@@ -323,7 +323,8 @@ def test_a_call_cannot_be_required_of_a_template_that_writes_none(composer):
         composer.compose(Conversation([USER], tools, "required"))
 
 
-def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(composer):
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(composer, gap):
     forgetful = (
         "{% set reasoning_mode = '/think' %}{{ tools | tojson if tools }} Use <tool_call>."
         "{% for message in messages %}{%- set content = message.content -%}"
@@ -332,7 +333,8 @@ def test_a_converted_template_that_asks_for_calls_is_taught_to_write_them(compos
     )
     assert with_past_calls(chat.HERMES) == chat.HERMES
     composer, tools = composer(with_past_calls(forgetful)), [Tool("clock", "", {})]
-    text = '<think>\nHm.</think>\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    call = gap.join(["<tool_call>", '{"name": "clock", "arguments": {}}', "</tool_call>"])
+    text = f"<think>\nHm.</think>\n{call}"
     parts = read(composer.compose(Conversation([USER], tools)).parser, composer, text)
     assert parts == [Thought("Hm."), Call("clock"), Arguments("{}")]
 

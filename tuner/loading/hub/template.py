@@ -9,7 +9,7 @@ _WHOLE_MESSAGE = r"""
   {%- set line = '{"name": "' ~ call.function.name ~ '", "arguments": ' -%}
   {%- set line = line ~ (call.function.arguments | tojson) ~ '}' -%}
   {%- set whole.text = whole.text ~ ('\n' if whole.text else '') -%}
-  {%- set whole.text = whole.text ~ '<tool_call>\n' ~ line ~ '\n</tool_call>' -%}
+  {%- set whole.text = whole.text ~ '<tool_call>' ~ line ~ '</tool_call>' -%}
 {%- endfor -%}
 {%- if message.reasoning_content and reasoning_mode == '/think' -%}
   {%- set whole.text = '<think>\n' ~ message.reasoning_content ~ '\n</think>\n' ~ whole.text -%}
@@ -21,6 +21,8 @@ def with_past_calls(template: str) -> str:
     """SmolLM3's asks for Hermes calls, but leaves them and its thoughts out of earlier turns.
 
     llama.cpp finds a format by having a template write such a turn, and so would find none.
+    White space that a template writes beside a marker becomes required, and any other is allowed.
+    The model writes its calls both ways, so this writes none.
     """
     if "<tool_call>" not in template or "tool_calls" in template:
         return template
