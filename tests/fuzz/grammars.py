@@ -120,7 +120,7 @@ def schema(random: Random) -> object:
     root = _schema(random, 3)
     if not isinstance(root, dict):
         return root
-    root["$defs"] = {name: _schema(random, 2) for name in "ab"}
+    root = root | {"$defs": {name: _schema(random, 2) for name in "ab"}}  # It may be from JUNK.
     if random.random() < 0.1:
         root["$schema"] = f"http://json-schema.org/draft-0{random.choice('3467')}/schema#"
     if random.random() < 0.15:

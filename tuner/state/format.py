@@ -26,6 +26,11 @@ Ratio = Annotated[float, Field(ge=1 / _MOST_RATIO, le=_MOST_RATIO)]
 Signed = Annotated[float, Field(ge=-_MOST_RATIO, le=_MOST_RATIO)]
 
 
+def as_ratio(value: float) -> float:
+    """Samples that are each in range can still have a ratio that is not."""
+    return min(max(value, 1 / _MOST_RATIO), _MOST_RATIO)
+
+
 class _Stored(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 

@@ -19,6 +19,7 @@ from spectune.tuner.state.format import (
     RegimeState,
     State,
     TotalsState,
+    as_ratio,
 )
 
 
@@ -67,14 +68,14 @@ def _load_state(load: LoadStats, arms: Arms) -> LoadState:
         leader=arms.names[bandit.leader],
         arms={
             name: ArmState(
-                speedup=bandit.speedups.item(arm),
+                speedup=as_ratio(bandit.speedups.item(arm)),
                 is_scored=bandit.is_scored.item(arm),
                 is_quarantined=bandit.quarantine.held.item(arm),
                 samples=samples[arm],
             )
             for arm, name in enumerate(arms.names)
         },
-        rate=load.speedup.mean,
+        rate=as_ratio(load.speedup.mean),
         gain={name: each.mean for name, each in load.gains.items()},
     )
 

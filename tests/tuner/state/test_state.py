@@ -54,6 +54,13 @@ def test_what_was_learned_under_load_comes_back_too():
     assert [e.samples for e in after.arms.values()] == [e.samples for e in before.arms.values()]
 
 
+@pytest.mark.parametrize(("speedup", "stored"), [(1e-9, 1e-6), (1e9, 1e6)])
+def test_a_speedup_beyond_the_formats_range_does_not_prevent_a_save(state, speedup, stored):
+    replay = restored(state)
+    replay.tuner.regimes["greedy"].loads[1].bandit.speedups[1] = speedup
+    assert list(state_of(replay).learners["greedy"].arms.values())[1].speedup == stored
+
+
 def test_a_file_of_format_1_opens_whole():
     state = read_state(VERSION_1)
     replay = restored(state, draft_lengths=(2, 4), draft_thresholds=(0.5,))
