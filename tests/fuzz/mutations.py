@@ -1,6 +1,7 @@
 """Small, seeded changes to JSON values and to bytes."""
 
 import copy
+import json
 
 NUMBERS = [0, 1, -1, -2, 2, 63, 64, 255, 2**31, 2**63, -(2**63), 10**30, 0.5, 1e-300, 1e308, -1e308]
 TEXTS = ["", " ", "\0", "\ud800", "\n\n", "é日本🙂", "{{ 1 }}", "<think>", "</s>", "NaN", "-1", "{"]
@@ -24,7 +25,7 @@ def odd_value(random):
 
 def mutated(random, value):
     """A copy, with up to three parts replaced, dropped, doubled or moved."""
-    root = [copy.deepcopy(value)]
+    root = [json.loads(json.dumps(value))]  # Unlike a deep copy, it shares no part between places.
     places = list(_places(root))
     for parent, key in random.sample(places, min(len(places), random.choice([1, 1, 1, 2, 3]))):
         if key not in (parent if isinstance(parent, dict) else range(len(parent))):

@@ -22,6 +22,8 @@ _STEP_SD = 0.5
 """The luck in one step's log speed. A few samples are too few to show their own spread."""
 _INTERVAL_ERRORS = 1.96
 """Standard errors in half of a 95% interval."""
+_MOST_ERROR = 10.0
+"""In a log speed. Such an interval says nothing already, and a far wider one overflows."""
 
 
 class Ngram(BaseModel):
@@ -148,7 +150,7 @@ def _cost_errors(tuner: Tuner, usage: Floats, costs: Costs, drafter: str | None)
 def _entry(
     setting: Setting, spec_type: str | None, speedup: float, error: float, speed: float, steps: int
 ) -> Entry:
-    spread = math.exp(_INTERVAL_ERRORS * error)
+    spread = math.exp(_INTERVAL_ERRORS * min(error, _MOST_ERROR))
     return Entry(
         name=setting.name,
         draft="model" if setting.n_max else "off",

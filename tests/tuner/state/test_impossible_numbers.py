@@ -62,6 +62,14 @@ def test_a_state_with_an_impossible_number_is_damaged(text, path, number):
         State.model_validate_json(changed(text, path, number))
 
 
+def test_a_boundless_variance_still_gives_a_finite_interval(text):
+    state = State.model_validate_json(text)
+    for totals in state.learners["greedy"].totals.values():
+        totals.moments = (*totals.moments[:4], 1e17)
+    winner = served(state).report.winner
+    assert 0 < winner.speedup_low < winner.speedup < winner.speedup_high < 1e12
+
+
 def test_any_state_that_is_taken_can_be_served_from(text):
     chance, kinds, taken = random.Random(0), {}, 0
     for path in places(json.loads(text)):
