@@ -40,7 +40,8 @@ LISTED = {
     "Context shift": "cancel_request",
     "Several models, and sleeping": "models_sse",
     "Other features": "chat_template$ assistant_prefill vllm_compat verbose_debug stream_resume "
-    "test_synth post_backend_sampling",
+    "test_synth with_and_without_draft post_backend_sampling",
+    "The log": "clear_and_restore",
     "Shared context": "server_props server_slots context_size_exceeded",
     "Origins": "cors_options cors_origins_localhost cross_site_navigation",
     "Shapes": "test_chat_completion$ chat_completion_stream$ completion_with_openai_library "

@@ -28,6 +28,11 @@ class Description:
     fault: str = ""
     """Why it takes no conversation."""
 
+    @property
+    def reveals_tools(self) -> bool:
+        """Whether it shows a deferred tool at the place where a message refers to it."""
+        return "tool_reference" in self.source
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:

@@ -20,6 +20,7 @@ from spectune.tuner.chat.parser import UnreadableError
 from spectune.tuner.chat.parts import Arguments, Call, Content, Thought
 from spectune.tuner.config import Config
 from spectune.tuner.loading.hub.template import with_past_calls
+from spectune.tuner.server.api.dialects.anthropic import MessagesBody
 from support import chat, engines, recitals, reciter
 
 USER = {"role": "user", "content": "Hi"}
@@ -307,7 +308,19 @@ def test_a_tool_reference_reveals_a_deferred_tool_where_the_template_can(compose
         )
 
     assert "city" not in prompt("Nothing.")
-    assert "city" in prompt([{"type": "tool_reference", "name": "weather"}])
+    revealed = prompt([{"type": "tool_reference", "name": "weather"}])
+    assert "city" in revealed
+
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    body = MessagesBody(
+        messages=[USER, USER | {"content": [{"type": "tool_result", "content": [reference]}]}],
+        tools=[
+            each["function"]
+            | {"input_schema": each["function"]["parameters"], "defer_loading": is_deferred}
+            for each, is_deferred in zip(tools, (False, True), strict=True)
+        ],
+    )
+    assert body.compose(composer, 10**6).tokens == composer.template.tokenize(revealed)
 
 
 def test_a_past_call_that_was_cut_short_still_renders(composer):

@@ -127,7 +127,9 @@ def test_a_request_past_a_limit_is_refused_before_any_of_it_runs(daemon, fields,
 
 
 def test_progress_runs_from_what_was_cached_to_the_whole_prompt(daemon):
-    chunks = daemon.stream(TEXT, prompt=tokens(1200, 5), max_tokens=1, return_progress=True)
+    fields = {"max_tokens": 1, "return_progress": True, "timings_per_token": True}
+    chunks = daemon.stream(TEXT, prompt=tokens(1200, 5), **fields)
+    assert "predicted_per_second" in chunks[0]["timings"]
     marks = [each["prompt_progress"] for each in chunks if "prompt_progress" in each]
     processed = [each["processed"] for each in marks]
     assert (processed[0], processed[-1]) == (marks[0]["cache"], 1200)

@@ -86,6 +86,8 @@ class Answer:
             "prompt_per_second": 1000 * tokens / milliseconds if milliseconds else 0.0,
             "predicted_n": 0,
             "predicted_ms": 0.0,
+            "predicted_per_token_ms": 0.0,
+            "predicted_per_second": 0.0,
         }
 
     def timings(self) -> Json:

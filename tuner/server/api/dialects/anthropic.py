@@ -57,10 +57,18 @@ class Block(Shape):
             return block
         parts, loaded = [], []
         for part in checked(block["content"]):
-            if is_reference := _type_of(part) == "tool_reference":
+            if _type_of(part) == "tool_reference":
                 loaded.append(part.get("tool_name"))
-            parts.append({"text": f"Loaded the tool {loaded[-1]}."} if is_reference else part)
+            else:
+                parts.append(part)
         return block | {"content": parts, "loaded": loaded}
+
+    def result(self, keeps_references: bool) -> str | list[Json]:
+        texts = [self.content] if self.content else []
+        if keeps_references and self.loaded:
+            references = [{"type": "tool_reference", "name": name} for name in self.loaded]
+            return [{"type": "text", "text": text} for text in texts] + references
+        return "\n".join(texts + [f"Loaded the tool {name}." for name in self.loaded])
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
@@ -76,11 +84,12 @@ class Message(Shape):
     role: Literal["system", "user", "assistant"]
     content: Blocks
 
-    def for_template(self) -> Iterator[Json]:
+    def for_template(self, keeps_references: bool) -> Iterator[Json]:
         """Each tool result is a message of its own, ahead of any text beside it."""
         results = self._of("tool_result")
         for each in results:
-            yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content}
+            content = each.result(keeps_references)
+            yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": content}
         if len(results) < len(self.content) or not results:
             yield {
                 "role": self.role,
@@ -107,6 +116,9 @@ class OfferedTool(Shape):
         if self.type == "custom" and not self.name:
             raise ValueError("a tool needs a name")
         return self
+
+    def tool(self, is_deferred: bool) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict, is_deferred)
 
 
 class ToolChoice(Shape):
@@ -152,10 +164,11 @@ class MessagesBody(AgentBody):
         choice, variables = self.tool_choice, effort_variables(self.output_config.effort)
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
-        messages = [m for each in checked(self.messages) for m in each.for_template()]
+        reveals = composer.template.describe().reveals_tools
+        messages = [m for each in checked(self.messages) for m in each.for_template(reveals)]
         conversation = Conversation(
             messages=turns([self._system(), *messages]),
-            tools=self._tools(),
+            tools=self._tools(reveals),
             tool_choice="required"
             if choice.type == "any" or choice.type == "tool"
             else choice.type,
@@ -175,14 +188,16 @@ class MessagesBody(AgentBody):
         header = _BILLING_HEADER.match(text, endpos=_MAX_HEADER_CHARACTERS)
         return {"role": "system", "content": text[header.end() :] if header else text}
 
-    def _tools(self) -> list[Tool]:
+    def _tools(self, template_reveals: bool) -> list[Tool]:
         """A deferred tool is shown once a result refers to it, after those that always are."""
         own = {each.name: each for each in checked(self.tools) if each.type == "custom"}
         # The search would be Anthropic's to run, so nothing would ever load one.
         shows_all = any(each.type.startswith("tool_search") for each in self.tools)
+        if template_reveals and not shows_all:
+            return [each.tool(each.defer_loading) for each in own.values()]
         names = [name for name, each in own.items() if shows_all or not each.defer_loading]
         names += [name for m in checked(self.messages) for b in m.content for name in b.loaded]
         shown = (
             own[name] for name in dict.fromkeys([*names, self.tool_choice.name]) if name in own
         )
-        return [Tool(each.name, each.description, each.input_schema, each.strict) for each in shown]
+        return [each.tool(is_deferred=False) for each in shown]
