@@ -191,6 +191,18 @@ def test_a_thinking_budget_ends_a_thought(daemon, model):
     assert thought(type="enabled", budget_tokens=1).strip() == "Let me"
 
 
+def test_adaptive_thinking_leaves_reasoning_off(model, tmp_path):
+    daemon = Daemon(tmp_path, "-m", model.path, "-t", 1, "--reasoning", "off")
+    try:
+        adaptive, disabled, enabled = (
+            count(daemon, MESSAGES, messages=[USER], thinking={"type": kind})
+            for kind in ("adaptive", "disabled", "enabled")
+        )
+    finally:
+        daemon.kill()
+    assert adaptive == disabled > enabled  # The template writes an empty thought.
+
+
 @pytest.mark.parametrize("join", ["", " ", "\n"])
 def test_a_billing_header_is_dropped_wherever_it_ends(daemon, join):
     system = f"x-anthropic-billing-header: cc_version=2.1.a; cch=0a1b2;{join}w2; w3"

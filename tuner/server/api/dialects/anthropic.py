@@ -162,7 +162,7 @@ class MessagesBody(AgentBody):
 
     def compose(self, composer: Composer, limit: int) -> Composition:
         choice, variables = self.tool_choice, effort_variables(self.output_config.effort)
-        if self.thinking:
+        if self.thinking and self.thinking.type != "adaptive":  # That leaves it to --reasoning.
             variables["enable_thinking"] = self.thinking.type != "disabled"
         reveals = composer.template.describe().reveals_tools
         messages = [m for each in checked(self.messages) for m in each.for_template(reveals)]
