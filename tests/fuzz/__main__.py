@@ -44,10 +44,15 @@ def post(daemon, chance):
     return "request", answer.is_success
 
 
-def holdings(process):
-    """Threads come from pools of a fixed size, so they are left out."""
-    family = [process, *process.children(recursive=True)]
-    return sum(each.memory_info().rss for each in family), process.num_fds()
+def family(process):
+    return {process, *process.children(recursive=True)}
+
+
+def holdings(daemon):
+    """The daemon's, then the readers'. Threads come from fixed pools, so they are left out."""
+    server, fuzzer = psutil.Process(daemon.process.pid), psutil.Process()
+    groups = [(server, family(server)), (fuzzer, family(fuzzer) - family(server))]
+    return [(sum(p.memory_info().rss for p in group), head.num_fds()) for head, group in groups]
 
 
 def leaks(before, after):
@@ -84,7 +89,6 @@ def main(minutes, cases, seed, first):
 
 def run(daemon, files, seed, numbers, minutes):
     deadline, counts, faults, before = time.monotonic() + 60 * minutes, Counter(), [], None
-    processes = [psutil.Process(daemon.process.pid), psutil.Process()]
     for number in itertools.takewhile(lambda _: time.monotonic() < deadline, numbers):
         chance = random.Random(f"{seed} {number}")
         faulthandler.dump_traceback_later(2 * CASE_SECONDS, exit=True)
@@ -96,11 +100,11 @@ def run(daemon, files, seed, numbers, minutes):
             if isinstance(error, httpx.TransportError) or len(faults) > 20:
                 return [*faults, daemon.log[-3000:]]
         if number == numbers.start + WARM_UP_CASES:
-            before = list(map(holdings, processes))
+            before = holdings(daemon)
     faulthandler.cancel_dump_traceback_later()
     eventually(lambda: not daemon.metric("requests_running") + daemon.metric("requests_waiting"))
     print(json.dumps(dict(sorted(counts.items()))))
-    faults += leaks(before, list(map(holdings, processes))) if before else []
+    faults += leaks(before, holdings(daemon)) if before else []
     return faults + [line[-1500:] for line in daemon.log.splitlines() if "Traceback" in line][:5]
 
 
