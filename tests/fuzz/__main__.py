@@ -48,11 +48,18 @@ def family(process):
     return {process, *process.children(recursive=True)}
 
 
+def resident_bytes(process):
+    try:
+        return process.memory_info().rss
+    except psutil.NoSuchProcess:  # A job's process ends a moment after its answer.
+        return 0
+
+
 def holdings(daemon):
     """The daemon's, then the readers'. Threads come from fixed pools, so they are left out."""
     server, fuzzer = psutil.Process(daemon.process.pid), psutil.Process()
     groups = [(server, family(server)), (fuzzer, family(fuzzer) - family(server))]
-    return [(sum(p.memory_info().rss for p in group), head.num_fds()) for head, group in groups]
+    return [(sum(map(resident_bytes, group)), head.num_fds()) for head, group in groups]
 
 
 def leaks(before, after):
