@@ -116,6 +116,7 @@ BEYOND_REPLAY = {
         "tuner.policy.report._MIN_GAIN",
         "tuner.policy.report._STEP_SD",
         "tuner.policy.report._INTERVAL_ERRORS",
+        "tuner.policy.report._MOST_ERROR",
         "tuner.policy.scoring._MAX_SAMPLE_WEIGHT",
     ],
 }
