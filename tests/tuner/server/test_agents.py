@@ -7,6 +7,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from spectune.tuner.server.api.dialects.turns import turns
 from support import chat
 from support.daemon import Daemon
 from support.scripted import ScriptedModel, call
@@ -153,11 +154,25 @@ def test_built_in_tools_and_their_calls_are_dropped(daemon):
 
 def test_system_messages_become_one_and_a_later_one_is_the_users(daemon):
     developer, system = ({"role": role, "content": "w2"} for role in ("developer", "system"))
-    joined = [system | {"content": "w3\n\nw2"}, USER | {"content": "w1\n\nw2"}]
+    joined = [system | {"content": "w3\n\nw2"}, USER | {"content": "w2\n\nw1"}]
     expected = count(daemon, "/v1/chat/completions", messages=joined)
     items = [developer, USER, developer]
     assert count(daemon, RESPONSES, instructions="w3", input=items) == expected
     assert count(daemon, MESSAGES, system="w3", messages=[system, USER, system]) == expected
+
+
+def test_a_later_system_message_leads_its_own_turn_and_no_earlier_one():
+    roles = ["system", "user", "system", "assistant", "user", "system", "assistant", "tool"]
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate([*roles, "system"])]
+    assert [(each["role"], each["content"].split()) for each in turns(messages)] == [
+        ("system", ["0"]),
+        ("user", ["2", "1"]),
+        ("assistant", ["3"]),
+        ("user", ["5", "4"]),
+        ("assistant", ["6"]),
+        ("tool", ["7"]),
+        ("user", ["8"]),
+    ]
 
 
 def test_a_deferred_tool_is_shown_once_a_search_has_found_it(daemon):

@@ -24,14 +24,20 @@ def past_call(call_id: str, name: str, arguments: object) -> Json:
 
 
 def _with_system_first(messages: Iterable[Json]) -> Iterator[Json]:
-    """A later system message is the user's. Moved to the top, it would spoil the cached prefix."""
+    """A later system message is the user's. Moved to the top, it would spoil the cached prefix.
+
+    It leads its turn, because an agent's new chats repeat it and differ in the user's own words.
+    """
     has_begun = False
-    for message in checked(messages):
-        has_begun = has_begun or message["role"] != "system"
-        if message["role"] != "system":
-            yield message
-        elif message["content"]:
-            yield message | {"role": "user"} if has_begun else message
+    for _, turn in groupby(checked(messages), lambda each: each["role"] in ("system", "user")):
+        own = []
+        for message in turn:
+            has_begun = has_begun or message["role"] != "system"
+            if message["role"] != "system":
+                own.append(message)
+            elif message["content"]:
+                yield message | {"role": "user"} if has_begun else message
+        yield from own
 
 
 def _joined(role: str, messages: list[Json]) -> Json:
