@@ -12,7 +12,7 @@ def turns(messages: Iterable[Json]) -> list[Json]:
     """Neighbours of one role become one message. Each tool's result stays its own."""
     joined = []
     for role, group in groupby(_with_system_first(messages), lambda each: each["role"]):
-        neighbours = list(group)
+        neighbours = sorted(group, key=lambda each: "leads" not in each)
         joined += neighbours if role == "tool" else [_joined(role, neighbours)]
     if not joined:
         raise RequestError("There is no message to answer.")
@@ -29,15 +29,12 @@ def _with_system_first(messages: Iterable[Json]) -> Iterator[Json]:
     It leads its turn, because an agent's new chats repeat it and differ in the user's own words.
     """
     has_begun = False
-    for _, turn in groupby(checked(messages), lambda each: each["role"] in ("system", "user")):
-        own = []
-        for message in turn:
-            has_begun = has_begun or message["role"] != "system"
-            if message["role"] != "system":
-                own.append(message)
-            elif message["content"]:
-                yield message | {"role": "user"} if has_begun else message
-        yield from own
+    for message in checked(messages):
+        has_begun = has_begun or message["role"] != "system"
+        if message["role"] != "system":
+            yield message
+        elif message["content"]:
+            yield message | {"role": "user", "leads": True} if has_begun else message
 
 
 def _joined(role: str, messages: list[Json]) -> Json:
