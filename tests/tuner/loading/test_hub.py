@@ -8,6 +8,8 @@ import pytest
 
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama.weights import Weights
+from spectune.tuner.chat.sampling import default_sampling
+from spectune.tuner.config.sampling import SamplingConfig
 from spectune.tuner.loading.hub import pull as hub_pull
 from spectune.tuner.loading.hub.choose import choose_model
 from spectune.tuner.loading.hub.convert import _FAMILIES
@@ -216,6 +218,20 @@ def test_a_smollm3_checkpoint_keeps_its_architecture_and_its_way_of_splitting(hu
     weights = Weights(Path(spectune("pull", "a/b", env=variables).stdout.strip()))
     named = map(weights.metadata, ["general.architecture", "tokenizer.ggml.pre"])
     assert list(named) == ["smollm3", "smaug-bpe"]
+
+
+@pytest.mark.parametrize(
+    ("recommended", "served"),
+    [({"temperature": 0.5, "top_p": 0.75}, (0.5, 0.75)), ({"eos_token_id": 2}, (0.8, 0.95))],
+)
+def test_a_converted_model_samples_as_its_checkpoint_recommends(
+    hub, variables, recommended, served
+):
+    hub.repos["a/b"] = checkpoint() | {"generation_config.json": json.dumps(recommended).encode()}
+    weights = Weights(Path(spectune("pull", "a/b", env=variables).stdout.strip()))
+    sampling = default_sampling(SamplingConfig(), weights)
+    assert (sampling.temperature, sampling.top_p) == served
+    assert weights.metadata("general.name") == "b"
 
 
 def test_an_untested_architecture_is_refused_before_its_weights_are_fetched(hub, variables):

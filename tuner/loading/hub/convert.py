@@ -98,7 +98,9 @@ def convert(folder: Path, destination: Path, name: str, quantisation: str) -> No
     matrix_type, file_type = DIRECT_TYPES[quantisation]
     family = _FAMILIES[config["architectures"][0]]
     writer = gguf.GGUFWriter(destination, gguf.MODEL_ARCH_NAMES[family.architecture])
-    writer.add_name(name)
+    metadata = gguf.Metadata.load(model_path=folder)  # With the sampling that it recommends.
+    metadata.name = name
+    metadata.set_gguf_meta_model(writer)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)

@@ -15,7 +15,9 @@ from spectune.tuner.loading.hub.repository import Repository
 from spectune.tuner.util.files import replacing, scratch_beside, write_atomically
 
 _DEFAULT_CONVERSION = "Q8_0"
-_SETTINGS = r"(config|tokenizer|tokenizer_config|special_tokens_map)\.json|chat_template\.jinja"
+_SETTINGS = (
+    r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map)\.json|chat_template\.jinja"
+)
 
 _log = structlog.get_logger()
 
