@@ -3,8 +3,9 @@
 set -eu
 umask 022
 
-usage="Usage: deploy/install.sh [--models FOLDER]... [--gpu] [--root FOLDER] [--no-program]
+usage="Usage: deploy/install.sh [--models FOLDER]... [--share FILE]... [--gpu] [--root FOLDER] [--no-program]
   --models      lets the service read that folder, at the same path
+  --share       lets the service, and nobody else, read a private datastore or head in such a folder
   --gpu         opens the sandbox for a GPU
   --root        installs under that folder in place of /, and starts nothing
   --no-program  leaves /opt/spectune as it is"
@@ -25,8 +26,18 @@ check_models() {
   done
 }
 
+# The service's user has no fixed id, so a private file is opened to a group that only it is in.
+share() {
+  mkdir -p "$root/etc/sysusers.d"
+  echo "g $group -" >"$root/etc/sysusers.d/spectune.conf"
+  systemd-sysusers --root="${root:-/}" spectune.conf 2>/dev/null || fail "Could not make the group $group."
+  chgrp "$(awk -F: -v name=$group '$1 == name { print $3 }' "$root/etc/group")" "$1"
+  chmod g=r "$1"
+  printf '[Service]\nSupplementaryGroups=%s\n' $group >"$units/spectune.service.d/files.conf"
+}
+
 deploy=$(cd "$(dirname "$0")" && pwd)
-root='' binds='' gpu='' program=yes
+group=spectune-files root='' binds='' shared='' gpu='' program=yes
 while [ $# -gt 0 ]; do
   case $1 in
     --models)
@@ -34,6 +45,11 @@ while [ $# -gt 0 ]; do
       folder=$(realpath -- "$2")
       check_models "$folder"
       binds="${binds}BindReadOnlyPaths=\"$folder\"
+"
+      shift ;;
+    --share)
+      [ -f "${2-}" ] || fail "--share needs a file, and '${2-}' is not one."
+      shared="$shared$(realpath -- "$2")
 "
       shift ;;
     --root) root=$(realpath -m -- "${2:?--root needs a folder.}"); shift ;;
@@ -68,6 +84,7 @@ ln -sf ../../../opt/spectune/bin/spectune "$root/usr/local/bin/spectune"
 install -m 644 "$deploy/spectune.service" "$units"
 [ -z "$gpu" ] || install -m 644 "$deploy/gpu.conf" "$units/spectune.service.d"
 [ -z "$binds" ] || printf '[Service]\n%s' "$binds" >"$units/spectune.service.d/models.conf"
+printf %s "$shared" | while IFS= read -r file; do share "$file"; done
 
 [ -n "$root" ] || systemctl daemon-reload
 echo "Installed. Name your models in $settings/config.toml, and then:"

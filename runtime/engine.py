@@ -74,7 +74,7 @@ class Engine:
         """Starts a request in a free slot, from as much of its prompt as is cached anywhere."""
         self.check(request)
         free = set(range(len(self.target.cached))) - {each.slot for each in self.sequences.values()}
-        slot = self._prefixes.best_slot(free, list(request.prompt))
+        slot = self._prefixes.best_slot(free, request)
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
         self.target.want_whole_rows(slot, sequence.needs_whole_rows)
         is_pinned = self._is_pinned(request)

@@ -1,10 +1,13 @@
-"""The prefix cache: a request prefills only what no earlier one had in common with it."""
+"""The prefix cache: a request prefills only what no earlier one of its owner's had in common."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from spectune.runtime.model import Context, shared_prefix
-from spectune.runtime.parking import WORTH_KEEPING_TOKENS, Parking, is_outdated
+from spectune.runtime.parking import WORTH_KEEPING_TOKENS, Origin, Parking, is_outdated
+from spectune.runtime.request import Request
 from spectune.runtime.retention import TAIL_TOKENS, reach, thin
+from spectune.runtime.sequence import Sequence
 
 
 class Prefixes:
@@ -12,40 +15,60 @@ class Prefixes:
 
     Attention runs over every cell of a shared cache, so an idle conversation that stays in the
     context slows down all the others.
+
+    Two owners' texts are never compared. A hit would show in the counts and in the timing.
     """
 
     def __init__(self, context: Context, ram_bytes: float = 0) -> None:
         self.parking = Parking(context, ram_bytes)
         self._context = context
         self._by_age = list(range(len(context.cached)))
-        self._prompt_tokens = [0] * len(context.cached)
+        self._origins = [Origin("", 0)] * len(context.cached)
 
-    def best_slot(self, free: Collection[int], tokens: list[int]) -> int:
-        """One that this text would overwrite little of, or else the one that is longest idle."""
-        cached, idle = self._context.cached, [each for each in self._by_age if each in free]
-        cheap = [each for each in idle if self._is_outdated(each, tokens)]
-        return max(cheap, key=lambda each: shared_prefix(cached[each], tokens), default=idle[0])
+    def best_slot(self, free: Collection[int], request: Request) -> int:
+        """One that the request would overwrite little of, or else the one that is longest idle."""
+        tokens, owner = list(request.prompt), request.owner
 
-    def claim(self, slot: int, tokens: list[int], busy: Collection[int]) -> int:
-        """Leaves in the slot the longest start of `tokens` that can be had from anywhere.
+        def shared(slot: int) -> int:
+            is_own = self._origins[slot].owner == owner
+            return shared_prefix(self._context.cached[slot], tokens) if is_own else 0
 
-        Returns the furthest place at which they part from an earlier prompt, or 0.
+        idle = [each for each in self._by_age if each in free]
+        cheap = [each for each in idle if self._is_outdated(each, tokens, owner)]
+        return max(cheap, key=shared, default=idle[0])
+
+    def claim(self, sequence: Sequence, busy: Collection[int]) -> int:
+        """Leaves in its slot the longest start of its text that can be had from anywhere.
+
+        Returns the furthest place at which that text parts from an earlier prompt, or 0.
         """
         context, cached, parked = self._context, self._context.cached, list(self.parking.parked)
+        slot, tokens, owner = sequence.slot, sequence.tokens, sequence.request.owner
         self._by_age.remove(slot)
         self._by_age.append(slot)
         # The last token is decoded again even if it is known, because its logits are not.
         wanted = tokens[:-1]
-        shared = [shared_prefix(each, wanted) for each in (*cached, *(e.tokens for e in parked))]
-        prompts = [*self._prompt_tokens, *(each.prompt_tokens for each in parked)]
-        forks = [at for at, end in zip(shared, prompts, strict=True) if at + TAIL_TOKENS < end]
+        texts = [*cached, *(each.tokens for each in parked)]
+        origins = [*self._origins, *(each.origin for each in parked)]
+        shared = [
+            shared_prefix(text, wanted) if sequence.may_reuse(origin.owner) else 0
+            for text, origin in zip(texts, origins, strict=True)
+        ]
+        forks = [
+            count
+            for count, origin in zip(shared, origins, strict=True)
+            if count + TAIL_TOKENS < origin.prompt_tokens
+        ]
         live = [
             reach(count, context.floor(each), context.checkpoints[each])
             for each, count in enumerate(shared[: len(cached)])
         ]
         stored = [e.reach(count) for e, count in zip(parked, shared[len(cached) :], strict=True)]
-        if not self._is_outdated(slot, tokens):
+        if not self._is_outdated(slot, tokens, owner):
             self._park(slot)
+        if not shared[slot]:
+            context.keep(slot, 0)
+        self._origins[slot] = Origin(owner, len(tokens))
         if max(stored, default=0) >= max(live) + WORTH_KEEPING_TOKENS:
             best = parked[stored.index(max(stored))]
             context.keep(slot, 0)
@@ -55,7 +78,6 @@ class Prefixes:
             source = live.index(max(live))
             context.copy(source, slot, shared[source])
         context.keep(slot, shared_prefix(cached[slot], wanted))
-        self._prompt_tokens[slot] = len(tokens)
         for idle in self._idle({*busy, slot}):
             if len(cached[idle]) < WORTH_KEEPING_TOKENS or self._park(idle):
                 context.keep(idle, 0)
@@ -64,7 +86,8 @@ class Prefixes:
 
     def checkpoint(self, slot: int, is_opening: bool) -> None:
         """Lets a later prompt start from all that the slot holds now."""
-        self._context.checkpoint(slot, is_opening)
+        with suppress(MemoryError):  # That prompt is then prefilled from further back.
+            self._context.checkpoint(slot, is_opening)
         while len(own := self._context.checkpoints[slot]) > self._context.retention.checkpoints:
             thin(own)
         self.parking.shrink(slot)
@@ -82,8 +105,8 @@ class Prefixes:
     def _idle(self, busy: Collection[int]) -> list[int]:
         return [each for each in self._by_age if each not in busy and self._context.cached[each]]
 
-    def _is_outdated(self, slot: int, tokens: list[int]) -> bool:
-        return is_outdated(self._context.cached[slot], self._prompt_tokens[slot], tokens)
+    def _is_outdated(self, slot: int, tokens: list[int], owner: str) -> bool:
+        return is_outdated(self._context.cached[slot], self._origins[slot], tokens, owner)
 
     def _park(self, slot: int) -> bool:
-        return self.parking.park(slot, self._prompt_tokens[slot])
+        return self.parking.park(slot, self._origins[slot])

@@ -45,8 +45,12 @@ class Request:
     max_tokens: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
     stops: tuple[str, ...] = field(default=(), repr=False)
-    owner: str | None = ""
-    """Whose memory of earlier outputs this request may draft from and add to; None for nobody's."""
+    owner: str = ""
+    """Requests share cached prefixes and drafters' memories only if they have the same owner."""
+    uses_memory: bool = True
+    """Whether it may draft from its owner's earlier answers, and add to them."""
+    reuses_cache: bool = True
+    """Whether its prompt may start from what is cached."""
     constraint: Constraint | None = field(default=None, repr=False)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability."""

@@ -24,6 +24,8 @@ STAGES = {
 USUAL_ORDER = tuple(STAGES[letter] for letter in "edskypmxt")
 BANNED = -1e9
 """A bias. Finite, so that a grammar which allows nothing else can still have the token."""
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""To llama.cpp, either asks for a random seed."""
 
 
 class Chain(Protocol):

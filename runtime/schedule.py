@@ -45,7 +45,7 @@ class Schedule:
         for sequence in self.running:
             if sequence not in before:
                 slot, tokens = sequence.slot, sequence.tokens
-                fork = self._prefixes.claim(slot, tokens, self._busy())
+                fork = self._prefixes.claim(sequence, self._busy())
                 found = landmarks(self._target, slot, tokens, sequence.vocabulary, fork)
                 self._landmarks[slot] = found
 

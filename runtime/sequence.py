@@ -45,6 +45,13 @@ class Sequence:
     def needs_whole_rows(self) -> bool:
         return self.request.logprobs is not None or self.sampler.needs_whole_rows
 
+    def may_reuse(self, owner: str) -> bool:
+        """Whether it may start from text that was cached for that owner.
+
+        One that has waited in mid-answer gets its own text back, whatever it asked for.
+        """
+        return owner == self.request.owner and (self.request.reuses_cache or self.generated > 0)
+
     def append(self, token: int) -> None:
         """Adds one of the target's tokens. Its text waits for `read`, unless it may be a stop."""
         self.tokens.append(token)

@@ -20,7 +20,14 @@ BACKEND_OPTIONS = {
     "cpu": "-DGGML_CUDA=OFF -DGGML_METAL=OFF",
     "cuda": "-DGGML_CUDA=ON -DGGML_METAL=OFF",
     "metal": "-DGGML_CUDA=OFF -DGGML_METAL=ON",
+    "vulkan": "-DGGML_CUDA=OFF -DGGML_METAL=OFF -DGGML_VULKAN=ON",
 }
+OLDEST_VULKAN_HEADERS = 272
+"""The patch number of 1.3.272, which added the layer settings that llama.cpp uses."""
+VULKAN_NEEDS = (
+    f"glslc, the SPIR-V headers, and Vulkan's headers from 1.3.{OLDEST_VULKAN_HEADERS} on. "
+    "Install those, or set VULKAN_SDK to a folder that has them"
+)
 
 
 def output_of(*command: str) -> str:
@@ -34,6 +41,20 @@ def has_nvidia_gpu() -> bool:
     return "GPU" in output_of("nvidia-smi", "-L")
 
 
+def has_discrete_vulkan_gpu() -> bool:
+    """An integrated one shares the CPU's memory, so it is used only when asked for."""
+    return "PHYSICAL_DEVICE_TYPE_DISCRETE_GPU" in output_of("vulkaninfo", "--summary")
+
+
+def can_build_vulkan() -> bool:
+    sdk = Path(os.environ.get("VULKAN_SDK") or "/usr")
+    header = sdk / "include/vulkan/vulkan_core.h"
+    if not (header.exists() and (sdk / "bin/glslc").exists() and (sdk / "include/spirv").exists()):
+        return False
+    version = re.search(r"#define VK_HEADER_VERSION (\d+)", header.read_text())
+    return version is not None and int(version[1]) >= OLDEST_VULKAN_HEADERS
+
+
 def choose_backend() -> str:
     if chosen := os.environ.get("SPECTUNE_BACKEND", "").lower():
         if chosen not in BACKEND_OPTIONS:
@@ -44,7 +65,11 @@ def choose_backend() -> str:
     if has_nvidia_gpu():
         if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
             return "cuda"
-        print("Found an NVIDIA GPU but no CUDA toolkit (nvcc): using the CPU.", file=sys.stderr)
+        print("Found an NVIDIA GPU, but no CUDA toolkit (nvcc).", file=sys.stderr)
+    if has_discrete_vulkan_gpu():
+        if can_build_vulkan():
+            return "vulkan"
+        print(f"Found a GPU, but building for Vulkan needs {VULKAN_NEEDS}.", file=sys.stderr)
     return "cpu"
 
 
@@ -113,6 +138,8 @@ def main(lock: Path) -> None:
     if stamp.exists() and stamp.read_text() == str(folder):
         return
     if not any(folder.glob("*.whl")):
+        if backend == "vulkan" and not can_build_vulkan():
+            sys.exit(f"Building for Vulkan needs {VULKAN_NEEDS}.")
         print(f"Compiling llama.cpp for {backend}. This takes several minutes, once.", flush=True)
         build(requirement, options, folder)
     pip("install", "--quiet", "--no-deps", "--force-reinstall", next(folder.glob("*.whl")))

@@ -142,8 +142,8 @@ def gain() -> list[stat.Panel | timeseries.Panel]:
             modelled,
             "suffix: tokens/s",
             {
-                "as served": ratio(rate(tokens), rate(spent)),
-                "with no draft": ratio(rate(tokens), rate(plain)),
+                "as served": ratio(rate("decode_tokens"), rate(spent)),
+                "with no draft": ratio(rate("decode_tokens"), rate(plain)),
             },
         ).span(12),
     ]

@@ -1,7 +1,9 @@
 // llama.cpp's chat templates, and the sessions that they make of a conversation, in JSON.
-// Only the processes of runtime/chat/ call these, on one thread.
+// Only helper processes call these, on one thread.
 #include <chat.h>
 #include <log.h>
+
+#include <cstdio>
 
 #include "common/shim.h"
 
@@ -72,16 +74,23 @@ json triggers_of(const common_params_sampling& sampling) {
 
 }  // namespace
 
-// Only the vocabulary and the metadata, and no device is touched. It is never freed.
-SPECTUNE_EXPORT llama_model* spectune_chat_model(const char* path) {
+// Only the vocabulary and the metadata, of a GGUF file that is in memory. No device is touched, and
+// the model is never freed.
+SPECTUNE_EXPORT llama_model* spectune_chat_model(char* gguf, size_t size,
+                                                 const llama_model_kv_override* overrides) {
     return guarded<llama_model*>(nullptr, [&] {
         common_log_set_verbosity_thold(-1);  // Its first line would start a thread.
         static ggml_backend_dev_t none[] = {nullptr};
         auto params = llama_model_default_params();
         params.vocab_only = true;
         params.devices = none;
-        auto* model = llama_model_load_from_file(path, params);
-        if (!model) throw std::runtime_error("the model's file can no longer be read");
+        params.kv_overrides = overrides;
+        params.load_mode = LLAMA_LOAD_MODE_NONE;
+        FILE* file = fmemopen(gguf, size, "rb");
+        if (!file) throw std::bad_alloc();
+        auto* model = llama_model_load_from_file_ptr(file, params);
+        fclose(file);
+        if (!model) throw std::runtime_error("the model's vocabulary could not be loaded");
         return model;
     });
 }

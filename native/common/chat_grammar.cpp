@@ -64,18 +64,24 @@ SPECTUNE_EXPORT int32_t spectune_grammar_tokenize(const llama_model* model, cons
     });
 }
 
-// For each token its kind (0 text, 1 special, 2 end), a byte for its size, and then its bytes.
+// For each token a byte for its kind, two for its size (the low one first), and then its bytes.
 SPECTUNE_EXPORT const char* spectune_grammar_pieces(const llama_model* model, size_t* size) {
+    enum Kind : char { TEXT, USER_DEFINED, CONTROL, END };
     return guarded<const char*>(nullptr, [&] {
         static std::string table;
         const auto* vocab = llama_model_get_vocab(model);
         table.clear();
         for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
-            const auto piece = common_token_to_piece(vocab, token, true).substr(0, 255);
-            const bool is_special = llama_vocab_get_attr(vocab, token) &
-                                    (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED);
-            table += static_cast<char>(llama_vocab_is_eog(vocab, token) ? 2 : is_special);
-            table += static_cast<char>(piece.size()) + piece;
+            const auto piece = common_token_to_piece(vocab, token, true).substr(0, UINT16_MAX);
+            const auto attributes = llama_vocab_get_attr(vocab, token);
+            Kind kind = TEXT;
+            if (attributes & LLAMA_TOKEN_ATTR_USER_DEFINED) kind = USER_DEFINED;
+            if (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) kind = CONTROL;
+            if (llama_vocab_is_eog(vocab, token)) kind = END;
+            table += kind;
+            table += static_cast<char>(piece.size() & 0xff);
+            table += static_cast<char>(piece.size() >> 8);
+            table += piece;
         }
         *size = table.size();
         return table.data();

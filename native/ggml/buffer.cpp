@@ -66,6 +66,9 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t size)
         ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
     if (!buffer) return nullptr;
     ask_for_huge_pages(buffer);
+    if (locking.is_on && size && mlock(ggml_backend_buffer_get_base(buffer), size)) {
+        locking.refused_bytes += size;
+    }
     buffer->buft = type;
     // Whatever is left out here falls back on set_tensor and get_tensor.
     const ggml_backend_buffer_i plain = buffer->iface;

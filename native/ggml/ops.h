@@ -19,6 +19,12 @@ ggml::cpu::tensor_traits* packed_weight_op(const ggml_tensor* op);
 ggml::cpu::tensor_traits* float_weight_op(const ggml_tensor* op);
 ggml::cpu::tensor_traits* attention_op(const ggml_tensor* op);
 
+struct Locking {
+    bool is_on = false;
+    size_t refused_bytes = 0;
+};
+extern Locking locking;
+
 // ggml-cpu offers weights to its extra buffer types, and asks them about every operation.
 ggml_backend_buffer_type_t buffer_type();
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from os.path import commonprefix
 
-from spectune.runtime.chat.shims import LlamaError, Session
+from spectune.runtime.chat.shims import Session
 from spectune.runtime.chat.values import Chat, Json, Tags
+from spectune.runtime.grammar.shims import LlamaError
 
 QUESTION = [{"role": "user", "content": "A question."}]
 CONTENT = '{"sample": 1}'

@@ -4,16 +4,17 @@ import ctypes
 import pickle
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 import llama_cpp
 
 from spectune.runtime.chat.values import Chat, Description, Json, Rendering, Setup
 from spectune.runtime.errors import RequestError
-from spectune.runtime.llama import common
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.processes.channel import MEMORY_BYTES, Limits
+from spectune.runtime.processes.channel import MEMORY_BYTES, HelperError, Limits
 from spectune.runtime.processes.parent import Host, Process
 
 RENDER_SECONDS, RENDER_SECONDS_PER_MIB, MAX_RENDER_SECONDS = 2.0, 8.0, 10.0
@@ -31,7 +32,7 @@ class ChatTemplate:
         """`source` may also name one of llama.cpp's built-in templates, which are not Jinja."""
         self.is_jinja = is_jinja and (source == "chatml" or source not in _built_in())
         self._vocabulary = weights.vocabulary
-        setup = partial(Setup, common.libraries(), bytes(weights.path), source, self.is_jinja)
+        setup = Setup(weights.source_for_helpers, source, self.is_jinja)
         self.host = Host(f"{__package__}.host", "The chat template", setup)
         threading.Thread(target=self._warm_up, name="template", daemon=True).start()
 
@@ -54,31 +55,40 @@ class ChatTemplate:
         seconds = RENDER_SECONDS + RENDER_SECONDS_PER_MIB * len(job) / 2**20
         memory_bytes = MEMORY_BYTES + _COPIES * len(job)
         limits = Limits(min(seconds, MAX_RENDER_SECONDS), *_PARSE_PACE, memory_bytes)
-        process = self.host.fork("The chat template, with these messages,")
-        rendering: Rendering = process.start(job, limits)
-        return rendering, Reader(process) if rendering.needs_parser else None
+        start = partial(self.host.start, job, limits, "The chat template, with these messages,")
+        rendering, process = start()
+        return rendering, Reader(process, start) if rendering.needs_parser else None
 
     def tokenize(self, text: str, limit: int = sys.maxsize) -> list[int]:
         """llama.cpp takes a template's own BOS token out, if the tokenizer adds one."""
         return self._vocabulary.tokenize(text, add_special=True, limit=limit)
 
     def _warm_up(self) -> None:
-        with suppress(OSError, RuntimeError):  # The first request tries again, and is told.
+        with suppress(HelperError):  # The first request tries again, and is told.
             self.describe()
 
 
 class Reader:
     """Parses the answers to one prompt, from any thread. Its process ends when it is dropped."""
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, process: Process, restart: Callable[[], tuple[object, Process]]) -> None:
+        self._process: Process | None = process
+        self._restart = restart
         self._lock = threading.Lock()
+
+    def release(self) -> None:
+        """Ends its process while the request waits. The next parse starts another."""
+        self._process = None
 
     def parse(self, text: bytes, tokens: bytes, new_tokens: int, is_partial: bool) -> Json | str:
         """The whole message so far, in OpenAI's shape, or else why the text is not one."""
+        question = text, tokens, is_partial
         with self._lock:
-            parsed: Json | str = self._process.step((text, tokens, is_partial), new_tokens)
-        return parsed
+            if process := self._process:
+                with suppress(RequestError):  # It may have been killed, so another gets a try.
+                    return cast(Json | str, process.step(question, new_tokens))
+            self._process = process = self._restart()[1]
+            return cast(Json | str, process.step(question, new_tokens))
 
 
 def _built_in() -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from spectune.runtime.grammar.source import TokenGrammar
+from spectune.runtime.processes.channel import ModelSource
 
 Json = Mapping[str, Any]
 Continuation = bool | Literal["content", "reasoning_content"]
@@ -12,8 +13,7 @@ Continuation = bool | Literal["content", "reasoning_content"]
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    libraries: list[str]
-    model: bytes
+    model: ModelSource
     source: str
     """Empty for the model's own template."""
     is_jinja: bool
@@ -89,5 +89,3 @@ class Rendering:
     said: Json
     """The message that the prompt has begun."""
     needs_parser: bool
-    loosened: Mapping[str, list[str]]
-    """The keywords that each tool's schema lost. The answer's own schema has no name."""

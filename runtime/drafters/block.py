@@ -25,6 +25,7 @@ class _Progress:
     block: list[Place] | None = None
     known: int = 0
     """The length of the text that the block follows."""
+    owner: str = ""
 
 
 class BlockDrafter(Drafter):
@@ -42,8 +43,10 @@ class BlockDrafter(Drafter):
             head.cut(slot, 0)
 
     def start(self, sequence: Sequence) -> None:
-        true = self._progress[sequence.slot].true
-        self._cut(sequence.slot, shared_prefix(true, sequence.tokens[:-1]))
+        progress = self._progress[sequence.slot]
+        shared = shared_prefix(progress.true, sequence.tokens[:-1])
+        self._cut(sequence.slot, shared if sequence.may_reuse(progress.owner) else 0)
+        progress.owner = sequence.request.owner
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
         behind = len(sequence.tokens) - 1 - len(self._progress[sequence.slot].true)

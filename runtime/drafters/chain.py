@@ -31,6 +31,7 @@ class _Progress:
     """The head's, after the last true token and after each draft token."""
     proposals: dict[int, DraftToken] = field(default_factory=dict)
     reported_to: int = 0
+    owner: str = ""
 
 
 class ChainDrafter(Drafter):
@@ -51,7 +52,11 @@ class ChainDrafter(Drafter):
 
     def start(self, sequence: Sequence) -> None:
         progress = self._progress[sequence.slot]
-        self._cut(sequence.slot, shared_prefix(progress.true, sequence.tokens))
+        is_reusable = sequence.may_reuse(progress.owner)
+        self._cut(
+            sequence.slot, shared_prefix(progress.true, sequence.tokens) if is_reusable else 0
+        )
+        progress.owner = sequence.request.owner
         progress.reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:

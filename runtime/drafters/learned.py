@@ -90,8 +90,6 @@ class LearnedDrafter(Drafter):
 
     def finish(self, sequence: Sequence) -> None:
         del self._progress[sequence.slot]
-        if sequence.request.owner is not None:
-            self._head.finish(sequence.slot, sequence.generated)
 
     def _answer(
         self, sequence: Sequence, after: Path

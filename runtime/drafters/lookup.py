@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from spectune.runtime.draft import MIN_SHARE, DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Features, Query, log_odds
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
+from spectune.runtime.request import Request
 from spectune.runtime.sequence import Sequence
 
 Found = TypeVar("Found")
@@ -92,9 +93,10 @@ class Memories(Generic[Memory]):
         self._make = make
         self._by_owner: OrderedDict[str, Memory] = OrderedDict()
 
-    def of(self, owner: str | None) -> Memory:
-        if owner is None:
+    def of(self, request: Request) -> Memory:
+        if not request.uses_memory:
             return self._make()
+        owner = request.owner
         if owner not in self._by_owner:
             self._by_owner[owner] = self._make()
         self._by_owner.move_to_end(owner)

@@ -48,7 +48,7 @@ class ModelDrafter(Drafter):
         self._progress: dict[int, _Progress] = {}
 
     def start(self, sequence: Sequence) -> None:
-        self._prefixes.claim(sequence.slot, sequence.tokens, self._progress)
+        self._prefixes.claim(sequence, self._progress)
         reusable = len(self._context.cached[sequence.slot])
         self._progress[sequence.slot] = _Progress(reusable, len(sequence.tokens) + 1)
 

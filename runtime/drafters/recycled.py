@@ -54,7 +54,7 @@ class RecycledDrafter(LookupDrafter[None]):
         self._tables: dict[int, _Table] = {}
 
     def start(self, sequence: Sequence) -> None:
-        self._tables[sequence.slot] = self._memories.of(sequence.request.owner)
+        self._tables[sequence.slot] = self._memories.of(sequence.request)
         super().start(sequence)
 
     def search(

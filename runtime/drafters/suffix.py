@@ -43,7 +43,7 @@ class SuffixDrafter(LookupDrafter[list[Use]]):
         self._sources: dict[int, _Sources] = {}
 
     def start(self, sequence: Sequence) -> None:
-        memory = self._memories.of(sequence.request.owner)
+        memory = self._memories.of(sequence.request)
         self._sources[sequence.slot] = _Sources(Corpus(sequence.tokens), memory)
         super().start(sequence)
 

@@ -2,15 +2,15 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 
 import structlog
 
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.constraint import GrammarConstraint
 from spectune.runtime.grammar.either import EitherConstraint
-from spectune.runtime.grammar.pieces import Pieces
 from spectune.runtime.grammar.source import (
     SUBJECT,
     Either,
@@ -18,17 +18,19 @@ from spectune.runtime.grammar.source import (
     Grammar,
     Schema,
     TextGrammar,
+    TextJob,
     Thoughts,
     TokenGrammar,
+    Validation,
     check_limit,
     named_parts,
 )
 from spectune.runtime.grammar.stage import Staged
 from spectune.runtime.grammar.thoughts import Thinking
 from spectune.runtime.grammar.triggers import Waiting
-from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.llama.weights import Weights
 from spectune.runtime.processes.channel import Limits, TooCostlyError
-from spectune.runtime.processes.parent import Host
+from spectune.runtime.processes.parent import Host, Process
 from spectune.runtime.request import Constraint
 
 COMPILE_SECONDS = 2.0
@@ -47,14 +49,12 @@ log = structlog.get_logger()
 
 
 class Compiler:
-    """Any thread may use it. `chats` is the chat template's host, for llama.cpp's grammars."""
+    """Any thread may use it."""
 
-    def __init__(self, vocabulary: LlamaVocabulary, chats: Host | None = None) -> None:
-        self._vocabulary = vocabulary
-        self._chats = chats
-        self._pieces = cache(partial(_pieces, vocabulary))
+    def __init__(self, weights: Weights) -> None:
+        self._vocabulary = weights.vocabulary
         # It starts with the first grammar: indexing a large vocabulary takes a second.
-        self._host = Host(f"{__package__}.host", SUBJECT, self._pieces)
+        self.host = Host(f"{__package__}.host", SUBJECT, weights.source_for_helpers)
         self._lock = threading.Lock()
         self._logged: dict[int, None] = {}
 
@@ -84,32 +84,54 @@ class Compiler:
                 return self._of_tokens(TokenGrammar(text, read=tuple(read)), check)
         return self._of_text(grammar, begun.encode(errors="replace"), check)
 
-    def note_loosened(self, schema: Schema, keywords: Iterable[str], text: str = "") -> None:
-        if (keywords := list(keywords)) and self._is_new(text or json.dumps(schema.document)):
-            say = log.warning if schema.is_strict else log.info
-            say("schema loosened", keywords=keywords)
+    def check_schemas(self, schemas: Mapping[str, Schema]) -> None:
+        """Refuses one that no answer could be checked against. Each is named as errors call it."""
+        self._validate(schemas, None)
+
+    def violation(self, subject: str, schema: Schema, text: str) -> str:
+        """Says how a finished JSON text breaks the schema, or nothing if it does not."""
+        return self._validate({subject: schema}, text)
+
+    def _validate(self, schemas: Mapping[str, Schema], text: str | None) -> str:
+        size_bytes = len(text or "") + sum(map(len, schema_texts(schemas).values()))
+        job = Validation({name: each.document for name, each in schemas.items()}, text)
+        violation: str = self.host.start(job, Limits(_seconds(size_bytes), 0.0, 0.0))[0]
+        return violation
 
     def _of_tokens(self, grammar: TokenGrammar, check: Callable[[], None]) -> Constraint:
         vocabulary = self._vocabulary
-        if not self._chats:
-            raise RequestError("A grammar that names tokens needs the model's chat template.")
-        process = self._chats.fork(SUBJECT)
-        if not process.start(grammar, Limits(_seconds(len(grammar.text)), *_TOKEN_PACE), check):
-            raise RequestError(_MISFIT)
-        bound = GrammarConstraint(process, vocabulary.size, vocabulary.end_tokens, False)
+        process = self._follow(grammar, check)
+        start_fallback = None
+        if grammar.holes:  # Their schemas are compiled in mid-answer, and may be too costly.
+            loosest = replace(grammar, holes=tuple(each.loosest() for each in grammar.holes))
+            start_fallback = partial(self._follow, loosest, lambda: None)
+        bound = GrammarConstraint(
+            process,
+            vocabulary.size,
+            vocabulary.end_tokens,
+            is_canonical=False,
+            start_fallback=start_fallback,
+        )
         if not grammar.triggers:
             return bound
         return Staged(Waiting.at_start(grammar.triggers, vocabulary), bound, vocabulary.size)
+
+    def _follow(self, grammar: TokenGrammar, check: Callable[[], None]) -> Process:
+        answers = [json.dumps(each.schema) for each in grammar.holes if each.kind == "answer"]
+        limits = Limits(_seconds(len(grammar.text) + sum(map(len, answers))), *_TOKEN_PACE)
+        fits, process = self.host.start(grammar, limits, check=check)
+        if not fits:
+            raise RequestError(_MISFIT)
+        return process
 
     def _of_text(self, grammar: TextGrammar, begun: bytes, check: Callable[[], None]) -> Constraint:
         schemas = {name: each for name, each in named_parts(grammar) if isinstance(each, Schema)}
         texts = schema_texts(schemas)
         limits = Limits(_seconds(len(begun) + sum(map(len, texts.values()))), *_TEXT_PACE)
-        answer = partial(_usual, self._pieces, self._vocabulary)
         for is_plain in False, True:  # The second try keeps only the schemas' structure.
-            process = self._host.fork(answer=answer)
+            job = TextJob(grammar, begun, is_plain)
             try:
-                fits, loosened = process.start((grammar, begun, is_plain), limits, check)
+                (fits, loosened), process = self.host.start(job, limits, check=check)
                 break
             except TooCostlyError:
                 if is_plain or not schemas:
@@ -117,11 +139,17 @@ class Compiler:
         if not fits:
             raise RequestError(_MISFIT)
         for name, keywords in loosened.items():
-            self.note_loosened(schemas[name], keywords, texts[name])
-        return GrammarConstraint(process, self._vocabulary.size, self._vocabulary.end_tokens)
+            if not schemas[name].is_strict:
+                self._note_loosened(texts[name], keywords)
+        vocabulary = self._vocabulary
+        return GrammarConstraint(process, vocabulary.size, vocabulary.end_tokens, is_canonical=True)
+
+    def _note_loosened(self, schema_text: str, keywords: list[str]) -> None:
+        if keywords and self._is_new(schema_text):
+            log.info("schema loosened", keywords=keywords)
 
     def _is_new(self, text: str) -> bool:
-        """An agent sends the same tools with every request."""
+        """A client sends the same schema with every request."""
         with self._lock:
             is_new = self._logged.pop(key := hash(text), True) is not None
             self._logged[key] = None
@@ -145,16 +173,3 @@ def schema_texts(schemas: Mapping[str, Schema]) -> dict[str, str]:
 
 def _seconds(size_bytes: int) -> float:
     return COMPILE_SECONDS + COMPILE_SECONDS_PER_MIB * min(size_bytes, MAX_SCHEMA_BYTES) / 2**20
-
-
-def _pieces(vocabulary: LlamaVocabulary) -> Pieces:
-    if not (ends := vocabulary.end_tokens):
-        raise RequestError("This model has no end token, so it cannot obey a grammar.")
-    tokens = range(vocabulary.size)
-    return Pieces([b"" if each in ends else vocabulary.piece(each) for each in tokens], ends)
-
-
-def _usual(
-    pieces: Callable[[], Pieces], vocabulary: LlamaVocabulary, text: bytes
-) -> list[int] | None:
-    return pieces().usual(lambda data: vocabulary.tokenize(data.decode(), add_special=False), text)

@@ -1,39 +1,64 @@
-"""The program that indexes a vocabulary for llguidance, and forks a process for each grammar."""
+"""The program that indexes a vocabulary, and forks a process for each grammar and each check."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from spectune.runtime.grammar import schema
+from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar import gbnf
+from spectune.runtime.grammar.alphabet import Alphabet
+from spectune.runtime.grammar.follower import Follower
+from spectune.runtime.grammar.holes import HoleIndex
 from spectune.runtime.grammar.matcher import Matcher, Tokenizer
-from spectune.runtime.grammar.pieces import Pieces
-from spectune.runtime.grammar.source import TextGrammar
+from spectune.runtime.grammar.schema.lark import to_lark
+from spectune.runtime.grammar.schema.validation import first_violation
+from spectune.runtime.grammar.shims import Model
+from spectune.runtime.grammar.source import (
+    Gbnf,
+    Schema,
+    TextJob,
+    TokenGrammar,
+    Validation,
+    named_parts,
+)
+from spectune.runtime.processes.channel import ModelSource
 from spectune.runtime.processes.child import Step, host
 
 
 class _Grammars:
-    _tokenizer: Tokenizer
+    _index: HoleIndex
 
-    def prepare(self, setup: Pieces) -> object:
-        self._tokenizer = Tokenizer(setup)
-        # Python's own expressions are then compiled once, and not in each process.
-        return schema.to_lark({"pattern": r"^([a-z\d]|.)+$"}, is_plain=False)
+    def prepare(self, setup: ModelSource) -> object:
+        alphabet = Alphabet(Model(setup))
+        if not alphabet.end_tokens:
+            raise RequestError("This model has no end token, so it cannot obey a grammar.")
+        self._index = HoleIndex(Tokenizer(alphabet))
+        # The libraries then set themselves up once, and not in each process.
+        sample = {"pattern": r"^([a-z\d]|.)+$"}
+        to_lark(sample, is_plain=False)
+        return first_violation(Validation({"A sample": sample}, "1"))
 
-    def start(
-        self, job: tuple[TextGrammar, bytes, bool], ask: Callable[[Any], Any]
-    ) -> tuple[object, Step]:
-        grammar, begun, is_plain = job
-        self._tokenizer.consult(ask)
-        matcher = Matcher(self._tokenizer, grammar, is_plain)
-        if fits := matcher.begin(begun):
+    def start(self, job: TextJob | TokenGrammar | Validation) -> tuple[object, Step | None]:
+        if isinstance(job, Validation):
+            return first_violation(job), None
+        if isinstance(job, TokenGrammar):
+            follower = Follower(self._index, job)
+            return follower.fits, partial(_step, follower)
+        larks, loosened = {}, {}
+        for name, part in named_parts(job.grammar):
+            if isinstance(part, Schema):
+                larks[name], loosened[name] = to_lark(part.document, job.is_plain)
+            else:
+                larks[name] = gbnf.to_lark(part.text) if isinstance(part, Gbnf) else part.lark
+        matcher = Matcher(self._index.tokenizer, larks, is_json=bool(loosened), is_canonical=True)
+        if fits := matcher.begin(job.begun):
             matcher.mask()  # A grammar that no text can match fails here, not in the loop.
+        return (fits, loosened), partial(_step, matcher)
 
-        def step(question: tuple[list[int], list[int] | None]) -> object:
-            accepted, path = question
-            if accepted:
-                matcher.accept(accepted)
-            return matcher.mask() if path is None else matcher.walk(path)
 
-        return (fits, matcher.loosened), step
+def _step(grammar: Follower | Matcher, question: tuple[list[int], list[int] | None]) -> object:
+    accepted, path = question
+    if accepted:
+        grammar.accept(accepted)
+    return grammar.mask() if path is None else grammar.walk(path)
 
 
 if __name__ == "__main__":

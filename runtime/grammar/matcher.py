@@ -1,15 +1,16 @@
 """llguidance itself, which may abort or run for ever. Only a grammar's own process calls it."""
 
+import copy
 import json
-from collections.abc import Callable
-from functools import lru_cache
+import re
+from collections.abc import Mapping
+from typing import Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar import gbnf, schema
-from spectune.runtime.grammar.pieces import Pieces
-from spectune.runtime.grammar.source import Gbnf, Schema, TextGrammar, named_parts, unusable
+from spectune.runtime.grammar.alphabet import Alphabet
+from spectune.runtime.grammar.source import unusable
 from spectune.runtime.processes.channel import TooCostlyError
 
 # Above the defaults, for wide objects and for GBNF parsed a character at a time. Only a mask fills
@@ -24,81 +25,111 @@ _LIMITS = LLParserLimits(
 _SPECIAL = b"\xff"
 """llguidance's prefix for a token that no text matches."""
 _TOKENIZED_BYTES = 512
-"""Of a forced text, only the first token is used, and the daemon must not tokenize all the rest."""
+"""Of a forced text, only the first token is used, so the rest need not be tokenized."""
 _MAX_FAULT_CHARACTERS = 300
+_NUMBER_BYTES = 32
+"""A JSON number ends here if it can, or a model could write digits for ever. A double takes 24."""
+_LONG_NUMBER = re.compile(rb"(?:^|[\s\[:,])[-+.eE0-9]{%d,}\Z" % _NUMBER_BYTES)
+_TAIL_TOKENS = 2 * _NUMBER_BYTES
 
 
 class Tokenizer:
     """What llguidance asks for: each token's bytes, and the usual tokens of a stretch of text."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        self.tokens = [each or _SPECIAL + b"<[%d]>" % at for at, each in enumerate(pieces.tokens)]
-        self.end_tokens = pieces.end_tokens
-        self.eos_token_id = min(pieces.end_tokens)
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.alphabet = alphabet
+        self.tokens = [
+            piece if alphabet.has_text(token) else _SPECIAL + b"<[%d]>" % token
+            for token, piece in enumerate(alphabet.pieces)
+        ]
+        self.eos_token_id = min(alphabet.end_tokens)
         self.bos_token_id = None
-        self._bytes = {each[0]: token for token, each in enumerate(pieces.tokens) if len(each) == 1}
-        self._usual: Callable[[bytes], list[int] | None] = lambda text: None
-        self.index = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(pieces.end_tokens))
-
-    def consult(self, usual: Callable[[bytes], list[int] | None]) -> None:
-        self._usual = lru_cache(1024)(usual)
+        self.digit_bits = alphabet.bits_where(lambda piece: piece[:1].isdigit())
+        self.quoting_bits = alphabet.bits_where(lambda piece: b'"' in piece or b"\\" in piece)
+        self.index = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(alphabet.end_tokens))
 
     def __call__(self, text: bytes) -> list[int]:
         start = text[:_TOKENIZED_BYTES].decode(errors="ignore").encode()
-        if not text.startswith(start) or (tokens := self._usual(start)) is None:
-            start, tokens = b"", []
-        return tokens + [self._bytes[byte] for byte in text[len(start) :] if byte in self._bytes]
+        tokens = self.alphabet.usual_tokens(start) if text.startswith(start) else None
+        if tokens is None:
+            return self.spelled_out(text)
+        return tokens + self.spelled_out(text[len(start) :])
+
+    def spelled_out(self, text: bytes) -> list[int]:
+        """A token for each byte that has one."""
+        byte_tokens = self.alphabet.byte_tokens
+        return [byte_tokens[byte] for byte in text if byte in byte_tokens]
 
 
 class Matcher:
-    """Where the grammar leaves one way to go on, only the usual tokens for that text are allowed.
+    """One text's place in a Lark grammar. A path is the tokens that a draft adds to that text."""
 
-    Other tokenizations would be strange to the model, and a forced token would not be certain.
-    """
+    def __init__(
+        self, tokenizer: Tokenizer, larks: Mapping[str, str], *, is_json: bool, is_canonical: bool
+    ) -> None:
+        """The first of `larks` is the whole, and refers to the others by their names.
 
-    def __init__(self, tokenizer: Tokenizer, grammar: TextGrammar, is_plain: bool) -> None:
-        self.loosened: dict[str, list[str]] = {}
-        """The keywords that each schema lost, by its name in the grammar."""
-        entries = []
-        for name, part in named_parts(grammar):
-            if isinstance(part, Schema):
-                lark, self.loosened[name] = schema.to_lark(part.document, is_plain)
-            else:
-                lark = gbnf.to_lark(part.text) if isinstance(part, Gbnf) else part.lark
-            entries.append({"name": name, "lark_grammar": lark})
-        self._tokenizer = tokenizer
+        Where a canonical grammar leaves one way to go on, it allows only the usual tokens for that
+        text. Others would be strange to the model, and a forced token would not be certain.
+        """
+        entries = [{"name": name, "lark_grammar": lark} for name, lark in larks.items()]
         source = json.dumps({"grammars": entries})
+        self._tokenizer = tokenizer
+        self._end_tokens = tokenizer.alphabet.end_tokens
+        self._is_json = is_json
+        self._is_canonical = is_canonical
         self._matcher = LLMatcher(tokenizer.index, source, log_level=0, limits=_LIMITS)
         self._check()
+        self._tail: list[int] = []
+        """The text's last tokens."""
         # Draft tokens that the matcher has consumed past the text. Drafting and then verifying walk
         # the same tokens, so they stay until a question is about others.
         self._ahead: list[int] = []
         self._forced: dict[tuple[int, ...], int | None] = {}
 
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        other._ahead = list(self._ahead)
+        other._forced = {}
+        return other
+
     def begin(self, text: bytes) -> bool:
-        return self._matcher.consume_tokens(self._tokenizer(text)) if text else True
+        """Whether the text may start so."""
+        tokens = self._tokenizer(text)
+        self._tail = tokens[-_TAIL_TOKENS:]
+        return self._matcher.consume_tokens(tokens) if tokens else True
 
     def accept(self, tokens: list[int]) -> None:
-        """`walk` has allowed these."""
+        """`allows` has allowed these."""
         if self._ahead[: len(tokens)] != tokens:
-            self._seek(tokens)
+            self.allows(tokens)
         del self._ahead[: len(tokens)]
+        self._tail = (self._tail + tokens)[-_TAIL_TOKENS:]
         self._forced.clear()
 
     def walk(self, path: list[int]) -> tuple[bool, int | None]:
         """Whether the text may go on with `path`, and the token that must then follow."""
-        if path and path[-1] in self._tokenizer.end_tokens:
-            return self._seek(path[:-1]) and self._matcher.is_accepting(), None
-        return (True, self._next_forced()) if self._seek(path) else (False, None)
+        if path and path[-1] in self._end_tokens:
+            return self.may_end(path[:-1]), None
+        return (True, self._next_forced()) if self.allows(path) else (False, None)
 
-    def mask(self) -> tuple[bytes, bool]:
-        """A bit for each token, and whether the text may end."""
-        self._seek([])
-        bits = self._matcher.compute_bitmask()
+    def may_end(self, path: list[int]) -> bool:
+        return self.allows(path) and self._matcher.is_accepting()
+
+    def must_end(self, path: list[int]) -> bool:
+        return self.may_end(path) and self._matcher.is_stopped()
+
+    def mask(self) -> tuple[int, bool]:
+        """A bit for each token that may come next, and whether the text may end."""
+        self.allows([])
+        bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
         self._check()
+        if self._number_must_end():
+            bits &= ~self._tokenizer.digit_bits
         return bits, self._matcher.is_accepting()
 
-    def _seek(self, path: list[int]) -> bool:
+    def allows(self, path: list[int]) -> bool:
         """Moves the matcher to the end of `path`, or as far as the grammar allows."""
         shared = 0
         while shared < min(len(path), len(self._ahead)) and path[shared] == self._ahead[shared]:
@@ -107,7 +138,7 @@ class Matcher:
             self._matcher.rollback(surplus)
             del self._ahead[shared:]
         for token in path[shared:]:
-            if token in self._tokenizer.end_tokens or not self._admits(token):
+            if token in self._end_tokens or not self._admits(token):
                 return False
             self._matcher.consume_token(token)
             self._ahead.append(token)
@@ -115,11 +146,27 @@ class Matcher:
         return True
 
     def _admits(self, token: int) -> bool:
-        if (forced := self._next_forced()) is not None:
+        if self._is_canonical and (forced := self._next_forced()) is not None:
             return token == forced
+        if self._tokenizer.tokens[token][:1].isdigit() and self._number_must_end():
+            return False
+        return self._takes(token)
+
+    def _takes(self, token: int) -> bool:
         is_valid = not self._matcher.is_stopped() and self._matcher.validate_tokens([token]) == 1
         self._check()
         return is_valid
+
+    def _number_must_end(self) -> bool:
+        if not self._is_json:
+            return False
+        tokenizer = self._tokenizer
+        tail = (self._tail + self._ahead)[-_TAIL_TOKENS:]
+        if not _LONG_NUMBER.search(b"".join([tokenizer.tokens[each] for each in tail])):
+            return False
+        if any(map(self._takes, tokenizer.spelled_out(b'x"'))):  # It is in a string or a thought.
+            return False
+        return self._matcher.is_accepting() or any(map(self._takes, tokenizer.spelled_out(b",]}")))
 
     def _next_forced(self) -> int | None:
         place = tuple(self._ahead)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from spectune.runtime.errors import RequestError
@@ -18,7 +18,7 @@ _QUOTED = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^]\\])*+]?|#.*')
 class Schema:
     document: Mapping[str, Any]
     is_strict: bool = False
-    """Whether the client counts on every keyword, so that loosening one is worth a warning."""
+    """Whether a finished answer is checked against all of it. A grammar enforces only most."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +43,41 @@ TextGrammar = Schema | Gbnf | Rules
 
 
 @dataclass(frozen=True, slots=True)
+class TextJob:
+    grammar: TextGrammar
+    begun: bytes
+    """The start of the text, if the prompt holds it."""
+    is_plain: bool
+    """Whether schemas keep only their structure, which costs less to compile."""
+
+
+@dataclass(frozen=True, slots=True)
 class Triggers:
     patterns: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Hole:
+    """A place in a template's grammar for one JSON value, which llguidance enforces."""
+
+    schema: Mapping[str, Any]
+    kind: Literal["answer", "arguments", "parameter", "bare string"]
+    """The last two are one of the arguments. A bare string is written without its quotes."""
+    parameter: str = ""
+
+    def loosest(self) -> "Hole":
+        """The same hole, for any value that the format can have there."""
+        if self.kind in ("answer", "arguments"):
+            return replace(self, schema={})
+        is_bare = self.kind == "bare string"
+        value = {"type": "string", "pattern": "^[^<\\n]*$"} if is_bare else {}
+        return replace(self, schema={"properties": {self.parameter: value}})
+
+
+def hole_rule(number: int, marker: int) -> str:
+    """The GBNF that stands for a hole: a control character, and then the hole's number."""
+    return f'"\\x{marker:02x}{number};"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +92,7 @@ class TokenGrammar:
     """In a template's grammar, the special tokens of its format. It names no ordinary token."""
     calls: Literal["any", "at most one", "one", "at least one"] = "any"
     """Some formats' grammars allow no call, or several, whatever the request says."""
+    holes: tuple[Hole, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +117,15 @@ class Thoughts:
 
 
 Grammar = TextGrammar | TokenGrammar | Either | Thoughts
+
+
+@dataclass(frozen=True, slots=True)
+class Validation:
+    """Asks whether a JSON text obeys a schema. With no text, whether the schemas are valid."""
+
+    schemas: Mapping[str, Mapping[str, Any]]
+    """By what an error calls each."""
+    text: str | None = None
 
 
 def literal(text: str) -> str:

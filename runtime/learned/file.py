@@ -3,7 +3,7 @@
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Final, Literal
+from typing import IO, Annotated, Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from spectune.runtime.learned.network import Network, shapes
 VERSION: Final = 1
 
 _STATISTICS = ("mean", "spread", "embedding_mean", "sharpness")
+UNKNOWN_SOURCE = ""
+"""Of a head or a lesson that does not say what it was taught."""
 
 
 class Origin(BaseModel):
@@ -30,6 +32,8 @@ class Header(Origin):
     taught_tokens: int = Field(ge=0)
     acceptance: list[float]
     """On held-out text, at each position of a draft, given that those before were accepted."""
+    sources: tuple[Annotated[str, Field(pattern=r"^\w*$")], ...] = (UNKNOWN_SOURCE,)
+    """A name for each body of text that it was taught. None says anything of that text."""
 
 
 @dataclass(frozen=True, slots=True)

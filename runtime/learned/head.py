@@ -1,18 +1,14 @@
 """A learned head beside its target, multiplying on ggml in the target's own threads."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.learned.file import HeadFile
-from spectune.runtime.learned.mentions import WINDOW_TOKENS, mentions
+from spectune.runtime.learned.mentions import mentions
 from spectune.runtime.learned.network import (
     MATRICES,
     Answer,
     Floats,
-    Network,
     Question,
     forward,
     unit_taps,
@@ -23,47 +19,22 @@ from spectune.runtime.llama.matrix import TokenRows, product
 from spectune.runtime.logits import CONFIDENCE_TOKENS, TopRow
 from spectune.runtime.sampler import top_tokens
 
-_TRAIL_TOKENS = 256
-
-
-class Trail(NamedTuple):
-    """The end of a finished text, and the target's states at its last tokens."""
-
-    tokens: list[int]
-    states: list[Floats]
-
 
 class LearnedHead:
     def __init__(self, target: LlamaContext, file: HeadFile, kept_tokens: int) -> None:
         self.target, self._taps, network = target, len(file.header.taps), file.network
         self.file = file
-        """Another thread may put a better one here, with the same vocabulary."""
         self.rows = TokenRows.of(target.weights)
-        self.states = target.tap(file.header.taps, kept_tokens + _TRAIL_TOKENS).slots
-        self._listeners: list[Callable[[Trail], None]] = []
+        self.states = target.tap(file.header.taps, kept_tokens).slots
         self._places = np.full(target.weights.vocabulary.size, -1)
         self._places[network.vocabulary] = np.arange(len(network.vocabulary))
-        self._output_graph, self._graph = self._new_graph(), self._new_graph()
+        self._graph = Graph(target.weights.instructions, target.params.n_threads)
         outputs = self.rows.outputs
-        self._output = product(
-            self._output_graph, outputs.blocks[network.vocabulary], outputs.type_name
-        )
-        self._products: dict[str, Callable[[Floats], Floats]] = {}
-        self._load(network)
-
-    def listen(self, listener: Callable[[Trail], None]) -> None:
-        self._listeners.append(listener)
-
-    def finish(self, slot: int, generated: int) -> None:
-        """Tells the listeners of an answer that has ended."""
-        count = min(generated, len(self.states[slot]), _TRAIL_TOKENS)
-        for listener in self._listeners if count > 1 else ():
-            tokens = self.target.cached[slot][-WINDOW_TOKENS - count :]
-            listener(Trail(tokens, list(self.states[slot])[-count:]))
+        self._output = product(self._graph, outputs.blocks[network.vocabulary], outputs.type_name)
+        self._products = {name: product(self._graph, network.parameters[name]) for name in MATRICES}
 
     def answer(self, questions: list[Question]) -> list[Answer]:
-        if (network := self.file.network) is not self._loaded:
-            self._load(network)
+        network = self.file.network
         found, nothing = [mentions(each.text) for each in questions], np.zeros(network.inner, "f4")
         states = unit_taps(np.stack([each.state for each in questions]), self._taps)
         states = network.standardised(states)
@@ -84,7 +55,6 @@ class LearnedHead:
 
     def close(self) -> None:
         self._graph.close()
-        self._output_graph.close()
 
     def _row(
         self, logits: Floats, final: Floats, mentioned: NDArray[np.int32], bonuses: Floats
@@ -95,17 +65,9 @@ class LearnedHead:
         logits[places[~is_rare]] += bonuses[~is_rare]
         best, values = top_tokens(logits, CONFIDENCE_TOKENS)
         rare = mentioned[is_rare]
-        tokens = np.concatenate([self._loaded.vocabulary[best], rare])
+        tokens = np.concatenate([self.file.network.vocabulary[best], rare])
         rare_values = self.rows.outputs[rare] @ final + bonuses[is_rare]
         return TopRow(tokens, np.concatenate([values, rare_values], dtype=np.float32))
 
     def _multiply(self, name: str, inputs: Floats) -> Floats:
         return self._products[name](inputs)
-
-    def _load(self, network: Network) -> None:
-        self._graph.close()
-        self._graph, self._loaded = self._new_graph(), network
-        self._products = {n: product(self._graph, network.parameters[n]) for n in MATRICES}
-
-    def _new_graph(self) -> Graph:
-        return Graph(self.target.weights.instructions, self.target.params.n_threads)

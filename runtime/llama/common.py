@@ -6,8 +6,6 @@ from importlib.metadata import files
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
-
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library
 
@@ -26,7 +24,7 @@ def last_error() -> str:
 
 def libraries() -> list[str]:
     """What another process loads, in this order, to call the shims."""
-    return [llama_cpp.llama_cpp._lib._name, _common(), _load()._name]
+    return [*library.loaded_paths(), _common(), _load()._name]
 
 
 @cache
@@ -42,6 +40,7 @@ def _common() -> str:
 def _load() -> ctypes.CDLL:
     library.initialise()
     try:
+        library.export_symbols()
         # It links to the libllama that is loaded already, and not to the copy beside it.
         ctypes.CDLL(_common(), ctypes.RTLD_GLOBAL)
         shims = ctypes.CDLL(str(SHIMS))

@@ -11,7 +11,7 @@ from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library, native, rpc
 from spectune.runtime.llama.branches import Branches
 from spectune.runtime.llama.hidden import KEPT_TOKENS, HiddenStates
-from spectune.runtime.llama.outputs import ROWS_A_SLOT, Outputs
+from spectune.runtime.llama.outputs import ROWS_A_SLOT, Outputs, Span
 from spectune.runtime.llama.rollback import Rollback, StateRollback
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.llama.window import WindowRollback, free_sequences, window_cells
@@ -58,6 +58,7 @@ class LlamaContext:
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.type_k, params.type_v = map(library.tensor_type, cache_types)
         params.kv_unified = params.no_perf = True
+        params.op_offload = not weights.instructions  # A GPU would take only the wide passes.
         params.swa_full = retention.swa_full
         for name, value in (extra_params or {}).items():
             setattr(params, name, value)
@@ -91,7 +92,7 @@ class LlamaContext:
         )
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
-        self._first_row, self._sequences = 0, set[int]()
+        self._spans: list[Span] = []
         self._rollback, drafts = Rollback(handle, self.cached), shared_tokens is not None
         if weights.is_recurrent:
             self._rollback = StateRollback(handle, self.cached, drafts=drafts)
@@ -193,7 +194,7 @@ class LlamaContext:
         self._wait()
         if not any(counts):
             return [[] for _ in counts]
-        rows = iter(self.outputs.read(self.handle, self._first_row, sum(counts), self._sequences))
+        rows = iter(self.outputs.read(self.handle, self._spans))
         return [list(islice(rows, count)) for count in counts]
 
     def decode(self, feeds: list[Feed]) -> list[list[Row]]:
@@ -243,11 +244,10 @@ class LlamaContext:
     def _fill_batch(self, feeds: list[Feed]) -> None:
         batch, known, index = self._batch, self.weights.vocabulary.size, 0
         tokens, positions, counts, all_ids = batch.token, batch.pos, batch.n_seq_id, batch.seq_id
-        outputs, self._sequences = batch.logits, set()
+        outputs = batch.logits
+        self._spans = []
         for feed in feeds:
             first_row = index + len(feed.tokens) - feed.rows
-            if feed.rows and not self._sequences:
-                self._first_row = first_row
             places = self._branches.place(feed, len(self.cached[feed.slot]))
             for token, (position, sequences) in zip(feed.tokens, places, strict=True):
                 # Only a draft model meets an unknown id: one of the target's padding tokens.
@@ -258,7 +258,7 @@ class LlamaContext:
                 outputs[index] = index >= first_row
                 index += 1
             if feed.rows:
-                self._sequences.update(places[0][1])
+                self._spans.append(Span(first_row, feed.rows, places[0].sequences))
         batch.n_tokens = index
 
     def _probe_rollback(self, drafts: bool) -> bool:

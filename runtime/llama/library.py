@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import re
 import signal
 from collections import deque
@@ -20,6 +21,10 @@ from spectune.runtime.errors import ConfigError
 _LOG_WARNING, _LOG_ERROR = 3, 4
 _MAX_WARNINGS = 200
 _NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
+_ONE_SYMBOL_A_LIBRARY = (
+    *("ggml_init", "ggml_backend_cpu_reg", "ggml_backend_reg_count"),
+    "llama_backend_init",
+)
 
 _errors: deque[str] = deque(maxlen=8)
 _listeners: list[list[str]] = []
@@ -75,9 +80,29 @@ def use_numa(strategy: str) -> None:
     llama_cpp.llama_numa_init(_NUMA_STRATEGIES[strategy])
 
 
+class _SymbolInfo(ctypes.Structure):
+    """Dl_info."""
+
+    _fields_ = (("path", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
+
+
+def loaded_paths() -> list[str]:
+    """The files of ggml's libraries and of libllama. The package holds several copies of each."""
+    paths = []
+    for symbol in _ONE_SYMBOL_A_LIBRARY:
+        found = _SymbolInfo()
+        ctypes.CDLL(None).dladdr(llama_cpp.llama_cpp._lib[symbol], ctypes.byref(found))
+        paths.append(os.fsdecode(found.path))
+    return list(dict.fromkeys(paths))
+
+
 def export_symbols() -> None:
-    """Lets a library that is loaded later link to ggml."""
-    ctypes.CDLL(libggml._name, ctypes.RTLD_GLOBAL)
+    """Lets our native libraries link to each of those, when they are loaded.
+
+    The bindings load them privately. Linux exports what an exported library needs; macOS does not.
+    """
+    for path in loaded_paths():
+        ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
 
 def release_freed_memory() -> None:

@@ -3,8 +3,12 @@
 import ctypes
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+import structlog
 
 from spectune.runtime.errors import SpectuneError
 from spectune.runtime.llama import library
@@ -15,6 +19,7 @@ TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")
 """The weights that it takes. Others stay with stock."""
 
 _selected: str | None = None
+_log = structlog.get_logger()
 
 
 class KernelsError(SpectuneError):
@@ -36,6 +41,21 @@ def select(instructions: str | None) -> None:
         index = instruction_sets().index(instructions) if instructions else -1
         _load().spectune_select(index)
         _selected = instructions
+
+
+@contextmanager
+def locking_weights() -> Iterator[None]:
+    """Weights that are packed within the block stay in RAM."""
+    native = _load()
+    native.spectune_unlocked_bytes.restype = ctypes.c_size_t
+    native.spectune_lock_weights(True)
+    try:
+        yield
+        if refused_bytes := native.spectune_unlocked_bytes():
+            advice = "raise the limit: ulimit -l, or LimitMEMLOCK"
+            _log.warning("could not lock the weights", bytes=refused_bytes, advice=advice)
+    finally:
+        native.spectune_lock_weights(False)
 
 
 @cache

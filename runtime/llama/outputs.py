@@ -2,7 +2,8 @@
 
 import ctypes
 from functools import lru_cache
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -14,6 +15,16 @@ from spectune.runtime.model import Row
 
 ROWS_A_SLOT = 32
 """llama.cpp builds a sampler for each row that a slot may have, in every graph."""
+
+
+class Span(NamedTuple):
+    """The rows of logits that one feed has in a batch."""
+
+    start: int
+    """The index in the batch of the token that has the first."""
+    rows: int
+    sequences: list[int]
+    """Its slot, and the ids of a tree's other branches."""
 
 
 class Outputs:
@@ -45,19 +56,31 @@ class Outputs:
             self._samplers[slot] = self._sampler()
             llama_cpp.llama_set_sampler(handle, slot, self._samplers[slot])
 
-    def read(
-        self, handle: llama_cpp.llama_context_p, first: int, count: int, sequences: set[int]
-    ) -> list[Row]:
-        """The batch's rows, from its index `first`. `sequences` are the ids that have any.
+    def read(self, handle: llama_cpp.llama_context_p, spans: list[Span]) -> list[Row]:
+        """The batch's rows, in its order.
 
-        If one of those has no sampler, as a tree's branch has none, llama.cpp copies every row.
+        llama.cpp copies whole rows only for a micro-batch in which some sequence has no sampler,
+        and it splits a recurrent model's batch into several. So each feed gets what is certain to
+        be there: its sampler's pick, or whole rows if one of its sequences has none.
         """
-        if not sequences <= self._samplers.keys():
-            return self._whole(llama_cpp.llama_get_logits(handle), count)
+        rows: list[Row] = []
+        for is_sampled, alike in groupby(spans, self._is_sampled):
+            first, *others = alike
+            count = first.rows + sum([each.rows for each in others])
+            if is_sampled:
+                rows += self._sampled(handle, first.start, count)
+            else:
+                rows += self._whole(llama_cpp.llama_get_logits_ith(handle, first.start), count)
+        return rows
+
+    def _is_sampled(self, span: Span) -> bool:
+        return all(sequence in self._samplers for sequence in span.sequences)
+
+    def _sampled(self, handle: llama_cpp.llama_context_p, first: int, count: int) -> list[Row]:
         logits = llama_cpp.llama_get_sampled_logits_ith(handle, first)
         if llama_cpp.llama_get_sampled_logits_count_ith(handle, first) != self._top_k:
             # This device has no top-k, so the sampler has passed everything on.
-            return self._whole(logits or llama_cpp.llama_get_logits(handle), count)
+            return self._whole(logits or llama_cpp.llama_get_logits_ith(handle, first), count)
         ids = llama_cpp.llama_get_sampled_candidates_ith(handle, first)
         # Copies, which outlive the next launch.
         tokens = self._view(ids, count, "i4")[:, : self._top_k].copy()
@@ -84,7 +107,7 @@ class Outputs:
         return chain
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=256)
 def _rows_at(address: int, stride: int, kind: str) -> NDArray[Any]:
     """As many as a batch can have. Only those that it does have may be read."""
     memory = (ctypes.c_int32 * ((MAX_DRAFT_TOKENS + 1) * stride)).from_address(address)

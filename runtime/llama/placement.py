@@ -44,7 +44,7 @@ class Placement:
         if self.gpu_layers == ALL_LAYERS and not known:
             raise ConfigError(
                 "All layers were asked for on a GPU, but llama.cpp sees no GPU. Leave out -ngl all "
-                "and -ngld all, or rebuild with SPECTUNE_BACKEND=cuda or metal."
+                "and -ngld all, or rebuild with SPECTUNE_BACKEND=cuda, vulkan or metal."
             )
         if not (known or self.device_names):
             return []

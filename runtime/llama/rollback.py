@@ -158,7 +158,10 @@ class StateRollback(Rollback):
 
     def copy(self, source: int, slot: int) -> bool:
         """llama.cpp's copy shares the state, and overlooks a snapshot that is yet to be applied."""
-        state = self._get(source, PARTIAL)
+        try:
+            state = self._get(source, PARTIAL)
+        except MemoryError:
+            return False
         return super().copy(source, slot) and self._set(slot, state, PARTIAL)
 
     def _launch_as_drafter(self, feeds: list[Feed], start: Start) -> None:

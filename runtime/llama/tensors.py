@@ -81,6 +81,25 @@ def architecture(path: Path) -> str | None:
         return name.decode(errors="replace")
 
 
+def without_tensors(path: Path) -> bytes:
+    """A whole GGUF file that has only the metadata of this one, and so its vocabulary."""
+    with _opened(path) as file:
+        if not file:
+            raise ConfigError(f"Could not read the metadata of {path}.")
+        copy = ggml("gguf_init_empty", _POINTER)()
+        try:
+            ggml("gguf_set_kv", None, _POINTER, _POINTER)(copy, file)
+            for key in b"split.no", b"split.count", b"split.tensors.count":
+                ggml("gguf_remove_key", _INDEX, _POINTER, ctypes.c_char_p)(copy, key)
+            data = ctypes.create_string_buffer(
+                ggml("gguf_get_meta_size", ctypes.c_size_t, _POINTER)(copy)
+            )
+            ggml("gguf_get_meta_data", None, _POINTER, _POINTER)(copy, data)
+            return data.raw
+        finally:
+            ggml("gguf_free", None, _POINTER)(copy)
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[int | None]:
     read = ggml("gguf_init_from_file", _POINTER, ctypes.c_char_p, _ReadParams)

@@ -4,17 +4,19 @@ import ctypes
 import re
 import weakref
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 
 import llama_cpp
 
-from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama import library, native
+from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.runtime.llama import common, library, native
 from spectune.runtime.llama.devices import local_gpus
 from spectune.runtime.llama.placement import Placement
-from spectune.runtime.llama.tensors import check_gguf, type_bytes
+from spectune.runtime.llama.tensors import check_gguf, type_bytes, without_tensors
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
+from spectune.runtime.processes.channel import ModelSource
 
 _KV_TYPES: dict[str, tuple[str, Callable[[str], object]]] = {
     "int": ("val_i64", int),
@@ -45,9 +47,11 @@ class Weights:
         A dry run lays the model out, and neither reads nor allocates a tensor.
         """
         check_gguf(path)
+        self._file_stamp = _stamp(path)
         native.select(instructions)
-        if instructions and load_mode == "auto" and type_bytes(path).keys() & native.TYPES:
-            load_mode = "none"  # A mapped file would stay in memory beside the packed weights.
+        is_packed = bool(instructions and type_bytes(path).keys() & native.TYPES)
+        if is_packed:  # A mapped file would stay in memory beside the packed weights.
+            load_mode = {"auto": "none", "mmap+mlock": "mlock"}.get(load_mode, load_mode)
         params = placement.params()
         params.use_extra_bufts = repack
         params.load_mode = llama_cpp.llama_load_mode_from_str(
@@ -55,10 +59,12 @@ class Weights:
         )
         params.load_mtp = with_head
         params.no_alloc = dry_run
-        params.kv_overrides = _kv_overrides(kv_overrides)
+        params.no_host = is_packed  # llama.cpp offers weights to a GPU's pinned memory first.
+        params.kv_overrides = self._kv_overrides = _kv_overrides(kv_overrides)
         for name, value in (extra_params or {}).items():
             setattr(params, name, value)
-        with library.listening() as log:
+        locks = is_packed and load_mode == "mlock" and not dry_run
+        with library.listening() as log, native.locking_weights() if locks else nullcontext():
             handle = open_model(path, params)
         self.params = params
         self.path = path
@@ -70,9 +76,11 @@ class Weights:
             r"load_tensors: layer +\d+ assigned to device ([^,]+),", "".join(log)
         )
         """The name of each layer's device. As in -ngl, the output counts as a last layer."""
+        self.buffers: list[str] = re.findall(r"(\S+) model buffer size", "".join(log))
+        """The names of the kinds of memory that hold its weights."""
         self.device = ",".join(dict.fromkeys(self.layer_devices))
         self.is_dry_run = dry_run
-        self.is_mapped = load_mode not in ("none", "dio")
+        self.is_mapped = load_mode not in ("none", "mlock", "dio")
         """Whether its file may still be read as it runs."""
         self.with_head = with_head
         self.layers: int = llama_cpp.llama_model_n_layer(handle)
@@ -107,6 +115,14 @@ class Weights:
     def chat_template(self) -> str | None:
         return self.metadata("tokenizer.chat_template")
 
+    @cached_property
+    def source_for_helpers(self) -> ModelSource:
+        """It is read from the file, so ask for it at the start."""
+        metadata = without_tensors(self.path)
+        if _stamp(self.path) != self._file_stamp:
+            raise SpectuneError(f"{self.path} changed while it was being loaded. Start again.")
+        return ModelSource(common.libraries(), metadata, bytes(self._kv_overrides))
+
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), b"", 0)
         if size < 0:
@@ -131,6 +147,11 @@ class Weights:
             and not llama_cpp.llama_model_is_diffusion(self.handle)
             and self.metadata(f"{self.architecture}.attention.causal") != "false"
         )
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _kv_overrides(texts: tuple[str, ...]) -> ctypes.Array[llama_cpp.llama_model_kv_override]:

@@ -84,7 +84,10 @@ class WindowRollback(Rollback):
     def _rewrite(self, slot: int) -> bool:
         """Leaves the slot its window alone, in cells of its own. llama.cpp has no other way."""
         self.starts.clear()
-        return self._set(slot, self._get(slot, PARTIAL), PARTIAL)
+        try:
+            return self._set(slot, self._get(slot, PARTIAL), PARTIAL)
+        except MemoryError:
+            return False
 
     def _oldest(self, slot: int) -> int:
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol
 
 from spectune.runtime.errors import RequestError
@@ -32,8 +33,8 @@ class Program(Protocol):
     def prepare(self, setup: Any) -> object:
         """Runs in the host. What it returns goes to the daemon."""
 
-    def start(self, job: Any, ask: Callable[[Any], Any]) -> tuple[object, Step]:
-        """Runs in the job's own process. `ask` puts a question to the daemon."""
+    def start(self, job: Any) -> tuple[object, Step | None]:
+        """Runs in the job's own process, which then ends unless it has a step."""
 
 
 def host(program: Program) -> None:
@@ -60,13 +61,10 @@ def host(program: Program) -> None:
 def _serve(daemon: Connection, program: Program) -> None:
     steps: list[Step] = []
 
-    def ask(question: object) -> Any:
-        daemon.send((Reply.QUESTION, question))
-        return daemon.recv()
-
     def start(job: object) -> object:
-        outcome, step = program.start(job, ask)
-        steps.append(step)
+        outcome, step = program.start(job)
+        if step:
+            steps.append(step)
         return outcome
 
     limits = _begin(daemon, start)
@@ -84,9 +82,7 @@ def _serve(daemon: Connection, program: Program) -> None:
 def _begin(daemon: Connection, work: Callable[[Any], object]) -> Limits:
     message: tuple[Limits, object] = daemon.recv()
     limits, job = message
-    with suppress(OSError), open("/proc/self/statm") as sizes:  # noqa: PTH123
-        mapped_bytes = int(sizes.read().split()[0]) * resource.getpagesize()
-        _limit(resource.RLIMIT_AS, mapped_bytes + limits.memory_bytes)
+    _limit_growth(limits.memory_bytes)
     daemon.send((Reply.STARTED, os.getpid()))
     _answer(daemon, partial(work, job), limits.start_seconds)
     return limits
@@ -104,6 +100,13 @@ def _answer(daemon: Connection, work: Callable[[], object], seconds: float) -> N
         reply = Reply.FAILED, f"spectune met a {type(error).__name__} in it."
     signal.setitimer(signal.ITIMER_PROF, 0)
     daemon.send(reply)
+
+
+def _limit_growth(memory_bytes: int) -> None:
+    """Limits writable memory. Address space would also count a GPU's libraries, of gigabytes."""
+    with suppress(OSError):  # Only Linux has this file.
+        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+        _limit(resource.RLIMIT_DATA, data_pages * resource.getpagesize() + memory_bytes)
 
 
 def _limit(kind: int, amount: int) -> None:

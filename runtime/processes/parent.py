@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,72 +17,106 @@ from typing import Any
 
 from spectune.runtime.checkpoints import checkpoint
 from spectune.runtime.errors import RequestError
-from spectune.runtime.processes.channel import Limits, Reply, TooCostlyError
+from spectune.runtime.processes.channel import HelperError, Limits, Reply, TooCostlyError
 
 _HOST_LIMITS = Limits(20.0, 0.0, 0.0, 2**31)
-_NOT_STARTED = "A helper process did not start"
+_ATTEMPTS = 3
+"""To start a process. The kernel may kill any of them when memory is short."""
 _POLL_MILLISECONDS = 50
 _STEP_PATIENCE_SECONDS = 3
 _START_PATIENCE_SECONDS = 60
 """For a process that is paused or starved, whose own clock stands still."""
 
 
+class _EndedError(TooCostlyError):
+    """A process ended without an answer: it outran a limit, or something else killed it."""
+
+
 class Host:
     """Runs `module`, and runs it again if it has died. Any thread may use it."""
 
-    def __init__(self, module: str, subject: str, setup: Callable[[], object]) -> None:
+    def __init__(self, module: str, subject: str, setup: object) -> None:
         """`subject` is what an error says cannot be used."""
+        self.outage = ""
+        """Why it could not be started the last time that was tried."""
         self._module = module
         self._subject = subject
         self._setup = setup
         self._lock = threading.RLock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._prepared: Any = None
-        self._fault = ""
+        self._refusal = ""
 
     def prepared(self) -> Any:
         """What the program made of its setup. If it refused that once, it is not asked again."""
         with self._lock:
-            if self._fault:
-                raise RequestError(self._fault)
-            door = self._launch()[1]
-            if self._prepared is None:
+            if self._refusal:
+                raise RequestError(self._refusal)
+            if self._running and self._running[0].poll() is None:
+                return self._prepared
+            for _ in range(_ATTEMPTS):
                 try:
-                    process = Process(os.dup(door.fileno()), self._subject)
-                    self._prepared = process.start(self._setup(), _HOST_LIMITS, lambda: None)
-                except BaseException as error:
-                    self._running = None
-                    self._fault = str(error) if isinstance(error, RequestError) else ""
-                    raise
-            return self._prepared
+                    self._launch()
+                except (HelperError, OSError, MemoryError) as error:
+                    self.outage = f"The helper process {self._module} does not start: {error!r}"
+                else:
+                    self.outage = ""
+                    return self._prepared
+            raise HelperError(self.outage)
 
-    def fork(self, subject: str = "", answer: Callable[[Any], object] = id) -> "Process":
-        """`answer` replies to the process's own questions."""
+    def start(
+        self, job: object, limits: Limits, subject: str = "", check: Callable[[], None] = checkpoint
+    ) -> tuple[Any, "Process"]:
+        """Forks a process for the job. Returns its first answer, and the process.
+
+        If `check` raises during the wait, the process is killed.
+        """
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            started = time.monotonic()
+            try:
+                process = self._fork(subject or self._subject)
+                return process.start(job, limits, check), process
+            except (HelperError, _EndedError):
+                has_used_its_time = time.monotonic() - started >= limits.start_seconds
+                if has_used_its_time or not attempts_left:
+                    raise
+
+    def _fork(self, subject: str) -> "Process":
         try:
             ours, theirs = socket.socketpair()
             with self._lock, ours, theirs:
                 self.prepared()
+                assert self._running
                 patience = struct.pack("ll", _START_PATIENCE_SECONDS, 0)
                 ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
-                socket.send_fds(self._launch()[1], [b"."], [theirs.fileno()])
-                return Process(ours.detach(), subject or self._subject, answer)
+                socket.send_fds(self._running[1], [b"."], [theirs.fileno()])
+                return Process(ours.detach(), subject)
         except OSError as error:
-            raise RuntimeError(f"{_NOT_STARTED}: {error}") from error
+            raise HelperError(f"A helper process could not be forked: {error}") from error
 
-    def _launch(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        if not self._running or self._running[0].poll() is not None:
-            door, theirs = socket.socketpair()
-            with theirs:
-                program = subprocess.Popen(
-                    [sys.executable, "-P", "-m", self._module],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,  # A library's last words can quote a request.
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                )
-            weakref.finalize(door, _stop, program)
-            self._running, self._prepared = (program, door), None
-        return self._running
+    def _launch(self) -> None:
+        self._running = None
+        door, theirs = socket.socketpair()
+        with theirs:
+            program = subprocess.Popen(
+                [sys.executable, "-P", "-m", self._module],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # A library's last words can quote a request.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        weakref.finalize(door, _stop, program)
+        try:
+            process = Process(os.dup(door.fileno()), self._subject)
+            self._prepared = process.start(self._setup, _HOST_LIMITS, lambda: None)
+        except RequestError as error:
+            if isinstance(error, _EndedError) and program.wait() != -signal.SIGPROF:
+                raise HelperError(f"it ended with the status {program.returncode}") from None
+            self._refusal = str(error)
+            raise
+        self._running = program, door
 
 
 class Process:
@@ -89,17 +124,16 @@ class Process:
 
     _limits: Limits
 
-    def __init__(self, descriptor: int, subject: str, answer: Callable[[Any], object] = id) -> None:
+    def __init__(self, descriptor: int, subject: str) -> None:
         self._connection = Connection(descriptor)
         self._subject = subject
-        self._answer = answer
         self._ready = select.poll()
         self._ready.register(descriptor, select.POLLIN)
         self._id = 0
         self._fault = ""
 
-    def start(self, job: object, limits: Limits, check: Callable[[], None] = checkpoint) -> Any:
-        """Asks the first question. If `check` raises during the wait, the process is killed."""
+    def start(self, job: object, limits: Limits, check: Callable[[], None]) -> Any:
+        """Asks the first question."""
         self._limits = limits
         try:
             return self._exchange((limits, job), _START_PATIENCE_SECONDS, check)
@@ -108,8 +142,8 @@ class Process:
             if not isinstance(error, EOFError | OSError):
                 raise
             if not self._id:
-                raise RuntimeError(f"{_NOT_STARTED}: it ended, or could not be forked.") from error
-            raise self._too_costly(f"{limits.start_seconds:.1f} s") from error
+                raise HelperError("A helper process ended before it had its job.") from error
+            raise self._ended(f"{limits.start_seconds:.1f} s") from error
 
     def step(self, question: object, tokens: int) -> Any:
         """`tokens` is how many the answer has gained. After one error, each question gets it."""
@@ -120,8 +154,8 @@ class Process:
                 self._fault = str(error)
             except (EOFError, OSError):
                 limits = self._limits
-                time = f"{limits.step_seconds:g} s at once, {limits.token_seconds:g} s a token"
-                self._fault = str(self._too_costly(time))
+                pace = f"{limits.step_seconds:g} s at once, {limits.token_seconds:g} s a token"
+                self._fault = str(self._ended(pace))
             self._connection.close()
         raise RequestError(self._fault)
 
@@ -132,8 +166,6 @@ class Process:
             match self._connection.recv():
                 case Reply.DONE, value:
                     return value
-                case Reply.QUESTION, asked:
-                    self._connection.send(self._answer(asked))
                 case Reply.STARTED, number:
                     self._id = number
                 case _, str(cause):
@@ -149,17 +181,18 @@ class Process:
                     return
                 check()
             cause = f"its process was silent for {seconds} s."
-            raise RequestError(f"{self._subject} cannot be used: {cause}")
+            raise _EndedError(f"{self._subject} cannot be used: {cause}")
         except BaseException:
             if self._id and not self._ready.poll(0):  # Its socket is open, so the id is its own.
                 with suppress(ProcessLookupError):
                     os.kill(self._id, signal.SIGKILL)
             raise
 
-    def _too_costly(self, time: str) -> TooCostlyError:
-        limits = f"The limits are {time} and {self._limits.memory_bytes >> 20} MiB"
-        return TooCostlyError(
-            f"{self._subject} cannot be used: it is too costly. {limits}. Simplify it."
+    def _ended(self, time_limit: str) -> _EndedError:
+        limits = f"The limits are {time_limit} and {self._limits.memory_bytes >> 20} MiB"
+        return _EndedError(
+            f"{self._subject} cannot be used: it is too costly. {limits}. Simplify it, "
+            "or send it again if the machine is short of memory and killed its process."
         )
 
 

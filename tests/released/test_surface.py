@@ -1,6 +1,7 @@
 """Every command, flag, setting, route, field and metric of a release is still there."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from support.surface import collect, fields
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
+REMOVED = re.compile(r"learn\b|head\.(is_learning|waiting_tokens|round|improvements)", re.I)
+"""What went with --learn. CHANGELOG.md has the upgrade step."""
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +26,7 @@ def test_nothing_public_has_been_removed(today, release):
         missing += [
             f"{heading}: {name}" for name in promised[heading] if name not in today[heading]
         ]
+    missing = [each for each in missing if not REMOVED.search(each)]
     assert not missing, "\n".join(missing)
 
 

@@ -70,7 +70,7 @@ def test_any_mixture_of_requests_gets_the_text_of_plain_decoding(load, small_mod
         return [
             replace(base),
             *(replace(base, sampling=each) for each in samplings),
-            replace(base, constraint=Compiler(weights.vocabulary).compile(schema)),
+            replace(base, constraint=Compiler(weights).compile(schema)),
             replace(base, logprobs=2),
             replace(base, sampling=Sampling(top_k=64, seed=3)),
         ]

@@ -30,15 +30,20 @@ ORDER = {
 
 
 @pytest.fixture(scope="module", params=["small_model", "tiny_model"])
-def vocabulary(request):
+def weights(request):
     weights = Weights(request.getfixturevalue(request.param))
-    yield weights.vocabulary
+    yield weights
     weights.close()
 
 
 @pytest.fixture(scope="module")
-def compiler(vocabulary):
-    return Compiler(vocabulary)
+def vocabulary(weights):
+    return weights.vocabulary
+
+
+@pytest.fixture(scope="module")
+def compiler(weights):
+    return Compiler(weights)
 
 
 def wander(constraint, vocabulary, rng):

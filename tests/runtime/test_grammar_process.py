@@ -21,17 +21,17 @@ DOUBLING = "\n".join([*(f"r{at} ::= r{at + 1} r{at + 1}" for at in range(60)), '
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tiny_model):
+def weights(tiny_model):
     weights = Weights(tiny_model)
-    yield weights.vocabulary
+    yield weights
     weights.close()
 
 
 @pytest.fixture
-def started(vocabulary):
+def started(weights):
     """A compiler, a grammar of its own, and the process that it forks from."""
     before = set(psutil.Process().children())
-    compiler = Compiler(vocabulary)
+    compiler = Compiler(weights)
     constraint = compiler.compile(LETTERS)
     (host,) = set(psutil.Process().children()) - before
     return [compiler, constraint, host]

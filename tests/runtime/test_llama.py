@@ -90,7 +90,7 @@ def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
 
 
 def test_trees_give_the_targets_own_text_under_a_grammar_and_beside_other_requests(pair):
-    compiler = Compiler(pair.target.weights.vocabulary)
+    compiler = Compiler(pair.target.weights)
     fields = {"city": {"type": "string"}, "population": {"type": "integer"}}
     schema = Schema({"type": "object", "properties": fields, "required": list(fields)})
     structured = ask(pair, "Describe a large city in JSON.", 30, GREEDY)

@@ -16,9 +16,10 @@ from pydantic import BaseModel, Field
 from structlog.testing import capture_logs
 
 from spectune.runtime.errors import RequestError
+from spectune.runtime.grammar import compiler as compiling
 from spectune.runtime.grammar.compiler import Compiler
 from spectune.runtime.grammar.gbnf import from_gbnf
-from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
+from spectune.runtime.grammar.schema.patterns import UnenforceableError, whole_match
 from spectune.runtime.grammar.source import Schema
 from spectune.runtime.llama.weights import Weights
 from support.grammars import END, matches, walk
@@ -28,15 +29,20 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tiny_model):
+def weights(tiny_model):
     weights = Weights(tiny_model)
-    yield weights.vocabulary
+    yield weights
     weights.close()
 
 
 @pytest.fixture(scope="module")
-def compiler(vocabulary):
-    return Compiler(vocabulary)
+def vocabulary(weights):
+    return weights.vocabulary
+
+
+@pytest.fixture(scope="module")
+def compiler(weights):
+    return Compiler(weights)
 
 
 def taken(compiler, schema, values):
@@ -147,10 +153,86 @@ def test_only_what_cannot_be_enforced_is_loosened_and_the_log_says_so_once(
     assert taken(compiler, schema, good + bad) == good
 
 
-def test_loosening_a_strict_schema_is_a_warning(compiler):
-    with capture_logs() as events:
-        compiler.compile(Schema({"uniqueItems": True}, is_strict=True))
-    assert [each["log_level"] for each in events] == ["warning"]
+def violation(compiler, schema, value):
+    return compiler.violation("It", Schema(schema), json.dumps(value))
+
+
+@pytest.mark.parametrize(("schema", "good", "bad"), ENFORCED)
+def test_the_check_of_a_finished_answer_reads_a_schema_as_the_grammar_does(
+    compiler, schema, good, bad
+):
+    assert [each for each in good + bad if not violation(compiler, schema, each)] == good
+
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+BEYOND_GRAMMARS = [
+    (UNIQUE, [1, 2], [1, 1.0], "uniqueItems"),
+    (text(r"^(?!\.)[a-z.]+$"), "a.", ".a", "pattern"),
+    (text(r"^(a)\1$"), "aa", "ab", "pattern"),
+    (text(r"^\d$"), "1", "\N{ARABIC-INDIC DIGIT ONE}", "pattern"),
+    (STRING | {"format": "json-pointer"}, "/a", "a", "format"),
+    (text("^2023", format="date"), "2023-02-28", "2023-02-29", "format"),
+    ({"oneOf": [INTEGER, {"type": "number"}]}, 0.5, 1, "oneOf"),
+    (INTEGER | {"not": {"minimum": 3}}, 2, 3, "not"),
+    ({"if": INTEGER, "then": {"minimum": 1}}, 1, 0, "minimum"),
+    ({"contains": STRING}, [1, ""], [1], "contains"),
+    ({"dependentRequired": {"a": ["b"]}}, {"b": 1}, {"a": 1}, "required"),
+    (INTEGER | {"maximum": 2**63}, 2**63, 2**63 + 1, "maximum"),
+    (
+        {"properties": {"default": UNIQUE | {"examples": {}}}},
+        {},
+        {"default": [1, 1]},
+        "uniqueItems",
+    ),
+]
+
+
+@pytest.mark.parametrize(("schema", "good", "bad", "keyword"), BEYOND_GRAMMARS)
+def test_the_check_names_a_keyword_that_no_grammar_enforces(compiler, schema, good, bad, keyword):
+    assert not violation(compiler, schema, good)
+    assert keyword in violation(compiler, schema, bad)
+
+
+def test_a_check_that_would_never_end_is_stopped(compiler, monkeypatch):
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.2)
+    schema = {"$ref": "#/$defs/0", "$defs": {"60": STRING}}
+    for level in range(60):
+        branch = {"$ref": f"#/$defs/{level + 1}"}
+        schema["$defs"][str(level)] = {"allOf": [branch, {"not": {"not": branch}}]}
+    with pytest.raises(RequestError, match="too costly"):
+        violation(compiler, schema, "")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [({"maximum": "5"}, "/maximum"), ({"$ref": "https://example.com/a"}, "example.com")],
+)
+def test_a_strict_schema_that_nothing_could_be_checked_against_is_refused(compiler, schema, cause):
+    with pytest.raises(RequestError, match=f"It is not valid.*{cause}"):
+        compiler.check_schemas({"It": Schema(schema)})
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "2023-12-31"], ["2023-02-29", "1900-02-29"]),
+        ("time", ["12:00:00.123456Z"], [f"12:00:00.{'0' * 10}Z"]),
+        ("date-time", ["2024-02-29T12:00:00.5Z"], ["2023-02-29T12:00:00Z"]),
+        ("duration", ["P3DT12H"], [f"PT1{'0' * 10}S"]),
+    ],
+)
+def test_a_format_has_only_real_days_and_few_digits(compiler, name, good, bad):
+    assert taken(compiler, STRING | {"format": name}, good + bad) == good
+
+
+@pytest.mark.parametrize("bounds", [{}, {"minimum": 0, "maximum": 1}])
+def test_a_number_cannot_go_on_for_ever_but_a_string_of_digits_can(compiler, bounds):
+    zero, digits = 3 + ord("0"), "0." + "0" * 30
+    number = compiler.compile(Schema({"items": {"type": "number"} | bounds}), f"[{digits}")
+    assert not number.allows([zero])
+    assert not number.mask()[zero]
+    assert number.allows([3 + ord("]"), END])
+    assert compiler.compile(Schema(STRING), f'"pi: {digits}').allows([zero])
 
 
 def spelled(keys):

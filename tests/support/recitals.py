@@ -37,28 +37,28 @@ TOOLS = [
 _MAX_TOKENS = 400
 
 
-def _calling(name):
-    function = {"name": name, "arguments": json.dumps(ARGUMENTS)}
+def calling(name, arguments=ARGUMENTS):
+    function = {"name": name, "arguments": json.dumps(arguments)}
     call = {"id": "a1b2c3d4e", "type": "function", "function": function}
     return {"role": "assistant", "content": "", "reasoning_content": THOUGHT, "tool_calls": [call]}
 
 
-_ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
 _RESULT = {"role": "tool", "tool_call_id": "a1b2c3d4e", "name": "weather", "content": "Mild."}
 _SAID = {"role": "assistant", "content": TEXT, "reasoning_content": THOUGHT}
 _FORMAT = {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}
 SCENES = {
-    "call": ({"messages": _ASKED, "tools": TOOLS}, _calling("weather")),
-    "unknown tool": ({"messages": _ASKED, "tools": TOOLS}, _calling("tidal")),
+    "call": ({"messages": ASKED, "tools": TOOLS}, calling("weather")),
+    "unknown tool": ({"messages": ASKED, "tools": TOOLS}, calling("tidal")),
     "required": (
-        {"messages": _ASKED, "tools": TOOLS, "tool_choice": "required"},
-        _calling("tides"),
+        {"messages": ASKED, "tools": TOOLS, "tool_choice": "required"},
+        calling("tides"),
     ),
-    "second turn": ({"messages": [*_ASKED, _calling("weather"), _RESULT], "tools": TOOLS}, _SAID),
-    "budget": ({"messages": _ASKED, "reasoning_budget_tokens": 4}, _SAID),
-    "no tools": ({"messages": [*_ASKED, _SAID, _ASKED[1]]}, _SAID),
+    "second turn": ({"messages": [*ASKED, calling("weather"), _RESULT], "tools": TOOLS}, _SAID),
+    "budget": ({"messages": ASKED, "reasoning_budget_tokens": 4}, _SAID),
+    "no tools": ({"messages": [*ASKED, _SAID, ASKED[1]]}, _SAID),
     "schema": (
-        {"messages": _ASKED, "response_format": _FORMAT},
+        {"messages": ASKED, "response_format": _FORMAT},
         _SAID | {"content": json.dumps(ARGUMENTS)},
     ),
 }
@@ -84,7 +84,7 @@ def write_recital(path, template, scenes=SCENES):
             padding = "x" * (end - len(composer.template.tokenize(prompt(request))))
             request["messages"] = [*earlier, last | {"content": last["content"] + padding}]
             start = len(composer.template.tokenize(prompt(request)))
-            reply = wanted if isinstance(wanted, str) else _reply(prompt, request, wanted)
+            reply = wanted if isinstance(wanted, str) else reply_of(composer, request, wanted)
             replies[start] = composer.vocabulary.tokenize(reply, add_special=False)
             end = max(end, start + len(replies[start]) + 40)
     weights.close()
@@ -92,12 +92,17 @@ def write_recital(path, template, scenes=SCENES):
     return requests
 
 
-def _reply(prompt, request, wanted):
+def reply_of(composer, request, wanted):
     """The message as the template itself writes it."""
+
+    def prompt(request):
+        return composer.text(body_of(request).conversation())
+
     rest = {"add_generation_prompt": False, "continue_final_message": False}
-    asked = prompt(request | {"messages": _ASKED})
-    whole = prompt(request | rest | {"messages": [*_ASKED, wanted]})
-    reply = whole[len(os.path.commonprefix([asked, whole])) :]  # noqa: RUF071
+    asked = prompt(request | {"messages": ASKED})
+    whole = prompt(request | rest | {"messages": [*ASKED, wanted]})
+    shared = os.path.commonprefix([asked, whole])  # noqa: RUF071
+    reply = whole[len(shared.removesuffix("<t").removesuffix("<")) :]  # It may end inside a tag.
     if asked.rstrip().endswith("<think>") and "</think>" not in reply:
         reply = f"{THOUGHT}</think>{reply}"  # Its history leaves the thoughts out.
     before, content, _ = reply.rpartition(wanted["content"]) if wanted["content"] else ("", "", "")

@@ -3,18 +3,20 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import structlog
 
 from spectune.runtime.chat.template import Reader
-from spectune.runtime.chat.values import Rendering
+from spectune.runtime.chat.values import Lead, Rendering
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.compiler import Compiler, schema_texts
 from spectune.runtime.grammar.source import Grammar, Schema
 from spectune.runtime.llama.weights import Weights
+from spectune.tuner.chat.checks import StrictSchemas
 from spectune.tuner.chat.constraints import answer_grammar, with_thoughts
-from spectune.tuner.chat.conversation import Conversation, Message
+from spectune.tuner.chat.conversation import Conversation, Message, text_of
 from spectune.tuner.chat.inputs import chat_of, template_of
 from spectune.tuner.chat.parser import OutputParser, Reading, parts_of
 from spectune.tuner.chat.parts import Part
@@ -39,6 +41,13 @@ class Composition:
     """Those that the template adds to the request's own."""
     shown_tokens: Mapping[int, bytes] = field(default_factory=dict)
     """Control tokens that the parser must see."""
+    strict: StrictSchemas = field(default_factory=StrictSchemas)
+
+    @classmethod
+    def without_template(
+        cls, tokens: list[int], grammar: Grammar | None, said: Sequence[Part] = ()
+    ) -> Self:
+        return cls(tokens, grammar, said=said, strict=StrictSchemas(_if_strict(grammar)))
 
 
 class Composer:
@@ -50,7 +59,8 @@ class Composer:
         self.vocabulary = weights.vocabulary
         self.sampling = default_sampling(config, weights)
         self.template = template_of(config, weights)
-        self.compiler = Compiler(self.vocabulary, self.template.host)
+        self.compiler = Compiler(weights)
+        self.hosts = [self.template.host, self.compiler.host]
         self._has_warned = False
 
     def prompt(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:
@@ -71,14 +81,16 @@ class Composer:
             return b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
 
         is_continued = conversation.continuation(self._config.prefill_assistant)
+        messages = conversation.messages_to_render(bool(is_continued))
         return Composition(
             tokens=tokens,
             grammar=self._grammar(conversation, rendering, limit),
-            begun=_text_of(conversation.messages[-1]) if is_continued else "",
+            begun=text_of(messages[-1]) if is_continued else "",
             parser=OutputParser(Reading(reader, piece, last, rendering.said) if reader else None),
             said=[*parts_of(rendering.said, {})],
             stops=rendering.stops,
             shown_tokens=shown,
+            strict=_strict_schemas(conversation, rendering),
         )
 
     def stop_tokens(self, stops: Sequence[str]) -> dict[int, str]:
@@ -95,11 +107,8 @@ class Composer:
         schemas = conversation.callable()
         if isinstance(conversation.grammar, Schema):
             schemas[""] = conversation.grammar
-        texts = schema_texts(schemas)
-        rendering, reader = self.template.render(chat_of(conversation, self._config, self.template))
-        for name, keywords in rendering.loosened.items():
-            self.compiler.note_loosened(schemas[name], keywords, texts[name])
-        return rendering, reader
+        schema_texts(schemas)  # It refuses those that are too large.
+        return self.template.render(chat_of(conversation, self._config, self.template))
 
     def _grammar(
         self, conversation: Conversation, rendering: Rendering, limit: int
@@ -123,6 +132,15 @@ class Composer:
             _log.warning("the chat template has no tool calls", advice=advice)
 
 
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n\n".join(e.get("text", "") for e in content)
+def _if_strict(grammar: Grammar | None) -> Schema | None:
+    return grammar if isinstance(grammar, Schema) and grammar.is_strict else None
+
+
+def _strict_schemas(conversation: Conversation, rendering: Rendering) -> StrictSchemas:
+    lead = rendering.lead or Lead()
+    return StrictSchemas(
+        answer=_if_strict(conversation.grammar),
+        tools={name: each for name, each in conversation.callable().items() if each.is_strict},
+        begun="" if rendering.needs_parser else rendering.said.get("content", ""),
+        lead_end=lead.heading or lead.closing,
+    )

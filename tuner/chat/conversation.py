@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from spectune.runtime.chat.values import Continuation
@@ -27,7 +28,7 @@ class Tool:
         return {"type": "function", "function": function | rest}
 
     def schema(self) -> Schema:
-        if self.parameters.get("type", "object") != "object":
+        if self.is_strict and "object" not in str(self.parameters.get("type", "object")).lower():
             raise RequestError(f"The parameters of the tool {self.name!r} must be an object.")
         return Schema(self.parameters, self.is_strict)
 
@@ -65,12 +66,32 @@ class Conversation:
         return {name: tool.schema() for name, tool in tools.items()}
 
     def continuation(self, by_default: bool) -> Continuation:
-        *earlier, last = self.messages
+        last = self.messages[-1]
         continues = by_default if self.continues is None else self.continues
         if not continues or last["role"] != "assistant":
             return False
-        if self.continues is None and earlier and earlier[-1]["role"] == "assistant":
-            raise RequestError("The messages end with two from the assistant: join them.")
         if last.get("tool_calls"):
             raise RequestError("The last message holds tool calls: add their results after it.")
         return continues
+
+    def messages_to_render(self, is_continued: bool) -> Sequence[Message]:
+        """Several from the assistant at the end become one, since many templates refuse those."""
+        if not is_continued or self.continues is not None:
+            return self.messages
+        ending = [*takewhile(_is_assistants_text, reversed(self.messages))][::-1]
+        if len(ending) < 2:
+            return self.messages
+        joined = {**ending[-1], "content": "\n\n".join(filter(None, map(text_of, ending)))}
+        thoughts = [each["reasoning_content"] for each in ending if each.get("reasoning_content")]
+        if thoughts:
+            joined["reasoning_content"] = "\n\n".join(thoughts)
+        return [*self.messages[: -len(ending)], joined]
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n\n".join(e.get("text", "") for e in content)
+
+
+def _is_assistants_text(message: Message) -> bool:
+    return message["role"] == "assistant" and not message.get("tool_calls")

@@ -40,7 +40,7 @@ def chat_of(conversation: Conversation, config: ChatConfig, template: ChatTempla
     if parallel is None:
         parallel = bool(description.caps.get("supports_parallel_tool_calls"))
     return Chat(
-        messages=conversation.messages,
+        messages=conversation.messages_to_render(bool(continues)),
         tools=[each.for_template() for each in conversation.tools],
         tool_choice="required" if conversation.named_tool else conversation.tool_choice,
         named_tool=conversation.named_tool,

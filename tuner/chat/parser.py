@@ -48,13 +48,24 @@ class OutputParser:
         self._sent: Json = reading.said if reading else {}
         self._input = _Input()
         self._parsed_bytes = self._new_tokens = 0
+        self._texts: list[str] = []
+
+    @property
+    def message(self) -> Json:
+        """All that has been parsed, in OpenAI's shape."""
+        return self._sent if self._reading else {"content": "".join(self._texts)}
+
+    def release(self) -> None:
+        """Lets go of its process until there is an answer to parse."""
+        if self._reading:
+            self._reading.reader.release()
 
     def begin_with(self, parts: Sequence[Part]) -> None:
         """Puts what the prompt holds of the answer ahead of what is generated."""
         self._opening, self._sent = [] if self._reading else list(parts), {}
 
     def another(self) -> "OutputParser":
-        """For a second answer to the same prompt. Call it before the first `feed`."""
+        """For one answer to the same prompt. This one must not have been fed."""
         other = OutputParser(self._reading)
         other.is_streamed, other._opening, other._sent = self.is_streamed, self._opening, self._sent
         return other
@@ -62,6 +73,7 @@ class OutputParser:
     async def feed(self, text: str, tokens: Sequence[int], *, is_last: bool) -> list[Part]:
         """The text may lag behind the tokens, while it could be the start of a stop string."""
         if not (reading := self._reading):
+            self._texts.append(text)
             parts, self._opening = self._opening, []
             return [*parts, Content(text)] if text else parts
         given = self._input

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from spectune.runtime.errors import ConfigError, RequestError
 from spectune.runtime.llama.weights import Weights
-from spectune.runtime.sampling import BANNED, GREEDY, Sampling
+from spectune.runtime.sampling import BANNED, GREEDY, RANDOM_SEEDS, Sampling
 from spectune.tuner.config.sampling import SamplingConfig
 
 _SAME_KEYS = "top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_tau mirostat_eta"
@@ -25,7 +25,7 @@ _log = structlog.get_logger()
 def default_sampling(config: SamplingConfig, weights: Weights) -> Sampling:
     chosen = _recommended(weights)
     chosen |= config.model_dump(include=set(GREEDY.settings()), exclude_none=True)
-    chosen["seed"] = None if config.seed == -1 else config.seed
+    chosen["seed"] = None if config.seed in RANDOM_SEEDS else config.seed
     if config.dry_sequence_breaker is not None:
         escaped = config.dry_sequence_breaker
         chosen["dry_sequence_breakers"] = tuple(each.replace("\\n", "\n") for each in escaped)

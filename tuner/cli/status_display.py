@@ -56,10 +56,7 @@ def _summary(status: Status) -> Table:
 
 def _head(head: HeadStatus) -> str:
     shares = " ".join(f"{each:.0%}" for each in head.acceptance)
-    text = f"taught on {head.taught_tokens:,} tokens; {shares} accepted on held-out text"
-    if head.is_learning:
-        text += f"; {head.improvements} of {head.rounds} rounds of learning improved it"
-    return text
+    return f"taught on {head.taught_tokens:,} tokens; {shares} accepted on held-out text"
 
 
 def _speed(speed: Speed | None) -> str:

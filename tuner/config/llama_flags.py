@@ -7,7 +7,8 @@ PREFIX = "LLAMA_ARG_"
 OFF = ("off", "disabled", "false", "0")
 
 _NAMED_ALIKE = (
-    "alias api_key_file backend_sampling cache_ram cache_type_k cache_type_v chat_template "
+    "alias api_key_file backend_sampling cache_prompt cache_ram cache_type_k cache_type_v "
+    "chat_template "
     "chat_template_file chat_template_kwargs cors_credentials cors_headers cors_methods "
     "cors_origins cpu_moe ctx_checkpoints ctx_size device fit fit_ctx fit_target flash_attn "
     "frequency_penalty hf_file hf_repo host jinja kv_offload lazy_mode load_mode log_file "
@@ -16,7 +17,8 @@ _NAMED_ALIKE = (
     "prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
     "repeat_penalty rope_freq_base rope_freq_scale rpc skip_chat_parsing spec_draft_n_max "
     "spec_draft_p_min spec_type split_mode swa_full tags temperature tensor_split threads top_k "
-    "top_p yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_ext_factor yarn_orig_ctx "
+    "top_p sse_ping_interval ui "
+    "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_ext_factor yarn_orig_ctx "
 )
 VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "api_key": "LLAMA_API_KEY",
@@ -119,6 +121,7 @@ SYNONYMS = [
     Synonym("N $CTX_SIZE_DRAFT", {"ctx_size_draft": str}),
     Synonym("--draft-max --draft --draft-n N $DRAFT_MAX", {"spec_draft_n_max": str}),
     Synonym("--draft-p-min P $DRAFT_P_MIN", {"spec_draft_p_min": str}),
+    Synonym("$NO_WEBUI", {"ui": False}),
     Synonym("-nr", {"repack": False}),
     Synonym("-nkvo", {"kv_offload": False}),
     Synonym("--no-host $NO_HOST", {"host_buffers": False}),

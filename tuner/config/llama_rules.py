@@ -32,9 +32,11 @@ _UNUSED = {
     "batching is always continuous": (
         "-cb --cont-batching $CONT_BATCHING, -nocb --no-cont-batching $NO_CONT_BATCHING"
     ),
-    "the longest known start of a prompt is always reused, from any slot or from --cache-ram": (
-        "--cache-prompt $CACHE_PROMPT, --no-cache-prompt $NO_CACHE_PROMPT, "
-        "--cache-reuse N $CACHE_REUSE, -sps --slot-prompt-similarity SHARE, "
+    "only the start of a prompt is reused, and nothing after a change": (
+        "--cache-reuse N $CACHE_REUSE"
+    ),
+    "the longest known start of a prompt is reused, from any slot or from --cache-ram": (
+        "-sps --slot-prompt-similarity SHARE, "
         "--cache-idle-slots $CACHE_IDLE_SLOTS, --no-cache-idle-slots $NO_CACHE_IDLE_SLOTS"
     ),
     "the cache needs no defragmenting": "-dt --defrag-thold N $DEFRAG_THOLD",
@@ -74,7 +76,6 @@ _UNUSED = {
         "--poll-batch-draft --spec-draft-poll-batch N"
     ),
     "one event loop serves every connection": "--threads-http N $THREADS_HTTP",
-    "a silent stream is always pinged": "--sse-ping-interval N $SSE_PING_INTERVAL",
     "a first pass always runs at the start, to test rollback": "--warmup, --no-warmup",
     "passes are always timed": "--perf $PERF, --no-perf $NO_PERF",
     "direct I/O is off unless --load-mode is dio": "-ndio --no-direct-io $NO_DIO",
@@ -84,8 +85,7 @@ _UNUSED = {
         "--no-log-prefix $NO_LOG_PREFIX, --log-timestamps $LOG_TIMESTAMPS, "
         "--no-log-timestamps $NO_LOG_TIMESTAMPS"
     ),
-    "there is no chat app, and the tuner's page is always at /": (
-        "--ui --webui $UI $WEBUI, --no-ui --no-webui $NO_UI $NO_WEBUI, "
+    "there is no chat app, and the page at / is the tuner's": (
         "--ui-config --webui-config JSON $UI_CONFIG, "
         "--ui-config-file --webui-config-file FILE $UI_CONFIG_FILE, "
         "--no-ui-mcp-proxy --no-webui-mcp-proxy $NO_UI_MCP_PROXY, "

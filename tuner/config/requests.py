@@ -19,6 +19,8 @@ class RequestConfig(SamplingConfig, ChatConfig):
     """Words that /v1/models lists beside it."""
     n_predict: Annotated[AnswerLimit, Also("-n --predict")] = -1
     """Tokens to generate for a request that sets no limit; below 0 is until the end."""
+    cache_prompt: bool = True
+    """Start a prompt from what is cached of its key's earlier ones, unless the request says not."""
     max_body_bytes: Positive = 16 * 2**20
     """A larger request gets 413."""
     max_queue: Positive = 256

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.config.fields import Positive, Section, UserPath, Weight, split_commas
+from spectune.tuner.config.fields import Also, Positive, Section, UserPath, Weight, split_commas
 from spectune.tuner.util.files import credential
 from spectune.tuner.util.reading import read_text
 
@@ -49,11 +49,17 @@ Keys = Annotated[tuple[SecretStr, ...], AfterValidator(_check_keys), BeforeValid
 Origins = Annotated[tuple[str, ...], AfterValidator(_origins), BeforeValidator(split_commas)]
 Word = Annotated[str, Field(pattern=r"^\s*[A-Za-z0-9_*-]+\s*$"), AfterValidator(str.strip)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(split_commas)]
+PingSeconds = Annotated[float, Field(ge=-1, le=2**31)]
+
+
+def is_socket_path(host: str) -> bool:
+    """llama-server takes a name that ends in .sock for one."""
+    return "/" in host or host.endswith(".sock")
 
 
 class ServerConfig(Section):
     host: Annotated[str, Field(pattern=r"^\s*[^,\s]")] = "127.0.0.1"
-    """The address to listen on, or several between commas."""
+    """The address to listen on, or several between commas. A path is a Unix socket."""
     port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
     """The port to listen on; 0 takes a free one, which the log names."""
     api_key: Keys | None = None
@@ -64,6 +70,10 @@ class ServerConfig(Section):
     """Ask for a key at /metrics too."""
     slots: bool = True
     """Show at /slots what each slot is working on."""
+    ui: Annotated[bool, Also("--webui/--no-webui")] = True
+    """Serve the live page at /."""
+    sse_ping_interval: PingSeconds = 10.0
+    """Seconds of silence after which a stream gets a ping; -1 is never."""
     cors_origins: Origins | None = None
     """Web origins whose pages may call, separated by commas, or *. By default any on localhost."""
     cors_methods: Words = ("GET", "POST")

@@ -4,6 +4,7 @@ import difflib
 import functools
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -26,6 +27,8 @@ Layer = dict[str, tuple[Any, str]]
 
 _SAME_MODEL = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+"""Kubernetes and Docker set SPECTUNE_PORT to such an address, for a service that is so named."""
 
 
 class SettingsError(ConfigError):
@@ -172,6 +175,8 @@ def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command
 def gather(file: Path | None, given: dict[str, Any]) -> Config:
     """`given` has each of a command's settings, as click has read it."""
     own = {name: os.environ.get(variable(name)) for name in Config.model_fields}
+    if _SERVICE_LINK.match(own["port"] or ""):
+        del own["port"]
     flags = {
         name: ",".join(value) if isinstance(value, tuple) and not _is_repeated(name) else value
         for name, value in given.items()

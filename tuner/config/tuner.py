@@ -70,8 +70,6 @@ class TunerConfig(Section):
     """Draft from the target's own runner-up tokens."""
     lookahead: Annotated[str, AfterValidator(_lookahead)] = "auto"
     """Lookahead decoding: auto is in rows that cost nothing. Also off, or W,N,G as the only arm."""
-    learn: bool = False
-    """Go on teaching the learned head while idle. It may then leak what clients have sent."""
     datastore: UserPath | None = None
     """A file from `spectune datastore build`, to draft from."""
     datastore_max_matches: Positive = 5000

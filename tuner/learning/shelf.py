@@ -1,7 +1,7 @@
 """Lessons on disk, a minute's worth a file, so that training can stop and go on."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,26 +19,30 @@ _log = structlog.get_logger()
 
 
 class Shelf:
-    def __init__(self, folder: Path, origin: Origin) -> None:
-        self.folder, self._origin = folder, origin
+    """One model's lessons, in a folder for each source of text."""
 
-    def put(self, lessons: list[Lesson]) -> None:
+    def __init__(self, folder: Path, origin: Origin) -> None:
+        self._folder = folder
+        self._origin = origin
+
+    def put(self, source: str, lessons: list[Lesson]) -> None:
         if not lessons:
             return
         arrays = dict(
             zip(Lesson._fields, map(np.concatenate, zip(*lessons, strict=True)), strict=True)
         )
         arrays["sizes"] = np.array([(len(each.tokens), len(each.states)) for each in lessons])
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A corpus can be read back.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A corpus can be read back.
         with (
-            replacing(self.folder / f"{time.time_ns()}.npz") as scratch,
+            replacing(self._folder / source / f"{time.time_ns()}.npz") as scratch,
             scratch.open("wb") as file,
         ):
             write_arrays(file, self._origin, arrays)
 
-    def lessons(self) -> list[Lesson]:
+    def lessons(self, sources: Iterable[str]) -> list[Lesson]:
         found, size = list[Lesson](), 0
-        for path in sorted(self.folder.glob("*.npz"), reverse=True):
+        paths = [path for source in sources for path in (self._folder / source).glob("*.npz")]
+        for path in sorted(paths, key=lambda path: path.name, reverse=True):
             if (size := size + path.stat().st_size) > MOST_BYTES:
                 break
             try:

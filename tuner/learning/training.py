@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
+from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -25,10 +26,12 @@ from spectune.tuner.learning.questions import Questions
 from spectune.tuner.learning.shelf import MOST_BYTES, Shelf
 from spectune.tuner.learning.student import BATCH, Student, acceptance, new_network
 from spectune.tuner.learning.teacher import SLOT_TOKENS, SLOTS, Script, teach
+from spectune.tuner.loading.fingerprint import digest
 from spectune.tuner.loading.learned import origin_of, read_for
-from spectune.tuner.loading.setup import ModelSetup, digest
-from spectune.tuner.util.files import replacing
+from spectune.tuner.loading.setup import ModelSetup
+from spectune.tuner.util.files import replacing, scratch_beside
 
+_OWN_ANSWERS = "answers"
 _RECORDING_SHARE = 0.6
 _EPOCHS = 5
 """With more, it learns its lessons by heart."""
@@ -43,26 +46,77 @@ class Trained:
     """Otherwise the one that was there is better, and stays."""
 
 
+@dataclass(frozen=True, slots=True)
+class Corpus:
+    texts: Iterator[str]
+    source: str
+    """Names these very files as they are now."""
+
+
 def train(
     config: Config,
     setup: ModelSetup,
     output: Path,
     seconds: float,
-    corpus: Iterator[str] | None,
+    corpus: Corpus | None,
+    *,
+    keeps_other_text: bool = False,
     clock: Callable[[], float] = time.monotonic,
 ) -> Trained:
+    """A head can give its text away, so it is taught only the corpus, or the target's own answers.
+
+    With `keeps_other_text` it also goes on from whatever the head at `output` was taught.
+    """
+    with _writing(output):
+        return _train(config, setup, output, seconds, corpus, keeps_other_text, clock)
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    """Fails now and not after the training. A second run could replace a better head."""
+    lock = FileLock(output.with_name(f".{output.name}.lock"), timeout=0)
+    try:
+        with scratch_beside(output):
+            lock.acquire()
+    except Timeout:
+        raise SpectuneError(f"Another `spectune head train` is writing {output}.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write the head to {output}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _train(
+    config: Config,
+    setup: ModelSetup,
+    output: Path,
+    seconds: float,
+    corpus: Corpus | None,
+    keeps_other_text: bool,
+    clock: Callable[[], float],
+) -> Trained:
     started, random = clock(), np.random.default_rng(config.tuner_seed)
+    source = corpus.source if corpus else _OWN_ANSWERS
     with closing(setup.load()) as weights:
         origin, rows = origin_of(weights), TokenRows.of(weights)
         before = read_for(output, weights) if output.exists() else None
+        sources = tuple(sorted({source, *(before.header.sources if before else ())}))
+        if len(sources) > 1 and not keeps_other_text:
+            raise ConfigError(
+                f"The head {output} may have been taught other text, which it can give away. "
+                "Add --continue to go on from it. For a head that knows only this text, delete it "
+                "or name another file with --head."
+            )
         origin = origin.model_copy(update={"taps": before.header.taps}) if before else origin
         shelf = Shelf(config.cache_dir / "lessons" / digest(origin.fingerprint), origin)
         questions = Questions(Composer(config, weights), random)
-        scripts = _readings(corpus, weights) if corpus else iter(questions.script, None)
+        scripts = _readings(corpus.texts, weights) if corpus else iter(questions.script, None)
         with closing(_context(setup, weights, questions.slot_tokens)) as target:
             lessons = partial(teach, target, origin.taps, scripts)
-            _record(lessons, shelf, _RECORDING_SHARE * seconds, clock)
-    taught, held_out = _split(shelf.lessons(), rows)
+            _record(lessons, partial(shelf.put, source), _RECORDING_SHARE * seconds, clock)
+    taught, held_out = _split(shelf.lessons(sources), rows)
     network = new_network(taught, len(origin.taps), setup.path.stat().st_size, random)
     student = Student(before.network if before else network, random)
     with threadpool_limits(setup.kernels.threads, "blas"):
@@ -70,7 +124,7 @@ def train(
         marks = acceptance(student.network, held_out)
         if before and acceptance(before.network, held_out)[:1] > marks[:1]:
             return Trained(before, is_new=False)
-    header = Header(**dict(origin), taught_tokens=len(taught), acceptance=marks)
+    header = Header(**dict(origin), taught_tokens=len(taught), acceptance=marks, sources=sources)
     save(output, head := HeadFile(header, student.network))
     return Trained(head, is_new=True)
 
@@ -105,7 +159,7 @@ def _readings(corpus: Iterator[str], weights: Weights) -> Iterator[Script]:
 
 def _record(
     lessons: Callable[[Callable[[], bool]], Iterator[Lesson]],
-    shelf: Shelf,
+    shelve: Callable[[list[Lesson]], None],
     seconds: float,
     clock: Callable[[], float],
 ) -> None:
@@ -122,10 +176,10 @@ def _record(
                 fresh.append(lesson)
                 tokens, size = tokens + len(lesson.states), size + lesson.states.nbytes
                 if (now := clock()) > shelved + _SHELVING_SECONDS:
-                    shelf.put(fresh)
+                    shelve(fresh)
                     fresh, shelved = [], now
         finally:
-            shelf.put(fresh)
+            shelve(fresh)
 
 
 def _split(lessons: list[Lesson], rows: TokenRows) -> tuple[Examples, Examples]:

@@ -58,7 +58,9 @@ def read_calibration(state_dir: Path, setup: ModelSetup) -> Kernels | None:
 
 
 def save_calibration(state_dir: Path, setup: ModelSetup, calibration: Calibration) -> None:
-    write_atomically(_path(state_dir, setup), calibration.model_dump_json(indent=2))
+    write_atomically(
+        _path(state_dir, setup), calibration.model_dump_json(indent=2), is_private=False
+    )
 
 
 def calibrate(

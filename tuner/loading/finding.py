@@ -36,10 +36,16 @@ def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
     if isinstance(draft, str):
         head = pull_head(draft, cache, kinds, **access) if kinds else None
         return path, head or pull(draft, cache, **access)
-    has_own = has_head(path) and set(kinds) <= {"mtp"}
-    if config.hf_repo and not draft and config.mtp and not has_own:
-        return path, pull_head(config.hf_repo, cache, kinds, **access)
-    return path, draft
+    return path, draft or find_head_beside(config, path)
+
+
+def find_head_beside(config: ModelConfig, target: Path) -> Path | None:
+    """The head in the target's repository, unless the target's own file has one."""
+    kinds = config.head_kinds
+    has_own = has_head(target) and set(kinds) <= {"mtp"}
+    if not config.hf_repo or not config.mtp or has_own:
+        return None
+    return pull_head(config.hf_repo, config.cache_dir, kinds, **_access(config))
 
 
 def _access(config: ModelConfig) -> _Access:

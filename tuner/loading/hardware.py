@@ -6,9 +6,8 @@ import platform
 import re
 from pathlib import Path
 
-import psutil
-
 from spectune.runtime.llama.fitting import performance_cores
+from spectune.runtime.memory import CGROUPS, own_cgroups, read_or_empty
 
 _VECTOR_FEATURES = {
     "avx": "AVX",
@@ -22,10 +21,12 @@ _VECTOR_FEATURES = {
     "i8mm": "MATMUL_INT8",
 }
 """Linux's names, and llama.cpp's."""
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_GPU_VENDORS = {"0x10de": "an NVIDIA GPU", "0x1002": "an AMD GPU", "0x8086": "an Intel GPU"}
+"""By PCI id. Where there are several, the first is the likeliest to be worth using."""
+_DISPLAY_CLASS = "0x03"
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores(cgroups: Path = CGROUPS) -> int:
     """Physical cores, within the affinity mask and any cgroup quota.
 
     llama.cpp's threads spin while they wait for each other, so one too many is very slow. So is
@@ -37,14 +38,8 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     return max(1, math.floor(min([cores, *_quotas(cgroups)])))
 
 
-def usable_memory_bytes(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """What can be allocated without swapping, within any cgroup's limit."""
-    limits = [_read(folder / "memory.max") for folder in _own_cgroups(cgroups)]
-    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
-
-
 def vector_features(cpuinfo: Path = Path("/proc/cpuinfo")) -> list[str]:
-    found = re.search(r"^(?:flags|Features)\s*:(.*)", _read(cpuinfo), re.M)
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", read_or_empty(cpuinfo), re.M)
     flags = found[1].split() if found else []
     return [name for flag, name in _VECTOR_FEATURES.items() if flag in flags]
 
@@ -53,26 +48,15 @@ def installed_gpu(bus: Path = Path("/sys/bus/pci/devices")) -> str | None:
     """One that `make install` can build for."""
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return "an Apple GPU"
-    for card in bus.glob("*"):
-        if _read(card / "vendor") == _NVIDIA and _read(card / "class").startswith(_DISPLAY_CLASS):
-            return "an NVIDIA GPU"
-    return None
-
-
-def _own_cgroups(root: Path) -> list[Path]:
-    own = Path(_read(Path("/proc/self/cgroup")).rpartition("::/")[2])
-    return [root / folder for folder in (own, *own.parents, Path())]
+    cards = [e for e in bus.glob("*") if read_or_empty(e / "class").startswith(_DISPLAY_CLASS)]
+    vendors = {read_or_empty(card / "vendor") for card in cards}
+    return next((name for vendor, name in _GPU_VENDORS.items() if vendor in vendors), None)
 
 
 def _quotas(root: Path) -> list[float]:
-    limits = [_read(folder / "cpu.max") for folder in _own_cgroups(root)]
-    limits.append(" ".join(_read(root / f"cpu/cpu.cfs_{part}_us") for part in ("quota", "period")))
+    limits = [read_or_empty(folder / "cpu.max") for folder in own_cgroups(root)]
+    limits.append(
+        " ".join(read_or_empty(root / f"cpu/cpu.cfs_{part}_us") for part in ("quota", "period"))
+    )
     pairs = [limit.split() for limit in limits]
     return [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

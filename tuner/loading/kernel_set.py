@@ -8,9 +8,9 @@ from spectune.runtime.llama.native import KernelsError
 from spectune.runtime.llama.placement import Placement
 from spectune.runtime.llama.selftest import best_instruction_set
 from spectune.runtime.llama.tensors import tensor_bytes
+from spectune.runtime.memory import usable_memory_bytes
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import KernelsChoice
-from spectune.tuner.loading.hardware import usable_memory_bytes
 
 
 def choose_kernel_set(
@@ -32,6 +32,13 @@ def choose_kernel_set(
         return KernelSet(reason=str(error))
 
 
+def fits_in_memory(path: Path, placement: Placement) -> bool:
+    """Whether the weights could all be held at once. If not, some must be paged from the file."""
+    devices = placement.devices() if placement.is_offloaded else []
+    room = usable_memory_bytes() + sum(each.memory_bytes()[1] for each in devices)
+    return sum(tensor_bytes(path).values()) <= room
+
+
 def _check_suits(path: Path | None, placement: Placement) -> None:
     if placement.is_offloaded:
         raise KernelsError("the model's layers are on a GPU or a worker")
@@ -39,5 +46,5 @@ def _check_suits(path: Path | None, placement: Placement) -> None:
     if needed > free:
         raise KernelsError(
             f"they hold all {needed // MIB} MiB of weights in RAM, where {free // MIB} MiB are "
-            "free, and stock can read them from the file"
+            "free, and stock pages them from the file"
         )

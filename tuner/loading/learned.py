@@ -11,7 +11,7 @@ from spectune.runtime.learned.head import LearnedHead
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.hidden import FINAL, can_tap
 from spectune.runtime.llama.weights import Weights
-from spectune.tuner.loading.setup import fingerprint
+from spectune.tuner.loading.fingerprint import fingerprint
 
 _TAPPED_DEPTH = 0.72
 """A layer that far up knows more of the coming words than the last, which is busy with the next."""

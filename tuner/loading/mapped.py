@@ -8,7 +8,7 @@ import structlog
 
 from spectune.runtime.llama import library
 from spectune.runtime.step import Step
-from spectune.tuner.loading.setup import fingerprint
+from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.util.files import discard_scratch_files
 
 _log = structlog.get_logger()

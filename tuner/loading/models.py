@@ -23,6 +23,7 @@ from spectune.tuner.loading.calibration import read_calibration
 from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
 from spectune.tuner.loading.finding import find_models
+from spectune.tuner.loading.kernel_set import fits_in_memory
 from spectune.tuner.loading.learned import open_learned_head
 from spectune.tuner.loading.placement import summarise
 from spectune.tuner.loading.setup import (
@@ -99,6 +100,9 @@ def settle(config: ModelConfig) -> Setup:
         if config.expects_concurrency and kernels.flash_attn == "off" and not for_draft:
             # Without it, each request's attention runs over the others' tokens too.
             kernels = kernels.model_copy(update={"flash_attn": "on"})
+        if not setup.kernel_set.instructions and not fits_in_memory(setup.path, setup.placement):
+            # Repacked weights are held in RAM, and the others are paged from the file.
+            kernels = kernels.model_copy(update={"repack": False})
         return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
 
     setup = Setup(

@@ -1,8 +1,6 @@
 """Settles what will run, and how, from the settings, the machine and any calibration."""
 
-import hashlib
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -18,13 +16,12 @@ from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import DEFAULT_SNAPSHOTS
+from spectune.tuner.loading.fingerprint import digest, fingerprint
 from spectune.tuner.loading.hardware import usable_cores
 from spectune.tuner.loading.kernel_set import choose_kernel_set
 from spectune.tuner.loading.passed_on import context_params, model_params
 from spectune.tuner.loading.placement import draft_placement, target_placement
 
-_FINGERPRINT_BYTES = 2**16
-_FINGERPRINT_PLACES = 16
 _PLAIN_CACHE = ("f16", "f16")
 
 
@@ -224,20 +221,3 @@ def chosen_kernels(config: ModelConfig, *, for_draft: bool) -> dict[str, object]
         repack = repack if config.repack_draft is None else config.repack_draft
     chosen = {"threads": threads, "flash_attn": flash_attn, "repack": repack}
     return {name: value for name, value in chosen.items() if value not in (None, "auto")}
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
-
-
-def fingerprint(path: Path) -> str:
-    """Reads a megabyte and not the whole file, which can take minutes."""
-    size = path.stat().st_size
-    hashed = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for place in range(_FINGERPRINT_PLACES):
-            file.seek(size * place // _FINGERPRINT_PLACES)
-            hashed.update(file.read(_FINGERPRINT_BYTES))
-    # The first part of a split model can hold nothing but what its quantisations have in common.
-    is_split = re.search(r"-00001-of-\d{5}\.gguf$", path.name)
-    return hashed.hexdigest() + (path.name if is_split else "")

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, model_validator
@@ -24,6 +24,16 @@ _INTERVAL_ERRORS = 1.96
 """Standard errors in half of a 95% interval."""
 _MOST_ERROR = 10.0
 """In a log speed. Such an interval says nothing already, and a far wider one overflows."""
+
+
+class _Estimate(NamedTuple):
+    speedup: float
+    error: float
+    """The standard error of its logarithm."""
+    steps: int
+
+
+_NO_EVIDENCE = _Estimate(1.0, _STEP_SD, 0)
 
 
 class Ngram(BaseModel):
@@ -52,13 +62,18 @@ class Entry(BaseModel):
 
 class Report(BaseModel):
     target_model: str
+    target_fingerprint: str | None = None
+    """Of that file's contents when it was served."""
+    settings: dict[str, Any] = {}
+    """Those that the user had set, and that bear on the speed."""
     draft_model: str | None
     draft_kind: Literal["model", "mtp"] = "model"
     """It is mtp if the target's multi-token-prediction head is the first drafter with a model."""
     draft_type: str = "draft-simple"
     """llama-server's `--spec-type` for the file in `draft_model`."""
     regime: Regime
-    """The kind of request that most tokens came from. Only those are reported on."""
+    """The kind of request that took the most time. The figures are for all kinds together."""
+    steps_by_regime: dict[Regime, int] = {}
     served_steps: int
     tuned_speedup: float | None
     winner: Entry | None
@@ -80,14 +95,14 @@ def make_report(
     tuner: Tuner, target_model: Path, draft_model: Path | None, stock_curve: Floats | None = None
 ) -> Report:
     """`stock_curve` is what each width costs on stock kernels, if the tuner ran on our own."""
-    regime, stats = max(tuner.regimes.items(), key=lambda item: item[1].served.tokens)
-    served, entries, own_winner = stats.served, [], None
-    if served.steps:
-        costs = tuner.costs.model.costs(served.depth_tokens // served.steps)
-        entries = _entries(tuner, stats, costs)
-        if stock_curve is not None:
-            own_winner = max(entries, key=_merit, default=None)
-            entries = _entries(tuner, stats, costs.at_least(stock_curve))
+    regime = max(tuner.regimes, key=lambda name: tuner.regimes[name].served.target_only_seconds)
+    used = {name: stats for name, stats in tuner.regimes.items() if stats.served.steps}
+    entries, own_winner = _overall_entries(tuner, list(used.values()), None), None
+    if stock_curve is not None:
+        own_winner = max(entries, key=_merit, default=None)
+        entries = _overall_entries(tuner, list(used.values()), stock_curve)
+    seconds = sum(stats.served.seconds for stats in used.values())
+    target_only_seconds = sum(stats.served.target_only_seconds for stats in used.values())
     spec_types = [tuner.drafters.traits[name].spec_type for name in tuner.drafters.models]
     winner = max(entries, key=_merit, default=None)
     return Report(
@@ -98,8 +113,9 @@ def make_report(
         if draft_model and spec_types and spec_types[0]
         else "draft-simple",
         regime=regime,
-        served_steps=served.steps,
-        tuned_speedup=served.target_only_seconds / served.seconds if served.seconds else None,
+        steps_by_regime={name: stats.served.steps for name, stats in used.items()},
+        served_steps=sum(stats.served.steps for stats in used.values()),
+        tuned_speedup=target_only_seconds / seconds if seconds else None,
         winner=winner,
         others=sorted((each for each in entries if each is not winner), key=lambda e: -e.speedup),
         own_winner=own_winner,
@@ -112,10 +128,40 @@ def _merit(entry: Entry) -> float:
     return math.sqrt(entry.speedup * entry.speedup_low) / _MIN_GAIN**parts
 
 
-def _entries(tuner: Tuner, stats: RegimeStats, costs: Costs) -> list[Entry]:
-    served, totals, entries = stats.served, stats.totals, []
+def _overall_entries(
+    tuner: Tuner, regimes: list[RegimeStats], stock_curve: Floats | None
+) -> list[Entry]:
+    """Each setting over all the traffic: its time is the sum of its times for each kind.
+
+    If a kind of request has no evidence on a setting, the setting is taken to gain nothing there.
+    """
+    estimates = []
+    for stats in regimes:
+        costs = tuner.costs.model.costs(stats.served.depth_tokens // stats.served.steps)
+        costs = costs if stock_curve is None else costs.at_least(stock_curve)
+        estimates.append(_estimates(tuner, stats, costs))
+    plain_seconds = np.array([stats.served.target_only_seconds for stats in regimes])
+    tokens = sum(stats.served.tokens for stats in regimes)
+    entries = []
+    for candidate in dict.fromkeys(key for each in estimates for key in each):
+        speedups, errors, steps = np.array([e.get(candidate, _NO_EVIDENCE) for e in estimates]).T
+        seconds = plain_seconds / speedups
+        overall = _Estimate(
+            speedup=plain_seconds.sum() / seconds.sum(),
+            error=errors @ seconds / seconds.sum(),
+            steps=int(steps.sum()),
+        )
+        entries.append(_entry(*candidate, overall, tokens / plain_seconds.sum()))
+    return entries
+
+
+def _estimates(
+    tuner: Tuner, stats: RegimeStats, costs: Costs
+) -> dict[tuple[Setting, str | None], _Estimate]:
+    """By setting, and llama-server's name for its drafter."""
+    served, totals, estimates = stats.served, stats.totals, {}
     searching = served.suffix_seconds / served.target_only_seconds
-    speed, text_errors = served.tokens / served.target_only_seconds, totals.errors()
+    text_errors = totals.errors()
     for drafter, group in tuner.arms.groups.items():
         spec_type = tuner.drafters.traits[drafter].spec_type if drafter else None
         if drafter and not spec_type:
@@ -131,10 +177,9 @@ def _entries(tuner: Tuner, stats: RegimeStats, costs: Costs) -> list[Entry]:
             if steps:
                 luck = _STEP_SD / math.sqrt(steps) * (setting != Setting())
                 speedup = 1 / (cost + searching * bool(setting.ngram_n))
-                entries.append(
-                    _entry(setting, spec_type, speedup, math.hypot(error, luck), speed, int(steps))
-                )
-    return entries
+                estimate = _Estimate(speedup, math.hypot(error, luck), int(steps))
+                estimates[setting, spec_type] = estimate
+    return estimates
 
 
 def _cost_errors(tuner: Tuner, usage: Floats, costs: Costs, drafter: str | None) -> Floats:
@@ -147,9 +192,8 @@ def _cost_errors(tuner: Tuner, usage: Floats, costs: Costs, drafter: str | None)
     return errors
 
 
-def _entry(
-    setting: Setting, spec_type: str | None, speedup: float, error: float, speed: float, steps: int
-) -> Entry:
+def _entry(setting: Setting, spec_type: str | None, estimate: _Estimate, speed: float) -> Entry:
+    speedup, error, steps = estimate
     spread = math.exp(_INTERVAL_ERRORS * min(error, _MOST_ERROR))
     return Entry(
         name=setting.name,

@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import asdict
 from itertools import zip_longest
 
 from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.bandit.policy import Bandit
 from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.llama.devices import HOST
-from spectune.tuner.learning.apprentice import ROUND_TOKENS
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.arms import Arms
 from spectune.tuner.policy.regime_stats import Regime, Served
@@ -85,14 +83,8 @@ def _drafters(names: Collection[str], counts: Counts) -> list[status.DrafterStat
 def _head(service: Service) -> status.HeadStatus | None:
     if not (head := service.models.learned):
         return None
-    header, apprentice = head.file.header, service.apprentice
-    return status.HeadStatus(
-        taught_tokens=header.taught_tokens,
-        acceptance=header.acceptance,
-        is_learning=bool(apprentice),
-        round_tokens=ROUND_TOKENS,
-        **asdict(apprentice.progress) if apprentice else {},
-    )
+    header = head.file.header
+    return status.HeadStatus(taught_tokens=header.taught_tokens, acceptance=header.acceptance)
 
 
 def _speed(*sums: Served | Recent) -> status.Speed | None:

@@ -2,12 +2,10 @@
 
 import asyncio
 import gc
-import ipaddress
 import itertools
 import math
 import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -18,12 +16,12 @@ from typing import NoReturn, TypeVar
 import structlog
 import uvicorn
 
-from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.config import Config
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
 from spectune.tuner.server.api.frontend import SHUTTING_DOWN, Frontend
 from spectune.tuner.server.connections import connection_class
+from spectune.tuner.server.listeners import Listener, listening
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.util.files import discard_scratch_files
@@ -64,20 +62,18 @@ class Daemon:
         )
 
     async def run(self) -> None:
-        listeners, port = [], self._config.port
-        for name in self._config.hosts:
-            listeners.append(_listen(name, port))
-            port = listeners[-1].getsockname()[1]  # The same for all, also if it was 0.
-        hosts = [each.getsockname()[0] for each in listeners]
-        urls = [f"http://[{e}]:{port}" if ":" in e else f"http://{e}:{port}" for e in hosts]
-        url = urls[0]
+        with listening(self._config.hosts, self._config.port) as listeners:
+            await self._serve(listeners)
+
+    async def _serve(self, listeners: list[Listener]) -> None:
+        url = listeners[0].url
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        http = asyncio.create_task(self._server.serve(listeners))
-        for host, each in zip(hosts, urls, strict=True):
-            _log.info("listening", url=each)
-            if not (ipaddress.ip_address(host).is_loopback or self._config.api_keys()):
-                _log.warning(_OPEN_TO_ALL, url=each)
+        http = asyncio.create_task(self._server.serve([each.socket for each in listeners]))
+        for each in listeners:
+            _log.info("listening", url=each.url)
+            if not (each.is_local or self._config.api_keys()):
+                _log.warning(_OPEN_TO_ALL, url=each.url)
         try:
             service = await self._load()
         except BaseException:
@@ -92,8 +88,6 @@ class Daemon:
         weights = [each.weights for each in service.models.by_role.values()]
         workers = sorted({worker for each in weights for worker in each.placement.workers})
         _in_thread("watch", partial(service.loop.pauses.watch, weights[0].device, workers))
-        if service.apprentice:
-            _in_thread("learn", service.apprentice.run)
         self._frontend.service = service
         systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
         watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
@@ -104,8 +98,6 @@ class Daemon:
             await self._drain(http, service)
         finally:
             watchdog.cancel()
-            if service.apprentice:
-                service.apprentice.stop()
             service.loop.stop()
             await asyncio.wait([engine], timeout=_LAST_STEP_SECONDS)
             service.save()
@@ -170,21 +162,3 @@ def _exit_now() -> NoReturn:
     """Unwinding would free models that another thread is still using."""
     discard_scratch_files()
     os._exit(0)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Bound before the models load, so that a busy port is reported at once."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot resolve --host {host!r}: {error}") from error
-    try:
-        listener = socket.create_server(address, family=family, backlog=1024)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else str(error)
-        raise SpectuneError(
-            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
-        ) from error
-    # Inherited by each connection. Without it, a token can wait for the last one's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -33,36 +33,67 @@ class Job(Usage):
     """From the prompt's second token on, if the request scores it."""
     is_suspect: bool = False
     """Whether it was in a step that failed through no one request's fault."""
+    is_ready: bool = True
+    """One that waits has no compiled grammar, since that would hold a process."""
+    on_next: Callable[[], None] | None = None
+    """Called once, when it is the next in line, to have it made ready."""
 
 
 class JobQueue:
-    """In order of arrival. Any thread may add a job, or take one out again."""
+    """In order of arrival, but a job that is not ready lets others pass. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[int, Job] = {}
         self._changed = threading.Condition()
         self._is_closed = False
 
     def qsize(self) -> int:
         return len(self._jobs)
 
+    def has_ready(self) -> bool:
+        if not self._jobs:
+            return False
+        with self._changed:
+            return self._first_ready() is not None
+
     def put(self, job: Job) -> None:
         with self._changed:
-            self._jobs[job.request] = job
-            self._changed.notify()
+            self._jobs[job.number] = job
+            self._note_change()
+
+    def make_ready(self, job: Job, request: Request) -> None:
+        """`request` is the job's own, with its grammar compiled."""
+        with self._changed:
+            job.request = request
+            job.is_ready = True
+            self._note_change()
 
     def remove(self, job: Job) -> bool:
         """Whether it was still waiting."""
         with self._changed:
-            return self._jobs.pop(job.request, None) is not None
+            was_waiting = self._jobs.pop(job.number, None) is not None
+            self._note_change()
+            return was_waiting
 
     def get(self, *, waits: bool) -> Job | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._is_closed or not waits)
-            return self._jobs.pop(next(iter(self._jobs))) if self._jobs else None
+            self._changed.wait_for(lambda: self._first_ready() or self._is_closed or not waits)
+            if job := self._first_ready():
+                self.remove(job)
+            return job
 
     def close(self) -> None:
         """Nobody waits for a job from now on."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+
+    def _first_ready(self) -> Job | None:
+        return next((job for job in self._jobs.values() if job.is_ready), None)
+
+    def _note_change(self) -> None:
+        first = next(iter(self._jobs.values()), None)
+        if first and (on_next := first.on_next):
+            first.on_next = None
+            on_next()
+        self._changed.notify()

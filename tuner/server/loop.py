@@ -58,6 +58,11 @@ class Loop:
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
+    @property
+    def fault(self) -> str:
+        """Why the last request failed, if it was no fault of its own and none has run since."""
+        return self._running.fault
+
     def run(self) -> None:
         while not self._stopping.is_set():
             try:
@@ -87,7 +92,7 @@ class Loop:
             if self._running.has_ended:
                 self._pipeline.settle()
                 self._running.drop_ended()
-            if self._running and not (self.waiting.qsize() and self.engine.has_free_slot):
+            if self._running and not (self.engine.has_free_slot and self.waiting.has_ready()):
                 return True
             if job := self._take():
                 self._pipeline.replan()

@@ -26,6 +26,7 @@ class RunningJobs:
         self._tuner = tuner
         self._observers = observers
         self._jobs: dict[Request, Job] = {}
+        self.fault = ""
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -55,6 +56,8 @@ class RunningJobs:
                 job = self._jobs[round_.request]
                 job.add(round_, step)
                 job.prompt_logprobs += round_.prompt_logprobs
+                if round_.tokens:
+                    self.fault = ""
                 reply = Reply(round_.text, round_.finish_reason, round=round_)
                 if round_.error:
                     self._end(round_.request, "error", Reply(error=round_.error, is_refusal=True))
@@ -85,6 +88,7 @@ class RunningJobs:
             request, error = faults.popitem()
             _log.error("a request failed", exc_info=error)
             reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
+            self.fault = f"Generation fails with {type(error).__name__}. {reason}"
             if request in self._jobs:
                 self._end(request, "error", Reply(error=f"Generation failed. {reason}"))
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import structlog
 
-from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.runtime.errors import SpectuneError
 from spectune.runtime.llama import library
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
-from spectune.tuner.learning.apprentice import Apprentice
 from spectune.tuner.loading import models
+from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.report import Report, make_report
@@ -31,6 +31,10 @@ class Service:
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
         self.tuner = Tuner(config, engine.traits)
         self._metrics = metrics
+        self._served = {
+            "target_fingerprint": fingerprint(self.models.setup.target.path),
+            "settings": config.speed_settings(),
+        }
         self._file = StateFile(config.state_dir, self.models.setup.key())
         self._kept = self._file.load()
         if self._kept:
@@ -49,26 +53,25 @@ class Service:
         self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.
         self.loop.observers.insert(0, MappedFiles(self.models.mapped_files(config)))
-        self.apprentice = self._apprentice() if config.learn else None
         library.release_freed_memory()
-
-    def _apprentice(self) -> Apprentice:
-        if not ((head := self.models.learned) and (path := self.models.setup.learned_head)):
-            raise ConfigError("--learn needs a head to improve. `spectune head train` makes one.")
-        return Apprentice(head, path, lambda: not self.loop.busy_seconds)
 
     def report(self) -> Report:
         target, draft = self.models.setup.target, self.models.setup.draft
         with self.tuner.lock:
             draft_path = draft.path if draft else None
-            return make_report(self.tuner, target.path, draft_path, self._stock_curve)
+            report = make_report(self.tuner, target.path, draft_path, self._stock_curve)
+        return report.model_copy(update=self._served)
 
     def freeze(self, is_frozen: bool) -> None:
         """It outlasts a restart. This and the next two write, so call them off the event loop."""
         with self.tuner.lock:
             self.tuner.freeze(is_frozen)
             self.tuner.revision += 1
-        self.save()
+        if reason := self.save():
+            raise SpectuneError(
+                f"The tuner is {'frozen' if is_frozen else 'unfrozen'}, but that was not saved "
+                f"({reason}). It lasts only until a restart."
+            )
 
     def reset(self) -> None:
         """Forgets all that was learned, on disk too."""

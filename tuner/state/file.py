@@ -3,6 +3,7 @@
 import errno
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import structlog
@@ -53,7 +54,7 @@ class StateFile:
             if self.path.exists():
                 self._check_replaceable()
             text = state.model_dump_json()
-            write_atomically(self.path, text)
+            write_atomically(self.path, text, is_private=False)
             self._known, self._refusal = text.encode(), None
 
     def set_aside(self, reason: str) -> None:
@@ -102,15 +103,14 @@ def read_state(path: Path) -> State:
         raise
 
 
-def newest_state(state_dir: Path) -> State | None:
-    """The last one saved that can be read."""
+def saved_states(state_dir: Path) -> Iterator[tuple[Path, State]]:
+    """Those that can be read, the last one saved first."""
     paths = sorted(state_dir.glob("tuner-*.json"), key=lambda path: path.stat().st_mtime_ns)
     for path in reversed(paths):
         try:
-            return read_state(path)
+            yield path, read_state(path)
         except SpectuneError as error:
             _log.warning("skipping a state file", reason=str(error))
-    return None
 
 
 def _version(text: str) -> int:

@@ -99,13 +99,6 @@ class HeadStatus(BaseModel):
     taught_tokens: int
     acceptance: list[float]
     """On held-out text, at each position of a draft, once those before were accepted."""
-    is_learning: bool
-    waiting_tokens: int = 0
-    rounds: int = 0
-    improvements: int = 0
-    """These three are of --learn, since the start."""
-    round_tokens: int = 0
-    """How many waiting tokens start a round."""
 
 
 class Restored(BaseModel):

@@ -29,6 +29,7 @@ class StepMetrics:
         )
         self._probe_seconds = count("probe_seconds", "Time spent in probes.")
         self._decode_seconds = count("decode_seconds", "Time spent generating, prefill aside.")
+        self._decode_tokens = count("decode_tokens", "Tokens generated in that time.")
         self._target_only_seconds = count(
             "target_only_seconds", "What that generating would have taken with no draft."
         )
@@ -71,6 +72,7 @@ class StepMetrics:
         if not all(each.is_pinned for each in step.rounds):
             self._observe_choice(step)
             self._decode_seconds.inc(step.seconds)
+            self._decode_tokens.inc(step.tokens)
             self._target_only_seconds.inc(self._tuner.target_only_seconds(step))
 
     def _observe_draft(self, round_: Round) -> None:

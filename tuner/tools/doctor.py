@@ -61,8 +61,8 @@ def _build() -> Iterator[Finding]:
         yield _warning(
             "gpu",
             f"This machine has {gpu}, which llama.cpp does not see. Check the driver, and that "
-            "CUDA_VISIBLE_DEVICES does not hide it. To build for it, run `make install` with "
-            "SPECTUNE_BACKEND=cuda or metal.",
+            "CUDA_VISIBLE_DEVICES or GGML_VK_VISIBLE_DEVICES does not hide it. To build for it, "
+            "run `make install` with SPECTUNE_BACKEND=cuda, vulkan or metal.",
         )
 
 

@@ -73,21 +73,16 @@ def as_ik_flags(report: Report, winner: Entry) -> str:
 
 
 def as_toml(report: Report, winner: Entry) -> str:
-    winner = report.own_winner or winner  # This form is for spectune.
+    """The set-up that was served. A fixed setting is slower than the tuner, so it is a comment."""
+    winner = report.own_winner or winner
     settings: dict[str, object] = {"model": report.target_model}
-    if path := _draft_file(report, winner):
-        settings["model_draft"] = path
-    settings |= {"tune": bool(winner.ngram), "spec_draft_n_max": winner.n_max}
-    if winner.n_max:
-        settings["spec_draft_p_min"] = winner.p_min
-    elif report.draft_kind == "mtp":
-        settings["mtp"] = False
-    note = "With tune = false, this is the only arm."
-    if winner.ngram:
-        note = "Only the tuner copies from earlier text, so it stays on."
-    return (
-        f"# Best fixed setting: {_describe(winner)}.\n# {note}\n{tomli_w.dumps(settings).rstrip()}"
-    )
+    if report.draft_model:
+        settings["model_draft"] = report.draft_model
+    notes = [
+        f"# This set-up ran at {report.tuned_speedup or 1:.2f}x target-only.",
+        f"# Best fixed setting: {_describe(winner)}, at {winner.speedup:.2f}x.",
+    ]
+    return "\n".join([*notes, tomli_w.dumps(settings | report.settings).rstrip()])
 
 
 TEXT_FORMS = {
@@ -127,13 +122,17 @@ def as_table(report: Report, winner: Entry) -> RenderableType:
         table.caption = f"{len(others) - len(shown)} more settings are in --format json."
     # Text, and not markup, because a file name can hold brackets.
     return Group(
-        Text(f"{Path(report.target_model).name}, {report.regime} requests", style="dim"),
+        Text(f"{Path(report.target_model).name}, {describe_traffic(report)}", style="dim"),
         Text(f"Best fixed setting: {_describe(winner)}", style="bold"),
         Text(_verdict(winner)),
         *_on_own_kernels(report),
         Text(f"spectune itself ran at {report.tuned_speedup or 1:.2f}× target-only."),
         table,
     )
+
+
+def describe_traffic(report: Report) -> str:
+    return " and ".join(report.steps_by_regime or [report.regime]) + " requests"
 
 
 def _on_own_kernels(report: Report) -> list[Text]:

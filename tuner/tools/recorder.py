@@ -5,7 +5,6 @@ import statistics
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -56,9 +55,10 @@ class _Witness(Drafter):
 def record_traces(models: Models, conversation: Conversation, max_tokens: int) -> Iterator[Trace]:
     """One for each turn. A sampled answer is seeded by its prompt, so it can be recorded again."""
     composer = Composer(RequestConfig(), models.target.weights)
-    messages: list[dict[str, Any]] = []
-    for turn in conversation.prompt, *conversation.follow_ups:
-        messages.append({"role": "user", "content": turn})
+    messages, max_tokens = conversation.messages, conversation.max_tokens or max_tokens
+    for number, turn in enumerate([conversation.prompt, *conversation.follow_ups]):
+        if number:
+            messages.append({"role": "user", "content": turn})
         sampling = Sampling(conversation.temperature, seed=zlib.crc32(turn.encode()))
         trace = _record(models, Request(tuple(composer.prompt(messages)), max_tokens, sampling))
         messages.append({"role": "assistant", "content": trace.text})

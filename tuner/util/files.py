@@ -4,6 +4,7 @@ import fcntl
 import glob
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,14 +34,15 @@ def _from_systemd(variable: str) -> Path | None:
 
 
 @contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
+def scratch_beside(path: Path, *, is_private: bool = True) -> Iterator[Path]:
     """An empty file that is gone when the block ends, or after a kill, when the next one begins."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _discard_abandoned(path)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     _scratch_files.add(scratch)
     try:
-        with scratch.open("xb") as claim:
+        scratch.touch(0o600 if is_private else 0o666, exist_ok=False)
+        with scratch.open("r+b") as claim:
             with suppress(OSError):  # Where there are no locks, nothing is taken for abandoned.
                 fcntl.flock(claim, fcntl.LOCK_EX)
             yield scratch
@@ -65,14 +67,29 @@ def discard_scratch_files() -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch file that becomes `path` if the block succeeds."""
-    with scratch_beside(path) as scratch:
+def replacing(path: Path, *, is_private: bool = True) -> Iterator[Path]:
+    """Yields a scratch file that becomes `path` if the block succeeds.
+
+    Only its owner may read a new file that is private. One that is replaced keeps its permissions.
+    """
+    with scratch_beside(path, is_private=is_private) as scratch:
         yield scratch
         _sync(scratch)
+        with suppress(FileNotFoundError):
+            _copy_permissions(path.stat(), scratch)
         scratch.replace(path)
     with suppress(OSError):  # The new name outlives a power cut, where a folder can be synced.
         _sync(path.parent)
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    try:
+        os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    except OSError:  # What was meant for the old group is not given to another.
+        mode &= ~stat.S_IRWXG
+    with suppress(PermissionError):  # Some file systems have no modes.
+        path.chmod(mode)
 
 
 def _sync(path: Path) -> None:
@@ -83,6 +100,6 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_atomically(path: Path, text: str, *, is_private: bool = True) -> None:
+    with replacing(path, is_private=is_private) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -12,7 +12,7 @@ from spectune.runtime.errors import DecodeError
 from spectune.runtime.llama import library, native
 from spectune.runtime.llama.context import LlamaContext, open_handle
 from spectune.runtime.llama.hidden import read_rows
-from spectune.runtime.llama.outputs import Outputs
+from spectune.runtime.llama.outputs import Outputs, Span
 from spectune.runtime.llama.weights import Weights
 from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Row, State
@@ -67,10 +67,8 @@ class HeadContext:
     def decode(self, inputs: list[Input]) -> list[Row]:
         """The rows that are wanted, which must be the last ones."""
         self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, inputs)
-        slots = [each.slot for each in inputs if each.wants_row]
-        if not slots:
-            return []
-        return self._outputs.read(self.handle, len(inputs) - len(slots), len(slots), set(slots))
+        spans = [Span(at, 1, [each.slot]) for at, each in enumerate(inputs) if each.wants_row]
+        return self._outputs.read(self.handle, spans)
 
     def encode(self, states: list[State]) -> NDArray[np.float32]:
         """Through its encoder, which looks at neither the cache nor positions."""

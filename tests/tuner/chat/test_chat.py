@@ -16,7 +16,6 @@ from spectune.runtime.errors import ConfigError, RequestError
 from spectune.runtime.llama.weights import Weights
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.conversation import Conversation, Tool
-from spectune.tuner.chat.parser import UnreadableError
 from spectune.tuner.chat.parts import Arguments, Call, Content, Thought
 from spectune.tuner.config import Config
 from spectune.tuner.loading.hub.template import with_past_calls
@@ -207,7 +206,7 @@ def test_a_template_with_nothing_to_parse_keeps_no_process(composer):
     assert composer.template.render(templates.Chat([USER]))[1] is None
 
 
-def test_a_parser_that_dies_fails_its_own_answer(composer):
+def test_a_parser_that_dies_is_started_again(composer):
     before = set(psutil.Process().children())
     composer = composer()
     doomed = composer.compose(Conversation([USER])).parser
@@ -215,8 +214,7 @@ def test_a_parser_that_dies_fails_its_own_answer(composer):
     (child,) = host.children()
     other = composer.compose(Conversation([USER])).parser
     child.kill()
-    with pytest.raises(UnreadableError, match="could not be parsed"):
-        read(doomed, composer, "x")
+    assert read(doomed, composer, "x") == [Content("x")]
     assert read(other, composer, "x") == [Content("x")]
 
 

@@ -3,11 +3,13 @@ import itertools
 import json
 import random
 import shutil
+import stat
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +22,6 @@ from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request
 from spectune.runtime.sampling import GREEDY, Sampling
 from spectune.tuner.config import Config
-from spectune.tuner.learning.apprentice import Apprentice
 from spectune.tuner.learning.examples import Examples
 from spectune.tuner.learning.gradients import loss_and_gradients
 from spectune.tuner.learning.shelf import Shelf
@@ -51,7 +52,7 @@ def taught(folder, writer, seconds=2000):
     return (
         config,
         path,
-        train(config, models.settle(config).target, path, seconds, None, clock).head,
+        train(config, models.settle(config).target, path, seconds, None, clock=clock).head,
     )
 
 
@@ -96,7 +97,7 @@ def test_the_gradients_are_the_slopes_of_the_loss(trained):
     config, _, head = trained
     weights = models.settle(config).target.load()
     shelf = Shelf(next((config.cache_dir / "lessons").iterdir()), origin_of(weights))
-    examples = Examples(shelf.lessons()[:3], TokenRows.of(weights))
+    examples = Examples(shelf.lessons(head.header.sources)[:3], TokenRows.of(weights))
     network = replace(
         head.network, parameters={n: e.astype(float) for n, e in head.network.parameters.items()}
     )
@@ -156,45 +157,67 @@ def test_another_models_head_is_refused_if_named_and_passed_over_if_found(
     assert not models.load(config).learned
 
 
-def test_it_improves_on_its_own_traffic_but_only_while_idle(tmp_path):
-    config, path, before = taught(tmp_path, families.write_qwen, 300)
-    loaded, is_idle = models.load(config), [False]
-    engine, apprentice = loaded.engine(config), Apprentice(loaded.learned, path, lambda: is_idle[0])
-    requests = [
-        request(step, 200, Sampling(seed=step, logit_bias={2: -100})) for step in range(1, 31)
-    ]
-    answers = [tokens_of(run(engine, each, OFF)) for each in requests]
-    apprentice.study()
-    assert (apprentice.progress.rounds, apprentice.progress.waiting_tokens) == (0, 0)
-    is_idle[0] = True
-    apprentice.study()
-    assert (apprentice.progress.rounds, apprentice.progress.improvements) == (1, 1)
-    assert read_head(path).header.taught_tokens > before.header.taught_tokens + 5000
-    assert tokens_of(run(engine, requests[0], DRAFTING)) == answers[0]
+def write_corpus(path, seed):
+    chance = random.Random(seed)
+    path.write_text(" ".join(f"w{chance.randrange(60)}" for _ in range(1000)))
+    return path
+
+
+@pytest.fixture
+def head_train(tiny_model, tmp_path):
+    flags = ["-m", tiny_model, "-t", 1, "--state-dir", tmp_path / "state", "--cache-dir", tmp_path]
+    return partial(spectune, "head", "train", *flags)
 
 
 def test_the_command_reads_a_corpus_resumes_and_the_daemon_serves_the_result(
-    serve, tiny_model, tmp_path
+    head_train, serve, tiny_model, tmp_path
 ):
-    corpus, chance = tmp_path / "corpus.txt", random.Random(0)
-    flags = ["-m", tiny_model, "-t", 1, "--state-dir", tmp_path / "state", "--cache-dir", tmp_path]
-    refused = spectune("serve", *flags, "--learn", "--port", 0)
-    assert (refused.returncode, "`spectune head train` makes one" in refused.stderr) == (78, True)
-    corpus.write_text("w1")
-    assert "too little text" in spectune("head", "train", *flags, "--corpus", corpus).stderr
-    counts = []
+    (tmp_path / "short.txt").write_text("w1")
+    assert "too little text" in head_train("--corpus", tmp_path / "short.txt").stderr
+    corpus, counts = write_corpus(tmp_path / "corpus.txt", 0), []
     for _ in range(2):
-        corpus.write_text(" ".join(f"w{chance.randrange(60)}" for _ in range(1000)))
-        result = spectune("head", "train", *flags, "--corpus", corpus)
+        result = head_train("--corpus", corpus)
         assert "token 1" in result.stdout
         assert "Fitting" in result.stderr
-        counts.append(len(list(tmp_path.glob("lessons/*/*.npz"))))
+        counts.append(len(list(tmp_path.glob("lessons/**/*.npz"))))
     assert counts[1] == counts[0] + 1
     (path,) = tmp_path.glob("state/head-*.npz")
+    for each in path, *tmp_path.glob("lessons/**/*.npz"):
+        assert stat.S_IMODE(each.stat().st_mode) == 0o600
     header = json.loads(spectune("head", "info", path, "--json").stdout)
     assert (header["version"], header["model"]) == (1, "tiny.gguf")
-    daemon = serve("-m", tiny_model, "-t", 1, "--learn", "--no-tune")
+    daemon = serve("-m", tiny_model, "-t", 1, "--no-tune")
     assert daemon.complete("w1 w2", max_tokens=40, ignore_eos=True)["timings"]["draft_n"]
-    status = daemon.http.get("/status").json()["head"]
-    assert (status["taught_tokens"], status["is_learning"]) == (header["taught_tokens"], True)
+    assert daemon.http.get("/status").json()["head"]["taught_tokens"] == header["taught_tokens"]
     assert daemon.stop() == 0
+
+
+def test_a_head_is_taught_only_what_its_command_names(head_train, tmp_path):
+    private = write_corpus(tmp_path / "private.txt", 0)
+    public = write_corpus(tmp_path / "public.txt", 1)
+    first, second = tmp_path / "first.npz", tmp_path / "second.npz"
+    head_train("--corpus", private, "--head", first)
+    before = first.read_bytes()
+
+    refused = head_train("--corpus", public, "--head", first)
+    assert (refused.returncode, "--continue" in refused.stderr) == (78, True)
+    assert first.read_bytes() == before
+
+    head_train("--corpus", public, "--head", second)
+    alone, other = read_head(second).header, read_head(first).header
+    assert set(alone.sources).isdisjoint(other.sources)
+    assert alone.taught_tokens < 1.5 * other.taught_tokens
+
+    assert head_train("--corpus", public, "--head", first, "--continue").returncode == 0
+    both = read_head(first).header
+    assert both == other or set(both.sources) == {*alone.sources, *other.sources}
+
+
+def test_a_head_that_cannot_be_written_fails_before_the_training(head_train, tmp_path):
+    (tmp_path / "file").touch()
+    refused = head_train("--head", tmp_path / "file" / "head.npz")
+    assert (refused.returncode, "Cannot write the head" in refused.stderr) == (78, True)
+    with FileLock(tmp_path / ".head.npz.lock"):
+        busy = head_train("--head", tmp_path / "head.npz")
+    assert (busy.returncode, "Another `spectune head train`" in busy.stderr) == (1, True)
+    assert not list(tmp_path.glob("lessons/**/*.npz"))

@@ -13,7 +13,7 @@ from spectune.runtime.recorded import RecordedContext
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import DRAFTERS
 from spectune.tuner.policy.report import make_report
-from spectune.tuner.state.file import newest_state
+from spectune.tuner.state.file import saved_states
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.export import as_flags
 from spectune.tuner.tools.replay import Replay
@@ -50,7 +50,9 @@ def test_a_drafter_in_one_file_and_one_line_drafts_is_tuned_and_is_shown_and_sav
         accepted,
     )
     assert daemon.stop() == 0
-    bias, _ = newest_state(daemon.state_dir).learners["greedy"].calibrators["counting"].mean
+    bias, _ = (
+        next(saved_states(daemon.state_dir))[1].learners["greedy"].calibrators["counting"].mean
+    )
     assert bias > 1
 
 

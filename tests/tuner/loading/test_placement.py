@@ -18,7 +18,7 @@ from spectune.runtime.model import Feed
 from spectune.tuner.config import Config
 from spectune.tuner.loading import hardware, models
 from spectune.tuner.loading.calibration import fill
-from spectune.tuner.loading.setup import digest, fingerprint
+from spectune.tuner.loading.fingerprint import digest, fingerprint
 from spectune.tuner.tools import doctor
 from support import families, tiny
 from support.daemon import ROOT, eventually, free_port, spectune

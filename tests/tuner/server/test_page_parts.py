@@ -7,17 +7,17 @@ import pytest
 from playwright.sync_api import expect
 
 from support.daemon import Daemon, eventually, spectune
-from support.page import edit_status, overflowing, values, visit
+from support.page import overflowing, values, visit
 
 
 @pytest.fixture(scope="module")
 def learning(tmp_path_factory, tiny_model):
-    """A draft model beside a head that goes on learning, on stock kernels."""
+    """A draft model beside a learned head, on stock kernels."""
     folder = tmp_path_factory.mktemp("learning")
     flags = "-m", tiny_model, "-t", 1, "--kernels", "stock", "--cache-dir", folder
     taught = spectune("head", "train", *flags, "--minutes", 0.05, "--state-dir", folder / "state")
     assert taught.returncode == 0, taught.stderr
-    daemon = Daemon(folder, *flags, "-md", tiny_model, "--learn")
+    daemon = Daemon(folder, *flags, "-md", tiny_model)
     yield daemon
     daemon.kill()
 
@@ -49,7 +49,7 @@ def test_each_drafter_has_its_share_of_the_gain(page, serve, tiny_model):
     expect(page.locator("#head")).to_be_hidden()
 
 
-def test_a_learned_head_shows_what_it_knows_and_how_its_learning_goes(page, learning):
+def test_a_learned_head_shows_what_it_knows(page, learning):
     page.set_viewport_size({"width": 320, "height": 740})
     visit(page, learning.url)
     head, card = status_of(learning)["head"], page.locator("#head")
@@ -58,16 +58,8 @@ def test_a_learned_head_shows_what_it_knows_and_how_its_learning_goes(page, lear
         f"Position {at}: {int(100 * each + 0.5)}% accepted"
         for at, each in enumerate(head["acceptance"], start=1)
     ]
-    learning.complete("w1 w2", max_tokens=100, ignore_eos=True)
-    waiting = eventually(lambda: status_of(learning)["head"]["waiting_tokens"])
-    expect(card).to_contain_text(f"{waiting} of 2,048 tokens gathered")
-    assert card.get_by_role("progressbar").evaluate("it => it.position") == waiting / 2048
+    expect(card).to_contain_text("spectune head train")
     assert overflowing(page) == []
-
-    edit_status(page, lambda status: status["head"].update(rounds=3, improvements=2))
-    expect(card).to_contain_text("2 of 3 rounds improved it")
-    edit_status(page, lambda status: status["head"].update(is_learning=False))
-    expect(card).to_contain_text("It is not learning now")
 
 
 def test_each_drafter_that_runs_a_model_has_a_map_and_a_colour(page, learning):

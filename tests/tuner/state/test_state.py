@@ -7,7 +7,7 @@ import pytest
 
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.report import make_report
-from spectune.tuner.state.file import StateFile, newest_state, read_state
+from spectune.tuner.state.file import StateFile, read_state, saved_states
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay
 from spectune.tuner.util.files import scratch_beside, write_atomically
@@ -182,4 +182,4 @@ def test_the_newest_readable_state_is_chosen(state, tmp_path):
     shutil.copy2(VERSION_1, tmp_path / "tuner-old.json")
     StateFile(tmp_path, "new").save(state)
     (tmp_path / "tuner-newest.json").write_text("{")
-    assert newest_state(tmp_path) == state
+    assert next(saved_states(tmp_path))[1] == state

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     default="table",
     help="flags and env are for llama-server, ik for ik_llama.cpp, and toml for spectune.",
 )
-@with_daemon("state_dir")
+@with_daemon(
+    *("state_dir", "model", "hf_repo"),
+    model="The model whose saved state to read. By default, the one that was served last.",
+    hf_repo="The same, as REPO[:QUANT].",
+)
 def best(url: str | None, form: str, config: Config) -> None:
     """Show the best setting that llama-server can run, from what the daemon has learned.
 
@@ -37,6 +41,8 @@ def best(url: str | None, form: str, config: Config) -> None:
     report = _ask(url, config) if ParameterSource.COMMANDLINE in sources else _read(config)
     if (winner := report.winner) is None:
         raise SpectuneError("No evidence yet: send the daemon some requests first.")
+    if form != "table":
+        click.echo(f"For {report.target_model}, {export.describe_traffic(report)}.", err=True)
     if winner.steps < THIN_STEPS:
         warning = f"thin evidence ({winner.steps} steps; {THIN_STEPS} would be a fair start)"
         click.echo(f"Warning: {warning}. Serve more of your usual requests.", err=True)
@@ -58,20 +64,34 @@ def _ask(url: str | None, config: Config) -> "Report":
 
 def _read(config: Config) -> "Report":
     from spectune.tuner.cli.client import NoDaemonError
-    from spectune.tuner.state.file import newest_state
+    from spectune.tuner.tools.saved_reports import current_reports
 
     is_hidden = _is_hidden(config.state_dir)
-    if not is_hidden and (state := newest_state(config.state_dir)):
-        return state.report
+    model = _named_model(config)
+    if not is_hidden and (reports := current_reports(config.state_dir, model)):
+        if others := [each.target_model for each in reports[1:] if not model]:
+            click.echo(f"Also served: {', '.join(others)}. Choose one with -m.", err=True)
+        return reports[0]
     if is_hidden or "state_dir" not in config.model_fields_set:
         # A service keeps its state where only it can look, so ask the daemon on this machine.
         with suppress(NoDaemonError):
-            return _ask(None, config)
-    fault = "you may not read" if is_hidden else "nothing is saved in"
+            report = _ask(None, config)
+            if not model or str(model) == report.target_model:
+                return report
+    subject = f" for {model}, as it is now," if model else ""
+    fault = "you may not read" if is_hidden else f"nothing is saved{subject} in"
     raise SpectuneError(
         f"No evidence: {fault} {config.state_dir}. "
         "Serve some requests first, or name the daemon with --url or its --state-dir."
     )
+
+
+def _named_model(config: Config) -> Path | None:
+    if not config.hf_repo:
+        return config.model
+    from spectune.tuner.loading.finding import find_target
+
+    return find_target(config.model_copy(update={"offline": True}))
 
 
 def _is_hidden(folder: Path) -> bool:

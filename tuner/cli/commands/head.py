@@ -10,6 +10,7 @@ from spectune.tuner.config.settings import with_config
 
 if TYPE_CHECKING:
     from spectune.runtime.learned.file import Header
+    from spectune.tuner.learning.training import Corpus
 
 _SETTINGS = (
     *("model", "hf_repo", "state_dir", "cache_dir", "head", "threads", "kernels", "n_gpu_layers"),
@@ -39,13 +40,19 @@ def head() -> None:
     type=click.Path(path_type=Path),
     help="A folder, text file or JSON lines to learn from, instead of the target's own answers.",
 )
+@click.option(
+    "--continue",
+    "keeps_other_text",
+    is_flag=True,
+    help="Go on from the head that is there, though it was taught other text.",
+)
 @with_config(
     Config,
     only=_SETTINGS,
     head="The file to write. By default, where `serve` looks for it.",
     tuner_seed="Seeds the questions and the training. Random by default.",
 )
-def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
+def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
     from spectune.tuner.learning import training
     from spectune.tuner.loading.finding import find_target
@@ -53,12 +60,14 @@ def train(minutes: float, corpus: tuple[Path, ...], config: Config) -> None:
     from spectune.tuner.loading.models import settle
     from spectune.tuner.loading.setup import learned_head_path
 
-    texts, model = _texts(corpus) if corpus else None, find_target(config)
+    texts, model = _corpus(corpus) if corpus else None, find_target(config)
     alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
     by_itself = config.model_copy(update=alone | {"mtp": False})
     setup = fitted(by_itself, settle(by_itself)).target
     path = config.head or learned_head_path(config.state_dir, setup.path)
-    trained = training.train(config, setup, path, 60 * minutes, texts)
+    trained = training.train(
+        config, setup, path, 60 * minutes, texts, keeps_other_text=keeps_other_text
+    )
     verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"
     click.echo(f"{verdict} {click.format_filename(path)}")
     _show(trained.head.header)
@@ -85,10 +94,12 @@ def _show(header: "Header") -> None:
         click.echo(f"  token {position}  {share:.1%}")
 
 
-def _texts(paths: tuple[Path, ...]) -> Iterator[str]:
+def _corpus(paths: tuple[Path, ...]) -> "Corpus":
     """The files are found at once, and read as they are needed."""
     import random
 
+    from spectune.tuner.learning.training import Corpus
+    from spectune.tuner.loading.fingerprint import digest
     from spectune.tuner.tools.datastore import documents
     from spectune.tuner.tools.datastore.walk import Selection, find_sources
 
@@ -96,6 +107,7 @@ def _texts(paths: tuple[Path, ...]) -> Iterator[str]:
         print(f"Skipped: {reason}", file=sys.stderr)
 
     sources = list(find_sources(paths, Selection((), (), True), skip))
+    stamps = [f"{e.path.resolve()!r} {e.size_bytes} {e.path.stat().st_mtime_ns}" for e in sources]
     random.shuffle(sources)  # Time may run out before they are all read.
 
     def read() -> Iterator[str]:
@@ -109,4 +121,4 @@ def _texts(paths: tuple[Path, ...]) -> Iterator[str]:
                 if source.is_named:
                     raise
 
-    return read()
+    return Corpus(read(), digest(*sorted(stamps)))

@@ -18,14 +18,14 @@ _REACHING = {
 prompts_option = click.option(
     "--prompts",
     type=click.Path(path_type=Path),
-    help="JSON lines with prompt and task, or one prompt a line. By default, 14 built-in ones.",
+    help="JSON lines, each a prompt or a chat request, or plain lines. By default, 14 of ours.",
 )
 
 
-def with_daemon(*settings: str) -> Callable[[Command], Command]:
+def with_daemon(*settings: str, **about: str) -> Callable[[Command], Command]:
     """For a command that talks to a daemon. It is passed `url` and `config`."""
     url = click.option("--url", help="The daemon's address. By default, this machine's service.")
-    config = with_config(Config, only=(*_REACHING, *settings), **_REACHING)
+    config = with_config(Config, only=(*_REACHING, *settings), **_REACHING, **about)
     return lambda command: url(config(command))
 
 

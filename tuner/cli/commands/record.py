@@ -55,7 +55,7 @@ def record(
     asked, loaded = read_conversations(prompts), models.load(config)
     if costs:
         table = recorder.measure_costs(loaded, depth, rounds)
-        write_atomically(costs, table.model_dump_json(exclude_none=True) + "\n")
+        write_atomically(costs, table.model_dump_json(exclude_none=True) + "\n", is_private=False)
     if traces:
         lines = ""
         for conversation in tqdm(asked, desc="Recording", unit="prompt"):

@@ -44,7 +44,8 @@ def pull(
         with repo.fetching():
             path = _follow(pointer) or _fetch(repo)
             is_ours = path.is_relative_to(repo.folder)
-            write_atomically(pointer, str(path.relative_to(repo.folder) if is_ours else path))
+            place = path.relative_to(repo.folder) if is_ours else path
+            write_atomically(pointer, str(place), is_private=False)
             return path
     except SpectuneError as error:
         if not (shared := _from_shared_cache(repo)):
@@ -130,7 +131,7 @@ def _convert(repo: Repository, files: list[str], path: Path) -> None:
     repo.download([file for file in files if re.fullmatch(_SETTINGS, file)], source)
     check_supported(source, repo.name)
     repo.download(weights, source)
-    with replacing(path) as scratch:
+    with replacing(path, is_private=False) as scratch:
         if quantisation in DIRECT_TYPES:
             convert(source, scratch, name, quantisation)
         else:

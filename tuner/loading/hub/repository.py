@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
@@ -26,17 +26,21 @@ class Repository:
         """Ours: conversions, and notes of what was chosen."""
         self.is_offline = offline or constants.HF_HUB_OFFLINE
         self._token = token
+        self._endpoint = (os.environ.get("MODEL_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self._revision: str | None = None
         self._listing = self.folder / "files.txt"
         self._shared = Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).absolute()
         """The Hugging Face cache, which llama-server uses too."""
+        self._shared_home = self._shared / f"models--{self.name.replace('/', '--')}"
         self._downloads_to = None if cache_dir == default_cache_dir() else self.folder
 
     def files(self) -> list[str]:
         """Asks the hub."""
         if self.is_offline:
             raise ConfigError(f"What is asked of {self.name} is not cached, and this is offline.")
-        files: list[str] = huggingface_hub.list_repo_files(self.name, token=self._token)
-        write_atomically(self._listing, "\n".join(files))
+        hub = huggingface_hub.HfApi(self._endpoint, token=self._token)
+        files: list[str] = hub.list_repo_files(self.name)
+        write_atomically(self._listing, "\n".join(files), is_private=False)
         return files
 
     def known_files(self) -> list[str]:
@@ -47,10 +51,9 @@ class Repository:
 
     def shared_files(self) -> dict[str, Path]:
         """The GGUF files of the main branch in the Hugging Face cache."""
-        home = self._shared / f"models--{self.name.replace('/', '--')}"
-        if not (main := home / "refs/main").is_file():
+        if not (main := self._shared_home / "refs/main").is_file():
             return {}
-        snapshot = home / "snapshots" / main.read_text(encoding="utf-8").strip()
+        snapshot = self._shared_home / "snapshots" / main.read_text(encoding="utf-8").strip()
         found = filter(Path.is_file, snapshot.rglob("*.gguf"))
         return {each.relative_to(snapshot).as_posix(): each for each in found}
 
@@ -63,10 +66,45 @@ class Repository:
         return self.folder / names[0] if is_ours else None
 
     def download(self, names: Sequence[str], folder: Path | None = None) -> list[Path]:
-        """Into the shared cache, unless the user has named another."""
-        to, shared, token = folder or self._downloads_to, self._shared, self._token
-        get = huggingface_hub.hf_hub_download
-        return [Path(get(self.name, e, cache_dir=shared, local_dir=to, token=token)) for e in names]
+        """Into the shared cache, unless the user has named another.
+
+        All that this object downloads is of one revision, even if the repository changes meanwhile.
+        """
+        folder = folder or self._downloads_to
+        self._discard_abandoned_downloads(folder)
+        paths = [self._download(name, folder) for name in names]
+        if self._revision and not folder:  # The hub's client notes it only if asked for a branch.
+            write_atomically(self._shared_home / "refs/main", self._revision, is_private=False)
+        return paths
+
+    def _download(self, name: str, folder: Path | None) -> Path:
+        if not self._revision:
+            url = huggingface_hub.hf_hub_url(self.name, name, endpoint=self._endpoint)
+            found = huggingface_hub.get_hf_file_metadata(url, self._token, endpoint=self._endpoint)
+            self._revision = found.commit_hash
+        path = huggingface_hub.hf_hub_download(
+            self.name,
+            name,
+            revision=self._revision,
+            cache_dir=self._shared,
+            local_dir=folder,
+            token=self._token,
+            endpoint=self._endpoint,
+        )
+        return Path(path)
+
+    def _discard_abandoned_downloads(self, folder: Path | None) -> None:
+        """A killed download leaves its part, and the hub's client never resumes one."""
+        if folder:
+            for part in folder.glob(".cache/huggingface/**/*.incomplete"):
+                part.unlink()
+            return
+        for part in self._shared_home.glob("blobs/*.incomplete"):
+            blob = part.name.partition(".")[0]
+            # Another program that is downloading the blob holds this.
+            lock = FileLock(self._shared / ".locks" / self._shared_home.name / f"{blob}.lock", 0)
+            with suppress(Timeout), lock:
+                part.unlink(missing_ok=True)
 
     @contextmanager
     def fetching(self) -> Iterator[None]:

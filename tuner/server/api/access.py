@@ -19,6 +19,8 @@ _OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
 _READS = ("GET", "HEAD")
 _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?"
 """Only a program on the browser's own machine can serve such a page."""
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
+"""No site can register these, nor an address or a name without a dot."""
 
 
 def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
@@ -54,7 +56,7 @@ class _KeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = MutableHeaders(scope=scope), self.app
-        if key := next(filter(self._opens, _presented(headers)), None):
+        if key := next(filter(self._opens, presented_keys(headers)), None):
             # The key that was checked decides whose memory the request uses, and no other header.
             headers["authorization"] = f"Bearer {key}"
         elif not self._is_open(scope):
@@ -102,12 +104,11 @@ class _OriginGuard:
         return origin in self.origins or bool(self.pattern and re.fullmatch(self.pattern, origin))
 
     def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
-        """A site that points its own name at 127.0.0.1 is same-origin, and can add any header."""
-        is_browsers = "origin" in headers or "sec-fetch-site" in headers
-        if not is_browsers or _is_page_file(scope) or not _is_loopback(scope["server"][0]):
+        """A site that points its own name at our address is same-origin, and can add any header."""
+        if not _is_from_browser(headers) or _is_page_file(scope):
             return False
         name = _name_in(headers.get("host", "localhost"))
-        if f".{name}".endswith(".localhost") or _address(name):  # No site controls these.
+        if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _is_address(name):
             return False
         return name not in [_name_in(each.partition("://")[2]) for each in self.origins]
 
@@ -116,15 +117,18 @@ def _name_in(host: str) -> str:
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(name.removeprefix("::ffff:"))
+        ipaddress.ip_address(name)
     except ValueError:
-        return None
+        return False
+    return True
 
 
-def _is_loopback(name: str) -> bool:
-    return bool((address := _address(name)) and address.is_loopback)
+def _is_from_browser(headers: Headers) -> bool:
+    """Over plain HTTP, a page's GET of its own site has neither of the first two headers."""
+    has_browsers_headers = "origin" in headers or "sec-fetch-site" in headers
+    return has_browsers_headers or headers.get("user-agent", "").startswith("Mozilla/")
 
 
 def _is_page_file(scope: Scope) -> bool:
@@ -142,7 +146,7 @@ def _is_own(origin: str, headers: Headers) -> bool:
     return origin.partition("://")[2] in [host.strip().lower() for host in hosts if host]
 
 
-def _presented(headers: Headers) -> list[str]:
+def presented_keys(headers: Headers) -> list[str]:
     """llama-server also takes a key with no `Bearer` before it."""
     authorization = headers.get("authorization", "")
     scheme, _, token = authorization.partition(" ")

@@ -3,19 +3,22 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from spectune.runtime.checkpoints import checked
-from spectune.runtime.model import Logprob
+from spectune.runtime.model import Logprob, Vocabulary
 from spectune.runtime.request import FinishReason
 from spectune.runtime.step import Round
+from spectune.tuner.chat.checks import SchemaCheck, is_whole_object
 from spectune.tuner.chat.composer import Composer
-from spectune.tuner.chat.parser import OutputParser
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
+from spectune.tuner.server.api.choice import Choice
 from spectune.tuner.server.api.errors import error_body
+from spectune.tuner.server.api.logprobs import TextLogprobs
 from spectune.tuner.server.job import Job, Reply
 
 Json = dict[str, Any]
@@ -36,7 +39,7 @@ class ToolCall:
 class Answer:
     """What has been said so far."""
 
-    def __init__(self, job: Job, composer: Composer, parser: OutputParser) -> None:
+    def __init__(self, job: Job, composer: Composer, choice: Choice) -> None:
         self.job = job
         self.model = composer.model_name
         self.vocabulary = composer.vocabulary
@@ -46,23 +49,40 @@ class Answer:
         self.calls: list[ToolCall] = []
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
+        self.new_logprobs: list[Logprob] = []
+        """Those that came with the latest round."""
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
-        self._parser = parser
+        self._parser = choice.parser.another()
+        self._check = SchemaCheck(composer.compiler, choice.strict) if choice.strict else None
+        self._piece = partial(_piece, job.request.shown_tokens, composer.vocabulary)
+        self._logprobs = TextLogprobs(self._piece, has_stops=bool(job.request.stops))
 
     @property
     def ends_in_calls(self) -> bool:
         """A limit or a stop string may have cut the last call short."""
         return bool(self.calls) and self.finish_reason == "stop" and self.stop_string is None
 
+    @property
+    def has_cut_call(self) -> bool:
+        """Whether a stop string came in the middle of a call's arguments."""
+        is_stopped_in_call = self.stop_string is not None and self.calls
+        return bool(is_stopped_in_call) and not is_whole_object(self.calls[-1].arguments)
+
     async def add(self, reply: Reply, round_: Round) -> Iterator[Part]:
         """Takes in each part and then yields it, so `calls[-1]` is the call that it belongs to."""
         self.tokens += round_.tokens
-        self.logprobs += round_.logprobs
+        self.new_logprobs = self._logprobs.released(round_)
+        self.logprobs += self.new_logprobs
         self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
-        return self._taken(
-            await self._parser.feed(reply.text, round_.tokens, is_last=reply.is_last)
-        )
+        parts = await self._parser.feed(reply.text, round_.tokens, is_last=reply.is_last)
+        if self._check and (reply.is_last or any(isinstance(each, Arguments) for each in parts)):
+            await self._check.follow(
+                self._parser.message,
+                has_stopped=self.finish_reason == "stop",
+                is_cut=self.stop_string is not None,
+            )
+        return self._taken(parts)
 
     def _taken(self, parts: Iterable[Part]) -> Iterator[Part]:
         for part in parts:
@@ -105,19 +125,10 @@ class Answer:
 
     def scored(self, logprobs: Iterable[Logprob]) -> list[Json]:
         return [
-            self._score(each.token, each.logprob)
-            | {"top_logprobs": [self._score(*other) for other in each.top]}
+            _score(each.token, self._logprobs.text_of(each), each.logprob)
+            | {"top_logprobs": [_score(t, self._piece(t), logprob) for t, logprob in each.top]}
             for each in checked(logprobs)
         ]
-
-    def _score(self, token: int, logprob: float) -> Json:
-        piece = self.job.request.shown_tokens.get(token) or self.vocabulary.piece(token)
-        return {
-            "id": token,
-            "token": piece.decode(errors="ignore"),
-            "bytes": list(piece),
-            "logprob": max(_LEAST_LOGPROB, logprob),
-        }
 
 
 class Writer(ABC):
@@ -149,6 +160,19 @@ class Writer(ABC):
 
     def error(self, status: int, message: str) -> str:
         return self.event(error_body(status, message))
+
+
+def _piece(shown_tokens: Mapping[int, bytes], vocabulary: Vocabulary, token: int) -> bytes:
+    return shown_tokens.get(token) or vocabulary.piece(token)
+
+
+def _score(token: int, piece: bytes, logprob: float) -> Json:
+    return {
+        "id": token,
+        "token": piece.decode(errors="ignore"),
+        "bytes": list(piece),
+        "logprob": max(_LEAST_LOGPROB, logprob),
+    }
 
 
 def new_id(prefix: str) -> str:

@@ -1,17 +1,21 @@
 """Queues a request's answers as their turns come, and hands each reply to its writer."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 
 from starlette.exceptions import HTTPException
 
-from spectune.runtime.errors import RequestError
-from spectune.runtime.request import Request
 from spectune.tuner.server.api.answer import Answer, Writer
 from spectune.tuner.server.api.background import Lane
 from spectune.tuner.server.api.bodies import Prepared
-from spectune.tuner.server.api.frontend import Frontend, RequestHandle
+from spectune.tuner.server.api.choice import Choice
+from spectune.tuner.server.api.frontend import Compile, Frontend, RequestHandle
 from spectune.tuner.server.job import Job, Reply
+
+_MAX_REDRAWS = 3
+_SEEDS_APART = 2**32
+"""Between the draws of one answer, so that none has the seed of another of the `n`."""
 
 
 class Answers:
@@ -31,24 +35,33 @@ class Answers:
         self._handle = handle
         self._body, self._choices = prepared.body, prepared.choices
         self._lane = lane
-        self._indices: dict[Request, int] = {}
-        self._begin(handle.job)
+        self._indices = {handle.job.number: 0}
+        self._redraws = Counter[int]()
+        self.writers.append(self._writer(handle.job, self._choices[0]))
 
     @property
     def are_read(self) -> bool:
         return len(self.writers) == len(self._choices) and not self._handle.unread
 
-    async def replies(self) -> AsyncIterator[tuple[int, Reply | None]]:
-        """Each with its answer's index, and None for each long silence."""
-        async for reply in self._handle.replies():
+    async def replies(self, ping_seconds: float | None) -> AsyncIterator[tuple[int, Reply | None]]:
+        """Each with its answer's index, and None for each silence of `ping_seconds`."""
+        async for job, reply in self._handle.replies(ping_seconds):
             if reply and reply.error:
                 raise HTTPException(self._handle.status_of(reply), reply.error)
-            yield self._indices[reply.round.request] if reply and reply.round else 0, reply
+            yield self._indices[job.number], reply
             while self._is_next_due():
-                job = self._handle.add(await self._next_request())
-                job.shows_progress = self._handle.job.shows_progress
-                self._begin(job)
-                self._frontend.ready().loop.waiting.put(job)
+                index = len(self.writers)
+                self.writers.append(self._queue(index, self._choices[index]))
+
+    def draw_again(self, index: int) -> bool:
+        """Replaces a finished answer, unless the new one would be the same or one too many."""
+        choice = self._choices[index]
+        if choice.request.sampling.is_greedy or self._redraws[index] == _MAX_REDRAWS:
+            return False
+        self._redraws[index] += 1
+        again = choice.another(self._redraws[index] * _SEEDS_APART)
+        self.writers[index] = self._queue(index, again)
+        return True
 
     def _is_next_due(self) -> bool:
         index, n = len(self.writers), self._body.n
@@ -57,17 +70,18 @@ class Answers:
         leader = self.writers[index - index % n if index % n else 0].answer
         return bool(leader.tokens or leader.finish_reason)
 
-    async def _next_request(self) -> Request:
-        choice = self._choices[len(self.writers)]
-        if not choice.grammar:
-            return choice.request
-        try:
-            compile_it = partial(choice.compiled, self._composer)
-            return await self._frontend.background.run(self._lane, compile_it)
-        except RequestError as error:
-            raise HTTPException(400, str(error)) from None
+    def _queue(self, index: int, choice: Choice) -> Writer:
+        job = self._handle.add(choice.request, compile_later(self._frontend, choice, self._lane))
+        self._indices[job.number] = index
+        return self._writer(job, choice)
 
-    def _begin(self, job: Job) -> None:
-        index = self._indices[job.request] = len(self.writers)
-        answer = Answer(job, self._composer, self._choices[index].parser)
-        self.writers.append(self._body.writer(answer))
+    def _writer(self, job: Job, choice: Choice) -> Writer:
+        return self._body.writer(Answer(job, self._composer, choice))
+
+
+def compile_later(frontend: Frontend, choice: Choice, lane: Lane) -> Compile | None:
+    """What compiles the choice's grammar when its turn is near, if it has one."""
+    if not choice.grammar:
+        return None
+    work = partial(choice.compiled, frontend.ready().composer)
+    return partial(frontend.background.run, lane, work)

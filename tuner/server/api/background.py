@@ -91,6 +91,9 @@ class Background:
             dropped.set()
             del outcome, ended
 
+    def is_full(self, lane: Lane) -> bool:
+        return self._lanes[lane[0]][lane[1]].locked()
+
     async def pace_upload(self, size: int, latest: int) -> float:
         """Reading takes the event loop's time. Waits, and says how long, after a body's chunk."""
         if size <= _BRISK_BYTES or not self._is_engine_busy():

@@ -1,9 +1,9 @@
-"""The fields that every generating route takes. Unknown fields are ignored."""
+"""The fields that every generating route takes. One that no known server reads is ignored."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -18,11 +18,14 @@ from spectune.tuner.config import Config
 from spectune.tuner.config.chat import ThinkingBudget
 from spectune.tuner.config.fields import Count, Length, Share
 from spectune.tuner.config.requests import AnswerLimit
+from spectune.tuner.config.server import PingSeconds
 from spectune.tuner.server.api.answer import Answer, Json, Writer
 from spectune.tuner.server.api.choice import Choice
+from spectune.tuner.server.api.foreign_fields import thinking_switch, translated
 from spectune.tuner.server.api.merger import Merger
+from spectune.tuner.server.api.recent_items import OwnItems
 from spectune.tuner.server.api.sampling import SamplingFields
-from spectune.tuner.server.api.shapes import MAX_ANSWERS, Alternatives, Shape, Stops
+from spectune.tuner.server.api.shapes import MAX_ANSWERS, Alternatives, Name, Shape, Stops
 
 _PINNED_LENGTH = 3
 """llama-server's draft length, for a request that pins only the threshold."""
@@ -34,6 +37,23 @@ _MAX_CHOICES = 128
 class Speculative(Shape):
     n_max: Length | None = None
     p_min: Share | None = None
+
+
+class NamedSchema(Shape):
+    schema_: Annotated[Json, Field(alias="schema")] = {}
+    strict: bool = True
+
+
+class ResponseFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: NamedSchema | None = None
+
+    def as_schema(self, otherwise: Json | None) -> Schema | None:
+        """With no type, it asks for JSON if it has a schema."""
+        named = self.json_schema or self
+        if self.type == "text" or not (self.type or self.json_schema or self.schema_):
+            return None
+        return schema_of(named.schema_ or otherwise or {}, named.strict and self.strict)
 
 
 class Body(SamplingFields):
@@ -48,13 +68,18 @@ class Body(SamplingFields):
         "post_sampling_probs": [False],
     }
 
-    FOR_WRITERS: ClassVar[set[str]] = {"n", "stream", "timings_per_token", "return_progress"}
+    FOR_WRITERS: ClassVar[set[str]] = {
+        *("n", "stream", "timings_per_token", "return_progress", "sse_ping_interval")
+    }
     """The fields that are still needed once the request is queued."""
 
     n: int = Field(1, ge=1, le=_MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
     timings_per_token: bool = False
     return_progress: bool = False
+    sse_ping_interval: PingSeconds | None = None
+    cache_prompt: bool | None = None
+    cache_salt: Name = ""
     max_tokens: AnswerLimit | None = None
     max_completion_tokens: AnswerLimit | None = None
     max_output_tokens: AnswerLimit | None = None
@@ -65,15 +90,24 @@ class Body(SamplingFields):
     n_probs: Alternatives = 0
     grammar: str = ""
     json_schema: Json | None = None
+    response_format: ResponseFormat = ResponseFormat()
     speculative: Speculative = Speculative()
     n_max: Annotated[Length | None, Field(alias="speculative.n_max")] = None
     p_min: Annotated[Share | None, Field(alias="speculative.p_min")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_other_servers_fields(cls, body: Any) -> Any:
+        return translated(body, cls.model_fields) if isinstance(body, dict) else body
 
     @model_validator(mode="after")
     def _has_one_grammar(self) -> Self:
         if self.grammar and self.answer_schema():
             raise ValueError("grammar and a JSON schema cannot be used together")
         return self
+
+    def recall(self, recent: OwnItems) -> None:
+        """Puts in what the body refers to of its key's earlier answers."""
 
     def compose(self, composer: Composer, limit: int) -> Composition:
         """`limit` is how many tokens of the prompt are worth reading."""
@@ -102,6 +136,8 @@ class Body(SamplingFields):
         return cast(Self, self.model_construct(**kept))
 
     def answer_schema(self) -> Schema | None:
+        if schema := self.response_format.as_schema(self.json_schema):
+            return schema
         return None if self.json_schema is None else schema_of(self.json_schema)
 
     def answer_grammar(self) -> Grammar | None:
@@ -113,17 +149,20 @@ class Body(SamplingFields):
 
     def prepare(self, composer: Composer, config: Config, owner: str, limit: int) -> "Prepared":
         """Renders and tokenizes, so it belongs on a worker thread."""
+        # A stop string could only cut the JSON, which ends by itself.
+        stops = [] if self.answer_schema() else self.stop
         shared = Request(
             prompt=(),
             max_tokens=self._max_tokens(config),
             sampling=self.sampling(composer),
-            owner=owner,
+            owner=f"{owner} {self.cache_salt}" if self.cache_salt else owner,
+            reuses_cache=config.cache_prompt if self.cache_prompt is None else self.cache_prompt,
             logprobs=self.alternatives(),
             scores_prompt=self.scores_prompt(),
             min_indent=self.n_indent,
             line_seconds=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
             pinned=self._pinned(config),
-            stop_tokens=composer.stop_tokens(self.stop),
+            stop_tokens=composer.stop_tokens(stops),
         )
         choices: list[Choice] = []
         for composed in checked(self.compositions(composer, config, limit)):
@@ -135,10 +174,12 @@ class Body(SamplingFields):
             request = replace(
                 shared,
                 prompt=tuple(composed.tokens),
-                stops=(*self.stop, *composed.stops),
+                stops=(*stops, *composed.stops),
                 shown_tokens=composed.shown_tokens,
             )
-            first = Choice(request, composed.parser, composed.grammar, composed.begun)
+            first = Choice(
+                request, composed.parser, composed.grammar, composed.begun, composed.strict
+            )
             choices += [first, *map(first.another, checked(range(1, self.n)))]
         return Prepared(self.brief(), choices)
 
@@ -167,6 +208,15 @@ class Continuing(Body):
     }
 
     echo: bool = False
+    chat_template_kwargs: Json = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_other_switches_for_thinking(cls, body: Any) -> Any:
+        if not isinstance(body, dict) or not (variables := thinking_switch(body)):
+            return body
+        own = body.get("chat_template_kwargs") or {}
+        return body | {"chat_template_kwargs": variables | own} if isinstance(own, dict) else body
 
     def repeats_start(self) -> bool:
         """As in llama-server."""
@@ -178,7 +228,6 @@ class AgentBody(Continuing):
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = Continuing.UNSUPPORTED | {"n": [1], "n_cmpl": [1]}
 
-    chat_template_kwargs: Json = {}
     thinking_budget_tokens: ThinkingBudget = Field(
         -1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens")
     )
@@ -202,7 +251,7 @@ class Prepared:
     """For each prompt in turn, its `n` answers."""
 
 
-def schema_of(document: Json, is_strict: bool = False) -> Schema:
+def schema_of(document: Json, is_strict: bool = True) -> Schema:
     """As in llama-server, an empty schema asks for any object."""
     return Schema(document or {"type": "object"}, is_strict)
 

@@ -6,30 +6,39 @@ from typing import Self
 from spectune.runtime.checkpoints import checking
 from spectune.runtime.grammar.source import Grammar
 from spectune.runtime.request import Request
+from spectune.tuner.chat.checks import StrictSchemas
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.parser import OutputParser
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """A request that lacks only its compiled grammar, and the parser for its answer."""
+    """A request that lacks only its compiled grammar, and how its answer is read."""
 
     request: Request
     parser: OutputParser
+    """It is never fed. Each answer gets another from it."""
     grammar: Grammar | None
     begun: str
+    strict: StrictSchemas
 
-    def another(self, number: int) -> Self:
+    def another(self, seed_offset: int) -> Self:
         """To the same prompt. With the same seed it would be the same answer."""
         sampling = self.request.sampling
         if sampling.seed is not None:
-            sampling = replace(sampling, seed=sampling.seed + number)
-        request = replace(self.request, sampling=sampling)
-        return replace(self, request=request, parser=self.parser.another())
+            sampling = replace(sampling, seed=sampling.seed + seed_offset)
+        return replace(self, request=replace(self.request, sampling=sampling))
 
     def compiled(self, composer: Composer) -> Request:
         if not self.grammar:
             return self.request
-        with checking(None):  # The compiler tokenizes from native code, which must not be unwound.
+        with checking(None):  # The wait for the grammar's process is no work of this thread's.
             constraint = composer.compiler.compile(self.grammar, self.begun)
         return replace(self.request, constraint=constraint)
+
+    def checked_and_compiled(self, composer: Composer) -> Request:
+        """Also refuses a strict schema that no answer could be checked against."""
+        request = self.compiled(composer)
+        if self.strict:
+            composer.compiler.check_schemas(self.strict.by_subject())
+        return request

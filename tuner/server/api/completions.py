@@ -7,12 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from spectune.runtime.errors import SpectuneError
 from spectune.runtime.step import Round
-from spectune.tuner.chat.parser import UnreadableError
+from spectune.tuner.chat.checks import SchemaViolationError
 from spectune.tuner.server.api.answer import Json, Writer
-from spectune.tuner.server.api.answers import Answers
+from spectune.tuner.server.api.answers import Answers, compile_later
 from spectune.tuner.server.api.background import lane_of
 from spectune.tuner.server.api.bodies import Body, Prepared
+from spectune.tuner.server.api.errors import status_of
 from spectune.tuner.server.api.exchange import (
     Generation,
     event_stream,
@@ -24,6 +26,7 @@ from spectune.tuner.server.api.exchange import (
 )
 from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 from spectune.tuner.server.api.parsing import parsed
+from spectune.tuner.server.api.recent_items import OwnItems
 
 _EVENTS_A_WRITE = 32
 _BYTES_A_LOGPROB = 2000
@@ -36,6 +39,7 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
 
     def prepare(data: bytearray) -> Prepared:
         body = parsed(data, shape, frontend.max_values)
+        body.recall(OwnItems(frontend.recent_items, owner))
         with reading_limit(frontend) as limit:
             return body.prepare(composer, frontend.config, owner, limit)
 
@@ -45,24 +49,37 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
         for each in prepared.choices:
             service.loop.engine.check(each.request)
         body, first, lane = prepared.body, prepared.choices[0], lane_of(len(data), "grammar")
-        request = first.request
-        if first.grammar:
-            request = await in_background(frontend, http, lane, first.compiled, composer)
+        request, compile_it = first.request, None
+        if first.grammar or first.strict:
+            if frontend.background.is_full(lane):
+                first.parser.release()
+            work = first.checked_and_compiled
+            request = await in_background(frontend, http, lane, work, composer)
+    if service.loop.waiting.qsize():  # It has been checked, and holds no process while it waits.
+        first.parser.release()
+        request, compile_it = first.request, compile_later(frontend, first, lane)
 
     async def respond(handle: RequestHandle) -> Response:
         answers = Answers(frontend, handle, prepared, lane)
         if body.stream:
-            return event_stream(_events(handle, answers, body))
+            return event_stream(_events(frontend, handle, answers, body))
         return await _whole(frontend, answers, body)
 
-    return Generation(frontend, request, respond, body.stream and body.return_progress)
+    shows_progress = body.stream and body.return_progress
+    return Generation(
+        frontend, request, respond, compile_it=compile_it, shows_progress=shows_progress
+    )
 
 
 async def _whole(frontend: Frontend, answers: Answers, body: Body) -> Response:
     writers = answers.writers
-    async for index, reply in answers.replies():
-        if reply and reply.round:
-            list(await writers[index].answer.add(reply, reply.round))
+    async for index, reply in answers.replies(ping_seconds=None):
+        try:
+            if reply and reply.round:
+                list(await writers[index].answer.add(reply, reply.round))
+        except SchemaViolationError:
+            if not answers.draw_again(index):
+                raise
 
     def write() -> Response:
         return json_response(body.merger().whole([each.whole() for each in writers]))
@@ -72,11 +89,13 @@ async def _whole(frontend: Frontend, answers: Answers, body: Body) -> Response:
     return await frontend.background.run(lane, write, math.inf)
 
 
-async def _events(handle: RequestHandle, answers: Answers, body: Body) -> AsyncIterator[str]:
+async def _events(
+    frontend: Frontend, handle: RequestHandle, answers: Answers, body: Body
+) -> AsyncIterator[str]:
     """Server-sent events. As in llama-server, none but pings leaves before the first token."""
     writer, merger, events = answers.writers[0], body.merger(), list[str]()
     try:
-        async for index, reply in answers.replies():
+        async for index, reply in answers.replies(frontend.ping_seconds(body.sse_ping_interval)):
             writer = answers.writers[index]
             if reply and (round_ := reply.round):
                 chunks = list(_progress(writer, round_, body)) if body.return_progress else []
@@ -93,8 +112,8 @@ async def _events(handle: RequestHandle, answers: Answers, body: Body) -> AsyncI
                 events.clear()
     except HTTPException as error:
         events.append(writer.error(error.status_code, error.detail))
-    except UnreadableError as error:
-        events.append(writer.error(500, str(error)))
+    except SpectuneError as error:
+        events.append(writer.error(status_of(error), str(error)))
     if rest := "".join(events) + writer.END:
         yield rest
 

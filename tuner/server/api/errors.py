@@ -6,17 +6,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from spectune.runtime.errors import ContextOverflowError, RequestError
-from spectune.tuner.chat.parser import UnreadableError
+from spectune.runtime.errors import ContextOverflowError, RequestError, SpectuneError
+from spectune.runtime.processes.channel import HelperError
+from spectune.tuner.chat.checks import SchemaViolationError
 
 _TYPES = {
     401: "authentication_error",
     404: "not_found_error",
+    422: "schema_violation_error",
     429: "rate_limit_error",
     500: "server_error",
     501: "not_supported_error",
     503: "unavailable_error",
 }
+
+
+def status_of(error: SpectuneError) -> int:
+    statuses = {RequestError: 400, SchemaViolationError: 422, HelperError: 503}
+    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
 
 
 def error_body(status: int, message: str, **details: Any) -> dict[str, Any]:
@@ -34,10 +41,8 @@ def error_response(http: Request, error: Exception) -> JSONResponse:
         if is_anthropic:  # Claude Code compacts when it reads these words.
             message += f" (prompt is too long: {error.prompt_tokens} tokens > {error.context_size})"
         body = error_body(400, message, type="exceed_context_size_error", **sizes)
-    elif isinstance(error, RequestError):
-        body = error_body(400, str(error))
-    elif isinstance(error, UnreadableError):
-        body = error_body(500, str(error))
+    elif isinstance(error, SpectuneError):
+        body = error_body(status_of(error), str(error))
     else:
         body = error_body(500, "An internal error. See the daemon's log.")
     if is_anthropic:

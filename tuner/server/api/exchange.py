@@ -16,8 +16,9 @@ from starlette.types import Message, Receive, Scope, Send
 from spectune.runtime.errors import ContextOverflowError, RequestError
 from spectune.runtime.llama.vocabulary import TooManyTokensError
 from spectune.runtime.request import Request
+from spectune.tuner.server.api.access import presented_keys
 from spectune.tuner.server.api.background import SMALL_BYTES, Lane, lane_of
-from spectune.tuner.server.api.frontend import SHUTTING_DOWN, Frontend, RequestHandle
+from spectune.tuner.server.api.frontend import SHUTTING_DOWN, Compile, Frontend, RequestHandle
 from spectune.tuner.server.api.parsing import json_pieces, parsed
 from spectune.tuner.util.reading import Model
 
@@ -40,15 +41,18 @@ class Generation(Response):
         frontend: Frontend,
         request: Request,
         respond: Callable[[RequestHandle], Awaitable[Response]],
+        *,
+        compile_it: Compile | None = None,
         shows_progress: bool = False,
     ) -> None:
         self._frontend = frontend
         self._request = request
         self._respond = respond
+        self._compile_it = compile_it
         self._shows_progress = shows_progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._frontend.submit(self._request, self._shows_progress) as handle:
+        with self._frontend.submit(self._request, self._compile_it, self._shows_progress) as handle:
             watcher = asyncio.create_task(_cancel_on_disconnect(handle, receive))
             try:
                 response = await self._respond(handle)
@@ -121,9 +125,9 @@ def event_stream(events: AsyncIterator[str]) -> Response:
 
 
 def owner_of(http: HttpRequest) -> str:
-    """Whichever key the client presents has a memory of its own."""
-    bearer = http.headers.get("authorization", "").rpartition(" ")[2]
-    return hashlib.sha256((bearer or http.headers.get("x-api-key", "")).encode()).hexdigest()
+    """Whichever key the client presents has a cache and a memory of its own."""
+    key = next(filter(None, presented_keys(http.headers)), "")
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 async def _read(frontend: Frontend, http: HttpRequest, data: bytearray) -> None:

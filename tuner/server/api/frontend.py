@@ -2,25 +2,33 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
+import structlog
 from starlette.exceptions import HTTPException
 
+from spectune.runtime.errors import RequestError, SpectuneError
 from spectune.runtime.request import Request
 from spectune.tuner.config import Config
 from spectune.tuner.server.api.background import Background
 from spectune.tuner.server.api.parsing import MAX_VALUES
+from spectune.tuner.server.api.recent_items import RecentItems
 from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 
 SHUTTING_DOWN = "The daemon is shutting down."
 
-_PING_SECONDS = 10.0
-"""A quiet stream gets a comment this often, or a proxy would hang up during a long prefill."""
 _GATHER_SECONDS = 0.03
 """After a reply, others are gathered for this long. Waking a handler slows a fast model."""
+
+Compile = Callable[[], Awaitable[Request]]
+"""Gives a job's request with its grammar compiled."""
+
+_log = structlog.get_logger()
 
 
 class RequestHandle:
@@ -29,15 +37,22 @@ class RequestHandle:
     Those queue without limit, so a slow reader never holds up the loop.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._replies: asyncio.Queue[Reply] = asyncio.Queue()
+    def __init__(self, loop: Loop, shows_progress: bool) -> None:
+        self._loop = loop
+        self._shows_progress = shows_progress
+        self._replies: asyncio.Queue[tuple[Job, Reply]] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
-        self._gathered: deque[Reply] = deque()
+        self._gathered: deque[tuple[Job, Reply]] = deque()
         self._is_gathering = False
         self._timer: asyncio.TimerHandle | None = None
+        self._compiling: set[asyncio.Task[None]] = set()
         self._generated = self._read = 0
         self.jobs: list[Job] = []
-        self.job = self.add(request)
+
+    @property
+    def job(self) -> Job:
+        """The first."""
+        return self.jobs[0]
 
     @property
     def unfinished(self) -> int:
@@ -53,39 +68,81 @@ class RequestHandle:
     def has_replies(self) -> bool:
         return not self._replies.empty()
 
-    def add(self, request: Request) -> Job:
-        self.jobs.append(Job(request, self._send))
-        return self.jobs[-1]
+    def add(self, request: Request, compile_it: Compile | None = None) -> Job:
+        """Queues a job. `compile_it` is awaited when that is the next in line."""
+        job = Job(request, _ignore, self._shows_progress, is_ready=compile_it is None)
+        job.send = partial(self._send, job)
+        if compile_it:
+            start = partial(self._start_compiling, job, compile_it)
+            job.on_next = partial(self._call_soon, start)
+        self.jobs.append(job)
+        self._loop.waiting.put(job)
+        return job
 
     def cancel(self, reason: str) -> None:
         self.job.request.cancelled.set()
-        self._replies.put_nowait(Reply(error=reason))
+        self._replies.put_nowait((self.job, Reply(error=reason)))
 
-    async def replies(self) -> AsyncIterator[Reply | None]:
+    def close(self) -> None:
+        """The loop then spends no more than one more step on its jobs."""
+        self.job.request.cancelled.set()
+        for task in self._compiling:
+            task.cancel()
+        for job in self.jobs:
+            self._loop.withdraw(job)
+            job.send, job.on_next = _ignore, None  # Those cycles would keep it in memory.
+
+    async def replies(
+        self, ping_seconds: float | None = None
+    ) -> AsyncIterator[tuple[Job, Reply | None]]:
         """Up to the last job's last reply or the first error, with None for each long silence."""
         reply = None
         while self.unread and not (reply and reply.error):
-            reply = self._replies.get_nowait() if self.has_replies else await self._next()
+            if self.has_replies:
+                job, reply = self._replies.get_nowait()
+            else:
+                job, reply = await self._next(ping_seconds)
             self._read += bool(reply and reply.is_last)
-            yield reply
+            yield job, reply
 
     def status_of(self, failure: Reply) -> int:
         if failure.is_refusal:
             return 400
         return 503 if self.job.request.cancelled.is_set() else 500
 
-    async def _next(self) -> Reply | None:
+    async def _next(self, seconds: float | None) -> tuple[Job, Reply | None]:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PING_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await self._replies.get()
-        return None
+        return self.job, None
 
-    def _send(self, reply: Reply) -> None:
+    def _call_soon(self, work: Callable[[], None]) -> None:
+        self._event_loop.call_soon_threadsafe(work)
+
+    def _start_compiling(self, job: Job, compile_it: Compile) -> None:
+        if not job.request.cancelled.is_set():
+            task = asyncio.create_task(self._compile(job, compile_it))
+            self._compiling.add(task)
+            task.add_done_callback(self._compiling.remove)
+
+    async def _compile(self, job: Job, compile_it: Compile) -> None:
+        try:
+            self._loop.waiting.make_ready(job, await compile_it())
+            return
+        except SpectuneError as error:
+            failure = Reply(error=str(error), is_refusal=isinstance(error, RequestError))
+        except Exception:
+            _log.exception("could not compile a grammar")
+            failure = Reply(error="An internal error. See the daemon's log.")
+        self._loop.withdraw(job)
+        self._replies.put_nowait((job, failure))
+
+    def _send(self, job: Job, reply: Reply) -> None:
         self._generated += reply.is_last
-        self._gathered.append(reply)
+        self._gathered.append((job, reply))
         if not self._is_gathering or reply.is_last:
             self._is_gathering = True
-            self._event_loop.call_soon_threadsafe(self._receive)
+            self._call_soon(self._receive)
 
     def _receive(self) -> None:
         self._is_gathering = False  # First, so that a reply which comes just now is not stranded.
@@ -107,6 +164,7 @@ class Frontend:
         self.service: Service | None = None
         self.handles: set[RequestHandle] = set()
         self.background = Background(lambda: bool(self.service and self.service.loop.busy_seconds))
+        self.recent_items = RecentItems()
         self.stopping = asyncio.Event()
         self.body_bytes = 0
         """Of the bodies that are being read or worked on."""
@@ -127,24 +185,32 @@ class Frontend:
             message = f"{self.config.max_queue} requests are waiting already. Try again later."
             raise HTTPException(429, message, {"Retry-After": "1"})
 
+    def ping_seconds(self, asked: float | None = None) -> float | None:
+        """How long a stream may be silent. A proxy would hang up during a long prefill."""
+        seconds = self.config.sse_ping_interval if asked is None else asked
+        return seconds if seconds > 0 else None
+
     @contextmanager
-    def submit(self, request: Request, shows_progress: bool = False) -> Iterator[RequestHandle]:
-        """However the block is left, the loop spends no more than one more step on the request."""
-        self.ready().loop.engine.check(request)
+    def submit(
+        self, request: Request, compile_it: Compile | None = None, shows_progress: bool = False
+    ) -> Iterator[RequestHandle]:
+        """However the block is left, the request is over."""
+        loop = self.ready().loop
+        loop.engine.check(request)
         self.check_queue_limit()
-        handle = RequestHandle(request)
-        handle.job.shows_progress = shows_progress
+        handle = RequestHandle(loop, shows_progress)
+        handle.add(request, compile_it)
         self.handles.add(handle)
-        self.ready().loop.waiting.put(handle.job)
         try:
             yield handle
         finally:
-            request.cancelled.set()
             self.handles.remove(handle)
-            for job in handle.jobs:
-                self.ready().loop.withdraw(job)
-                job.send = lambda _: None  # That cycle would keep the request in memory.
+            handle.close()
 
     def abort(self, reason: str) -> None:
         for handle in self.handles:
             handle.cancel(reason)
+
+
+def _ignore(_: Reply) -> None:
+    pass

@@ -16,7 +16,7 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sampling import GREEDY
-from spectune.tuner.server.api.exchange import Generation, event_stream, read_body
+from spectune.tuner.server.api.exchange import Generation, event_stream, owner_of, read_body
 from spectune.tuner.server.api.frontend import Frontend, RequestHandle
 from spectune.tuner.server.api.generation_stats import Detail, GenerationStats, Json, Mode
 
@@ -60,8 +60,14 @@ async def _generate(
         )
     message = {"role": "user", "content": body.prompt}
     prompt = await asyncio.to_thread(service.composer.prompt, [message])
-    # No owner, so no memory: in a comparison, the tuner would copy its answer of the run before.
-    request = Request(tuple(prompt), body.max_new_tokens, GREEDY, owner=None, pinned=body.pinned)
+    request = Request(
+        prompt=tuple(prompt),
+        max_tokens=body.max_new_tokens,
+        sampling=GREEDY,
+        owner=owner_of(http),
+        uses_memory=False,  # In a comparison, the tuner would copy its answer of the run before.
+        pinned=body.pinned,
+    )
     detail, history = None, service.loop.history
     if body.detail:
         split = history.time_splits.follow(request)
@@ -70,14 +76,14 @@ async def _generate(
     async def respond(handle: RequestHandle) -> Response:
         stats = GenerationStats(handle.job, body.mode, body.K, detail)
         if form == "stream":
-            return event_stream(_events(body, stats, handle))
+            return event_stream(_events(body, stats, handle, frontend.ping_seconds()))
         return await _whole(stats, handle)
 
     return Generation(frontend, request, respond)
 
 
 async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
-    async for reply in handle.replies():
+    async for _, reply in handle.replies():
         if reply and reply.error:
             raise HTTPException(503 if handle.job.request.cancelled.is_set() else 500, reply.error)
         if reply and reply.round:
@@ -86,10 +92,10 @@ async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
 
 
 async def _events(
-    body: GenerateBody, stats: GenerationStats, handle: RequestHandle
+    body: GenerateBody, stats: GenerationStats, handle: RequestHandle, ping_seconds: float | None
 ) -> AsyncIterator[str]:
     yield _event({"type": "start", **body.model_dump(include={"mode", "K", "max_new_tokens"})})
-    async for reply in handle.replies():
+    async for _, reply in handle.replies(ping_seconds):
         if reply is None:
             yield ": ping\n\n"
         elif reply.error:

@@ -3,12 +3,10 @@
 from functools import partial
 
 from pydantic import BaseModel
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from spectune.runtime.errors import SpectuneError
 from spectune.tuner.server.api import generate, page
 from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.collect_status import collect_status
@@ -16,7 +14,7 @@ from spectune.tuner.server.collect_status import collect_status
 
 def routes(frontend: Frontend) -> list[BaseRoute]:
     return [
-        *page.routes(),
+        *(page.routes() if frontend.config.ui else []),
         *generate.routes(frontend),
         Route("/best", partial(_best, frontend)),
         Route("/status", partial(_status, frontend)),
@@ -43,10 +41,7 @@ def _freeze(frontend: Frontend, is_frozen: bool, http: Request) -> Response:
 
 
 def _reset(frontend: Frontend, http: Request) -> Response:
-    try:
-        frontend.ready().reset()
-    except SpectuneError as error:
-        raise HTTPException(500, str(error)) from error
+    frontend.ready().reset()
     return _status(frontend, http)
 
 

@@ -1,5 +1,7 @@
 """JSON in and out. pydantic holds Python's lock for a whole call, so no call is given much."""
 
+import codecs
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,8 @@ MAX_CONTAINERS = 100_000
 _SLICE_BYTES = 2**16
 _SLICE_ITEMS = 128
 _MAX_FAULT_CHARACTERS = 1000
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_CHARACTER = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 
 class Tally:
@@ -38,12 +42,18 @@ class Tally:
 
 
 def parsed(data: bytearray, shape: type[Model], max_values: int) -> Model:
+    if data.startswith(codecs.BOM_UTF8):
+        data = data.removeprefix(codecs.BOM_UTF8)
     tally = Tally(max_values)
     tally.count(data)
     try:
         return shape.model_validate_json(data, context=tally)
     except ValidationError as error:
-        raise RequestError(describe(error)[-_MAX_FAULT_CHARACTERS:]) from None
+        is_json = error.errors()[0]["type"] != "json_invalid"
+        fault = describe(error)[-_MAX_FAULT_CHARACTERS:]
+    if not is_json and (mended := _without_half_characters(data)):
+        return parsed(mended, shape, max_values)
+    raise RequestError(fault)
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
@@ -67,6 +77,16 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield b"]"
     else:
         yield to_json(value, inf_nan_mode="null")
+
+
+def _without_half_characters(data: bytearray) -> bytearray | None:
+    """JavaScript cuts a string in the middle of an emoji. Each such half becomes U+FFFD.
+
+    Returns None if there is none.
+    """
+    # With each escaped backslash respelled, any backslash that is left begins an escape.
+    mended, count = _HALF_CHARACTER.subn(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
+    return bytearray(mended) if count else None
 
 
 def _outside_strings(data: bytes | bytearray) -> Iterator[bytes]:

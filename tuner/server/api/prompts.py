@@ -27,7 +27,7 @@ class Prompted(Body):
             total += len(tokens)
             self._check_total(total, MAX_VALUES + limit // 2)
             said = [Content(_text_of(pieces, vocabulary))] if self.repeats_start() else []
-            yield Composition(tokens, grammar, said=said)
+            yield Composition.without_template(tokens, grammar, said)
 
     def _check_total(self, tokens: int, limit: int) -> None:
         if tokens > limit:

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.llama.chain import with_chain
 from spectune.runtime.llama.vocabulary import LlamaVocabulary
-from spectune.runtime.sampling import BANNED, GREEDY, Sampling
+from spectune.runtime.sampling import BANNED, GREEDY, RANDOM_SEEDS, Sampling
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import sampling as kinds
 from spectune.tuner.config.fields import Share
@@ -69,14 +69,17 @@ class SamplingFields(Shape):
         bias |= dict.fromkeys(vocabulary.suppressed_tokens, BANNED)
         chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         if self.seed is not None:
-            chosen["seed"] = None if self.seed == -1 else self.seed
+            chosen["seed"] = None if self.seed in RANDOM_SEEDS else self.seed
         return with_chain(replace(defaults, logit_bias=bias, **chosen), vocabulary)
 
 
 def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
-    """A key is a token's id, or else text, all of whose tokens are meant."""
+    """A key is a token's id, or else text, all of whose tokens are meant.
+
+    Clients send ids from another model's vocabulary. Those that this one lacks are skipped.
+    """
     try:
         token = int(key)
     except ValueError:
         return vocabulary.tokenize(key, add_special=False, limit=vocabulary.size)
-    return [vocabulary.check(token)]
+    return [token] if 0 <= token < vocabulary.size else []

@@ -15,14 +15,13 @@ from pydantic import (
 from spectune.runtime.checkpoints import checked, checkpoint
 from spectune.runtime.sampling import BANNED
 from spectune.tuner.config.sampling import Bias
+from spectune.tuner.server.api.content import joined
 
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
 _MAX_ALTERNATIVES = 100
 _MAX_NAME_CHARACTERS = 256
 MAX_ANSWERS = 1024
 """Of one request: its prompts times its `n`."""
-
-_NOT_TEXT = "[A part of this result is not text, and cannot be shown.]"
 
 _Item = TypeVar("_Item")
 
@@ -57,11 +56,8 @@ def _unwrapped(prompt: Any) -> Any:
     return prompt.get("prompt_string") if isinstance(prompt, dict) else prompt
 
 
-def _tool_output(value: Any) -> Any:
-    """A refusal would end an agent's session, as the result comes again with each later turn."""
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in checked(value)):
-        return value
-    return "\n".join(str(each.get("text", _NOT_TEXT)) for each in checked(value))
+def _text(value: Any) -> Any:
+    return joined(value) if isinstance(value, list) else value
 
 
 Many = Annotated[list[_Item], FailFast()]
@@ -74,7 +70,8 @@ Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
 """Text, token ids, or both in turn."""
 Prompts = Annotated[Many[Pieces], BeforeValidator(_prompts)]
-ToolOutput = Annotated[str, BeforeValidator(_tool_output)]
+Text = Annotated[str, BeforeValidator(_text)]
+"""A string, or parts. One that is not text becomes a placeholder."""
 
 
 class Shape(BaseModel):

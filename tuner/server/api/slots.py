@@ -1,4 +1,4 @@
-"""`/slots`: what each slot is working on, in numbers and without any text."""
+"""`/slots`: what each slot is working on, in numbers, and only to the key whose work it is."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from spectune.tuner.server.api.answer import Json
 from spectune.tuner.server.api.dialects.native import settings_of
-from spectune.tuner.server.api.exchange import json_response
+from spectune.tuner.server.api.exchange import json_response, owner_of
 from spectune.tuner.server.api.frontend import Frontend
 from spectune.tuner.server.job import Job
 
@@ -20,11 +20,13 @@ async def slots(frontend: Frontend, http: Request) -> Response:
     busy = {sequences[job.request].slot: job for job in jobs if job.request in sequences}
     if http.query_params.get("fail_on_no_slot") and len(busy) == len(engine.target.cached):
         raise HTTPException(503, "There is no slot available.")
+    owner = owner_of(http)
+    own = {slot: job for slot, job in busy.items() if job.request.owner.startswith(owner)}
     common = {"n_ctx": engine.target.size, "speculative": bool(engine.drafters)}
     return json_response(
         [
             {"id": slot, **common, "is_processing": slot in busy}
-            | (_work(busy[slot], len(cached)) if slot in busy else {})
+            | (_work(own[slot], len(cached)) if slot in own else {})
             for slot, cached in enumerate(engine.target.cached)
         ]
     )

@@ -14,8 +14,9 @@ from spectune.tuner.chat.composer import Composer
 from spectune.tuner.server.api.answer import Json
 from spectune.tuner.server.api.bodies import Body, tokens_of
 from spectune.tuner.server.api.dialects.chat import ChatBody
-from spectune.tuner.server.api.exchange import json_response, work_on_body
+from spectune.tuner.server.api.exchange import json_response, owner_of, work_on_body
 from spectune.tuner.server.api.frontend import Frontend
+from spectune.tuner.server.api.recent_items import OwnItems
 from spectune.tuner.server.api.shapes import Many, Pieces, Shape
 from spectune.tuner.util.reading import Model
 
@@ -43,9 +44,14 @@ async def answer_with(
 ) -> Response:
     """`work` is also told the most tokens that it may make, as many as a body could hold."""
     composer, limit = frontend.ready().composer, frontend.max_values
-    return await work_on_body(
-        frontend, http, shape, lambda body: json_response(work(body, composer, limit))
-    )
+    recent = OwnItems(frontend.recent_items, owner_of(http))
+
+    def respond(body: Model) -> Response:
+        if isinstance(body, Body):
+            body.recall(recent)
+        return json_response(work(body, composer, limit))
+
+    return await work_on_body(frontend, http, shape, respond)
 
 
 def tokenize(body: TokenizeBody, composer: Composer, limit: int) -> Json:

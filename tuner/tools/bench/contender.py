@@ -82,7 +82,7 @@ class Server:
         try:
             for chunk in self._chunks(body):
                 first_token_at = first_token_at or time.perf_counter()
-                text += "".join(each["delta"].get("content") or "" for each in chunk["choices"])
+                text += "".join(_text_of(each["delta"]) for each in chunk["choices"])
                 timings = chunk.get("timings", timings)
                 usage = chunk.get("usage") or usage
             return Result(
@@ -129,6 +129,12 @@ class Server:
                     raise ValueError(line.partition(": ")[2])
                 if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))
+
+
+def _text_of(delta: dict[str, Any]) -> str:
+    calls = (each.get("function", {}) for each in delta.get("tool_calls") or ())
+    called = [each.get("name", "") + each.get("arguments", "") for each in calls]
+    return "".join([delta.get("content") or "", *called])
 
 
 @contextmanager

@@ -109,12 +109,12 @@ def _run_heat(
     def ask(number: int) -> Result:
         prompt = race.prompts[number]
         request = {
-            "messages": [{"role": "user", "content": prompt.prompt}],
+            "messages": prompt.messages,
             "max_tokens": race.max_tokens,
             "temperature": race.temperature,
             "seed": number,
         }
-        return server.answer(number, prompt.task, request)
+        return server.answer(number, prompt.task, request | prompt.request)
 
     try:
         with probing(server.client) if is_probed else nullcontext(Findings()) as findings:

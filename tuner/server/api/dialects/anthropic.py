@@ -2,10 +2,10 @@
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.grammar.source import Schema
@@ -14,10 +14,11 @@ from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.config.chat import ThinkingBudget
 from spectune.tuner.server.api.answer import Answer, Json, Writer
 from spectune.tuner.server.api.bodies import AgentBody, schema_of
+from spectune.tuner.server.api.content import joined, refuse_unreadable, unreadable_type
 from spectune.tuner.server.api.dialects.anthropic_events import MessageWriter
 from spectune.tuner.server.api.dialects.chat import effort_variables
-from spectune.tuner.server.api.dialects.turns import past_call, turns
-from spectune.tuner.server.api.shapes import Many, Name, Shape, Stops, ToolOutput
+from spectune.tuner.server.api.dialects.turns import newest_from_user, past_call, turns
+from spectune.tuner.server.api.shapes import Many, Name, Shape, Stops, Text
 
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: ?[\w-]+=[^;\n]*;)*\s*")
 """Claude Code begins its system prompt with this, and changes it with every request. It says
@@ -30,8 +31,14 @@ _BUILT_IN_BLOCKS = ("server_tool_use", "_tool_result", "mcp_tool_use")
 
 def _blocks(content: Any) -> Any:
     if isinstance(content, list):
-        return [each for each in checked(content) if not _type_of(each).endswith(_BUILT_IN_BLOCKS)]
+        kept = [each for each in checked(content) if not _type_of(each).endswith(_BUILT_IN_BLOCKS)]
+        return [{"type": "text", "text": joined([e])} if _is_attachment(e) else e for e in kept]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _is_attachment(block: Any) -> bool:
+    """Such as a document, a search result or an image."""
+    return isinstance(block, dict) and "type" in block and block["type"] not in _BLOCK_TYPES
 
 
 def _type_of(block: Any) -> str:
@@ -46,7 +53,8 @@ class Block(Shape):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: ToolOutput = ""
+    content: Text = ""
+    is_error: bool = False
     loaded: Many[str] = []
     """The deferred tools that a result refers to."""
 
@@ -64,17 +72,12 @@ class Block(Shape):
         return block | {"content": parts, "loaded": loaded}
 
     def result(self, keeps_references: bool) -> str | list[Json]:
-        texts = [self.content] if self.content else []
+        text = f"Error: {self.content}" if self.is_error else self.content
+        texts = [text] if text else []
         if keeps_references and self.loaded:
             references = [{"type": "tool_reference", "name": name} for name in self.loaded]
             return [{"type": "text", "text": text} for text in texts] + references
         return "\n".join(texts + [f"Loaded the tool {name}." for name in self.loaded])
-
-    @model_validator(mode="after")
-    def _is_supported(self) -> Self:
-        if self.type not in _BLOCK_TYPES:
-            raise ValueError(f"blocks of type {self.type[:40]!r} are not supported")
-        return self
 
 
 Blocks = Annotated[Many[Block], BeforeValidator(_blocks)]
@@ -145,12 +148,21 @@ class OutputConfig(Shape):
 class MessagesBody(AgentBody):
     messages: Annotated[Many[Message], Field(min_length=1)]
     system: Blocks = []
-    stop: Annotated[Stops, Field(alias="stop_sequences")] = []
+    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: Many[OfferedTool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
+
+    @field_validator("messages", mode="wrap")
+    @classmethod
+    def _newest_is_readable(cls, messages: Any, validate: Callable[[Any], Any]) -> Any:
+        validated = validate(messages)
+        if isinstance(newest := newest_from_user(messages), list):
+            blocks = (each for each in newest if not _type_of(each).endswith(_BUILT_IN_BLOCKS))
+            refuse_unreadable(unreadable_type([*filter(_is_attachment, blocks)]))
+        return validated
 
     def thinking_budget(self) -> int | None:
         own = self.thinking.budget_tokens if self.thinking else -1

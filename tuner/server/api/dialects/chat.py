@@ -1,10 +1,17 @@
 """OpenAI's `/v1/chat/completions`."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from spectune.runtime.checkpoints import checked
 from spectune.tuner.chat.composer import Composer, Composition
@@ -13,22 +20,13 @@ from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
 from spectune.tuner.config.chat import ReasoningFormat, ThinkingBudget
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer
 from spectune.tuner.server.api.bodies import Continuing
+from spectune.tuner.server.api.content import joined, refuse_unreadable, unreadable_type
 from spectune.tuner.server.api.dialects.openai import OpenAiBody, OpenAiWriter
+from spectune.tuner.server.api.dialects.turns import newest_from_user
 from spectune.tuner.server.api.shapes import Alternatives, Many, Shape
 
 _DEFAULT_ALTERNATIVES = 20
 """llama-server's, for `logprobs` without `top_logprobs`."""
-
-
-def _text_of(content: Any) -> Any:
-    return "\n".join(_texts(content)) if isinstance(content, list) else content
-
-
-def _texts(parts: list[Any]) -> list[str]:
-    texts = [part.get("text") if isinstance(part, dict) else None for part in checked(parts)]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("content parts other than text are not supported")
-    return list(map(str, texts))
 
 
 def _text_or_parts(content: Any) -> Any:
@@ -44,7 +42,7 @@ def _part(part: Any) -> Json:
     is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
     if is_reference and isinstance(part.get("name"), str):
         return {"type": "tool_reference", "name": part["name"]}
-    return {"type": "text", "text": _texts([part])[0]}
+    return {"type": "text", "text": joined([part])}
 
 
 def _counted(arguments: Any, info: ValidationInfo) -> Any:
@@ -54,7 +52,6 @@ def _counted(arguments: Any, info: ValidationInfo) -> Any:
     return arguments
 
 
-Text = Annotated[str, BeforeValidator(_text_of)]
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -117,7 +114,6 @@ class ChatBody(Continuing, OpenAiBody):
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
-    chat_template_kwargs: Json = {}
     reasoning_effort: str = ""
     reasoning_format: ReasoningFormat | None = None
     add_generation_prompt: bool = True
@@ -125,6 +121,13 @@ class ChatBody(Continuing, OpenAiBody):
     reasoning_budget_tokens: ThinkingBudget | None = None
     thinking_budget_tokens: ThinkingBudget | None = None
     reasoning_budget_message: str | None = None
+
+    @field_validator("messages", mode="wrap")
+    @classmethod
+    def _newest_is_readable(cls, messages: Any, validate: Callable[[Any], Any]) -> Any:
+        validated = validate(messages)
+        refuse_unreadable(unreadable_type(newest_from_user(messages)))
+        return validated
 
     @model_validator(mode="after")
     def _asks_for_logprobs_first(self) -> Self:

@@ -50,7 +50,7 @@ class InfillBody(NativeFields):
         extra = self._extra(size - room - for_answer, vocabulary)
         around = [fim["pre"], *prefix, *typed, fim["suf"], *suffix, fim["mid"]]
         tokens = [*extra, *[vocabulary.bos] * vocabulary.adds_bos, *around]
-        yield Composition(tokens, self.answer_grammar())
+        yield Composition.without_template(tokens, self.answer_grammar())
 
     def _extra(self, count: int, vocabulary: LlamaVocabulary) -> list[int]:
         """The other files, ahead of this one's name."""

@@ -55,7 +55,7 @@ class NativeWriter(Writer):
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
         text = "".join(part.text for part in parts if isinstance(part, Content))
-        yield self._said(text, round_.tokens, round_.logprobs)
+        yield self._said(text, round_.tokens, self.answer.new_logprobs)
         if self.answer.finish_reason:
             yield self._said("", [], []) | self._ending()
 

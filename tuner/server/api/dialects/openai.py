@@ -1,19 +1,15 @@
 """What OpenAI's chat and text completions share."""
-# ruff: noqa: RUF012  (pydantic copies defaults)
 
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar
 
-from pydantic import Field
-
-from spectune.runtime.grammar.source import Schema
 from spectune.runtime.model import Logprob
 from spectune.runtime.step import Round
 from spectune.tuner.chat.parts import Part
 from spectune.tuner.server.api.answer import BUILD, Answer, Json, Writer, new_id
-from spectune.tuner.server.api.bodies import Body, schema_of
+from spectune.tuner.server.api.bodies import Body
 from spectune.tuner.server.api.merger import ChoicesMerger, Merger
 from spectune.tuner.server.api.shapes import Shape
 
@@ -22,29 +18,10 @@ class StreamOptions(Shape):
     include_usage: bool = False
 
 
-class NamedSchema(Shape):
-    schema_: Annotated[Json, Field(alias="schema")] = {}
-    strict: bool = False
-
-
-class ResponseFormat(NamedSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-    def as_schema(self, otherwise: Json | None) -> Schema | None:
-        named = self.json_schema or self
-        wanted = named.schema_ or otherwise or {}
-        return None if self.type == "text" else schema_of(wanted, named.strict)
-
-
 class OpenAiBody(Body):
     FOR_WRITERS: ClassVar[set[str]] = Body.FOR_WRITERS | {"stream_options"}
 
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
-
-    def answer_schema(self) -> Schema | None:
-        return self.response_format.as_schema(self.json_schema) or super().answer_schema()
 
     def merger(self) -> Merger:
         return ChoicesMerger(self.n)
@@ -90,10 +67,11 @@ class OpenAiWriter(Writer):
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
         additions = list(self.additions(parts))
-        if round_.logprobs and not additions:  # Text that is held back still has its tokens.
+        logprobs = self.answer.new_logprobs
+        if logprobs and not additions:  # Text that the parser holds back still has its tokens.
             additions = [self.nothing()]
         for each in additions:
-            yield self._chunk(self._choice(each, round_.logprobs if each is additions[-1] else ()))
+            yield self._chunk(self._choice(each, logprobs if each is additions[-1] else ()))
         if self.answer.finish_reason:
             last = self._chunk(self._choice(self.nothing(), (), self._finish_reason()))
             usage = {"usage": self._usage()}
@@ -114,6 +92,8 @@ class OpenAiWriter(Writer):
         return {"index": 0, **said, "logprobs": scores, "finish_reason": finish}
 
     def _finish_reason(self) -> str | None:
+        if self.answer.has_cut_call:
+            return "length"
         return "tool_calls" if self.answer.ends_in_calls else self.answer.finish_reason
 
     def _usage(self) -> Json:

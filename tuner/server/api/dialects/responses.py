@@ -1,19 +1,19 @@
-"""The body of OpenAI's `/v1/responses`. Nothing is stored, so it holds the whole conversation."""
+"""The body of OpenAI's `/v1/responses`. It holds the whole conversation, or refers to its items."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation
 from spectune.tuner.server.api.answer import Answer, Json, Writer
-from spectune.tuner.server.api.bodies import AgentBody
-from spectune.tuner.server.api.dialects.chat import Called, Text, effort_variables
-from spectune.tuner.server.api.dialects.openai import ResponseFormat
+from spectune.tuner.server.api.bodies import AgentBody, ResponseFormat
+from spectune.tuner.server.api.content import refuse_unreadable, unreadable_type
+from spectune.tuner.server.api.dialects.chat import Called, effort_variables
 from spectune.tuner.server.api.dialects.responses_events import ResponseWriter
 from spectune.tuner.server.api.dialects.responses_tools import (
     SEARCH,
@@ -21,39 +21,34 @@ from spectune.tuner.server.api.dialects.responses_tools import (
     OfferedTool,
     functions_of,
 )
-from spectune.tuner.server.api.dialects.turns import past_call, turns
-from spectune.tuner.server.api.shapes import Many, Name, Shape, ToolOutput
+from spectune.tuner.server.api.dialects.turns import newest_from_user, past_call, turns
+from spectune.tuner.server.api.recent_items import OwnItems
+from spectune.tuner.server.api.shapes import Many, Name, Shape, Text
 
 _CALLS = {"function_call": "function", "custom_tool_call": "custom", "tool_search_call": SEARCH}
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-_OTHERS = ("message", "reasoning", "additional_tools", "mcp_list_tools")
-
-
-def _refusals_as_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    return [
-        {"text": part["refusal"]} if isinstance(part, dict) and "refusal" in part else part
-        for part in checked(content)
-    ]
+_OTHERS = ("message", "reasoning", "additional_tools", "mcp_list_tools", "item_reference")
 
 
 class Item(Called):
     type: str = "message"
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Annotated[Text | None, BeforeValidator(_refusals_as_text)] = None
+    content: Text | None = None
     summary: Text = ""
     call_id: str = ""
     name: Name = ""
     namespace: Name = ""
     input: str = ""
-    output: ToolOutput = ""
+    output: Text = ""
     tools: Many[OfferedTool] = []
 
     @model_validator(mode="before")
     @classmethod
     def _empty_a_built_in_call(cls, item: Any) -> Any:
         """Such a tool is dropped, and so is what it did. Their fields have other types."""
+        if isinstance(item, dict) and {name for name in item if item[name] is not None} == {"id"}:
+            return item | {"type": "item_reference"}  # Its type may be left out.
         kind = str(item.get("type")) if isinstance(item, dict) else ""
         is_built_in = kind.endswith(("_call", "_call_output")) and kind not in (*_CALLS, *_OUTPUTS)
         return {"type": "mcp_list_tools"} if is_built_in or kind == "mcp_list_tools" else item
@@ -136,7 +131,26 @@ class ResponsesBody(AgentBody):
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
+    store: bool = True
     _callees: dict[str, Callee] = {}
+    _recent: OwnItems | None = None
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _newest_is_readable(cls, items: Any, validate: Callable[[Any], Any]) -> Any:
+        validated = validate(items)
+        if isinstance(items, list):
+            refuse_unreadable(unreadable_type(newest_from_user(items)))
+        return validated
+
+    def recall(self, recent: OwnItems) -> None:
+        self._recent = recent if self.store else None
+        referred = [each.id for each in self.input if each.type == "item_reference"]
+        found = iter(recent.find(referred))
+        self.input = [
+            Item.model_validate(next(found)) if each.type == "item_reference" else each
+            for each in checked(self.input)
+        ]
 
     def answer_schema(self) -> Schema | None:
         return self.text.format.as_schema(self.json_schema) or super().answer_schema()
@@ -165,9 +179,11 @@ class ResponsesBody(AgentBody):
     def brief(self) -> Self:
         brief = super().brief()
         brief._callees = self._callees
+        brief._recent = self._recent
         brief.tool_choice = ToolChoice(type="mode", mode=self.tool_choice.mode)
         return brief
 
     def writer(self, answer: Answer) -> Writer:
         asked = {"parallel_tool_calls": self.parallel_tool_calls is not False}
-        return ResponseWriter(answer, self._callees, asked | {"tool_choice": self.tool_choice.mode})
+        asked_for = asked | {"tool_choice": self.tool_choice.mode}
+        return ResponseWriter(answer, self._callees, asked_for, self._recent)

@@ -9,13 +9,17 @@ from spectune.tuner.chat.parts import Call, Content, Part, Thought
 from spectune.tuner.server.api.answer import Answer, Json, ToolCall, Writer, new_id
 from spectune.tuner.server.api.dialects import responses_items as items
 from spectune.tuner.server.api.dialects.responses_tools import Callee
+from spectune.tuner.server.api.recent_items import OwnItems
 
 
 class ResponseWriter(Writer):
-    def __init__(self, answer: Answer, callees: Mapping[str, Callee], asked: Json) -> None:
-        """`asked` is what a response repeats of its request."""
+    def __init__(
+        self, answer: Answer, callees: Mapping[str, Callee], asked: Json, recent: OwnItems | None
+    ) -> None:
+        """`asked` is what a response repeats of its request. `recent` gets each finished item."""
         super().__init__(answer)
         self._callees = callees
+        self._recent = recent
         request = answer.job.request
         self._head: Json = asked | {
             "id": new_id("resp_"),
@@ -40,10 +44,8 @@ class ResponseWriter(Writer):
         prose = [(items.Reasoning(), answer.thought), (items.Message(), answer.content)]
         said: list[tuple[items.Item, str]] = [(item, text) for item, text in prose if text]
         said += [(self._call(each), each.arguments) for each in answer.calls]
-        self._output = [
-            item.whole(text, self._status if item is said[-1][0] else "completed")
-            for item, text in said
-        ]
+        for item, text in said:
+            self._finish(item.whole(text, self._status if item is said[-1][0] else "completed"))
         return self._ended() | {"timings": answer.timings()}
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
@@ -71,14 +73,15 @@ class ResponseWriter(Writer):
         return f"event: {payload['type']}\n{super().event(numbered)}"
 
     def error(self, status: int, message: str) -> str:
-        error = {"code": "invalid_prompt" if status == 400 else "server_error", "message": message}
+        error = {"code": "invalid_prompt" if status < 500 else "server_error", "message": message}
         response = self._head | {"status": "failed", "output": self._output, "error": error}
         opening = "" if self._has_begun else self.ping()
         return opening + self.event({"type": "response.failed", "response": response})
 
     @property
     def _status(self) -> str:
-        return "incomplete" if self.answer.finish_reason == "length" else "completed"
+        is_cut = self.answer.finish_reason == "length" or self.answer.has_cut_call
+        return "incomplete" if is_cut else "completed"
 
     def _events(self, part: Part) -> Iterator[Json]:
         match part:
@@ -100,8 +103,13 @@ class ResponseWriter(Writer):
     def _close(self, status: str) -> Iterator[Json]:
         if self._open:
             events = list(map(self._placed, self._open.end(status)))
-            self._output.append(events[-1]["item"])
+            self._finish(events[-1]["item"])
             yield from events
+
+    def _finish(self, item: Json) -> None:
+        self._output.append(item)
+        if self._recent:
+            self._recent.remember(item)
 
     def _placed(self, event: Json) -> Json:
         return event | {"type": f"response.{event['type']}", "output_index": len(self._output)}

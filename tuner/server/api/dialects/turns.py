@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
 from spectune.runtime.checkpoints import checked
 from spectune.runtime.errors import RequestError
@@ -17,6 +18,15 @@ def turns(messages: Iterable[Json]) -> list[Json]:
     if not joined:
         raise RequestError("There is no message to answer.")
     return joined
+
+
+def newest_from_user(messages: list[Json]) -> Any:
+    """The content of the last message, instructions aside, if that is the user's."""
+    spoken = (
+        each for each in reversed(messages) if each.get("role") not in ("system", "developer")
+    )
+    last = next(spoken, {})
+    return last.get("content") if last.get("role") == "user" else None
 
 
 def past_call(call_id: str, name: str, arguments: object) -> Json:

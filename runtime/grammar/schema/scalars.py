@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from spectune.runtime.grammar.parts import Choice, Document
-from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
+from spectune.runtime.grammar.schema.parts import Choice, Document
+from spectune.runtime.grammar.schema.patterns import UnenforceableError, whole_match
 from spectune.runtime.grammar.source import literal
 
 MAX_BOUND = 2**53
@@ -18,7 +18,18 @@ MAX_COUNT = 2**20
 
 _Term = tuple[str, Any]
 _BYTES = LLTokenizer("byte", slices=[])
-_OPTIONS = {"whitespace_flexible": False}
+_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_REAL_DAY = f"^({_LEAP_YEAR}-02-29|[0-9]{{4}}-(0[13-9]|1[0-2]|02-([01][0-9]|2[0-8]))).*$"
+_FEW_DIGITS = "^([0-9]{0,9}[^0-9])*[0-9]{0,9}$"
+_FORMAT_PATTERNS = {
+    "date": [_REAL_DAY],
+    "date-time": [_REAL_DAY, _FEW_DIGITS],
+    "time": [_FEW_DIGITS],
+    "duration": [_FEW_DIGITS],
+}
+"""llguidance's formats have a 29 February in every year, and let a model write zeros for ever."""
 
 
 def count(document: Document, choice: Choice, keyword: str) -> int | None:
@@ -68,6 +79,10 @@ def has_text(lexeme: str) -> bool:
 
 
 def _text(kind: str, terms: list[_Term]) -> str:
+    formats = [value for keyword, value in terms if keyword == "format"]
+    terms = terms + [
+        ("pattern", each) for name in formats for each in _FORMAT_PATTERNS.get(name, ())
+    ]
     parts = [{"type": kind, keyword: value} for keyword, value in terms]
     whole = {"allOf": parts} if len(dict(terms)) < len(terms) else dict(terms)
     return json.dumps({"type": kind, **whole, "x-guidance": _OPTIONS})

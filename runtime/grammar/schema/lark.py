@@ -1,20 +1,28 @@
 """A JSON schema as Lark rules. A keyword that they cannot enforce is left out, and named.
 
-llguidance's own converter fixes the order of keys, and refuses much that generators write. It is
-left the strings and the numbers.
+llguidance's own converter fixes the order of keys, so a model that writes one early loses those
+before it. Even in its lenient mode, it refuses much that generators write. It is left the strings
+and the numbers.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
-from spectune.runtime.grammar.objects import Keys
-from spectune.runtime.grammar.parts import Choice, Document, Part, type_of
-from spectune.runtime.grammar.scalars import count, scalar
-from spectune.runtime.grammar.shapes import Array, Object
-from spectune.runtime.grammar.source import unusable
+from spectune.runtime.grammar.schema.objects import Keys
+from spectune.runtime.grammar.schema.parameters import parameters_of
+from spectune.runtime.grammar.schema.parts import OBJECT, Choice, Document, Part, type_of
+from spectune.runtime.grammar.schema.scalars import count, scalar
+from spectune.runtime.grammar.schema.shapes import (
+    FIXED_PUNCTUATION,
+    FREE_PUNCTUATION,
+    Array,
+    Object,
+)
+from spectune.runtime.grammar.source import Hole, unusable
 
 _MAX_COMPARED_CHOICES = 100
 _FIXED: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
@@ -25,12 +33,30 @@ _Shape = Array | Object | str
 
 def to_lark(schema: Any, is_plain: bool) -> tuple[str, list[str]]:
     """Also gives the keywords left out."""
-    try:
+    with _shallow_references():
         document = Document(schema, is_plain)
-        lark = _Builder(document).lark()
+        lark = _Builder(document).lark(document.choices([document.root]))
+    return lark + FIXED_PUNCTUATION, sorted(document.loosened)
+
+
+def hole_to_lark(hole: Hole, is_plain: bool) -> str:
+    with _shallow_references():
+        document = Document(hole.schema, is_plain)
+        if hole.kind == "answer":
+            return _Builder(document).lark(document.choices([document.root])) + FIXED_PUNCTUATION
+        if hole.kind == "arguments":
+            choices = document.choices([OBJECT, document.root])
+        else:
+            choices = parameters_of(document)[hole.parameter].choices
+        return _Builder(document).lark(choices) + FREE_PUNCTUATION
+
+
+@contextmanager
+def _shallow_references() -> Iterator[None]:
+    try:
+        yield
     except RecursionError as error:
         raise unusable("its references are nested too deeply.") from error
-    return lark, sorted(document.loosened)
 
 
 class _Builder:
@@ -42,8 +68,9 @@ class _Builder:
         self._shapes: dict[str, list[_Shape]] = {}
         self._waiting: list[tuple[str, list[Choice]]] = []
 
-    def lark(self) -> str:
-        root = self._rule([self._document.root])
+    def lark(self, root_choices: list[Choice]) -> str:
+        """Rules without their punctuation."""
+        root = self._rule_for(root_choices)
         while self._waiting:
             name, choices = self._waiting.pop()
             self._shapes[name] = [shape for each in choices for shape in self._shapes_of(each)]
@@ -65,7 +92,9 @@ class _Builder:
         return "\n".join(lines + [f"{name}: {text}" for text, name in lexemes.items()])
 
     def _rule(self, parts: Iterable[Part]) -> str:
-        choices = self._document.choices(parts)
+        return self._rule_for(self._document.choices(parts))
+
+    def _rule_for(self, choices: list[Choice]) -> str:
         if (key := tuple(choices)) not in self._names:
             self._names[key] = f"value_{len(self._names)}"
             self._waiting.append((self._names[key], choices))
@@ -94,7 +123,7 @@ class _Builder:
         return [each for each in shapes if each]
 
     def _object(self, choice: Choice) -> Object:
-        return Keys(self._document, choice, self._rule, self._lexeme).shape()
+        return Keys(self._document, choice).shape(self._rule, self._lexeme)
 
     def _array(self, choice: Choice) -> Array:
         document, lists = self._document, []
@@ -144,7 +173,7 @@ class _Builder:
                 continue
             if not is_top or types != ["object"]:
                 return False
-            first, second = (Keys(document, c, self._rule, self._lexeme) for c in (one, other))
+            first, second = (Keys(document, c) for c in (one, other))
             values = (
                 (document.choices(first.value_of(key)), document.choices(second.value_of(key)))
                 for key in first.required | second.required

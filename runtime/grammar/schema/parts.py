@@ -49,6 +49,7 @@ class Part:
 Choice = tuple[Part, ...]
 """What a value must obey all of."""
 
+OBJECT = Part({"type": "object"}, None)
 _LEFT_OUT = Part({"additionalProperties": True}, None)
 """Stands for a part that is too much, and that may have listed keys."""
 _NULL = Part({"type": "null"}, None)

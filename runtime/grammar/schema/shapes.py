@@ -1,17 +1,36 @@
 """Arrays and objects as Lark rules. Each value in them is the name of another rule.
 
-Every lexeme is one token of JSON, so that the greedy lexer never has to choose. With fixed
-separators, punctuation is forced and so drafted for free, and a model cannot pad for ever.
+Every lexeme is one token of JSON, so that the greedy lexer never has to choose.
 """
 
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from spectune.runtime.grammar.scalars import spelled
+from spectune.runtime.grammar.schema.scalars import spelled
 
 _BITS = 64
 """A rule's parameter, which remembers the keys that were written."""
 _COUNTER_BITS = 16
+
+FIXED_PUNCTUATION = r"""
+OPEN_ARRAY: "["
+CLOSE_ARRAY: "]"
+OPEN_OBJECT: "{"
+CLOSE_OBJECT: "}"
+COMMA: ", "
+COLON: ": "
+"""
+"""It is forced, and so drafted for free."""
+FREE_PUNCTUATION = r"""
+SPACE: " " | /\n{1,2}[ \t]{0,20}/
+OPEN_ARRAY: "[" SPACE?
+CLOSE_ARRAY: SPACE? "]"
+OPEN_OBJECT: "{" SPACE?
+CLOSE_OBJECT: SPACE? "}"
+COMMA: "," SPACE?
+COLON: ":" SPACE?
+"""
+"""For a tool call, which a model spaces as it was trained to. It cannot pad one for ever."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +50,12 @@ class Array:
     def rules(self, name: str, alive: Container[str], loosened: set[str]) -> list[str]:
         most = self._most(alive)
         if most == 0:
-            return [f'{name}: "[" "]"']
+            return [f"{name}: OPEN_ARRAY CLOSE_ARRAY"]
         listed = self.prefix[:most] or [self.item]
         more = None if most is None else most - len(listed)
-        rules = [f'{name}: "[" {name}_0 "]"']
+        rules = [f"{name}: OPEN_ARRAY {name}_0 CLOSE_ARRAY"]
         for at, item in enumerate(listed):
-            items = '", " ' * bool(at) + f"{item} {name}_{at + 1}"
+            items = "COMMA " * bool(at) + f"{item} {name}_{at + 1}"
             rules.append(f"{name}_{at}: {items}" + ' | ""' * (at >= self.least))
         rest = _repeated(self.item, max(self.least - len(listed), 0), more)
         return [*rules, f"{name}_{len(listed)}: {rest}"]
@@ -66,20 +85,20 @@ class Object:
         return [*self.required.values(), *self.optional.values(), *pairs]
 
     def rules(self, name: str, alive: Container[str], loosened: set[str]) -> list[str]:
-        required = [f'{spelled(key)} ": " {value}' for key, value in self.required.items()]
+        required = [f"{spelled(key)} COLON {value}" for key, value in self.required.items()]
         optional, others = self._free(alive)
         if self.most == len(required) or not (optional or others):
-            members = ' ", " '.join(required)
-            return [f'{name}: "{{" {members} "}}"']
+            members = " COMMA ".join(required)
+            return [f"{name}: OPEN_OBJECT {members} CLOSE_OBJECT"]
         may_be_empty = not required and not self.least
-        start = f'{name}: "{{" {name}_next' + "::0" * bool(required or optional)
-        rules = [start + ' | "{" "}"' * may_be_empty]
+        start = f"{name}: OPEN_OBJECT {name}_next" + "::0" * bool(required or optional)
+        rules = [start + " | OPEN_OBJECT CLOSE_OBJECT" * may_be_empty]
         if others:
             rules.append(f"{name}_other: {' | '.join(others)}")
         if required or optional:
             return rules + self._any_order(name, required, optional, bool(others), loosened)
         more = _repeated(f"{name}_other", max(self.least - 1, 0), self.most and self.most - 1)
-        return [*rules, f'{name}_next: {name}_other {more} "}}"']
+        return [*rules, f"{name}_next: {name}_other {more} CLOSE_OBJECT"]
 
     def _any_order(
         self, name: str, required: list[str], optional: list[str], is_open: bool, loosened: set[str]
@@ -121,18 +140,18 @@ class Object:
         may_go_on = f"or(not({is_whole}), {has_room})"
         return [
             f"{name}_next::_: {' | '.join(members)}",
-            f'{after}_: "}}" %if {may_end} | ", " {name}_next::_ %if {may_go_on}',
+            f"{after}_: CLOSE_OBJECT %if {may_end} | COMMA {name}_next::_ %if {may_go_on}",
         ]
 
     def _free(self, alive: Container[str]) -> tuple[list[str], list[str]]:
         return (
             [
-                f'{spelled(key)} ": " {value}'
+                f"{spelled(key)} COLON {value}"
                 for key, value in self.optional.items()
                 if value in alive
             ],
             [
-                f'{key} ": " {value}'
+                f"{key} COLON {value}"
                 for key, value in self.others
                 if key in alive and value in alive
             ],
@@ -140,4 +159,4 @@ class Object:
 
 
 def _repeated(item: str, least: int, most: int | None) -> str:
-    return '""' if most == 0 else f'(", " {item}){{{least},{most or ""}}}'
+    return '""' if most == 0 else f"(COMMA {item}){{{least},{most or ''}}}"

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import product
 
-from spectune.runtime.grammar.parts import Choice, Document, Part
-from spectune.runtime.grammar.patterns import UnenforceableError, whole_match
-from spectune.runtime.grammar.scalars import count, has_text, spelled
-from spectune.runtime.grammar.shapes import Object
+from spectune.runtime.grammar.schema.parts import Choice, Document, Part
+from spectune.runtime.grammar.schema.patterns import UnenforceableError, whole_match
+from spectune.runtime.grammar.schema.scalars import count, has_text, spelled
+from spectune.runtime.grammar.schema.shapes import Object
 from spectune.runtime.grammar.source import check_limit
 
 MAX_KEYS = 1000
@@ -19,18 +19,13 @@ _KEY_WITHOUT_ESCAPES = r'/"[^"\\\x00-\x1F]*"/'
 _STRING = Part({"type": "string"}, None)
 _UNENFORCED = ("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties")
 
+_Rule = Callable[[Iterable[Part]], str]
+
 
 class Keys:
-    """`rule` names the rule for a value that obeys some parts, and `lexeme` that for a key."""
-
-    def __init__(
-        self,
-        document: Document,
-        choice: Choice,
-        rule: Callable[[Iterable[Part]], str],
-        lexeme: Callable[[str], str],
-    ) -> None:
-        self._document, self._choice, self._rule, self._lexeme = document, choice, rule, lexeme
+    def __init__(self, document: Document, choice: Choice) -> None:
+        self._document = document
+        self._choice = choice
         self._listed = {part: document.get(part, "properties", dict) or {} for part in choice}
         self._patterned = {
             part: document.get(part, "patternProperties", dict) or {} for part in choice
@@ -43,19 +38,26 @@ class Keys:
             if isinstance(key, str)
         )
 
-    def shape(self) -> Object:
+    @property
+    def listed(self) -> dict[str, None]:
+        """The keys under `properties`, in their order."""
+        return dict.fromkeys(key for each in self._listed.values() for key in each)
+
+    def shape(self, rule: _Rule, lexeme: Callable[[str], str]) -> Object:
+        """`rule` names the rule for a value that obeys some parts, and `lexeme` that for a key."""
         document, choice = self._document, self._choice
         for part in choice:
             document.loosened.update(
                 k for k in _UNENFORCED if part.keywords.get(k) not in (None, True)
             )
-        listed = dict.fromkeys(key for each in self._listed.values() for key in each)
+        listed = self.listed
         check_limit("The number of an object's keys", len(listed | self.required), MAX_KEYS)
-        values = {key: self._rule(self.value_of(key)) for key in listed | self.required}
+        values = {key: rule(self.value_of(key)) for key in listed | self.required}
+        is_closed = self._is_closed(listed.keys() >= self.required.keys())
         return Object(
-            {key: rule for key, rule in values.items() if key in self.required},
-            {key: rule for key, rule in values.items() if key not in self.required},
-            self._others(list(values), self._is_closed(listed.keys() >= self.required.keys())),
+            {key: name for key, name in values.items() if key in self.required},
+            {key: name for key, name in values.items() if key not in self.required},
+            self._others(list(values), is_closed, rule, lexeme),
             count(document, choice, "minProperties") or 0,
             count(document, choice, "maxProperties"),
         )
@@ -92,7 +94,9 @@ class Keys:
             and not any("additionalProperties" in part.keywords for part in self._choice)
         )
 
-    def _others(self, listed: list[str], is_closed: bool) -> list[tuple[str, str]]:
+    def _others(
+        self, listed: list[str], is_closed: bool, rule: _Rule, lexeme: Callable[[str], str]
+    ) -> list[tuple[str, str]]:
         document = self._document
         names = [
             document.part(part.keywords["propertyNames"], part, "propertyNames")
@@ -100,8 +104,8 @@ class Keys:
             if part.keywords.get("propertyNames") not in (None, True, {}, _STRING.keywords)
         ]
         if not listed and not self._patterns:
-            key = self._rule([_STRING, *names])
-            return [] if is_closed else [(key, self._rule(self._value(None, [])))]
+            key = rule([_STRING, *names])
+            return [] if is_closed else [(key, rule(self._value(None, [])))]
         document.loosened.update(["propertyNames"] * bool(names))
         others = []
         for subset in product((False, True), repeat=len(self._patterns)):
@@ -114,8 +118,8 @@ class Keys:
                 ]
                 terms += [f"~({' | '.join(map(spelled, listed))})"] * bool(listed)
                 if not self._patterns or has_text(" & ".join(terms)):
-                    value = self._rule(self._value(None, matched))
-                    others.append((self._lexeme(" & ".join(terms)), value))
+                    value = rule(self._value(None, matched))
+                    others.append((lexeme(" & ".join(terms)), value))
         return others
 
     def _readable(self, patterns: set[str]) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""JSON Schema: as rules that bind an answer, and as a check of the finished one."""
