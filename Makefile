@@ -1,15 +1,16 @@
 # make serve ARGS="-m model.gguf"    install, then start the daemon
 # make worker ARGS="--port 50052"    install, then hold layers for a daemon's --rpc
 # make gpu-check                     test, time and race on this machine's GPU, into one report
+# make vulkan-check                  build for Vulkan, and test on a software device: it needs no GPU
 # make test                          install, then run the tests
-# SPECTUNE_BACKEND=cpu|cuda|metal    overrides the backend that the build detects
+# SPECTUNE_BACKEND=cpu|cuda|vulkan|metal overrides the backend that the build detects
 
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(shell find native -name "*.cpp" -o -name "*.h" -o -name "*.py")
 
-.PHONY: install serve worker gpu-check test fuzz lint lock llama
+.PHONY: install serve worker gpu-check vulkan-check test fuzz lint lock llama
 
 install: $(VENV)/.installed
 
@@ -21,6 +22,9 @@ worker: install
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py $(ARGS)
+
+vulkan-check:
+	scripts/vulkan_check.sh $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

@@ -15,7 +15,6 @@ from build_server import build_server
 
 ROOT = Path(__file__).resolve().parents[1]
 SPECTUNE = [sys.executable, "-m", "spectune.tuner"]
-EXACTNESS_TESTS = ["llama", "backend_sampling", "families", "mtp"]
 NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
 PEER_FLAGS = [
     "-bs",
@@ -44,8 +43,7 @@ def run(*command: str | Path, **variables: str) -> str:
 
 
 def exactness(target: str, draft: str) -> str:
-    files = [f"tests/runtime/test_{name}.py" for name in EXACTNESS_TESTS]
-    pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", *files
+    pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "device"
     return run(*pytest, TEST_TARGET=target, TEST_DRAFT=draft).splitlines()[-1]
 
 

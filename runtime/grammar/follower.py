@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spectune.runtime.errors import RequestError
 from spectune.runtime.grammar.alphabet import UNKNOWN_BYTE
 from spectune.runtime.grammar.holes import HoleIndex, Holes, Value
-from spectune.runtime.grammar.shims import Kind, LlamaError, Place
+from spectune.runtime.grammar.shims import LlamaError, Place
 from spectune.runtime.grammar.source import TokenGrammar
 
 _FORESEEN_BYTES = 48
@@ -127,14 +127,16 @@ class Follower:
         if moved := self._moved_whole(spot, token):
             return moved
         piece = self._pieces[token]
-        if not self._holes or len(piece) < 2 or self._alphabet.kinds[token] is not Kind.TEXT:
+        if not self._holes or len(piece) < 2 or not self._alphabet.has_text(token):
             return None
-        moved = spot
+        moved, meets_hole = spot, spot.value is not None
         for byte in piece:
+            meets_hole = meets_hole or self._holes.is_at(moved.place)
             letter = self._alphabet.letters.get(byte)
             if letter is None or not (moved := self._moved_whole(moved, letter)):
                 return None
-        return moved
+        # Away from a hole, the grammar has refused the token by its id.
+        return moved if meets_hole else None
 
     def _moved_whole(self, spot: _Spot, token: int) -> _Spot | None:
         if spot.value:

@@ -67,20 +67,20 @@ class Outputs:
         for is_sampled, alike in groupby(spans, self._is_sampled):
             first, *others = alike
             count = first.rows + sum([each.rows for each in others])
-            if is_sampled:
-                rows += self._sampled(handle, first.start, count)
-            else:
-                rows += self._whole(llama_cpp.llama_get_logits_ith(handle, first.start), count)
+            sampled = self._sampled(handle, first.start, count) if is_sampled else None
+            rows += sampled or self._whole(llama_cpp.llama_get_logits(handle), len(rows), count)
         return rows
 
     def _is_sampled(self, span: Span) -> bool:
         return all(sequence in self._samplers for sequence in span.sequences)
 
     def _sampled(self, handle: llama_cpp.llama_context_p, first: int, count: int) -> list[Row]:
-        logits = llama_cpp.llama_get_sampled_logits_ith(handle, first)
+        """Empty if llama.cpp has left the samplers out, as it does when devices split tensors."""
+        if not (logits := llama_cpp.llama_get_sampled_logits_ith(handle, first)):
+            return []
         if llama_cpp.llama_get_sampled_logits_count_ith(handle, first) != self._top_k:
             # This device has no top-k, so the sampler has passed everything on.
-            return self._whole(logits or llama_cpp.llama_get_logits_ith(handle, first), count)
+            return self._whole(logits, 0, count)
         ids = llama_cpp.llama_get_sampled_candidates_ith(handle, first)
         # Copies, which outlive the next launch.
         tokens = self._view(ids, count, "i4")[:, : self._top_k].copy()
@@ -95,8 +95,9 @@ class Outputs:
         while self._samplers:
             llama_cpp.llama_sampler_free(self._samplers.popitem()[1])
 
-    def _whole(self, logits: Any, count: int) -> list[Row]:
-        return list(map(LogitRow, self._view(logits, count, "f4")[:, : self._row_size]))
+    def _whole(self, logits: Any, skipped: int, count: int) -> list[Row]:
+        rows = self._view(logits, skipped + count, "f4")[skipped:, : self._row_size]
+        return list(map(LogitRow, rows))
 
     def _view(self, pointer: Any, rows: int, kind: str) -> NDArray[Any]:
         return _rows_at(ctypes.addressof(pointer.contents), self._stride, kind)[:rows]

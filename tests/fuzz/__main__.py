@@ -48,18 +48,21 @@ def family(process):
     return {process, *process.children(recursive=True)}
 
 
-def resident_bytes(process):
-    try:
-        return process.memory_info().rss
-    except psutil.NoSuchProcess:  # A job's process ends a moment after its answer.
-        return 0
+def job_processes(hosts_parent):
+    return [job for host in hosts_parent.children() for job in host.children()]
 
 
 def holdings(daemon):
-    """The daemon's, then the readers'. Threads come from fixed pools, so they are left out."""
+    """The daemon's, then the readers'. Threads come from fixed pools, so they are left out.
+
+    A job's process ends a moment after its answer, and until then its host's memory would count
+    again. So this waits for them all, and fails if one stays.
+    """
     server, fuzzer = psutil.Process(daemon.process.pid), psutil.Process()
+    eventually(lambda: not daemon.metric("requests_running") + daemon.metric("requests_waiting"))
+    eventually(lambda: not job_processes(server))
     groups = [(server, family(server)), (fuzzer, family(fuzzer) - family(server))]
-    return [(sum(map(resident_bytes, group)), head.num_fds()) for head, group in groups]
+    return [(sum(e.memory_info().rss for e in group), head.num_fds()) for head, group in groups]
 
 
 def leaks(before, after):
@@ -107,9 +110,9 @@ def run(daemon, files, seed, numbers, minutes):
             if isinstance(error, httpx.TransportError) or len(faults) > 20:
                 return [*faults, daemon.log[-3000:]]
         if number == numbers.start + WARM_UP_CASES:
+            faulthandler.cancel_dump_traceback_later()
             before = holdings(daemon)
     faulthandler.cancel_dump_traceback_later()
-    eventually(lambda: not daemon.metric("requests_running") + daemon.metric("requests_waiting"))
     print(json.dumps(dict(sorted(counts.items()))))
     faults += leaks(before, holdings(daemon)) if before else []
     return faults + [line[-1500:] for line in daemon.log.splitlines() if "Traceback" in line][:5]

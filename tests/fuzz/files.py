@@ -37,7 +37,7 @@ class Files:
         self.path = folder / "fuzzed"
         config = Config(model=model, state_dir=folder, cache_dir=folder, threads=1, tuner_seed=0)
         setup, clock = settle(config).target, partial(next, itertools.count())
-        train(config, setup, folder / "head.npz", 60, None, clock)
+        train(config, setup, folder / "head.npz", 60, None, clock=clock)
         self._weights, self._head = setup.load(), (folder / "head.npz").read_bytes()
         self._store = write_store(folder / "store", [[1, 2, 3, 1, 2, 4]] * 5, None, 8).read_bytes()
         released = (ROOT / "tests/released/6584c26/state.json").read_text()

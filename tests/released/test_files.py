@@ -64,10 +64,13 @@ def test_a_tuner_restored_from_a_state_knows_all_that_the_release_had_learned():
     tuner = Replay(read_costs(RELEASE / "costs.json"), config).tuner
     restore(tuner, read_state(RELEASE / "state.json"))
     report = make_report(tuner, Path("target"), Path("draft"))
+    sampled = tuner.regimes.pop("sampled")  # That release reported on one kind of request.
+    greedy_winner = make_report(tuner, Path("target"), Path("draft")).winner
+    tuner.regimes["sampled"] = sampled
     now, then = snapshot(tuner, report).model_dump(mode="json"), stored("state.json")
     assert without_change_terms(now["verify_costs"]) == then["verify_costs"]
     assert without_change_terms(now["draft_costs"]["model"]) == then["draft_costs"]
-    assert_holds(now["report"]["winner"], then["report"]["winner"])
+    assert_holds(greedy_winner.model_dump(mode="json"), then["report"]["winner"])
     renamed = {"both": "model agreed", "outvoted copy": "model outvoted"}
     renamed |= {"pooled copy": "pooled suffix", "pooled": "pooled recycled"}
     for regime, before in then["learners"].items():

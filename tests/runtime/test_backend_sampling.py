@@ -21,6 +21,8 @@ from spectune.tuner.tools.recorder import measure_costs
 from support import families, tiny
 from support.engines import BUSHY, fixed, run, run_pipelined, tokens_of
 
+pytestmark = pytest.mark.device
+
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
@@ -50,7 +52,7 @@ def test_the_device_picks_the_likeliest_tokens_of_each_row(load, small_model):
     picked = [row for rows in target.decode(feeds) for row in rows]
     for slot in range(3):
         target.keep(slot, 0)
-    target.want_whole_rows(2, True)
+        target.want_whole_rows(slot, True)
     whole = [row for rows in target.decode(feeds) for row in rows]
     assert [type(each) for each in picked + whole] == [TopRow] * 6 + [LogitRow] * 6
     for top, row in zip(picked, whole, strict=True):

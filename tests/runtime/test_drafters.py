@@ -20,7 +20,12 @@ NO_MODEL = JAGGED.model_copy(update={"draft_ms": None})
 
 
 def started(drafter, prompt, owner=""):
-    sequence = Sequence(Request(tuple(prompt), owner=owner), 0, RecordedVocabulary(), 10**6)
+    sequence = Sequence(
+        Request(tuple(prompt), owner=owner or "", uses_memory=owner is not None),
+        0,
+        RecordedVocabulary(),
+        10**6,
+    )
     drafter.start(sequence)
     return sequence
 

@@ -21,6 +21,8 @@ from support import families
 from support.engines import fixed, run, run_tuned, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, assert_is_the_targets_own, logits_after, words
 
+pytestmark = pytest.mark.device
+
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):

@@ -24,6 +24,8 @@ from support.daemon import spectune
 from support.engines import run, run_together, run_tuned, tokens_of
 from support.tiny import WORDS
 
+pytestmark = pytest.mark.device
+
 ENDLESS = replace(GREEDY, logit_bias={2: -100})
 OFF = Plan("off", NoDraft())
 

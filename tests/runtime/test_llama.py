@@ -21,6 +21,8 @@ from spectune.tuner.policy.tuner import Tuner
 from support import tiny
 from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
 
+pytestmark = pytest.mark.device
+
 NEAR_TIE_LOGITS = 0.5
 """Stock kernels' logits move by up to about this much with the width of the batch."""
 LIST_PROMPT = "List the twelve months of the year, with one short sentence about each."

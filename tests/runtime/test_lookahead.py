@@ -24,6 +24,8 @@ from spectune.tuner.policy.tuner import Tuner
 from support import families
 from support.engines import FixedLogits, Letters, run, run_together, run_tuned, tokens_of
 
+pytestmark = pytest.mark.device
+
 OFF, PINNED = Plan("off", NoDraft()), Plan("lookahead", LookaheadRule())
 ENDLESS = replace(GREEDY, logit_bias={0: -100})
 

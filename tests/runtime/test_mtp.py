@@ -18,6 +18,8 @@ from support import families, peer
 from support.daemon import spectune
 from support.engines import fixed, run, run_tuned, tokens_of
 
+pytestmark = pytest.mark.device
+
 ENDLESS = replace(GREEDY, logit_bias={2: -100})
 ROUNDING = 0.03 if local_gpus() else 0.002
 """In a confidence. A GPU multiplies in half precision."""

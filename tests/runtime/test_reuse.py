@@ -12,6 +12,8 @@ from support import families, peer, tiny
 from support.engines import fixed, letter_engine, run, run_together, tokens_of
 from support.exact import ENDLESS, assert_is_the_targets_own, words
 
+pytestmark = pytest.mark.device
+
 WRITERS = {
     "sliding-window": partial(families.write_sliding, window=48),
     "hybrid": families.write_jamba,

@@ -195,12 +195,9 @@ def test_the_check_names_a_keyword_that_no_grammar_enforces(compiler, schema, go
 
 def test_a_check_that_would_never_end_is_stopped(compiler, monkeypatch):
     monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.2)
-    schema = {"$ref": "#/$defs/0", "$defs": {"60": STRING}}
-    for level in range(60):
-        branch = {"$ref": f"#/$defs/{level + 1}"}
-        schema["$defs"][str(level)] = {"allOf": [branch, {"not": {"not": branch}}]}
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS_PER_MIB", 0)
     with pytest.raises(RequestError, match="too costly"):
-        violation(compiler, schema, "")
+        violation(compiler, {"items": text(r"^(?=(a|aa)+\1b|)")}, ["a" * 24] * 3000)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from support import families, peer
 from support.engines import Bushy, fixed, run, run_together, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, assert_is_the_targets_own, logits_after, words
 
+pytestmark = pytest.mark.device
+
 WINDOW = 48
 """With four slots and batches of 64 tokens, that makes a ring of exactly 256 cells."""
 

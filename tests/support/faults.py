@@ -4,6 +4,7 @@ Run as `python faults.py serve ...`. Each fault lasts as long as its file, and s
 begun by making another, with `.begun` added to the name.
 """
 
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -31,6 +32,26 @@ def failing_once(function, name):
     return wrapper
 
 
+def failing(function, name, error):
+    def wrapper(*arguments, **options):
+        if Path(name).exists():
+            raise error
+        return function(*arguments, **options)
+
+    return wrapper
+
+
+def leaking(function, name):
+    kept = []
+
+    def wrapper(*arguments, **options):
+        if Path(name).exists():
+            kept.append(b"x" * 2**24)
+        return function(*arguments, **options)
+
+    return wrapper
+
+
 if __name__ == "__main__":
     from spectune.tuner.cli.entry import main
 
@@ -43,4 +64,7 @@ if __name__ == "__main__":
     LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
     Path.replace = hanging(Path.replace, "stuck-write")
     Tuner.choose = failing_once(Tuner.choose, "broken-tuner")
+    Engine.launch = failing(Engine.launch, "no-memory", MemoryError)
+    subprocess.Popen.__init__ = failing(subprocess.Popen.__init__, "no-processes", BlockingIOError)
+    Engine.add = leaking(Engine.add, "leaking")
     main()

@@ -5,11 +5,13 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-_COMMIT = "1" * 40
-
 
 def _digest(data):
     return hashlib.sha256(data).hexdigest()
+
+
+def _commit(files):
+    return _digest(repr(files).encode())[:40]
 
 
 class Hub(ThreadingHTTPServer):
@@ -17,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.next_repos = {}
+        """What a repository's main branch becomes once a file has been downloaded."""
         self.token = None
         self.missing = set()
         self.open = threading.Event()
@@ -31,12 +35,14 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0].removeprefix("/api/models")
         hub.requests += 1
         hub.open.wait()
-        _, owner, name, verb, _, *rest = path.split("/") + [""] * (4 - path.count("/"))
+        _, owner, name, verb, revision, *rest = path.split("/") + [""] * (4 - path.count("/"))
         files, file = hub.repos.get(f"{owner}/{name}"), "/".join(rest)
+        if hub.downloads and revision != _commit(files):
+            files = hub.next_repos.get(f"{owner}/{name}", files)
         if files is None or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif verb == "refs":
-            branch = {"name": "main", "targetCommit": _COMMIT}
+            branch = {"name": "main", "targetCommit": _commit(files)}
             self._send(200, json.dumps({"branches": [branch]}).encode(), {})
         elif verb == "tree":
             listing = [
@@ -48,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         else:
             hub.downloads += [file] * (self.command == "GET")
-            headers = {"ETag": _digest(files[file]), "X-Repo-Commit": _COMMIT}
+            headers = {"ETag": _digest(files[file]), "X-Repo-Commit": _commit(files)}
             self._send(200, files[file], headers)
 
     do_HEAD = do_GET

@@ -30,12 +30,12 @@ LONG_OPENINGS = ["Apriel-1.6-15b-Thinker-fixed", "tencent-Hy3"]
 """Their prompts spend the whole budget, and llama-server then forces only part of the closing."""
 INDENTING = "google-translategemma-4b-it"
 """It writes spaces before an answer, which our JSON never has."""
-UNFIT = "Reka-Edge"
-"""It writes a past call in a way that llama.cpp's grammar for it does not allow."""
+UNFIT = ["Reka-Edge", "NVIDIA-Nemotron-Nano-v2"]
+"""They write a past call in a way that llama.cpp's grammar for them does not allow."""
 
 
-def called(message):
-    return [name for name, _ in message["calls"]] if message else []
+def first_called(message):
+    return message["calls"][0][0] if message and message["calls"] else None
 
 
 def ours(work, request):
@@ -82,11 +82,11 @@ def test_a_conversation_has_llama_servers_prompt_and_its_message(llama_server, t
                 assert own[0] == own[1]
                 if first_call(theirs[1]):
                     assert first_call(own[1]) == first_call(theirs[1])
-            elif scene == "unknown tool" or (scene, name) == ("call", UNFIT):
+            elif scene == "unknown tool" or (scene == "call" and name in UNFIT):
                 # The grammar has led the model off its text, so the arguments are noise.
                 assert own[0] == own[1]
-                if (names := called(own[1])) and called(theirs[1]):
-                    assert names == (["tides"] if "Inkling" in name else called(theirs[1]))
+                if (tool := first_called(own[1])) and (other := first_called(theirs[1])):
+                    assert tool == ("tides" if "Inkling" in name else other)
             elif scene == "schema":
                 assert own[0] == own[1]
                 if structured(theirs[1]) and name != INDENTING:

@@ -14,7 +14,7 @@ from spectune.tuner.loading.hub import pull as hub_pull
 from spectune.tuner.loading.hub.choose import choose_model
 from spectune.tuner.loading.hub.convert import _FAMILIES
 from support import heads, peer, tiny
-from support.daemon import eventually, spectune
+from support.daemon import eventually, free_port, spectune
 from support.hub import Hub
 
 FILES = ["m-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf"]
@@ -118,7 +118,34 @@ def test_llama_server_picks_the_same_file_and_it_is_downloaded_once(
     assert [offline.stdout, spectune("pull", f"a/b{tag}", env=variables).stdout] == [
         f"{path}\n"
     ] * 2
-    assert len(hub.downloads) == 1
+    assert hub.downloads.count(Path(path).name) == 1
+
+
+def test_pull_fetches_the_head_too_from_the_endpoint_that_llama_server_would(
+    hub, variables, tiny_model
+):
+    model = tiny_model.read_bytes()
+    hub.repos["a/b"] = {"m-Q8_0.gguf": model, "eagle3-m-Q8_0.gguf": model + b"head"}
+    variables |= {"MODEL_ENDPOINT": f"{hub.url}/", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    assert spectune("pull", "a/b", env=variables).stdout.endswith("/m-Q8_0.gguf\n")
+    assert hub.downloads == ["m-Q8_0.gguf", "eagle3-m-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("is_own_folder", [False, True])
+def test_a_models_parts_are_of_one_revision_and_a_killed_pull_leaves_none_behind(
+    hub, variables, tmp_path, is_own_folder
+):
+    hub.repos["a/b"] = {name: f"old {name}".encode() for name in PARTS}
+    hub.next_repos["a/b"] = {name: f"new {name}".encode() for name in PARTS}
+    folder = tmp_path / "hf/hub/models--a--b/blobs"
+    if is_own_folder:
+        folder = tmp_path / "own/models/a--b/.cache/huggingface/download/Q8_0"
+    folder.mkdir(parents=True)
+    (folder / "abc.12345678.incomplete").write_bytes(b"half")
+    flags = ["--cache-dir", tmp_path / "own"] * is_own_folder
+    first = Path(spectune("pull", "a/b:Q8_0", *flags, env=variables).stdout.strip())
+    assert [(first.parents[1] / name).read_bytes()[:3] for name in PARTS] == [b"old", b"old"]
+    assert not list(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_download_goes_to_the_hugging_face_cache_unless_another_is_named(

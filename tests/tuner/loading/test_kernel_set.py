@@ -1,5 +1,8 @@
 """Choosing between our kernels and stock, and keeping what is learned on each apart."""
 
+import re
+import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ from spectune.runtime.errors import ConfigError
 from spectune.runtime.llama import library, native, selftest
 from spectune.runtime.llama.graph import Graph
 from spectune.tuner.config import Config, TunerConfig
-from spectune.tuner.loading import hardware, kernel_set, models
+from spectune.tuner.loading import kernel_set, models
 from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.report import make_report
 from spectune.tuner.tools import export
@@ -94,11 +97,28 @@ def test_a_model_that_does_not_fit_in_ram_stays_mapped_unless_own_is_asked_for(s
     assert settle(kernels="own").target.kernel_set.name == "own"
 
 
-def test_a_cgroup_limits_the_memory(tmp_path):
-    (tmp_path / "memory.max").write_text("max\n")
-    assert hardware.usable_memory_bytes(tmp_path) > 4096
-    (tmp_path / "memory.max").write_text("4096\n")
-    assert hardware.usable_memory_bytes(tmp_path) == 4096
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_it_is_then_paged_from_its_file_and_not_repacked(
+    settle, monkeypatch, small_q4_model, kernels
+):
+    monkeypatch.setattr(kernel_set, "usable_memory_bytes", lambda: 1000)
+    weights = settle(model=small_q4_model, kernels=kernels).target.load()
+    assert weights.buffers == ["CPU_Mapped"]
+    weights.close()
+    assert settle(kernels=kernels, repack=True).target.kernels.repack
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_mlock_locks_the_packed_weights_or_says_that_it_cannot(serve, small_model):
+    def locked_bytes(daemon):
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmLck:\s*(\d+)", status)[1])
+
+    daemon, size = serve("-m", small_model, "-c", 256, "--mlock"), small_model.stat().st_size
+    if "could not lock the weights" in daemon.log:
+        assert 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < size
+    else:
+        assert 0.95 * size < locked_bytes(daemon) < 1.3 * size
 
 
 def test_a_model_that_may_not_be_repacked_runs_on_stock(settle, tiny_model):
@@ -124,7 +144,7 @@ def test_best_exports_to_llama_server_only_what_pays_on_stock_kernels():
     assert on_own.speedup > 1.5
     assert report.own_winner == on_own
     assert export.as_flags(report, report.winner) == "--spec-type none"
-    assert f"spec_draft_n_max = {on_own.n_max}" in export.as_toml(report, report.winner)
+    assert f"length {on_own.n_max}," in export.as_toml(report, report.winner)
 
 
 @pytest.mark.parametrize("name", ["tiny_model", "small_q4_model"])

@@ -229,8 +229,8 @@ def test_a_billing_header_is_dropped_wherever_it_ends(daemon, join):
     ("fields", "words"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, "'item_reference' are not supported"),
-        ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "other than text"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "'1' is not known"),
+        ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "reads only text"),
         ({"input": [{"role": "user"}]}, "needs a role and content"),
         ({"input": [{"type": "reasoning"}]}, "no message"),
         ({"tools": [{"type": "function"}]}, "needs a name"),

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -23,7 +24,7 @@ from spectune.tuner.server.api.dialects.responses import ResponsesBody
 from spectune.tuner.server.api.dialects.text import TextBody
 from spectune.tuner.server.api.frontend import RequestHandle
 from spectune.tuner.server.api.tokens import DetokenizeBody, TokenizeBody
-from spectune.tuner.server.job import Reply
+from spectune.tuner.server.job import JobQueue, Reply
 
 texts = st.text('a"\\,[{é', max_size=6)
 documents = st.recursive(
@@ -108,11 +109,12 @@ def test_cancelled_work_ends_and_what_waited_behind_it_never_starts():
 
 def test_a_reply_that_is_held_for_others_leaves_though_none_follows():
     async def main():
-        handle = RequestHandle(Request((1,)))
+        handle = RequestHandle(SimpleNamespace(waiting=JobQueue()), shows_progress=False)
+        handle.add(Request((1,)))
         replies, texts = handle.replies(), []
         for text in "abc":
             handle.job.send(Reply(text))
-            texts.append(await anext(replies))
+            texts.append((await anext(replies))[1])
         return texts
 
     assert asyncio.run(main()) == [Reply(text) for text in "abc"]

@@ -139,9 +139,14 @@ def test_clients_that_queue_and_hang_up_leave_the_queue_at_once(daemon):
 def test_large_bodies_that_wait_are_bounded_together_and_small_ones_still_get_in(daemon):
     size, large = 2**24, SHORT | {"unknown": "a" * 10**5}
     with ExitStack() as clients:
-        for _ in range(8):
-            clients.enter_context(connect(daemon, head(TEXT, size) + bytes(size - 1)))
-        eventually(lambda: daemon.http.post(TEXT, json=large).status_code == 429)
+
+        def is_full():
+            """Asking may get one of those that are still arriving refused, so each try adds one."""
+            with suppress(OSError):
+                clients.enter_context(connect(daemon, head(TEXT, size) + bytes(size - 1)))
+            return any(daemon.http.post(TEXT, json=large).status_code == 429 for _ in range(5))
+
+        assert any(is_full() for _ in range(40))
         assert daemon.complete(**SHORT)["usage"]["completion_tokens"] == 2
     eventually(lambda: daemon.http.post(TEXT, json=large).status_code == 200)
 

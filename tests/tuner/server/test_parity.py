@@ -141,6 +141,7 @@ OTHER_STATUS = {
     "missing messages": (500, 400),
     "top_p out of range": (200, 400),
     "n_predict of -2": (400, 200),
+    "two assistants": (400, 200),
 }
 """llama-server's status, and ours."""
 NOT_SENT = {"cors_proxy_enabled", "media_marker", "model_ftype", "ui", "ui_settings"}

@@ -75,12 +75,10 @@ def test_a_terminal_shows_what_was_restored_the_head_and_the_gains(daemon):
     daemon.complete("w1 w2", max_tokens=50, ignore_eos=True)
     status, console = ask(daemon), Console(width=200)
     status.restored = Restored(steps=9, tokens=1234)
-    status.head = HeadStatus(
-        taught_tokens=5000, acceptance=[0.5, 0.25], is_learning=True, rounds=3, improvements=2
-    )
+    status.head = HeadStatus(taught_tokens=5000, acceptance=[0.5, 0.25])
     with console.capture() as printed:
         console.print(render(status))
-    for words in "from 1,234 tokens", "5,000 tokens; 50% 25%", "2 of 3 rounds", "share of gain":
+    for words in "from 1,234 tokens", "5,000 tokens; 50% 25%", "share of gain":
         assert words in printed.get()
 
 

@@ -61,7 +61,8 @@ def test_each_format_exports_the_same_winner(tmp_path):
     best = learn(tmp_path, CHEAP_WIDTH, prose(8, acceptance=0.75))
     exported, flags, table = best("--format", "json"), best("--format", "flags"), best()
     winner = json.loads(exported.stdout)
-    assert (winner["draft"], exported.stderr, flags.stderr) == ("model", "", "")
+    assert winner["draft"] == "model"
+    assert exported.stderr == flags.stderr == "For /models/[red]target.gguf, greedy requests.\n"
     assert winner["tuned_speedup"] > 1.3 < winner["speedup"]
     assert winner["tokens_per_second"] == pytest.approx(50 * winner["speedup"], rel=0.1)
     assert winner["steps"] >= 200
@@ -104,21 +105,15 @@ def test_spectune_takes_back_what_it_exports(tmp_path, winner):
     report, entry = WINNERS[winner]
     with_head = write_qwen(tmp_path / "target.gguf", head=True)
     report = report.model_copy(update={"target_model": str(with_head)})
-    (tmp_path / "best.toml").write_text(export.as_toml(report, entry))
-    pinned = served_config("--config", tmp_path / "best.toml")
     target = "-m", report.target_model
     by_flags = served_config(*target, *shlex.split(export.as_flags(report, entry)))
     variables = variables_in(export.as_environment(report, entry))
     assert by_flags == served_config(
         *target, *variables.get("NGRAM_FLAGS", "").split(), **variables
     )
-    for config in pinned, by_flags:
-        assert config.model_draft == (AWKWARD_PATH if winner in ("model", "both") else None)
-        assert (config.spec_draft_n_max or 0, config.spec_draft_p_min or 0) == (
-            entry.n_max,
-            entry.p_min,
-        )
-    assert (pinned.model, pinned.tune) == (by_flags.model, bool(entry.ngram))
+    assert by_flags.model_draft == (AWKWARD_PATH if winner in ("model", "both") else None)
+    assert (by_flags.spec_draft_n_max or 0) == entry.n_max
+    assert (by_flags.spec_draft_p_min or 0) == entry.p_min
     assert by_flags.tune == (winner != "off")
 
 
@@ -200,3 +195,57 @@ def test_a_real_llama_server_drafts_with_the_exported_flags(
         Contender(name=kind, command=command, has_draft_model=True), tmp_path / "log"
     ) as peer:
         assert peer.answer(0, "repeat", request).accepted_tokens > 0
+
+
+def served_briefly(serve, *flags):
+    daemon = serve(*flags)
+    daemon.complete("w1 w2", max_tokens=60, ignore_eos=True)
+    assert daemon.stop() == 0
+    return daemon
+
+
+def test_a_file_for_spectune_is_the_set_up_that_ran_with_all_that_it_learned(
+    serve, tiny_model, tmp_path
+):
+    flags = ["-m", tiny_model, "-md", tiny_model, "-t", 1, "-ctk", "f32", "--draft-lengths", "2,4"]
+    first = served_briefly(serve, *flags)
+    (tmp_path / "best.toml").write_text(
+        spectune("best", "--state-dir", first.state_dir, "--format", "toml").stdout
+    )
+    config = served_config("--config", tmp_path / "best.toml")
+    assert (config.is_adaptive, config.threads, config.draft_lengths) == (True, 1, (2, 4))
+    assert "learning restored" in serve("--config", tmp_path / "best.toml").log
+
+
+def test_it_names_its_model_and_says_how_to_choose_another(serve, tiny_model, tmp_path):
+    other = write_qwen(tmp_path / "other.gguf")
+    for model in tiny_model, other:
+        folder = served_briefly(serve, "-m", model, "-t", 1).state_dir
+    latest = spectune("best", "--state-dir", folder, "--format", "flags").stderr
+    assert f"Also served: {tiny_model}. Choose one with -m.\nFor {other}," in latest
+    chosen = spectune("best", "--state-dir", folder, "--format", "json", "-m", tiny_model)
+    assert json.loads(chosen.stdout)["target_model"] == str(tiny_model)
+
+    other.write_bytes(write_qwen(tmp_path / "third.gguf", head=True).read_bytes())
+    (tmp_path / "config.toml").write_text(f"model = '{other}'\nstate_dir = '{folder}'")
+    stale = spectune("best", "--config", tmp_path / "config.toml")
+    assert (stale.returncode, "as it is now" in stale.stderr) == (1, True)
+    assert tiny_model.name in spectune("best", "--state-dir", folder).stdout
+
+
+def test_the_verdict_is_for_greedy_and_sampled_requests_together():
+    def report_after(greedy, sampled):
+        replay = Replay(CHEAP_WIDTH, TunerConfig())
+        replay.run(greedy)
+        if sampled:
+            other = Replay(CHEAP_WIDTH, TunerConfig())
+            other.run(sampled)
+            replay.tuner.regimes["sampled"] = other.tuner.regimes["greedy"]
+        return make_report(replay.tuner, Path("target"), Path("draft"))
+
+    easy, hard = prose(4, acceptance=0.95), prose(8, acceptance=0.3)
+    only_easy, only_hard = report_after(easy, None), report_after(hard, None)
+    both = report_after(easy, hard)
+    assert both.steps_by_regime.keys() == {"greedy", "sampled"}
+    assert both.served_steps == only_easy.served_steps + only_hard.served_steps
+    assert only_hard.winner.speedup < both.winner.speedup < 0.7 * only_easy.winner.speedup
