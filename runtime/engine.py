@@ -110,6 +110,7 @@ class Engine:
             self._contexts[sequence] = DraftContext(sequence, {}, context.is_pinned, self._starts)
             if len(self.target.cached[sequence.slot]) >= len(sequence.tokens):
                 self.target.keep(sequence.slot, 0)  # It holds a batch that was never verified.
+        self._schedule.update(self._alone or self.sequences.values())
         self._ended_at = None
 
     def isolate(self, request: Request | None) -> None:
@@ -203,7 +204,6 @@ class Engine:
     def _prefill(self, contexts: list[DraftContext]) -> list[Entry]:
         prefilling = self._schedule.prefilling
         batch = [Entry.decoding(e, NO_DRAFT) for e in contexts if e.sequence not in prefilling]
-        scoring.uncache(self.target, prefilling)
         chunks = self._schedule.chunks(len(batch))
         chunks |= scoring.feeds(self.target, chunks, len(batch))
         for context in contexts:

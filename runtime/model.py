@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.cells import Cells
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.retention import Checkpoint, Retention
 from spectune.runtime.sampler import Sampler
@@ -132,6 +133,9 @@ class Context(Protocol):
     @property
     def cached(self) -> list[list[int]]:
         """The tokens in each slot."""
+
+    @property
+    def cells(self) -> Cells: ...
 
     @property
     def retention(self) -> Retention:

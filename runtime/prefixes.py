@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from operator import itemgetter
 
 from spectune.runtime.model import Context, shared_prefix
 from spectune.runtime.parking import WORTH_KEEPING_TOKENS, Origin, Parking, is_outdated
@@ -37,8 +38,18 @@ class Prefixes:
         cheap = [each for each in idle if self._is_outdated(each, tokens, owner)]
         return max(cheap, key=shared, default=idle[0])
 
-    def claim(self, sequence: Sequence, busy: Collection[int]) -> int:
-        """Leaves in its slot the longest start of its text that can be had from anywhere.
+    def best_source(self, sequence: Sequence, slots: Collection[int]) -> tuple[int, int]:
+        """Of those slots, the one whose cells it could share most of, and how many."""
+        context, saved = self._context, {sequence.slot: 0}
+        for slot in slots:
+            if sequence.may_reuse(self._origins[slot].owner):
+                count = shared_prefix(context.cached[slot], sequence.tokens[:-1])
+                count = reach(count, context.floor(slot), context.checkpoints[slot])
+                saved[slot] = context.cells.shareable(count)
+        return max(saved.items(), key=itemgetter(1))
+
+    def claim(self, sequence: Sequence, busy: Collection[int], source: int | None = None) -> int:
+        """Leaves in its slot the longest start of its text that `source`, or any place, has.
 
         Returns the furthest place at which that text parts from an earlier prompt, or 0.
         """
@@ -54,6 +65,8 @@ class Prefixes:
             shared_prefix(text, wanted) if sequence.may_reuse(origin.owner) else 0
             for text, origin in zip(texts, origins, strict=True)
         ]
+        if source is not None:
+            shared = [count * (each == source) for each, count in enumerate(shared)]
         forks = [
             count
             for count, origin in zip(shared, origins, strict=True)
@@ -75,8 +88,8 @@ class Prefixes:
             if self.make_room(len(best.tokens), {*busy, slot}):
                 context.load(slot, best.tokens, best.state, best.checkpoints)
         elif max(live) > live[slot]:
-            source = live.index(max(live))
-            context.copy(source, slot, shared[source])
+            longest = live.index(max(live))
+            context.copy(longest, slot, shared[longest])
         context.keep(slot, shared_prefix(cached[slot], wanted))
         for idle in self._idle({*busy, slot}):
             if len(cached[idle]) < WORTH_KEEPING_TOKENS or self._park(idle):
@@ -95,7 +108,7 @@ class Prefixes:
     def make_room(self, tokens: int, busy: Collection[int]) -> bool:
         """Clears idle slots, oldest first, until so many more tokens fit. Says whether they do."""
         context = self._context
-        while context.size - sum(map(len, context.cached)) < tokens:
+        while context.size - context.cells.held() < tokens:
             if not (idle := self._idle(busy)):
                 return False
             self._park(idle[0])

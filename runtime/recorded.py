@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spectune.runtime.cells import Cells
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.logits import model_proposal
 from spectune.runtime.model import Feed, Logprob, Row, path_to, shape_of
@@ -106,6 +107,7 @@ class ListContext(ABC):
 
     def __init__(self, slots: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.cells = Cells(self.cached)
         self.checkpoints: list[list[Checkpoint]] = [[] for _ in range(slots)]
         self.repeats = 0
         self._shapes = ShapeHistory()
@@ -132,6 +134,7 @@ class ListContext(ABC):
 
     def keep(self, slot: int, count: int) -> None:
         del self.cached[slot][count:]
+        self.cells.note_cut(slot)
 
     def follow(self, slot: int, node: int) -> None:
         feed = self._trees.pop(slot)
@@ -145,7 +148,9 @@ class ListContext(ABC):
         return None
 
     def copy(self, source: int, slot: int, count: int) -> None:
-        self.cached[slot][:] = self.cached[source][:count]
+        self.keep(slot, 0)
+        self.cached[slot] += self.cached[source][:count]
+        self.cells.note_copy(source, slot)
 
     def state_bytes(self, slot: int) -> int:
         return len(self.cached[slot])
@@ -156,7 +161,8 @@ class ListContext(ABC):
     def load(
         self, slot: int, tokens: list[int], state: bytearray, checkpoints: Sequence[Checkpoint] = ()
     ) -> None:
-        self.cached[slot][:] = tokens
+        self.keep(slot, 0)
+        self.cached[slot] += tokens
 
     def append(self, feed: Feed) -> None:
         self.cached[feed.slot] += feed.tokens

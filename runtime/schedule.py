@@ -20,15 +20,12 @@ class Schedule:
 
     def __init__(self, target: Context, prefixes: Prefixes) -> None:
         self.running: list[Sequence] = []
+        self.room = target.size
+        """Tokens of context that no running request needs."""
         self._target = target
         self._prefixes = prefixes
         self._tokens_a_second = 0.0
         self._landmarks: dict[int, list[Landmark]] = {}
-
-    @property
-    def room(self) -> int:
-        """Tokens of context that no running request needs."""
-        return self._target.size - sum(len(each.tokens) for each in self.running)
 
     @property
     def prefilling(self) -> list[Sequence]:
@@ -37,17 +34,12 @@ class Schedule:
 
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Takes every request, oldest first."""
-        before, room, self.running = self.running, self._target.size, []
-        for sequence in sequences:
-            if len(sequence.tokens) <= room:
-                self.running.append(sequence)
-                room -= len(sequence.tokens)
-        for sequence in self.running:
-            if sequence not in before:
-                slot, tokens = sequence.slot, sequence.tokens
-                fork = self._prefixes.claim(sequence, self._busy())
-                found = landmarks(self._target, slot, tokens, sequence.vocabulary, fork)
-                self._landmarks[slot] = found
+        before = self.running
+        sources = self._admit(sequences, before)
+        if newcomers := [each for each in self.running if each not in before]:
+            for sequence in newcomers:
+                self._start(sequence, sources.get(sequence))
+            self._admit(self.running, self.running)  # A copy may have failed.
 
     def chunks(self, width: int) -> dict[Sequence, Feed]:
         """What to prefill in a batch that holds `width` tokens of other requests' answers.
@@ -75,6 +67,33 @@ class Schedule:
     def note_prefill(self, width: int, seconds: float) -> None:
         if width >= _TILE_TOKENS and seconds > 0:
             self._tokens_a_second = width / seconds
+
+    def _admit(self, sequences: Iterable[Sequence], before: list[Sequence]) -> dict[Sequence, int]:
+        """Runs those that fit. Returns, for each that fits only as a copy, the slot to copy."""
+        self.running, self.room = [], self._target.size
+        going_on: set[int] = set()
+        sources = {}
+        for sequence in sequences:
+            needed = len(sequence.tokens)
+            if sequence in before:
+                needed -= self._target.cells.common(sequence.slot, going_on)
+            elif needed > self.room and not sequence.generated and not sequence.is_scoring:
+                sources[sequence], saved = self._prefixes.best_source(sequence, going_on)
+                needed -= saved
+            if needed > self.room:
+                continue
+            self.running.append(sequence)
+            self.room -= needed
+            if sequence in before:
+                going_on.add(sequence.slot)
+        return sources
+
+    def _start(self, sequence: Sequence, source: int | None) -> None:
+        slot, tokens = sequence.slot, sequence.tokens
+        fork = self._prefixes.claim(sequence, self._busy(), source)
+        if sequence.is_scoring:  # The cache holds no logits, so what it lacks is read again.
+            self._target.keep(slot, sequence.scored)
+        self._landmarks[slot] = landmarks(self._target, slot, tokens, sequence.vocabulary, fork)
 
     def _pass_landmarks(self, sequence: Sequence, start: int) -> int:
         """Takes the checkpoint that is due at `start`, and returns where the next one is."""

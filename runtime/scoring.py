@@ -1,17 +1,10 @@
 """Log probabilities of a prompt's own tokens, taken from its prefill a few rows at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.model import Context, Feed, Logprob, Row
 from spectune.runtime.sequence import Sequence
-
-
-def uncache(target: Context, sequences: Iterable[Sequence]) -> None:
-    """The cache holds no logits, so a token that has yet to be scored is read again."""
-    for each in sequences:
-        if each.is_scoring:
-            target.keep(each.slot, each.scored)
 
 
 def feeds(target: Context, chunks: Mapping[Sequence, Feed], decoding: int) -> dict[Sequence, Feed]:

@@ -5,20 +5,27 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-driver=$(compgen -G "/usr/share/vulkan/icd.d/lvp_icd*.json" | head -n 1) || {
-  echo "Mesa's software device is missing. On Debian: mesa-vulkan-drivers and libvulkan-dev." >&2
+command -v micromamba >/dev/null || {
+  echo "This needs micromamba, which brings the shader compiler and the device." >&2
   exit 1
 }
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/spectune
+install() {
+  local prefix=$tools/$1
+  shift
+  [ -d "$prefix" ] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$@"
+}
+# Debian 12's headers are too old, and its device crashes. A later shaderc fails on one shader.
+install vulkan-sdk shaderc=2025.4 libvulkan-headers spirv-headers
+install lavapipe "mesa-lavapipe>=26"
 
-# Debian 12's headers are too old. The later shaderc there fails to optimise one of the shaders.
-if [ -z "${VULKAN_SDK-}" ] && command -v micromamba >/dev/null; then
-  export VULKAN_SDK=${XDG_CACHE_HOME:-$HOME/.cache}/spectune/vulkan-sdk
-  [ -x "$VULKAN_SDK/bin/glslc" ] || micromamba create --yes --quiet --prefix "$VULKAN_SDK" \
-    --channel conda-forge shaderc=2025.4 libvulkan-headers spirv-headers
-fi
-SPECTUNE_BACKEND=vulkan make VENV=.venv-vulkan install
+VULKAN_SDK=$tools/vulkan-sdk SPECTUNE_BACKEND=vulkan make VENV=.venv-vulkan install
 
+VK_ICD_FILENAMES=$(compgen -G "$tools/lavapipe/share/vulkan/icd.d/*.json")
+export VK_ICD_FILENAMES
 # ggml passes over a device that calls itself a CPU, unless it is named.
-export VK_ICD_FILENAMES=$driver GGML_VK_VISIBLE_DEVICES=0
+export GGML_VK_VISIBLE_DEVICES=0
+# ggml's products come out wrong on this device's emulated cooperative matrices.
+export GGML_VK_DISABLE_COOPMAT=1
 .venv-vulkan/bin/spectune doctor -ngl all
 exec .venv-vulkan/bin/pytest -m device "$@"

@@ -90,6 +90,8 @@ class BlockDrafter(Drafter):
         self, sequences: list[Sequence], most: int, length: int, passes: list[Pass]
     ) -> dict[int, list[Place]]:
         """Injects up to `most` states for each, and makes the blocks that follow them."""
+        if not self._target.cells.fit_unshared(self._target.size):
+            return {}  # The head's cache has the target's size, and its slots share no cells.
         started, runs, anchors = self._clock(), [], []
         for sequence in sequences:
             if states := self._waiting(sequence)[:most]:

@@ -149,11 +149,14 @@ class ChainDrafter(Drafter):
 
     @property
     def _has_room(self) -> bool:
-        """A head that reads the target's cache must find free cells there, though it fills none."""
-        cached = self._target.cached
-        return (
-            not self._head.shares_cache or sum(map(len, cached)) + len(cached) <= self._target.size
-        )
+        """A head that reads the target's cache must find free cells there, though it fills none.
+
+        Any other has a cache of the target's size, in which slots share no cells.
+        """
+        target = self._target
+        if self._head.shares_cache:
+            return target.cells.held() + len(target.cached) <= target.size
+        return target.cells.fit_unshared(target.size)
 
     def _advance(self, sequence: Sequence, count: int, rows: int, passes: list[Pass]) -> None:
         feed = self._true_feed(sequence, count, rows)

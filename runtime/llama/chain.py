@@ -25,23 +25,28 @@ _MIROSTAT_TOKENS = 100
 
 
 def with_chain(sampling: Sampling, vocabulary: LlamaVocabulary) -> Sampling:
-    """DRY reads the whole vocabulary here, so call this off the engine's thread."""
-    if not sampling.needs_chain:
-        return replace(sampling, start_chain=None)
-    dry = _Owned(_dry(sampling, vocabulary)) if sampling.uses_dry else None
-    return replace(sampling, start_chain=partial(_Chain, vocabulary, dry))
+    start = partial(_Chain, vocabulary) if sampling.needs_chain else None
+    return replace(sampling, start_chain=start)
 
 
-class _Owned:
-    def __init__(self, handle: _Handle) -> None:
-        self.handle = handle
-        weakref.finalize(self, c.llama_sampler_free, handle)
+def with_ready_chain(sampling: Sampling, vocabulary: LlamaVocabulary) -> Sampling:
+    """Makes one answer's chain now, to spare the engine's thread.
+
+    DRY reads the whole vocabulary for each of its breakers, which can take seconds.
+    """
+    ready = [_Chain(vocabulary, sampling)]
+
+    def start(sampling: Sampling) -> _Chain:
+        return ready.pop() if ready else _Chain(vocabulary, sampling)
+
+    return replace(sampling, start_chain=start)
 
 
-class _Chain(_Owned):
-    def __init__(self, vocabulary: LlamaVocabulary, dry: _Owned | None, sampling: Sampling) -> None:
-        super().__init__(c.llama_sampler_chain_init(c.llama_sampler_chain_default_params()))
-        for stage in _stages(sampling, vocabulary, dry):
+class _Chain:
+    def __init__(self, vocabulary: LlamaVocabulary, sampling: Sampling) -> None:
+        self.handle = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+        weakref.finalize(self, c.llama_sampler_free, self.handle)
+        for stage in _stages(sampling, vocabulary):
             c.llama_sampler_chain_add(self.handle, stage)
         lengths = sampling.repeat_last_n, sampling.dry_penalty_last_n * sampling.uses_dry, 1
         self._look_back, self._accepted = max(map(_look_back, lengths)), 0
@@ -82,7 +87,7 @@ def _dry(sampling: Sampling, vocabulary: LlamaVocabulary) -> _Handle:
     )
 
 
-def _stages(s: Sampling, vocabulary: LlamaVocabulary, dry: _Owned | None) -> list[_Handle]:
+def _stages(s: Sampling, vocabulary: LlamaVocabulary) -> list[_Handle]:
     # llama.cpp takes the largest seed to mean a random one.
     seed = (secrets.randbits(32) if s.seed is None else s.seed) % (2**32 - 1)
     size, mirostat = vocabulary.size, (seed, s.mirostat_tau, s.mirostat_eta)
@@ -100,8 +105,8 @@ def _stages(s: Sampling, vocabulary: LlamaVocabulary, dry: _Owned | None) -> lis
                 stage = c.llama_sampler_init_penalties(
                     size, _look_back(s.repeat_last_n), *penalties
                 )
-            case "dry" if dry:
-                stage = c.llama_sampler_clone(dry.handle)
+            case "dry" if s.uses_dry:
+                stage = _dry(s, vocabulary)
             case "top_n_sigma":
                 stage = c.llama_sampler_init_top_n_sigma(s.top_n_sigma)
             case "top_k":

@@ -6,6 +6,7 @@ from typing import Literal, NoReturn
 
 import llama_cpp
 
+from spectune.runtime.cells import Cells
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.llama import library, native, rpc
@@ -81,6 +82,7 @@ class LlamaContext:
         self.is_recurrent = weights.is_recurrent
         self.repeats = 0
         self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.cells = Cells(self.cached, window)
         self.handle = handle
         self._hidden: list[HiddenStates] = []
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, params.n_seq_max)
@@ -160,6 +162,7 @@ class LlamaContext:
         self.keep(slot, count)
         if not self._rollback.detach(slot):
             self.keep(slot, 0)
+        self.cells.note_copy(source, slot)
 
     def state_bytes(self, slot: int) -> int:
         return self._rollback.state_bytes(slot)
@@ -240,6 +243,7 @@ class LlamaContext:
         for each in self._hidden:
             each.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
+        self.cells.note_cut(slot)
 
     def _fill_batch(self, feeds: list[Feed]) -> None:
         batch, known, index = self._batch, self.weights.vocabulary.size, 0

@@ -21,7 +21,7 @@ from spectune.tuner.loading import models
 from spectune.tuner.policy.rules import FixedRule, NoDraft
 from spectune.tuner.policy.tuner import Tuner
 from support import families, heads
-from support.engines import BUSHY, run_pipelined, tokens_of
+from support.engines import BUSHY, fixed, run_pipelined, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, words
 
 pytestmark = pytest.mark.device
@@ -128,3 +128,32 @@ def test_each_request_of_a_mixture_gets_the_tokens_that_it_gets_alone(
     near_ties = [near_ties_in(rounds[each], each, alone, compiler) for each in requests]
     assert [len(tokens_of(rounds[each])) for each in requests] == [e.max_tokens for e in requests]
     assert sum(near_ties) <= 5
+
+
+@pytest.mark.parametrize("max_tokens", [20, 70], ids=["they fit", "they outgrow the context"])
+def test_answers_to_one_prompt_share_its_cells(files, max_tokens):
+    loaded = load(files, parallel=4)
+    engine = loaded.engine(Config())
+    prompt = (1, *words(0, 330))
+    requests = [
+        Request(prompt, max_tokens, replace(Sampling(), seed=seed, logit_bias={2: -1e9}))
+        for seed in range(4)
+    ]
+    engine.add(requests[0])
+    rounds = []
+    while not tokens_of(rounds):
+        rounds += engine.step(fixed()).rounds
+    for request in requests[1:]:
+        engine.add(request)
+    widths = []
+    while engine.sequences:
+        step = engine.step(BUSHY)
+        widths.append(len(step.rounds))
+        rounds += step.rounds
+    # A state cannot go back, so there a copy starts at a checkpoint, 64 tokens from the end.
+    assert max(widths) >= (2 if loaded.target.is_recurrent else 4)
+    alone = load(files | {"model_draft": None}, mtp=False).target
+    for request in requests:
+        own = [each for each in rounds if each.request is request]
+        assert len(tokens_of(own)) == max_tokens
+        assert near_ties_in(own, request, alone, None) <= 3

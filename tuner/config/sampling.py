@@ -23,7 +23,10 @@ def _stages(value: Any) -> Any:
     if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         return value
     names = (re.sub(r"[-_\s]", "", each[:_LONGEST_ORDER].lower()) for each in value)
-    return [_NICKNAMES[name] for name in names if name in _NICKNAMES]
+    stages = [_NICKNAMES[name] for name in names if name in _NICKNAMES]
+    if stages.count("dry") > 1:  # Each would read the whole vocabulary.
+        raise ValueError("name dry at most once")
+    return stages
 
 
 def _breakers(value: Any) -> Any:

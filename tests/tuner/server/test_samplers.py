@@ -1,5 +1,6 @@
 """The samplers beyond the usual five, through the daemon."""
 
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import gguf
@@ -149,3 +150,20 @@ def test_any_settings_and_any_row_give_a_token(vocabulary, sampling, allowed, re
         with np.errstate(invalid="ignore"):
             history.append(sampler.sample(logits, history))
         assert 0 <= history[-1] < vocabulary.size
+
+
+def test_requests_with_many_breakers_hold_up_no_others(daemon):
+    """Each of those takes a hundred times as long to prepare as the usual breakers do."""
+    many = [f"s{number}{'é' * 18}" for number in range(64)]
+    with ThreadPoolExecutor(4) as pool:
+        settings = {"dry_multiplier": 1, "dry_sequence_breakers": many, "n_predict": 1}
+        slow = [pool.submit(text, daemon.http, **settings) for _ in range(4)]
+        wait(slow, return_when=FIRST_COMPLETED)
+        assert text(daemon.http, n_predict=1) == text(daemon.http, n_predict=1, dry_multiplier=0.01)
+        assert not all(each.done() for each in slow)
+
+
+def test_dry_is_one_stage(daemon):
+    response = daemon.http.post("/completion", json={"prompt": "a", "samplers": ["dry"] * 2})
+    assert response.status_code == 400
+    assert "name dry at most once" in response.text

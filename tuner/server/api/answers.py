@@ -80,8 +80,8 @@ class Answers:
 
 
 def compile_later(frontend: Frontend, choice: Choice, lane: Lane) -> Compile | None:
-    """What compiles the choice's grammar when its turn is near, if it has one."""
-    if not choice.grammar:
+    """What compiles the choice when its turn is near, if it needs that."""
+    if not choice.needs_compiling:
         return None
     work = partial(choice.compiled, frontend.ready().composer)
     return partial(frontend.background.run, lane, work)

@@ -48,9 +48,10 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
         prepared = await in_background(frontend, http, lane_of(len(data)), prepare, data)
         for each in prepared.choices:
             service.loop.engine.check(each.request)
-        body, first, lane = prepared.body, prepared.choices[0], lane_of(len(data), "grammar")
+        body, first = prepared.body, prepared.choices[0]
+        lane = lane_of(max(len(data), first.breaker_bytes), "grammar")
         request, compile_it = first.request, None
-        if first.grammar or first.strict:
+        if first.needs_compiling or first.strict:
             if frontend.background.is_full(lane):
                 first.parser.release()
             work = first.checked_and_compiled
