@@ -72,13 +72,15 @@ class Weights:
         self.placement = placement
         self.close = self.closer(partial(llama_cpp.llama_model_free, handle))
         self.instructions = instructions
-        self.layer_devices: list[str] = re.findall(
-            r"load_tensors: layer +\d+ assigned to device ([^,]+),", "".join(log)
-        )
-        """The name of each layer's device. As in -ngl, the output counts as a last layer."""
+        self.layer_devices = _layer_devices("".join(log), placement)
+        """The name of each layer's device. As in -ngl, the output counts as a last layer.
+
+        A layer that is split by tensor has several names, with commas between them.
+        """
         self.buffers: list[str] = re.findall(r"(\S+) model buffer size", "".join(log))
         """The names of the kinds of memory that hold its weights."""
-        self.device = ",".join(dict.fromkeys(self.layer_devices))
+        self.device_names = list(dict.fromkeys(",".join(self.layer_devices).split(",")))
+        self.device = ",".join(self.device_names)
         self.is_dry_run = dry_run
         self.is_mapped = load_mode not in ("none", "mlock", "dio")
         """Whether its file may still be read as it runs."""
@@ -101,7 +103,7 @@ class Weights:
     def is_on_gpu(self) -> bool:
         """Whether all of it is, and on this machine."""
         gpus = {each.name for each in local_gpus()}
-        return set(self.layer_devices) <= gpus and not self.placement.keeps_tensors_on_cpu
+        return set(self.device_names) <= gpus and not self.placement.keeps_tensors_on_cpu
 
     @property
     def is_recurrent(self) -> bool:
@@ -147,6 +149,13 @@ class Weights:
             and not llama_cpp.llama_model_is_diffusion(self.handle)
             and self.metadata(f"{self.architecture}.attention.causal") != "false"
         )
+
+
+def _layer_devices(log: str, placement: Placement) -> list[str]:
+    """llama.cpp calls the devices that share a tensor Meta, and does not say which they are."""
+    names = re.findall(r"load_tensors: layer +\d+ assigned to device ([^,]+),", log)
+    sharing = ",".join(each.name for each in placement.devices())
+    return [sharing if name.startswith("Meta(") else name for name in names]
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

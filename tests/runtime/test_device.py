@@ -24,7 +24,7 @@ PLACEMENTS = {
     "the draft on the CPU": (families.write_deep, {"n_gpu_layers_draft": 0}),
     "the target on the CPU": (families.write_deep, {"n_gpu_layers": 0}),
     "the cache in RAM": (families.write_deep, {"kv_offload": False}),
-    "split by tensor": (families.write_deep, {"split_mode": "tensor"}),
+    "split by tensor": (families.write_two_headed, {"split_mode": "tensor"}),
     "experts on the CPU": (families.write_experts, {"cpu_moe": True}),
     "some experts on the CPU": (families.write_experts, {"n_cpu_moe": 1}),
     "part of a hybrid": (families.write_qwen, {"n_gpu_layers": 2}),

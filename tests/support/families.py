@@ -25,6 +25,14 @@ def write_deep(path, layers=4, head=WIDTH):
     return _finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
 
 
+def write_two_headed(path):
+    """llama.cpp splits attention by its heads, and aborts on a model that has only one."""
+    writer = _start(path, "llama", 2, heads=2, cache_heads=2)
+    writer.add_key_length(WIDTH)
+    writer.add_value_length(WIDTH)
+    return _finish(path, writer, [attention(2 * WIDTH) | DENSE | {"ffn_norm.weight": LINE}] * 2)
+
+
 def write_sliding(path, window=WINDOW):
     writer = _start(path, "gemma3", 2)
     writer.add_sliding_window(window)
@@ -100,10 +108,10 @@ WRITERS = {
 }
 
 
-def _start(path, architecture, layers, cache_heads=1):
+def _start(path, architecture, layers, heads=1, cache_heads=1):
     writer = tiny.start(path, architecture, WORDS, layers=layers)
     writer.add_feed_forward_length(WIDTH)
-    writer.add_head_count(1)
+    writer.add_head_count(heads)
     writer.add_head_count_kv(cache_heads)
     return writer
 

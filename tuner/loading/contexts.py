@@ -44,6 +44,8 @@ def _open(
     config: ModelConfig, setup: ModelSetup, weights: Weights, size: int, shared: int | None = None
 ) -> LlamaContext:
     chosen = config.backend_sampling
+    if weights.placement.split_mode == "tensor":  # llama.cpp has no sampler for such a model.
+        chosen = False
     return LlamaContext(
         weights,
         size=size,

@@ -35,6 +35,8 @@ class Budget:
 
 def fitted(config: ModelConfig, setup: Setup) -> Setup:
     """Before loading, because a worker that is given too much is killed, and says nothing."""
+    if config.split_mode == "tensor":  # llama.cpp can neither fit nor measure such a model.
+        return setup
     is_on = config.fit != "off"
     if not any(each.placement.is_offloaded for each in setup.models) or not (is_on or config.rpc):
         return setup

@@ -54,7 +54,7 @@ def describe_model(weights: Weights) -> dict[str, Any]:
     return {
         "devices": [
             {"name": name, "description": known[name].description, "remote": known[name].is_remote}
-            for name in dict.fromkeys(weights.layer_devices)
+            for name in weights.device_names
         ],
         "layers": ranges,
         "output": output,

@@ -289,3 +289,16 @@ def test_doctor_warns_of_an_unused_gpu_and_unused_vector_instructions(tmp_path, 
     warnings = {e.topic: e.text for e in doctor.examine(Config()) if e.level == "warning"}
     assert "which the build does not use" in warnings["cpu"]
     assert ("gpu" in warnings) == (not local_gpus())
+
+
+def test_two_workers_that_share_each_tensor_give_one_hosts_text(serve, tmp_path, workers):
+    path = families.write_two_headed(tmp_path / "model.gguf")
+    common = "-m", path, "-md", path, "--no-tune", "-t", 1, "-c", 512
+    split = "--rpc", ",".join(workers), "-sm", "tensor"
+    daemon = serve(*common, *split)
+    assert text(daemon) == text(serve(*common, "-dev", "none"))
+    placed = daemon.http.get("/props").json()["placement"]["target"]
+    assert [each["name"] for each in placed["devices"]] == ["RPC0", "RPC1"]
+    assert placed["output"] == "RPC0,RPC1"
+    daemon.kill()
+    assert "0-1 on RPC0,RPC1" in findings(tmp_path, *common, *split)
