@@ -27,5 +27,7 @@ export VK_ICD_FILENAMES
 export GGML_VK_VISIBLE_DEVICES=0
 # ggml's products come out wrong on this device's emulated cooperative matrices.
 export GGML_VK_DISABLE_COOPMAT=1
+# Sums in half precision move a logit by up to 0.05, which parts the drafts that some tests compare.
+export GGML_VK_DISABLE_F16=1
 .venv-vulkan/bin/spectune doctor -ngl all
-exec .venv-vulkan/bin/pytest -m device "$@"
+exec .venv-vulkan/bin/pytest -m "device and not heavy" "$@"

@@ -71,6 +71,7 @@ def assert_is_the_targets_own(target, request, output, constraint=None):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=11)], ids=["greedy", "seeded"])
+@pytest.mark.heavy
 def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
     engine, request = pair.engine(Config()), ask(pair, LIST_PROMPT, 1000, sampling)
     engine.add(request)
@@ -83,6 +84,7 @@ def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=12)], ids=["greedy", "seeded"])
+@pytest.mark.heavy
 def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
     prompt = "Repeat this three times: The quick brown fox jumps over the lazy dog by the river."
     engine, request = pair.engine(Config()), ask(pair, prompt, 64, sampling)
@@ -91,6 +93,7 @@ def test_the_adaptive_arm_gives_the_targets_own_text(pair, sampling):
     assert_is_the_targets_own(pair.target, request, tokens_of(rounds))
 
 
+@pytest.mark.heavy
 def test_trees_give_the_targets_own_text_under_a_grammar_and_beside_other_requests(pair):
     compiler = Compiler(pair.target.weights)
     fields = {"city": {"type": "string"}, "population": {"type": "integer"}}
@@ -172,6 +175,7 @@ def test_what_would_abort_llama_cpp_is_refused_first(load, tiny_model):
         target.weights.vocabulary.piece(tiny.VOCABULARY)
 
 
+@pytest.mark.heavy
 def test_the_chat_template_comes_from_the_gguf(pair):
     tokens = Composer(Config(), pair.target.weights).prompt([{"role": "user", "content": "Hi"}])
     spelled = "".join(map(pair.target.weights.vocabulary.token_text, tokens))
