@@ -93,6 +93,21 @@ def test_models_that_the_service_could_not_read_are_named_before_anything_is_ins
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file to another group")
+def test_a_private_file_is_shared_with_the_service_alone(program, tmp_path, models):
+    program("systemd-sysusers")
+    (store := models / "code.store").touch(0o600)
+    assert install(tmp_path, "--models", models, "--share", store).returncode == 0
+    assert store.stat().st_mode & 0o777 == 0o640
+    assert f"spectune-files:x:{store.stat().st_gid}:" in (tmp_path / "etc/group").read_text()
+    drop_in = tmp_path / UNITS / "spectune.service.d" / "files.conf"
+    assert "SupplementaryGroups=spectune-files" in drop_in.read_text()
+
+
+def test_the_unit_lets_the_weights_be_locked():
+    assert directives("LimitMEMLOCK") == ["infinity"]
+
+
 def test_the_daemons_system_calls_fit_the_units_filter(program, serve, tiny_model, tmp_path):
     def calls(group):
         listed = run(program("systemd-analyze"), "syscall-filter", group).stdout.split("\n")[1:]

@@ -22,6 +22,15 @@ def hanging(function, name):
     return wrapper
 
 
+def slowed(function, name):
+    def wrapper(*arguments, **options):
+        if Path(name).exists():
+            time.sleep(0.05)
+        return function(*arguments, **options)
+
+    return wrapper
+
+
 def failing_once(function, name):
     def wrapper(*arguments, **options):
         if Path(name).exists():
@@ -61,6 +70,7 @@ if __name__ == "__main__":
     from spectune.tuner.policy.tuner import Tuner
 
     Engine.collect = hanging(Engine.collect, "stuck-step")
+    Engine.launch = slowed(Engine.launch, "slow-steps")
     LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
     Path.replace = hanging(Path.replace, "stuck-write")
     Tuner.choose = failing_once(Tuner.choose, "broken-tuner")

@@ -1,9 +1,12 @@
 """Keys and web origins."""
 
+import socket
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -200,6 +203,19 @@ def test_an_allowed_origin_can_ask_first_and_can_read_a_refusal(locked):
 )
 def test_a_page_gets_in_only_from_the_address_that_it_calls(keyless, headers, status):
     assert keyless.http.post("/v1/completions", json=REQUEST, headers=headers).status_code == status
+
+
+def test_another_sites_name_is_refused_on_every_address_and_for_a_plain_get(serve, tiny_model):
+    """A container's daemon is reached on an address that is not loopback."""
+    daemon = serve("-m", tiny_model, "--host", "0.0.0.0")
+    interfaces = [each for own in psutil.net_if_addrs().values() for each in own]
+    addresses = [each.address for each in interfaces if each.family == socket.AF_INET]
+    browser = {"User-Agent": "Mozilla/5.0"}
+    for address in addresses:
+        url = daemon.http.base_url.copy_with(host=address, path="/status")
+        for host, status in ("other.example", 403), ("llm.local", 200), ("spectune:9931", 200):
+            headers = browser | {"Host": host}
+            assert httpx.get(url, headers=headers, trust_env=False).status_code == status
 
 
 def test_a_key_or_an_allowed_origin_lets_a_browser_use_another_name(locked, serve, tiny_model):

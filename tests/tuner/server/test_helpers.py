@@ -135,3 +135,12 @@ def test_under_a_cap_with_helpers_killed_at_random_it_keeps_answering(serve, tmp
     assert statuses.count(200) >= 16, daemon.log[-3000:]
     assert [status_of(number) for number in range(32, 36)] == [200] * 4
     assert daemon.status() == 200
+
+
+def test_a_helper_sees_the_metadata_that_was_overridden(serve, model):
+    """llama.cpp's template adds the BOS token's text only where the tokenizer does not."""
+    template = "--chat-template", "{{ bos_token }}{{ messages[0].content }}"
+    message = {"messages": [{"role": "user", "content": "a"}]}
+    override = "tokenizer.ggml.add_bos_token=bool:false,tokenizer.ggml.bos_token_id=int:2"
+    daemon = serve("-m", model, *template, "--override-kv", override)
+    assert daemon.post("/apply-template", **message)["prompt"] == "</s>a"

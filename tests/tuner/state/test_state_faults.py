@@ -91,9 +91,11 @@ def test_a_read_only_folder_is_read_and_left_as_it_is(start, program):
         work(daemon)
         assert (steps_served(daemon), daemon.stop(), path.read_bytes()) == (30, 0, good)
         assert "Permission denied" in daemon.log
-        refused = start(command=command).http.post("/reset")
-        assert (refused.status_code, path.read_bytes()) == (500, good)
-        assert "was not saved" in refused.json()["error"]["message"]
+        daemon = start(command=command)
+        for route in "/freeze", "/unfreeze", "/reset":
+            refused = daemon.http.post(route)
+            assert (refused.status_code, path.read_bytes()) == (500, good)
+            assert "was not saved" in refused.json()["error"]["message"]
     finally:
         first.state_dir.chmod(0o755)
 

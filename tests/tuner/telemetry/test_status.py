@@ -13,7 +13,7 @@ from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.history import Counts, History
 from spectune.tuner.telemetry.status import HeadStatus, Restored, Status
 from support import families
-from support.daemon import Daemon
+from support.daemon import Daemon, eventually
 from support.engines import letter_engine
 
 
@@ -202,3 +202,16 @@ def test_a_pinned_request_is_not_counted_as_the_tuners():
     assert any(each.accepted for each in rounds)
     counts = history.counts
     assert not any([counts.pulls, counts.reached, counts.drafted_by, counts.recent.tokens])
+
+
+def test_the_counters_of_a_speed_cover_the_same_steps(serve, tiny_model):
+    daemon = serve("-m", tiny_model, "-t", 1)
+    request = {"prompt": "a", "max_tokens": 21, "ignore_eos": True}
+    daemon.complete(**request)
+    counters = "decode_tokens_total", "decode_seconds_total"
+    eventually(lambda: daemon.metric("generation_tokens_total") == 21)
+    tokens, seconds = map(daemon.metric, counters)
+    assert tokens == 20  # The first comes from the prefill.
+    daemon.complete(**request, speculative={"n_max": 0})
+    eventually(lambda: daemon.metric("generation_tokens_total") == 42)
+    assert tuple(map(daemon.metric, counters)) == (tokens, seconds)

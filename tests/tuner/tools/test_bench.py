@@ -90,6 +90,23 @@ def test_a_race_takes_turns_saves_each_row_and_resumes(tmp_path, tiny_model, pro
     assert "other max_tokens" in spectune("bench", *flags, "--epsilon", 0.3).stderr
 
 
+def test_a_line_of_prompts_may_be_a_whole_request(tmp_path, tiny_model):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "fixed"}}}
+    turns = [{"role": role, "content": "w1 w2"} for role in ("user", "assistant", "user")]
+    lines = [
+        {"prompt": "w1 w2", "ignore_eos": True},
+        {"prompt": "w1 w2", "ignore_eos": True, "system": "w3 " * 20, "max_tokens": 3},
+        {"messages": turns, "response_format": schema},
+    ]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["-m", tiny_model, "--prompts", tmp_path / "prompts.jsonl", "-o", tmp_path / "race"]
+    assert spectune("bench", *flags, "--max-tokens", 12, "--only", "target-only").returncode == 0
+    plain, own, bound = json.loads((tmp_path / "race" / "race.json").read_text())["results"]
+    assert (plain["tokens"], own["tokens"]) == (12, 3)
+    assert own["prompt_tokens"] > plain["prompt_tokens"] + 20
+    assert bound["text"] == '"fixed"'
+
+
 def test_a_race_saved_in_format_1_resumes(tmp_path, tiny_model, prompts):
     shared = [*SERVE, "-m", str(tiny_model), "-c", "256", "-t", "1", "-ub", "512", "-ngl", "0"]
     commands = {
