@@ -86,6 +86,7 @@ def near_ties_in(rounds, request, alone, compiler):
     sampler, history, count = Sampler(request.sampling, constraint), list(request.prompt), 0
     logprobs = iter([logprob for each in rounds for logprob in each.logprobs])
     alone.keep(0, 0)
+    alone.want_whole_rows(0, True)
     for token in tokens_of(rounds):
         while unread := history[len(alone.cached[0]) :][:64]:
             ((row,),) = alone.decode([Feed(0, unread, 1)])

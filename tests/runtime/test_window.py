@@ -61,7 +61,8 @@ def test_the_caches_are_no_larger_than_llama_servers(
     with peer.running(llama_server, their_log, *flags, "-t", 1, "-fit", "off", "-lv", 4):
         theirs = their_log.read_text(errors="replace")
     with library.listening() as log:
-        load(model=model, model_draft=model, ctx_size=8192, **{"ubatch_size": 512} | settings)
+        settings = {"ubatch_size": 512, "fit": "off"} | settings
+        load(model=model, model_draft=model, ctx_size=8192, **settings)
     ours = "".join(log)
     assert len(ring_cells(ours)) == len(ring_cells(theirs)) == 2
     assert 0 < cache_mib(ours) <= cache_mib(theirs)

@@ -18,6 +18,7 @@ def words(seed, count):
 
 def logits_after(context, tokens):
     context.keep(0, 0)
+    context.want_whole_rows(0, True)
     for start in range(0, len(tokens), 64):
         ((row,),) = context.decode([Feed(0, tokens[start : start + 64], 1)])
     return row.logits.copy()
@@ -27,6 +28,7 @@ def assert_is_the_targets_own(reference, request, output):
     """Each token is the best after a fresh reading of the text before it, but for rounding."""
     assert len(output) == request.max_tokens
     reference.keep(0, 0)
+    reference.want_whole_rows(0, True)
     text = list(request.prompt)
     for token in output:
         while unread := text[len(reference.cached[0]) :][:64]:
