@@ -11,6 +11,8 @@ from support.surface import collect, fields
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
 REMOVED = re.compile(r"learn\b|head\.(is_learning|waiting_tokens|round|improvements)", re.I)
 """What went with --learn. CHANGELOG.md has the upgrade step."""
+OF_THE_TESTS = ("variables: LLAMA_SERVER", "variables: LLAMA_SOURCE")
+"""These were set while a release's names were collected. The daemon has never read them."""
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,7 @@ def test_nothing_public_has_been_removed(today, release):
             f"{heading}: {name}" for name in promised[heading] if name not in today[heading]
         ]
     missing = [each for each in missing if not REMOVED.search(each)]
+    missing = [each for each in missing if each not in OF_THE_TESTS]
     assert not missing, "\n".join(missing)
 
 

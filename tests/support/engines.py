@@ -182,7 +182,7 @@ class FixedLogits(ListContext):
                 [(LogitRow if is_whole else _top_row)(self._logits(text)) for text in texts]
             )
             self.append(feed)
-        assert sum(map(len, self.cached)) <= self.size
+        assert self.cells.held() <= self.size
         return rows
 
     def _logits(self, text):
