@@ -16,13 +16,15 @@ install() {
   [ -d "$prefix" ] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$@"
 }
 # Debian 12's headers are too old, and its device crashes. A later shaderc fails on one shader.
-install vulkan-sdk shaderc=2025.4 libvulkan-headers spirv-headers
+install vulkan-sdk shaderc=2025.4 libvulkan-headers libvulkan-loader spirv-headers
 install lavapipe "mesa-lavapipe>=26"
 
 VULKAN_SDK=$tools/vulkan-sdk SPECTUNE_BACKEND=vulkan make VENV=.venv-vulkan install
 
 VK_ICD_FILENAMES=$(compgen -G "$tools/lavapipe/share/vulkan/icd.d/*.json")
 export VK_ICD_FILENAMES
+# The machine may have no Vulkan loader of its own.
+export LD_LIBRARY_PATH=$tools/vulkan-sdk/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # ggml passes over a device that calls itself a CPU, unless it is named.
 export GGML_VK_VISIBLE_DEVICES=0
 # ggml's products come out wrong on this device's emulated cooperative matrices.
