@@ -30,8 +30,8 @@ class BuildNative(build_ext):
 
 setup(
     ext_modules=[
-        Extension("spectune.runtime.llama._common", sources=[]),
-        Extension("spectune.runtime.llama._native", sources=[], optional=True),
+        Extension("spectune.runtime.backends.llama._common", sources=[]),
+        Extension("spectune.runtime.backends.llama._native", sources=[], optional=True),
     ],
     cmdclass={"build_ext": BuildNative},
 )

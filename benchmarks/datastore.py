@@ -18,10 +18,10 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from spectune.runtime.datastore import MAX_MATCH_TOKENS, Datastore
-from spectune.runtime.datastore.stamp import Stamp
-from spectune.runtime.datastore.writer import Writer
-from spectune.runtime.llama.tokenizer import Tokenizer
+from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
+from spectune.runtime.drafters.datastore import MAX_MATCH_TOKENS, Datastore
+from spectune.runtime.drafters.datastore.stamp import Stamp
+from spectune.runtime.drafters.datastore.writer import Writer
 from spectune.tuner.config import DEFAULT_DRAFT
 from spectune.tuner.loading.hub.pull import pull
 from spectune.tuner.tools.datastore.build import build

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from spectune.runtime.grammar.source import Schema
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.request import Constraint
+from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.config import DEFAULT_DRAFT, Config

@@ -20,8 +20,8 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from spectune.runtime.llama import native
-from spectune.runtime.llama.products import Products
+from spectune.runtime.backends.llama import native
+from spectune.runtime.backends.llama.ggml.products import Products
 from spectune.tuner.loading.hardware import usable_cores
 
 HERE = Path(__file__).parent

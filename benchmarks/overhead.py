@@ -20,11 +20,11 @@ from typing import Any
 import click
 from ready_made import Clock, ReadyMade
 
+from spectune.runtime.backends.recorded import RecordedVocabulary
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.engine import Engine
-from spectune.runtime.recorded import RecordedVocabulary
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import GREEDY
+from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.config import Config
 
 DATA = Path(__file__).parent / "data"

@@ -17,9 +17,9 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from spectune.runtime.llama.context import FlashAttention, LlamaContext
-from spectune.runtime.llama.selftest import best_instruction_set
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama.context import FlashAttention, LlamaContext
+from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.tuner.loading.calibration import fill, time_pass
 from spectune.tuner.loading.hardware import usable_cores
 
@@ -32,7 +32,7 @@ Timer = Callable[[int, int], float]
 """Seconds, from a width and a number of rows of logits."""
 
 
-class Lineup(ExitStack):
+class Engines(ExitStack):
     def __init__(self, model: Path, depth: int, size: int, threads: int) -> None:
         super().__init__()
         self._model, self._depth, self._size, self._threads = model, depth, size, threads
@@ -88,11 +88,11 @@ def spread(ratios: np.ndarray) -> str:
 @click.option("--threads", default=usable_cores())
 def main(model: Path, ik: Path | None, widths: str, depth: int, rounds: int, threads: int) -> None:
     sizes = [1, *map(int, widths.split(","))]
-    with Lineup(model, depth, depth + max(sizes), threads) as lineup:
-        contenders = {"own": lineup.here(best_instruction_set(), "on")}
-        contenders["stock"] = lineup.here(None, "off", "on")
+    with Engines(model, depth, depth + max(sizes), threads) as engines:
+        contenders = {"own": engines.here(best_instruction_set(), "on")}
+        contenders["stock"] = engines.here(None, "off", "on")
         if ik:
-            contenders["ik"] = lineup.ik(ik.resolve())
+            contenders["ik"] = engines.ik(ik.resolve())
         seconds = {
             name: np.empty((len(sizes), len(each), rounds)) for name, each in contenders.items()
         }

@@ -10,11 +10,11 @@ from pathlib import Path
 import click
 import numpy as np
 
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.selftest import best_instruction_set
-from spectune.runtime.llama.weights import Weights
-from spectune.runtime.logits import LogitRow
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.model import Feed
+from spectune.runtime.sampling.logits import LogitRow
 from spectune.tuner.loading.hardware import usable_cores
 
 WINDOW_TOKENS = 512

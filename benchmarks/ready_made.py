@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from spectune.runtime import logits
+from spectune.runtime.backends.recorded import ListContext
 from spectune.runtime.model import Feed, Row, path_to
-from spectune.runtime.recorded import ListContext
+from spectune.runtime.sampling import logits
 
 VOCABULARY = 150_000
 _ROWS = 64

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import click
 
-from spectune.runtime.engine import Engine
+from spectune.runtime.backends.recorded import VirtualClock
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.model import Feed, Row
-from spectune.runtime.recorded import VirtualClock
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import GREEDY
+from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig

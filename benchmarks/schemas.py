@@ -19,10 +19,10 @@ from typing import Any
 
 import click
 
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.source import Schema
-from spectune.runtime.llama.weights import Weights
 from spectune.runtime.request import Constraint
+from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.checks import SchemaCheck, SchemaViolationError
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation, Tool

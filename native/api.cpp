@@ -1,4 +1,4 @@
-// What Python calls, through ctypes, from runtime/llama/native.py.
+// What Python calls, through ctypes, from runtime/backends/llama/native.py.
 #include <algorithm>
 
 #include "ggml-cpu.h"

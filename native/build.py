@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NATIVE = Path(__file__).resolve().parent
-LIBRARY = NATIVE.parent / "runtime/llama/_native.so"
+LIBRARY = NATIVE.parent / "runtime/backends/llama/_native.so"
 SHIMS = LIBRARY.with_name("_common.so")
 KERNEL_SOURCES = sorted(NATIVE.glob("kernels/*.cpp"))
 """These and the instances need nothing of ggml."""

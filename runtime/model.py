@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from spectune.runtime.cells import Cells
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.retention import Checkpoint, Retention
-from spectune.runtime.sampler import Sampler
+from spectune.runtime.sampling.sampler import Sampler
 
 State = NDArray[np.float32]
 """A model's hidden state at one token."""

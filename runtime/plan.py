@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from spectune.runtime.draft import Draft
-from spectune.runtime.draft_context import DraftContext
+from spectune.runtime.drafters.pool import DraftContext
 
 
 class Rule(Protocol):

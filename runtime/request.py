@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from spectune.runtime.sampling import Sampling
+from spectune.runtime.sampling_params import Sampling
 
 FinishReason = Literal["stop", "length"]
 

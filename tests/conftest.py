@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from spectune.runtime.llama import native
+from spectune.runtime.backends.llama import native
 from spectune.tuner.loading.hub.pull import pull
 from spectune.tuner.util.files import default_cache_dir
 from support import tiny

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from spectune.runtime.llama import common, library
+from spectune.runtime.backends.llama import common, library
 from spectune.tuner.loading.hardware import installed_gpu
 from support.daemon import ROOT
 
@@ -59,7 +59,7 @@ def test_each_symbol_of_llama_cpps_that_we_use_is_in_a_library_that_we_export(pr
     """macOS does not also export the libraries that an exported one needs."""
     nm, exported = program("nm"), common.libraries()[:-1]
     defined = {each for path in exported for each in symbols(nm, path, "--defined-only")}
-    needed = symbols(nm, ROOT / "runtime/llama" / name, "--undefined-only")
+    needed = symbols(nm, ROOT / "runtime/backends/llama" / name, "--undefined-only")
     needed = {each for each in needed if "ggml" in each or "llama" in each or "common_" in each}
     assert needed
     assert needed <= defined
@@ -70,7 +70,7 @@ def test_each_symbol_of_llama_cpps_that_we_use_is_in_a_library_that_we_export(pr
 def test_a_helper_may_map_a_gpus_libraries_but_not_fill_as_much_memory():
     script = """
 import mmap
-from spectune.runtime.processes.child import _limit_growth
+from spectune.runtime.sandbox.child import _limit_growth
 _limit_growth(2**28)
 mmap.mmap(-1, 2**33, mmap.MAP_PRIVATE, mmap.PROT_READ)
 print("mapped")

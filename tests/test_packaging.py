@@ -16,7 +16,7 @@ def test_the_wheel_holds_every_file_and_serves_outside_the_checkout(tmp_path, se
     for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name, ignore=BUILT)
     files = {f"spectune/{each.relative_to(source)}" for each in source.rglob("*") if each.is_file()}
-    files |= {"spectune/runtime/llama/_native.so", "spectune/runtime/llama/_common.so"}
+    files |= {f"spectune/runtime/backends/llama/{name}.so" for name in ("_native", "_common")}
     shutil.copytree(ROOT / "native", source / "native", ignore=BUILT)
     for name in "pyproject.toml", "setup.py", "requirements.lock", "LICENSE", "README.md":
         shutil.copy(ROOT / name, source)

@@ -1,4 +1,4 @@
-// What every shim to llama.cpp's common library shares. runtime/llama/common.py loads them.
+// What every shim to llama.cpp's common library shares. runtime/backends/llama/common.py loads them.
 #pragma once
 
 #include <exception>

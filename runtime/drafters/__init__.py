@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Outcome, Pass
 from spectune.runtime.model import Row
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 _MIN_DOUBT = 0.002
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from spectune.runtime.draft import DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.model import Anchor, Place, State, shared_prefix
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 from spectune.runtime.shape import SETTLED
 
 if TYPE_CHECKING:  # Replay needs no llama.cpp.
-    from spectune.runtime.llama.heads.block import BlockHead
+    from spectune.runtime.backends.llama.heads.block import BlockHead
 
 _ONE_PASS_TOKENS = 32
 """Injecting up to so many counts as part of the block's pass. More are timed as a prefill."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from spectune.runtime.draft import DraftToken, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.errors import RequestError
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 
 class GrammarDrafter(Drafter):

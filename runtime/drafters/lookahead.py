@@ -11,7 +11,7 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS, WINDOW, Draft, DraftToken, 
 from spectune.runtime.drafters import Traits
 from spectune.runtime.drafters.lookup import LookupDrafter, Match, best_of, vote_features
 from spectune.runtime.model import Row
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 _CHOICES = 4
 

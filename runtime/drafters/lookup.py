@@ -13,7 +13,7 @@ from spectune.runtime.draft import MIN_SHARE, DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Features, Query, log_odds
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS
 from spectune.runtime.request import Request
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 Found = TypeVar("Found")
 Memory = TypeVar("Memory")

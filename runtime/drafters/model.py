@@ -7,9 +7,9 @@ from functools import partial
 from spectune.runtime.draft import DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.drafters.batching import in_batches
+from spectune.runtime.kvcache.manager import Prefixes
 from spectune.runtime.model import Context, Feed, Row, shared_prefix
-from spectune.runtime.prefixes import Prefixes
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from spectune.runtime.drafters.lookup import (
     vote_features,
 )
 from spectune.runtime.model import Row
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 RUNNERS_UP = 8
 

@@ -7,7 +7,7 @@ from spectune.runtime.draft import MIN_SHARE, DraftToken
 from spectune.runtime.drafters import Features, Traits
 from spectune.runtime.drafters.corpus import MAX_MATCH_TOKENS, Corpus, Use
 from spectune.runtime.drafters.lookup import LookupDrafter, Match, Memories
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
 
 _VOTERS = 12
 """Earlier uses that get a vote, from each corpus."""

@@ -10,23 +10,23 @@ from functools import partial
 import numpy as np
 
 from fuzz.mutations import NUMBERS, mutated, mutated_bytes
-from spectune.runtime.datastore import Datastore, layout
-from spectune.runtime.drafters.learned import KEPT_STATES
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.drafters.datastore import Datastore, layout
+from spectune.runtime.drafters.learned.drafter import KEPT_STATES
+from spectune.runtime.drafters.learned.head import LearnedHead
+from spectune.runtime.drafters.learned.network import Question
 from spectune.runtime.errors import SpectuneError
-from spectune.runtime.learned.head import LearnedHead
-from spectune.runtime.learned.network import Question
-from spectune.runtime.llama.context import LlamaContext
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import Sampling
+from spectune.runtime.sampling_params import Sampling
 from spectune.tuner.config import Config
-from spectune.tuner.learning.training import train
 from spectune.tuner.loading.learned import read_for
 from spectune.tuner.loading.models import settle
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.file import read_state
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools import export
+from spectune.tuner.training.run import train
 from support.daemon import ROOT
 from support.engines import letter_engine, run_tuned
 from support.stores import write_store

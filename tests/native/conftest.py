@@ -2,7 +2,7 @@ import platform
 
 import pytest
 
-from spectune.runtime.llama import native
+from spectune.runtime.backends.llama import native
 from support.daemon import ROOT
 from support.kernels import BUILD, InDriver, InGgml
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectune.runtime.llama.graph import Graph, quantise
+from spectune.runtime.backends.llama.ggml.graph import Graph, quantise
 from support.kernels import Attention, dequantised
 
 few = settings(max_examples=20)

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectune.runtime.llama import native
-from spectune.runtime.llama.graph import Graph
+from spectune.runtime.backends.llama import native
+from spectune.runtime.backends.llama.ggml.graph import Graph
 from support.kernels import InGgml, block_of, dequantised, random_blocks
 
 types = pytest.mark.parametrize("type_name", native.TYPES)

@@ -6,11 +6,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from spectune.runtime.llama import library
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.selftest import best_instruction_set
-from spectune.runtime.llama.tensors import type_bytes
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
+from spectune.runtime.backends.llama.model.tensors import type_bytes
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.model import Feed
 from support import families
 

@@ -8,11 +8,11 @@ from string import Template
 
 import pytest
 
-from spectune.runtime.llama import library
-from spectune.runtime.llama.devices import Device, local_gpus
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices.device import Device, local_gpus
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models, setup
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.state.file import read_state
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay

@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-from spectune.runtime.learned.file import UNKNOWN_SOURCE, read_head
+from spectune.runtime.drafters.learned.file import UNKNOWN_SOURCE, read_head
 from spectune.tuner.config import Config
-from spectune.tuner.learning.shelf import Shelf
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.file import read_state
 from spectune.tuner.state.snapshot import restore
+from spectune.tuner.training.dataset import Dataset
 from support.daemon import spectune
 from support.engines import letter_engine
 
@@ -36,5 +36,5 @@ def test_a_head_and_its_lessons_open_as_those_of_an_unknown_text(tmp_path):
     header = read_head(RELEASE / "head.npz").header
     assert header.sources == (UNKNOWN_SOURCE,)
     shutil.copy(RELEASE / "lessons.npz", tmp_path)
-    assert len(Shelf(tmp_path, header).lessons(header.sources)) == 4
-    assert Shelf(tmp_path, header).lessons(["answers"]) == []
+    assert len(Dataset(tmp_path, header).lessons(header.sources)) == 4
+    assert Dataset(tmp_path, header).lessons(["answers"]) == []

@@ -5,20 +5,20 @@ import zlib
 
 import numpy as np
 
-from spectune.bandit.shadow import Setting
+from spectune.runtime.backends.recorded import ListContext, VirtualClock
 from spectune.runtime.draft import Draft
-from spectune.runtime.draft_context import propose
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
+from spectune.runtime.drafters.pool import propose
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
-from spectune.runtime.engine import Engine
-from spectune.runtime.logits import LogitRow, TopRow
+from spectune.runtime.engine.engine import Engine
+from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.model import path_to
-from spectune.runtime.pipeline import Pipeline
 from spectune.runtime.plan import Plan
-from spectune.runtime.recorded import ListContext, VirtualClock
-from spectune.tuner.policy.rules import FixedRule
+from spectune.runtime.sampling.logits import LogitRow, TopRow
+from spectune.tuner.policy.drafting.rules import FixedRule
+from spectune.tuner.policy.scoring.shadow import Setting
 
 PIECES = [b"", *(bytes([letter]) for letter in b"abcdefgh "), b"\xe6\x97", b"\xa5"]
 END = 0

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from spectune.runtime.model import Feed
-from spectune.runtime.sampling import GREEDY
+from spectune.runtime.sampling_params import GREEDY
 from support import tiny
 
 ENDLESS = replace(GREEDY, logit_bias={2: -100})

@@ -65,8 +65,8 @@ if __name__ == "__main__":
     from spectune.tuner.cli.entry import main
 
     # isort: split
-    from spectune.runtime.engine import Engine
-    from spectune.runtime.llama.vocabulary import LlamaVocabulary
+    from spectune.runtime.backends.llama.model.vocabulary import LlamaVocabulary
+    from spectune.runtime.engine.engine import Engine
     from spectune.tuner.policy.tuner import Tuner
 
     Engine.collect = hanging(Engine.collect, "stuck-step")

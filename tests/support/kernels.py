@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from spectune.runtime.llama import native
-from spectune.runtime.llama.graph import Graph
-from spectune.runtime.llama.library import ggml
+from spectune.runtime.backends.llama import native
+from spectune.runtime.backends.llama.ggml.graph import Graph
+from spectune.runtime.backends.llama.library import ggml
 from support.daemon import ROOT
 
 BUILD = runpy.run_path(str(ROOT / "native/build.py"))

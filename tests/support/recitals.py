@@ -6,17 +6,17 @@ import os
 import time
 from contextlib import contextmanager, suppress
 
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.drafters.grammar import GrammarDrafter
-from spectune.runtime.engine import Engine
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import RequestError
-from spectune.runtime.llama.weights import Weights
 from spectune.runtime.plan import Plan
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.parts import Arguments, Call, Content, Thought
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
-from spectune.tuner.policy.rules import FixedRule
-from spectune.tuner.server.api.dialects.chat import ChatBody
+from spectune.tuner.policy.drafting.rules import FixedRule
+from spectune.tuner.server.api.protocols.chat import ChatBody
 from support import engines, reciter
 
 THOUGHT, TEXT = "Let me see, é.", "It is mild."

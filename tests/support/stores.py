@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from spectune.runtime.datastore.stamp import Stamp
-from spectune.runtime.datastore.writer import CHUNK_TOKENS, Writer
+from spectune.runtime.drafters.datastore.stamp import Stamp
+from spectune.runtime.drafters.datastore.writer import CHUNK_TOKENS, Writer
 
 
 @dataclass(frozen=True)

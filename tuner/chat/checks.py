@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from spectune.runtime.chat.values import Json
 from spectune.runtime.errors import SpectuneError
-from spectune.runtime.grammar.compiler import Compiler
-from spectune.runtime.grammar.source import Schema
+from spectune.runtime.structured.chat.values import Json
+from spectune.runtime.structured.grammar.compiler import Compiler
+from spectune.runtime.structured.grammar.source import Schema
 
 _ANSWER = "The answer's schema"
 

@@ -7,13 +7,13 @@ from typing import Self
 
 import structlog
 
-from spectune.runtime.chat.template import Reader
-from spectune.runtime.chat.values import Lead, Rendering
-from spectune.runtime.checkpoints import checked
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.compiler import Compiler, schema_texts
-from spectune.runtime.grammar.source import Grammar, Schema
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.sandbox.cancellation import checked
+from spectune.runtime.structured.chat.template import Reader
+from spectune.runtime.structured.chat.values import Lead, Rendering
+from spectune.runtime.structured.grammar.compiler import Compiler, schema_texts
+from spectune.runtime.structured.grammar.source import Grammar, Schema
 from spectune.tuner.chat.checks import StrictSchemas
 from spectune.tuner.chat.constraints import answer_grammar, with_thoughts
 from spectune.tuner.chat.conversation import Conversation, Message, text_of
@@ -60,7 +60,7 @@ class Composer:
         self.sampling = default_sampling(config, weights)
         self.template = template_of(config, weights)
         self.compiler = Compiler(weights)
-        self.hosts = [self.template.host, self.compiler.host]
+        self.fork_servers = [self.template.fork_server, self.compiler.fork_server]
         self._has_warned = False
 
     def prompt(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from spectune.runtime.chat.values import Lead, Rendering
-from spectune.runtime.grammar.source import (
+from spectune.runtime.backends.llama.model.vocabulary import LlamaVocabulary
+from spectune.runtime.structured.chat.values import Lead, Rendering
+from spectune.runtime.structured.grammar.source import (
     ANY_TEXT,
     Either,
     Gbnf,
@@ -16,7 +17,6 @@ from spectune.runtime.grammar.source import (
     TokenGrammar,
     literal,
 )
-from spectune.runtime.llama.vocabulary import LlamaVocabulary
 from spectune.tuner.chat.conversation import Conversation
 
 

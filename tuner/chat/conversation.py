@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
 
-from spectune.runtime.chat.values import Continuation
 from spectune.runtime.errors import RequestError
-from spectune.runtime.grammar.source import Grammar, Schema
+from spectune.runtime.structured.chat.values import Continuation
+from spectune.runtime.structured.grammar.source import Grammar, Schema
 
 Message = Mapping[str, Any]
 """In OpenAI's shape. Content is text or parts, and a call's arguments are JSON or an object."""

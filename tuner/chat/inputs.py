@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from spectune.runtime.chat.template import ChatTemplate
-from spectune.runtime.chat.values import Chat, Json
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError, RequestError
-from spectune.runtime.grammar.source import Schema
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.structured.chat.template import ChatTemplate
+from spectune.runtime.structured.chat.values import Chat, Json
+from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.conversation import Conversation
 from spectune.tuner.config.chat import ChatConfig
 from spectune.tuner.util.reading import read_text

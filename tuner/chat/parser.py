@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from spectune.runtime.chat.template import Reader
-from spectune.runtime.chat.values import Json
 from spectune.runtime.errors import RequestError, SpectuneError
+from spectune.runtime.structured.chat.template import Reader
+from spectune.runtime.structured.chat.values import Json
 from spectune.tuner.chat.parts import Arguments, Call, Content, Part, Thought
 
 _GROWTH = 512

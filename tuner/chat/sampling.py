@@ -5,9 +5,9 @@ from typing import Any
 import structlog
 from pydantic import ValidationError
 
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError, RequestError
-from spectune.runtime.llama.weights import Weights
-from spectune.runtime.sampling import BANNED, GREEDY, RANDOM_SEEDS, Sampling
+from spectune.runtime.sampling_params import BANNED, GREEDY, RANDOM_SEEDS, Sampling
 from spectune.tuner.config.sampling import SamplingConfig
 
 _SAME_KEYS = "top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_tau mirostat_eta"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from spectune.runtime.sampling import BANNED, STAGES
+from spectune.runtime.sampling_params import BANNED, STAGES
 from spectune.tuner.config.fields import Also, Repeated, Section, Share
 
 _LONGEST_ORDER = 512

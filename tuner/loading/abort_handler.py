@@ -4,7 +4,8 @@ import os
 
 import structlog
 
-from spectune.runtime.llama import library, rpc
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices import rpc
 from spectune.tuner.util.files import discard_scratch_files
 
 _log = structlog.get_logger()

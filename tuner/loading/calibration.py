@@ -12,9 +12,9 @@ import structlog
 from pydantic import BaseModel
 from tqdm import tqdm
 
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.weights import Weights
 from spectune.runtime.model import Context, Feed
 from spectune.tuner.loading.hardware import usable_cores
 from spectune.tuner.loading.setup import Kernels, ModelSetup

@@ -1,10 +1,10 @@
 """Makes each model's context as the settings say. A dry run and a real start share this."""
 
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.heads.block import BlockHead
-from spectune.runtime.llama.heads.chain import ChainHead, open_chain
-from spectune.runtime.llama.heads.kinds import Kind, check_fit
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead, open_chain
+from spectune.runtime.backends.llama.heads.block import BlockHead
+from spectune.runtime.backends.llama.heads.kinds import Kind, check_fit
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.tuner.config import DEFAULT_CONTEXT_TOKENS, ModelConfig
 from spectune.tuner.loading.setup import ModelSetup
 
@@ -21,13 +21,13 @@ def open_draft(
     return _open(config, setup, weights, size, target.weights.vocabulary.size)
 
 
-def open_own_head(target: LlamaContext) -> ChainHead | None:
+def open_own_head(target: LlamaContext) -> AutoregressiveHead | None:
     return open_chain("mtp", target, target.weights, None) if target.weights.with_head else None
 
 
 def open_head(
     kind: Kind, weights: Weights, target: LlamaContext, threads: int
-) -> ChainHead | BlockHead:
+) -> AutoregressiveHead | BlockHead:
     check_fit(kind, weights, target.weights)
     if kind == "dflash":
         return BlockHead(target, weights, threads)

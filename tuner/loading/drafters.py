@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from spectune.runtime.datastore import Datastore
 from spectune.runtime.drafters import Drafter
+from spectune.runtime.drafters.autoregressive import AutoregressiveDrafter
 from spectune.runtime.drafters.block import BlockDrafter
-from spectune.runtime.drafters.chain import ChainDrafter
-from spectune.runtime.drafters.datastore import DatastoreDrafter
+from spectune.runtime.drafters.datastore import Datastore
+from spectune.runtime.drafters.datastore.drafter import DatastoreDrafter
 from spectune.runtime.drafters.grammar import GrammarDrafter
-from spectune.runtime.drafters.learned import LearnedDrafter
+from spectune.runtime.drafters.learned.drafter import LearnedDrafter
 from spectune.runtime.drafters.lookahead import TUNED, LookaheadDrafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
@@ -22,9 +22,9 @@ from spectune.runtime.model import Context
 from spectune.tuner.config import TunerConfig
 
 if TYPE_CHECKING:  # Replay needs no llama.cpp.
-    from spectune.runtime.learned.head import LearnedHead
-    from spectune.runtime.llama.heads.block import BlockHead
-    from spectune.runtime.llama.heads.chain import ChainHead
+    from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
+    from spectune.runtime.backends.llama.heads.block import BlockHead
+    from spectune.runtime.drafters.learned.head import LearnedHead
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class Parts:
     clock: Callable[[], float] = time.perf_counter
     draft: Context | None = None
     draft_ram_bytes: float = 0
-    head: "ChainHead | BlockHead | None" = None
+    head: "AutoregressiveHead | BlockHead | None" = None
     learned: "LearnedHead | None" = None
     store: Datastore | None = None
     has_spare_rows: bool = False
@@ -51,7 +51,7 @@ def _model(parts: Parts) -> Drafter | None:
 def _chain(kind: str, parts: Parts) -> Drafter | None:
     if not (head := parts.head) or head.kind == "dflash" or head.kind != kind:
         return None
-    drafter = ChainDrafter(head, parts.clock, parts.config.probe_tokens)
+    drafter = AutoregressiveDrafter(head, parts.clock, parts.config.probe_tokens)
     if not parts.draft and head.weights is head.target.weights:
         drafter.name = ModelDrafter.name  # Metrics and saved state know a lone inner head so.
     return drafter

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TypedDict
 
+from spectune.runtime.backends.llama.heads.kinds import has_head, kind_of
+from spectune.runtime.backends.llama.model.tensors import check_gguf
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.heads.kinds import has_head, kind_of
-from spectune.runtime.llama.tensors import check_gguf
 from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
 from spectune.tuner.loading.hub.pull import pull, pull_head
 

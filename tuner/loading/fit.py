@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices.device import HOST, MIB
+from spectune.runtime.backends.llama.devices.placement import Placement
+from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
+from spectune.runtime.backends.llama.heads.block import BlockHead
+from spectune.runtime.backends.llama.model import fitting
+from spectune.runtime.backends.llama.model.fitting import Layout
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.runtime.llama import fitting, library
-from spectune.runtime.llama.devices import HOST, MIB
-from spectune.runtime.llama.fitting import Layout
-from spectune.runtime.llama.heads.block import BlockHead
-from spectune.runtime.llama.heads.chain import ChainHead
-from spectune.runtime.llama.placement import Placement
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.setup import Setup
@@ -79,7 +80,7 @@ def _dry_run(config: ModelConfig, setup: Setup) -> Iterator[list[Layout]]:
     """Every context that a start would make, the target's first. No tensor is allocated or read."""
     with library.without_warnings(), ExitStack() as stack:
 
-        def of_head(head: ChainHead | BlockHead) -> list[Layout]:
+        def of_head(head: AutoregressiveHead | BlockHead) -> list[Layout]:
             stack.enter_context(closing(head))
             return [Layout(head.weights, each.params, each.handle) for each in head.contexts]
 

@@ -6,8 +6,8 @@ import platform
 import re
 from pathlib import Path
 
-from spectune.runtime.llama.fitting import performance_cores
-from spectune.runtime.memory import CGROUPS, own_cgroups, read_or_empty
+from spectune.runtime.backends.llama.model.fitting import performance_cores
+from spectune.runtime.sandbox.memory import CGROUPS, own_cgroups, read_or_empty
 
 _VECTOR_FEATURES = {
     "avx": "AVX",

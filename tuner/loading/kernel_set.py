@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from spectune.runtime.backends.llama.devices.device import MIB
+from spectune.runtime.backends.llama.devices.placement import Placement
+from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
+from spectune.runtime.backends.llama.model.tensors import tensor_bytes
+from spectune.runtime.backends.llama.native import KernelsError
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.devices import MIB
-from spectune.runtime.llama.native import KernelsError
-from spectune.runtime.llama.placement import Placement
-from spectune.runtime.llama.selftest import best_instruction_set
-from spectune.runtime.llama.tensors import tensor_bytes
-from spectune.runtime.memory import usable_memory_bytes
+from spectune.runtime.sandbox.memory import usable_memory_bytes
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import KernelsChoice
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import structlog
 
-from spectune.runtime.drafters.learned import KEPT_STATES
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.hidden import FINAL, can_tap
+from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.drafters.learned.drafter import KEPT_STATES
+from spectune.runtime.drafters.learned.file import HeadFile, Origin, read_head
+from spectune.runtime.drafters.learned.head import LearnedHead
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.learned.file import HeadFile, Origin, read_head
-from spectune.runtime.learned.head import LearnedHead
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.hidden import FINAL, can_tap
-from spectune.runtime.llama.weights import Weights
 from spectune.tuner.loading.fingerprint import fingerprint
 
 _TAPPED_DEPTH = 0.72

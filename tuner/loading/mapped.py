@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import structlog
 
-from spectune.runtime.llama import library
+from spectune.runtime.backends.llama import library
 from spectune.runtime.step import Step
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.util.files import discard_scratch_files

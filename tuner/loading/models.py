@@ -6,16 +6,16 @@ from pathlib import Path
 
 import structlog
 
-from spectune.runtime.engine import Engine
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
+from spectune.runtime.backends.llama.heads.block import BlockHead
+from spectune.runtime.backends.llama.heads.kinds import Kind, check_fit
+from spectune.runtime.backends.llama.model.tensors import parts_of
+from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.drafters.learned.head import LearnedHead
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.learned.head import LearnedHead
-from spectune.runtime.llama import library
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.heads.block import BlockHead
-from spectune.runtime.llama.heads.chain import ChainHead
-from spectune.runtime.llama.heads.kinds import Kind, check_fit
-from spectune.runtime.llama.tensors import parts_of
-from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.loading import fit
 from spectune.tuner.loading.abort_handler import exit_on_losing
@@ -48,7 +48,7 @@ class Models:
     setup: Setup
     target: LlamaContext
     draft: LlamaContext | None
-    head: ChainHead | BlockHead | None = None
+    head: AutoregressiveHead | BlockHead | None = None
     learned: LearnedHead | None = None
 
     @property
@@ -124,7 +124,7 @@ def load(config: ModelConfig) -> Models:
     if not target.can_roll_back:
         _log.warning("serving target-only: this model cannot take back a rejected draft")
         return Models(setup, target, None)
-    head: ChainHead | BlockHead | None = None
+    head: AutoregressiveHead | BlockHead | None = None
     if draft_weights and setup.draft and (kind := setup.draft.head_kind):
         head = open_head(kind, draft_weights, target, setup.draft.kernels.threads)
         _log.info(

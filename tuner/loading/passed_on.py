@@ -1,6 +1,6 @@
 """Settings as the fields of llama.cpp's own parameters. Only those that are set appear."""
 
-from spectune.runtime.llama.devices import MIB
+from spectune.runtime.backends.llama.devices.device import MIB
 from spectune.tuner.config import ModelConfig
 
 _ROPE_SCALINGS = ("none", "linear", "yarn")

@@ -3,9 +3,13 @@
 from itertools import groupby
 from typing import Any
 
-from spectune.runtime.llama.devices import local_devices, local_gpus
-from spectune.runtime.llama.placement import NO_DEVICE, Placement, first_layers_on_cpu
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama.devices.device import local_devices, local_gpus
+from spectune.runtime.backends.llama.devices.placement import (
+    NO_DEVICE,
+    Placement,
+    first_layers_on_cpu,
+)
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.tuner.config import ModelConfig
 
 

@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices.device import local_devices
+from spectune.runtime.backends.llama.devices.placement import FITTED_LAYERS, Placement
+from spectune.runtime.backends.llama.heads.kinds import Kind, has_head, kind_of
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama import library
-from spectune.runtime.llama.devices import local_devices
-from spectune.runtime.llama.heads.kinds import Kind, has_head, kind_of
-from spectune.runtime.llama.placement import FITTED_LAYERS, Placement
-from spectune.runtime.llama.weights import Weights
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.config.model import DEFAULT_SNAPSHOTS

@@ -3,11 +3,11 @@
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.bandit.cost import VERIFY_WIDTHS
-from spectune.runtime.llama.graph import can_quantise
-from spectune.runtime.llama.products import Products
-from spectune.runtime.llama.tensors import type_bytes
+from spectune.runtime.backends.llama.ggml.graph import can_quantise
+from spectune.runtime.backends.llama.ggml.products import Products
+from spectune.runtime.backends.llama.model.tensors import type_bytes
 from spectune.tuner.loading.setup import ModelSetup
+from spectune.tuner.policy.costs.model import VERIFY_WIDTHS
 
 _WIDTHS = (1, 2, 3, 4, 5, 8, 9, 17)
 _ROUNDS = 2

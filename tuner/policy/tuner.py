@@ -7,24 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from spectune.bandit.policy import OFF, Situation
-from spectune.runtime.draft_context import DraftContext
+from spectune.bandit.bandit import OFF, Situation
 from spectune.runtime.drafters import Traits
+from spectune.runtime.drafters.pool import DraftContext
 from spectune.runtime.plan import Plan, Rule
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.adaptive import AdaptiveRule, mean_speedup
-from spectune.tuner.policy.arms import ADAPTIVE, Arms
-from spectune.tuner.policy.backoff import Backoff
+from spectune.tuner.policy.costs.overhead import STALL_RATIO
+from spectune.tuner.policy.costs.step_costs import StepCosts
 from spectune.tuner.policy.drafter_set import DrafterSet
-from spectune.tuner.policy.overhead import STALL_RATIO
-from spectune.tuner.policy.regime_stats import REGIMES, RegimeStats, regime_of
-from spectune.tuner.policy.request_stats import RequestStats
-from spectune.tuner.policy.rules import CostProbe, FixedRule, NoDraft, PaddedRule
-from spectune.tuner.policy.scoring import Play
-from spectune.tuner.policy.spare_rows import LookaheadRule
-from spectune.tuner.policy.step_costs import StepCosts
+from spectune.tuner.policy.drafting.adaptive import AdaptiveRule, mean_speedup
+from spectune.tuner.policy.drafting.backoff import Backoff
+from spectune.tuner.policy.drafting.lookahead import LookaheadRule
+from spectune.tuner.policy.drafting.request_stats import RequestStats
+from spectune.tuner.policy.drafting.rules import CostProbe, FixedRule, NoDraft, PaddedRule
+from spectune.tuner.policy.scoring.arms import ADAPTIVE, Arms
+from spectune.tuner.policy.scoring.regime_stats import REGIMES, RegimeStats, regime_of
+from spectune.tuner.policy.scoring.scorer import Play
 
 _MAX_RETRIED_LENGTH = 15
 _CAUGHT_UP_TOKENS = 4

@@ -4,13 +4,13 @@ import time
 from collections.abc import Collection
 from itertools import zip_longest
 
-from spectune.bandit.cost import DRAFT_WIDTHS
-from spectune.bandit.policy import Bandit
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.llama.devices import HOST
+from spectune.bandit.bandit import Bandit
+from spectune.runtime.backends.llama.context import LlamaContext
+from spectune.runtime.backends.llama.devices.device import HOST
 from spectune.tuner.loading.models import Models
-from spectune.tuner.policy.arms import Arms
-from spectune.tuner.policy.regime_stats import Regime, Served
+from spectune.tuner.policy.costs.model import DRAFT_WIDTHS
+from spectune.tuner.policy.scoring.arms import Arms
+from spectune.tuner.policy.scoring.regime_stats import Regime, Served
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry import status

@@ -19,7 +19,7 @@ import uvicorn
 from spectune.tuner.config import Config
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
-from spectune.tuner.server.api.frontend import SHUTTING_DOWN, Frontend
+from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Frontend
 from spectune.tuner.server.connections import connection_class
 from spectune.tuner.server.listeners import Listener, listening
 from spectune.tuner.server.service import Service

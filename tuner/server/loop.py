@@ -7,9 +7,9 @@ from typing import Protocol
 
 import structlog
 
-from spectune.runtime.draft_context import DraftContext
-from spectune.runtime.engine import Engine
-from spectune.runtime.pipeline import Pipeline
+from spectune.runtime.drafters.pool import DraftContext
+from spectune.runtime.engine.engine import Engine
+from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.plan import Plan
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner

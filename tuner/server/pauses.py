@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from spectune.runtime.step import Step
-from spectune.tuner.policy.overhead import STALL_RATIO
+from spectune.tuner.policy.costs.overhead import STALL_RATIO
 
 _BEAT_SECONDS = 0.25
 _PAUSE_SECONDS = 1.0

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import structlog
 
-from spectune.runtime.engine import Engine
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import SpectuneError
 from spectune.runtime.request import Request
 from spectune.runtime.step import Step

@@ -5,15 +5,15 @@ from contextlib import suppress
 
 import structlog
 
+from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
-from spectune.runtime.llama import library
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.stock_costs import measure_stock_curve
-from spectune.tuner.policy.report import Report, make_report
+from spectune.tuner.policy.export.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.state.file import StateFile

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from spectune.bandit.curve import CostCurve
-from spectune.bandit.logistic import LogisticRegression
-from spectune.bandit.ratio import MovingRatio
-from spectune.tuner.policy.arms import Arms
-from spectune.tuner.policy.regime_stats import LoadStats, RegimeStats
-from spectune.tuner.policy.report import Report
+from spectune.tuner.policy.acceptance.logistic import LogisticRegression
+from spectune.tuner.policy.acceptance.ratio import MovingRatio
+from spectune.tuner.policy.costs.curve import CostCurve
+from spectune.tuner.policy.export.report import Report
+from spectune.tuner.policy.scoring.arms import Arms
+from spectune.tuner.policy.scoring.regime_stats import LoadStats, RegimeStats
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.format import (
     STATE_VERSION,

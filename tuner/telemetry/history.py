@@ -11,13 +11,13 @@ import numpy as np
 import structlog
 
 from spectune.bandit import Flags
-from spectune.bandit.cost import Costs
-from spectune.bandit.policy import Bandit
+from spectune.bandit.bandit import Bandit
 from spectune.runtime.draft import WINDOW
 from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.step import Round, Step
-from spectune.tuner.policy.overhead import STALL_RATIO
-from spectune.tuner.policy.regime_stats import Regime, load_of, regime_of
+from spectune.tuner.policy.costs.model import Costs
+from spectune.tuner.policy.costs.overhead import STALL_RATIO
+from spectune.tuner.policy.scoring.regime_stats import Regime, load_of, regime_of
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.status import Event, EventKind, Restored
 from spectune.tuner.telemetry.time_split import TimeSplits

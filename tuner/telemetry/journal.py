@@ -5,7 +5,7 @@ from collections import Counter
 import structlog
 
 from spectune.runtime.step import Step
-from spectune.tuner.policy.regime_stats import regime_of
+from spectune.tuner.policy.scoring.regime_stats import regime_of
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.usage import Ending, Usage
 

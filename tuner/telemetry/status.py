@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from spectune.tuner.config.kernel_set import KernelSet
-from spectune.tuner.policy.regime_stats import Regime
+from spectune.tuner.policy.scoring.regime_stats import Regime
 
 EventKind = Literal[
     "quarantine", "recovery", "probe", "leader", "reset", "forget", "freeze", "unfreeze"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from spectune.bandit.cost import DRAFT_WIDTHS
 from spectune.runtime.request import Request
 from spectune.runtime.step import Step
+from spectune.tuner.policy.costs.model import DRAFT_WIDTHS
 
 
 @dataclass

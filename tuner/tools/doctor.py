@@ -7,10 +7,11 @@ from typing import Literal
 import psutil
 from pydantic import BaseModel
 
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices import rpc
+from spectune.runtime.backends.llama.devices.device import HOST, Device, local_devices, local_gpus
+from spectune.runtime.backends.llama.devices.placement import Placement
 from spectune.runtime.errors import SpectuneError
-from spectune.runtime.llama import library, rpc
-from spectune.runtime.llama.devices import HOST, Device, local_devices, local_gpus
-from spectune.runtime.llama.placement import Placement
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.loading import fit, hardware, models

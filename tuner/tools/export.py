@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spectune.tuner.policy.report import Entry, Report
+from spectune.tuner.policy.export.report import Entry, Report
 
 NO_NGRAM_VARIABLES = (
     "llama-server has no variables for n-gram sizes, so put $NGRAM_FLAGS on its command line."

@@ -9,25 +9,25 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
+from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.draft import Draft, DraftToken, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.drafters.recycled import RUNNERS_UP
-from spectune.runtime.engine import Engine
+from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.context import LlamaContext
-from spectune.runtime.logits import CONFIDENCE_TOKENS
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request
-from spectune.runtime.sampler import Sampler
-from spectune.runtime.sampling import Sampling
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS
+from spectune.runtime.sampling.sampler import Sampler
+from spectune.runtime.sampling.sequence import Sequence
+from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.loading.calibration import fill, time_pass
 from spectune.tuner.loading.models import Models
-from spectune.tuner.policy.rules import NoDraft
+from spectune.tuner.policy.drafting.rules import NoDraft
 from spectune.tuner.tools.bench.prompts import Conversation
 from spectune.tuner.tools.traces import Choices, CostTable, Trace
 

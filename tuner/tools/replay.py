@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
-from spectune.bandit.shadow import Setting
-from spectune.runtime.draft import MAX_DRAFT_TOKENS
-from spectune.runtime.draft_context import DraftContext
-from spectune.runtime.engine import Engine
-from spectune.runtime.pipeline import Pipeline
-from spectune.runtime.plan import Plan
-from spectune.runtime.recorded import (
+from spectune.runtime.backends.recorded import (
     END_TOKEN,
     RecordedContext,
     RecordedVocabulary,
     Recording,
     VirtualClock,
 )
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.drafters.pool import DraftContext
+from spectune.runtime.engine.engine import Engine
+from spectune.runtime.engine.pipeline import Pipeline
+from spectune.runtime.plan import Plan
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import Sampling
+from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
-from spectune.tuner.policy.rules import FixedRule
+from spectune.tuner.policy.drafting.rules import FixedRule
+from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.traces import CostTable, Trace
 

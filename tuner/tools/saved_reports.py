@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from spectune.tuner.loading.fingerprint import fingerprint
-from spectune.tuner.policy.report import Report
+from spectune.tuner.policy.export.report import Report
 from spectune.tuner.state.file import saved_states
 
 

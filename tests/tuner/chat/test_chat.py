@@ -9,17 +9,17 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from spectune.runtime.chat import template as templates
-from spectune.runtime.chat.template import Reader
-from spectune.runtime.checkpoints import checking
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError, RequestError
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.sandbox.cancellation import checking
+from spectune.runtime.structured.chat import template as templates
+from spectune.runtime.structured.chat.template import Reader
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.chat.parts import Arguments, Call, Content, Thought
 from spectune.tuner.config import Config
 from spectune.tuner.loading.hub.template import with_past_calls
-from spectune.tuner.server.api.dialects.anthropic import MessagesBody
+from spectune.tuner.server.api.protocols.anthropic import MessagesBody
 from support import chat, engines, recitals, reciter
 
 USER = {"role": "user", "content": "Hi"}

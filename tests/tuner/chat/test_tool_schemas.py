@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from spectune.runtime.grammar.source import Schema
-from spectune.runtime.llama.weights import Weights
+from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.conversation import Conversation, Tool
 from spectune.tuner.config import Config

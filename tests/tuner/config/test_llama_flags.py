@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectune.runtime.backends.llama.devices.device import local_gpus
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.devices import local_gpus
 from spectune.tuner.cli.commands.serve import serve as serve_command
 from spectune.tuner.cli.entry import cli
 from spectune.tuner.cli.llama_args import normalize_args, unused_flags

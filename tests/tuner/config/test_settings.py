@@ -7,8 +7,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from spectune.runtime.backends.llama.model.fitting import performance_cores
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.fitting import performance_cores
 from spectune.tuner.config import Config
 from spectune.tuner.config.settings import as_flags, with_config
 from spectune.tuner.loading.hardware import usable_cores

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from spectune.runtime.backends.recorded import RecordedContext
 from spectune.runtime.drafters import Traits
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.recorded import RecordedContext
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import DRAFTERS
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.state.file import saved_states
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.export import as_flags

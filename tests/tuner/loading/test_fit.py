@@ -8,10 +8,10 @@ import json
 import gguf
 import pytest
 
+from spectune.runtime.backends.llama.devices import rpc
+from spectune.runtime.backends.llama.devices.device import MIB
+from spectune.runtime.backends.llama.model.fitting import Layout
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama import rpc
-from spectune.runtime.llama.devices import MIB
-from spectune.runtime.llama.fitting import Layout
 from spectune.runtime.model import Feed
 from spectune.tuner.config import Config
 from spectune.tuner.loading import fit, models

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama.weights import Weights
 from spectune.tuner.chat.sampling import default_sampling
 from spectune.tuner.config.sampling import SamplingConfig
 from spectune.tuner.loading.hub import pull as hub_pull

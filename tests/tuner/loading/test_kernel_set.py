@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spectune.bandit.cost import VERIFY_WIDTHS
+from spectune.runtime.backends.llama import library, native
+from spectune.runtime.backends.llama.ggml import selftest
+from spectune.runtime.backends.llama.ggml.graph import Graph
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.llama import library, native, selftest
-from spectune.runtime.llama.graph import Graph
 from spectune.tuner.config import Config, TunerConfig
 from spectune.tuner.loading import kernel_set, models
 from spectune.tuner.loading.stock_costs import measure_stock_curve
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.costs.model import VERIFY_WIDTHS
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.tools import export
 from spectune.tuner.tools.replay import Replay
 from support.daemon import spectune

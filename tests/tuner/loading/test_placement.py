@@ -11,9 +11,10 @@ import httpx
 import psutil
 import pytest
 
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.devices import rpc
+from spectune.runtime.backends.llama.devices.device import local_devices, local_gpus
 from spectune.runtime.errors import SpectuneError
-from spectune.runtime.llama import library, rpc
-from spectune.runtime.llama.devices import local_devices, local_gpus
 from spectune.runtime.model import Feed
 from spectune.tuner.config import Config
 from spectune.tuner.loading import hardware, models

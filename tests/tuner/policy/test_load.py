@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from spectune.bandit.policy import OFF
+from spectune.bandit.bandit import OFF
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay, best_fixed
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded

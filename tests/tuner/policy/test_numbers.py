@@ -24,7 +24,7 @@ def named_and_loose():
                 named |= {f"{module}.{name}" for name in names}
             else:
                 loose += [(module, each) for each in numbers_in(node) if each not in STRUCTURAL]
-    return named - {"bandit.policy.OFF", "bandit.curve.SETTLED"}, loose
+    return named - {"bandit.bandit.OFF", "tuner.policy.costs.curve.SETTLED"}, loose
 
 
 def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():
@@ -36,5 +36,5 @@ def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():
 
 
 def test_none_hides_in_the_code():
-    lengths_of_tuples = [("bandit.curve", 5), ("bandit.totals", 5)]
+    lengths_of_tuples = [("tuner.policy.costs.curve", 5), ("tuner.policy.scoring.totals", 5)]
     assert sorted(named_and_loose()[1]) == lengths_of_tuples

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import GREEDY, Sampling
+from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.replay import Replay, best_fixed
 from support.engines import END, depth_of, letter_engine, run_tuned

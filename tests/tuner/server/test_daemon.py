@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spectune.runtime.llama.devices import local_gpus
+from spectune.runtime.backends.llama.devices.device import local_gpus
 from spectune.tuner.tools.bench.prompts import read_prompts
 from support import tiny
 from support.daemon import eventually, spectune

@@ -74,7 +74,7 @@ def test_a_waiting_request_holds_no_process(serve, model, tmp_path):
     with ThreadPoolExecutor(40) as pool:
         answers = [pool.submit(daemon.post, CHAT, **asked) for _ in range(40)]
         eventually(lambda: daemon.metric("requests_waiting") == 39)
-        # Two hosts, and three for the request that runs and for the next in line.
+        # Two fork servers, and three for the request that runs and for the next in line.
         eventually(lambda: len(helpers_of(daemon)) <= 8)
         (tmp_path / "stuck-step").unlink()
         lengths = [each.result()["usage"]["completion_tokens"] for each in answers]

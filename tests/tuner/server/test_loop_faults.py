@@ -10,12 +10,12 @@ import structlog
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectune.runtime.batch import Entry
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
+from spectune.runtime.engine.batch import Entry
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import GREEDY
-from spectune.runtime.sequence import Sequence
+from spectune.runtime.sampling.sequence import Sequence
+from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job

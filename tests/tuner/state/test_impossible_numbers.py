@@ -6,9 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from spectune.runtime.request import Request
-from spectune.runtime.sampling import Sampling
+from spectune.runtime.sampling_params import Sampling
 from spectune.tuner.config import Config
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.format import State
 from spectune.tuner.state.snapshot import restore, snapshot

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.report import make_report
+from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.state.file import StateFile, read_state, saved_states
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from spectune.runtime.request import Pinned, Request
-from spectune.runtime.sampling import GREEDY
+from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.cli.status_display import render
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner

@@ -11,8 +11,8 @@ from spectune.tuner.tools.bench.contender import SERVE, Contender, Result
 from spectune.tuner.tools.bench.display import render
 from spectune.tuner.tools.bench.probe import Work
 from spectune.tuner.tools.bench.prompts import Prompt, read_prompts
-from spectune.tuner.tools.bench.race import Heat, Race
-from spectune.tuner.tools.bench.standings import tally
+from spectune.tuner.tools.bench.race import Race, RaceRound
+from spectune.tuner.tools.bench.results import tally
 from spectune.tuner.tools.traces import CostTable, read_costs, read_traces
 from support.commands import invoke
 from support.daemon import free_port, spectune
@@ -140,7 +140,7 @@ def test_under_load_the_speed_is_all_tokens_over_the_time_until_the_last_answer(
     race.clients, race.heats = (
         2,
         [
-            Heat(contender=name, first_prompt=first, tokens=200, seconds=seconds, **found)
+            RaceRound(contender=name, first_prompt=first, tokens=200, seconds=seconds, **found)
             for name, first, seconds, found in [
                 ("target-only", 0, 4, {}),
                 ("tuned", 2, 3, {"drafters": work, "worst_latency_seconds": {"/health": 0.07}}),

@@ -1,4 +1,4 @@
-"""Standings of races whose contenders run on different kernels."""
+"""Results of races whose contenders run on different kernels."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from spectune.tuner.tools.bench.display import render
 from spectune.tuner.tools.bench.probe import KernelSet
 from spectune.tuner.tools.bench.prompts import Prompt
 from spectune.tuner.tools.bench.race import Process, Race
-from spectune.tuner.tools.bench.standings import tally
+from spectune.tuner.tools.bench.results import tally
 
 ENTRANTS = {
     # Kernels, command, and the seconds to the first token and to the end.

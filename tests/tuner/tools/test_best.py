@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.report import Entry, Ngram, Report, make_report
+from spectune.tuner.policy.export.report import Entry, Ngram, Report, make_report
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import snapshot
 from spectune.tuner.tools import export

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectune.runtime.datastore import Datastore, layout
+from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
+from spectune.runtime.drafters.datastore import Datastore, layout
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.runtime.llama.tokenizer import Tokenizer
 from spectune.tuner.tools.datastore import documents
 from spectune.tuner.tools.datastore.build import build
 from spectune.tuner.tools.datastore.documents import BLOCK_CHARACTERS, into_blocks, read_blocks

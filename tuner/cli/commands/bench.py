@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from spectune.bandit.shadow import Setting
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
 from spectune.tuner.config.settings import with_config
+from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.tools.bench.prompts import Prompt, read_prompts
 
 _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
@@ -24,13 +24,13 @@ def _settings(
     return settings if values else None
 
 
-def _whole_heats(prompts: list[Prompt], clients: int) -> list[Prompt]:
-    """A short last heat would be measured at another load."""
+def _whole_rounds(prompts: list[Prompt], clients: int) -> list[Prompt]:
+    """A short last round would be measured at another load."""
     if not (count := len(prompts) // clients * clients):
         raise ConfigError(f"{clients} clients need as many prompts, and there are {len(prompts)}.")
     if count < len(prompts):
         click.echo(
-            f"Racing the first {count} of {len(prompts)} prompts, to fill each heat.", err=True
+            f"Racing the first {count} of {len(prompts)} prompts, to fill each round.", err=True
         )
     return prompts[:count]
 
@@ -87,7 +87,7 @@ def _whole_heats(prompts: list[Prompt], clients: int) -> list[Prompt]:
     type=click.Path(file_okay=False, path_type=Path),
     help="The folder for results and logs. Name it again to resume. By default, a new one.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the standings as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @with_config(ModelConfig, TunerConfig)
 def bench(
     prompts: Path | None,
@@ -113,7 +113,7 @@ def bench(
     import rich
 
     from spectune.tuner.loading.models import settle
-    from spectune.tuner.tools.bench import display, ik, lineup, race, runner
+    from spectune.tuner.tools.bench import contenders, display, ik, race, runner
 
     if peer_flags and not peer:
         raise click.UsageError("--peer-flags needs --peer.")
@@ -122,24 +122,24 @@ def bench(
             "bench cannot use --rpc: its contenders are all loaded at once, "
             "and a worker serves one daemon at a time."
         )
-    asked = _whole_heats(read_prompts(prompts), clients)
+    asked = _whole_rounds(read_prompts(prompts), clients)
     if "parallel" not in config.model_fields_set:
         config = config.model_copy(update={"parallel": clients})
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
-    setup = settle(lineup.on_stock(config) if race.began_on_stock(folder) else config)
-    contenders = lineup.own_contenders(config, setup, fixed, alone, folder / "state")
+    setup = settle(contenders.on_stock(config) if race.began_on_stock(folder) else config)
+    entered = contenders.own_contenders(config, setup, fixed, alone, folder / "state")
     if stock:
-        contenders += lineup.stock_contenders(config, folder / "state")
+        entered += contenders.stock_contenders(config, folder / "state")
     if peer:
-        contenders += lineup.peers(config, setup, peer, list(peer_flags) or [""])
+        entered += contenders.peers(config, setup, peer, list(peer_flags) or [""])
     if ik_llama_server:
-        contenders += ik.contenders(config, setup, ik_llama_server, fixed)
-    contenders = lineup.with_extra_flags(contenders, list(extra_flags))
-    contenders = lineup.picked(contenders, [n.strip() for each in only for n in each.split(",")])
-    baseline = lineup.baseline(contenders, baseline)
+        entered += ik.contenders(config, setup, ik_llama_server, fixed)
+    entered = contenders.with_extra_flags(entered, list(extra_flags))
+    entered = contenders.picked(entered, [n.strip() for each in only for n in each.split(",")])
+    baseline = contenders.baseline(entered, baseline)
     click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
     planned = race.Race(
-        contenders=contenders,
+        contenders=entered,
         prompts=asked,
         max_tokens=max_tokens,
         temperature=temperature,

@@ -11,7 +11,7 @@ from spectune.tuner.cli.commands.options import with_daemon
 from spectune.tuner.config import Config
 
 if TYPE_CHECKING:
-    from spectune.tuner.policy.report import Report
+    from spectune.tuner.policy.export.report import Report
 
 
 @click.command()
@@ -34,7 +34,7 @@ def best(url: str | None, form: str, config: Config) -> None:
     """
     import rich
 
-    from spectune.tuner.policy.report import THIN_STEPS
+    from spectune.tuner.policy.export.report import THIN_STEPS
     from spectune.tuner.tools import export
 
     sources = map(click.get_current_context().get_parameter_source, ("url", "host", "port"))
@@ -57,7 +57,7 @@ def best(url: str | None, form: str, config: Config) -> None:
 
 def _ask(url: str | None, config: Config) -> "Report":
     from spectune.tuner.cli.client import Client
-    from spectune.tuner.policy.report import Report
+    from spectune.tuner.policy.export.report import Report
 
     return Client.find(url, config).ask("GET", "/best", Report)
 

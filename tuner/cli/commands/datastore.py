@@ -11,8 +11,8 @@ from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.config.settings import with_config
 
 if TYPE_CHECKING:
-    from spectune.runtime.datastore import Node
-    from spectune.runtime.llama.tokenizer import Tokenizer
+    from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
+    from spectune.runtime.drafters.datastore import Node
 
 _TARGET = ("model", "hf_repo", "hf_file", "hf_token", "offline", "cache_dir")
 _SHOWN_TOKENS = 10
@@ -95,7 +95,7 @@ def build(
 @_json_option
 def info(path: Path, as_json: bool) -> None:
     """Check a datastore for damage, and say what it holds."""
-    from spectune.runtime.datastore import Datastore, layout
+    from spectune.runtime.drafters.datastore import Datastore, layout
 
     store = Datastore.open(path)
     summary = store.summary
@@ -128,7 +128,7 @@ def info(path: Path, as_json: bool) -> None:
 @with_config(ModelConfig, only=_TARGET)
 def search(path: Path, text: str, top: int, as_json: bool, config: Config) -> None:
     """Show what follows the longest ending of TEXT that the datastore holds."""
-    from spectune.runtime.datastore import Datastore
+    from spectune.runtime.drafters.datastore import Datastore
 
     store, is_named = Datastore.open(path), config.model or config.hf_repo
     try:  # The default target is not worth a download, unless it has been asked for.
@@ -171,7 +171,7 @@ def _likeliest_path(node: "Node | None") -> Iterator[int]:
 
 
 def _check_output(path: Path, append: bool, replace: bool) -> None:
-    from spectune.runtime.datastore import layout
+    from spectune.runtime.drafters.datastore import layout
 
     if append and replace:
         raise click.UsageError("Choose one of --append and --replace.")
@@ -185,7 +185,7 @@ def _check_output(path: Path, append: bool, replace: bool) -> None:
 
 def _tokenizer(config: Config) -> "Tokenizer":
     """That of the target which `serve` would load."""
-    from spectune.runtime.llama.tokenizer import Tokenizer
+    from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
     from spectune.tuner.loading.finding import find_target
 
     return Tokenizer(find_target(config))

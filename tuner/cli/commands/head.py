@@ -9,8 +9,8 @@ from spectune.tuner.config import Config
 from spectune.tuner.config.settings import with_config
 
 if TYPE_CHECKING:
-    from spectune.runtime.learned.file import Header
-    from spectune.tuner.learning.training import Corpus
+    from spectune.runtime.drafters.learned.file import Header
+    from spectune.tuner.training.run import Corpus
 
 _SETTINGS = (
     *("model", "hf_repo", "state_dir", "cache_dir", "head", "threads", "kernels", "n_gpu_layers"),
@@ -54,20 +54,18 @@ def head() -> None:
 )
 def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
-    from spectune.tuner.learning import training
     from spectune.tuner.loading.finding import find_target
     from spectune.tuner.loading.fit import fitted
     from spectune.tuner.loading.models import settle
     from spectune.tuner.loading.setup import learned_head_path
+    from spectune.tuner.training.run import train
 
     texts, model = _corpus(corpus) if corpus else None, find_target(config)
     alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
     by_itself = config.model_copy(update=alone | {"mtp": False})
     setup = fitted(by_itself, settle(by_itself)).target
     path = config.head or learned_head_path(config.state_dir, setup.path)
-    trained = training.train(
-        config, setup, path, 60 * minutes, texts, keeps_other_text=keeps_other_text
-    )
+    trained = train(config, setup, path, 60 * minutes, texts, keeps_other_text=keeps_other_text)
     verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"
     click.echo(f"{verdict} {click.format_filename(path)}")
     _show(trained.head.header)
@@ -78,7 +76,7 @@ def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, conf
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def info(path: Path, as_json: bool) -> None:
     """Check a head for damage, and say how well it drafts."""
-    from spectune.runtime.learned.file import read_head
+    from spectune.runtime.drafters.learned.file import read_head
 
     header = read_head(path).header
     if as_json:
@@ -98,10 +96,10 @@ def _corpus(paths: tuple[Path, ...]) -> "Corpus":
     """The files are found at once, and read as they are needed."""
     import random
 
-    from spectune.tuner.learning.training import Corpus
     from spectune.tuner.loading.fingerprint import digest
     from spectune.tuner.tools.datastore import documents
     from spectune.tuner.tools.datastore.walk import Selection, find_sources
+    from spectune.tuner.training.run import Corpus
 
     def skip(reason: str) -> None:
         print(f"Skipped: {reason}", file=sys.stderr)

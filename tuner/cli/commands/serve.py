@@ -21,7 +21,7 @@ def serve(config: Config, list_devices: bool) -> None:
     set nothing here, and those that ask for a missing feature are refused together.
     """
     if list_devices:
-        from spectune.runtime.llama.placement import Placement
+        from spectune.runtime.backends.llama.devices.placement import Placement
 
         devices = Placement(workers=config.rpc).devices()
         click.echo("\n".join(each.summary() for each in devices) or "There is only the CPU.")

@@ -30,9 +30,10 @@ def worker(host: str, port: int, device: str, threads: int | None, cache: bool) 
 
     The protocol has no authentication. Whoever can reach the port can run code as this user.
     """
-    from spectune.runtime.llama import library, rpc
-    from spectune.runtime.llama.devices import local_devices
-    from spectune.runtime.llama.placement import Placement
+    from spectune.runtime.backends.llama import library
+    from spectune.runtime.backends.llama.devices import rpc
+    from spectune.runtime.backends.llama.devices.device import local_devices
+    from spectune.runtime.backends.llama.devices.placement import Placement
     from spectune.tuner.loading.hardware import usable_cores
 
     address = _resolve(host)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import structlog
 
+from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.runtime.llama import library
 from spectune.tuner.loading.hub.choose import choose_head, choose_model, parts_of
 from spectune.tuner.loading.hub.convert import DIRECT_TYPES, check_supported, convert
 from spectune.tuner.loading.hub.repository import Repository

@@ -14,11 +14,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from spectune.runtime.errors import SpectuneError
-from spectune.tuner.server.api import inference, monitoring
-from spectune.tuner.server.api.access import guarded
-from spectune.tuner.server.api.errors import error_response
-from spectune.tuner.server.api.frontend import Frontend
-from spectune.tuner.server.api.health import Health
+from spectune.tuner.server.api.http.access import guarded
+from spectune.tuner.server.api.http.errors import error_response
+from spectune.tuner.server.api.http.frontend import Frontend
+from spectune.tuner.server.api.routes import inference, monitoring
+from spectune.tuner.server.api.routes.health import Health
 
 _STARTED = int(time.time())
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from spectune.bandit.shadow import Setting
 from spectune.tuner.config import Config
 from spectune.tuner.config.settings import as_flags
 from spectune.tuner.loading.setup import ModelSetup, Setup
+from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.tools.bench.contender import Contender
-from spectune.tuner.tools.bench.lineup import common_flags
+from spectune.tuner.tools.bench.contenders import common_flags
 
 _SUFFIX = "suffix:n_max=16,n_min=2,suffix_min_match_len=5"
 _DRAFT = Setting(4, 0)

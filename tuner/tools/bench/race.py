@@ -14,7 +14,7 @@ from spectune.tuner.util.reading import parse_json, read_text
 FILE_NAME = "race.json"
 
 
-class Heat(Findings):
+class RaceRound(Findings):
     """One contender's turn: a prompt for each client, all sent at once."""
 
     contender: str
@@ -44,7 +44,7 @@ class Race(BaseModel):
     temperature: float
     clients: int = 1
     results: list[Result] = []
-    heats: list[Heat] = []
+    heats: list[RaceRound] = []
     processes: dict[str, Process] = {}
     """By contender."""
 
@@ -55,7 +55,7 @@ class Race(BaseModel):
         own = (each for each in self.results if each.contender == contender)
         return sorted(own, key=lambda each: each.prompt)
 
-    def heats_of(self, contender: str) -> list[Heat]:
+    def rounds_of(self, contender: str) -> list[RaceRound]:
         own = (each for each in self.heats if each.contender == contender)
         return sorted(own, key=lambda each: each.first_prompt)
 

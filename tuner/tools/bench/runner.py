@@ -13,8 +13,8 @@ from tqdm import tqdm
 from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.tools.bench.contender import Contender, Result, Server, running
 from spectune.tuner.tools.bench.probe import Findings, KernelSet, kernels_in_use, probing
-from spectune.tuner.tools.bench.race import FILE_NAME, Heat, Process, Race, resumed
-from spectune.tuner.tools.bench.standings import Standings, tally
+from spectune.tuner.tools.bench.race import FILE_NAME, Process, Race, RaceRound, resumed
+from spectune.tuner.tools.bench.results import Results, tally
 from spectune.tuner.util.files import write_atomically
 
 _WARM_UP = {"messages": [{"role": "user", "content": "."}], "max_tokens": 1}
@@ -23,10 +23,10 @@ _READ_BYTES = 2**22
 
 
 class _Finished(Race):
-    standings: Standings
+    standings: Results
 
 
-def run(race: Race, folder: Path, baseline: str) -> Standings:
+def run(race: Race, folder: Path, baseline: str) -> Results:
     """Runs whatever of `race` the folder does not hold yet."""
     path = folder / FILE_NAME
     if path.exists():
@@ -55,7 +55,7 @@ def _take_turns(race: Race, waiting: list[tuple[int, Contender]], total: int, pa
         for first, each in tqdm(waiting, desc="Racing", unit="turn", total=total, initial=ran):
             server = servers[each.name]
             server.resume()
-            _run_heat(race, first, server, clients, is_probed=each.is_own)
+            _run_round(race, first, server, clients, is_probed=each.is_own)
             race.processes[each.name].resident_memory_bytes = server.resident_memory_bytes()
             server.suspend()
             write_atomically(path, race.model_dump_json(indent=1))
@@ -103,7 +103,7 @@ def _kernels(contender: Contender, server: Server) -> KernelSet:
         raise SpectuneError(f"{server.name} has no status: {error}. See {server.log}.") from error
 
 
-def _run_heat(
+def _run_round(
     race: Race, first: int, server: Server, clients: ThreadPoolExecutor, *, is_probed: bool
 ) -> None:
     def ask(number: int) -> Result:
@@ -126,7 +126,7 @@ def _run_heat(
     tokens = sum(each.tokens for each in results)
     race.results += results
     race.heats.append(
-        Heat(
+        RaceRound(
             contender=server.name,
             first_prompt=first,
             tokens=tokens,
@@ -137,7 +137,7 @@ def _run_heat(
 
 
 def _warn_of_other_prompts(race: Race) -> None:
-    """Checks the latest heat at once, so that a long race can be stopped early."""
+    """Checks the latest round at once, so that a long race can be stopped early."""
     for own in race.results[-race.clients :]:
         counted = (each for each in race.results if each.prompt_tokens is not None)
         first = next((each for each in counted if each.prompt == own.prompt), own)

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from spectune.bandit import Flags, Floats
-from spectune.tuner.tools.bench.lineup import TUNED
+from spectune.tuner.tools.bench.contenders import TUNED
 from spectune.tuner.tools.bench.race import Race
 
 ALL = "all"
@@ -21,7 +21,7 @@ class Ratio(BaseModel):
     value: float = np.nan
     low: float = np.nan
     high: float = np.nan
-    """The ends of a 90% interval, from resampling the prompts, or the heats under load."""
+    """The ends of a 90% interval, from resampling the prompts, or the rounds under load."""
 
 
 class Speed(BaseModel):
@@ -71,7 +71,7 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
 
 
 def _measure(race: Race, name: str, clock: Clock) -> Floats:
-    """Tokens and seconds, a row for each prompt or heat.
+    """Tokens and seconds, a row for each prompt or round.
 
     The decode clock leaves out the target's prefill, and no more: it takes the reference's time to
     first token off, so a draft model's prefill counts whether it comes before the first token or
@@ -79,7 +79,7 @@ def _measure(race: Race, name: str, clock: Clock) -> Floats:
     """
     if race.clients > 1:
         # One client's prefill overlaps another's decoding, so it cannot be taken off.
-        return np.array([(each.tokens, each.seconds) for each in race.heats_of(name)])
+        return np.array([(each.tokens, each.seconds) for each in race.rounds_of(name)])
     measured = np.array([(each.tokens, each.seconds) for each in race.results_of(name)], float)
     if clock != "with_prefill":
         whose = race.reference(name) if clock == "decode" else name
@@ -88,7 +88,7 @@ def _measure(race: Race, name: str, clock: Clock) -> Floats:
 
 
 def _tasks(race: Race, rows: int) -> dict[str, Flags]:
-    """Each task's rows. A heat mixes tasks."""
+    """Each task's rows. A round mixes tasks."""
     tasks = np.array([each.task for each in race.prompts])
     names = sorted(set(tasks.tolist()) - {ALL}) if race.clients == 1 else []
     return {ALL: np.ones(rows, dtype=bool)} | {name: tasks == name for name in names}

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from spectune.runtime.datastore import layout
-from spectune.runtime.datastore.stamp import Stamp
-from spectune.runtime.datastore.writer import Writer
+from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
+from spectune.runtime.drafters.datastore import layout
+from spectune.runtime.drafters.datastore.stamp import Stamp
+from spectune.runtime.drafters.datastore.writer import Writer
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.runtime.llama.tokenizer import Tokenizer
 from spectune.tuner.tools.datastore.documents import (
     DEFAULT_FIELDS,
     BinaryFileError,

@@ -1,0 +1,1 @@
+"""What stands behind `model.Context`: llama.cpp, or recorded answers."""

@@ -1,0 +1,295 @@
+"""A loaded model's cache and batch: the real thing behind `model.Context`."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Literal, NoReturn
+
+import llama_cpp
+
+from spectune.runtime.backends.llama import library, native
+from spectune.runtime.backends.llama.cache.branches import Branches
+from spectune.runtime.backends.llama.cache.rollback import Rollback, StateRollback
+from spectune.runtime.backends.llama.cache.window import (
+    WindowRollback,
+    free_sequences,
+    window_cells,
+)
+from spectune.runtime.backends.llama.devices import rpc
+from spectune.runtime.backends.llama.hidden import KEPT_TOKENS, HiddenStates
+from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
+from spectune.runtime.cells import Cells
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.errors import DecodeError, SpectuneError
+from spectune.runtime.model import Feed, Row, shape_of
+from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
+from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS
+from spectune.runtime.sampling.sampler import MAX_DEVICE_TOP_K
+from spectune.runtime.shape import ShapeHistory
+
+FlashAttention = Literal["on", "off", "auto"]
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_DEVICE_TOP_K = MAX_DEVICE_TOP_K + 16
+"""A device may break a tie at the end of its list either way, so that is kept out of reach."""
+
+
+class LlamaContext:
+    def __init__(
+        self,
+        weights: Weights,
+        *,
+        size: int,
+        threads: int,
+        flash_attention: FlashAttention = "auto",
+        batch_size: int = 512,
+        slots: int = 1,
+        shared_tokens: int | None = None,
+        trees: bool = False,
+        cache_types: tuple[str, str] = ("f16", "f16"),
+        snapshots: int = 0,
+        backend_sampling: bool = False,
+        retention: Retention = DEFAULT_RETENTION,
+        extra_params: Mapping[str, float] | None = None,
+    ) -> None:
+        """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
+        forks = trees and not weights.is_recurrent  # A recurrent state cannot.
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = size
+        params.n_batch = params.n_ubatch = batch_size
+        params.n_outputs_max = min(MAX_DRAFT_TOKENS + 1, batch_size)
+        # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
+        params.n_seq_max = max(slots, params.n_outputs_max) if forks else slots
+        params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.type_k, params.type_v = map(library.tensor_type, cache_types)
+        params.kv_unified = params.no_perf = True
+        params.op_offload = not weights.instructions  # A GPU would take only the wide passes.
+        params.swa_full = retention.swa_full
+        for name, value in (extra_params or {}).items():
+            setattr(params, name, value)
+        window, wanted_ids = llama_cpp.llama_model_n_swa(weights.handle), params.n_seq_max
+        params.n_seq_max = free_sequences(params, window, slots)
+        known = weights.vocabulary.size
+        top_k = _DEVICE_TOP_K if shared_tokens is None else CONFIDENCE_TOKENS
+        self.outputs = Outputs(
+            known, min(known, shared_tokens or known), top_k if backend_sampling else None, slots
+        )
+        self.outputs.configure(params)
+        handle = open_handle(weights, params)
+        self.weights = weights
+        self.params = params
+        self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
+        self.batch_size: int = llama_cpp.llama_n_batch(handle)
+        self.retention = retention if window or weights.is_recurrent else NO_CHECKPOINTS
+        self.max_rows: int = ROWS_A_SLOT if self.outputs.is_on_device else params.n_outputs_max
+        self.is_async = weights.is_on_gpu
+        self.is_recurrent = weights.is_recurrent
+        self.repeats = 0
+        self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self.cells = Cells(self.cached, window)
+        self.handle = handle
+        self._hidden: list[HiddenStates] = []
+        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, params.n_seq_max)
+        self.close = weights.closer(self._free)
+        self._branches = Branches(
+            llama_cpp.llama_get_memory(handle),
+            range(slots, params.n_seq_max),
+            self.cached if params.n_seq_max < wanted_ids else [],
+        )
+        self._shapes = ShapeHistory()
+        self._running: list[Feed] = []
+        self._spans: list[Span] = []
+        self._rollback, drafts = Rollback(handle, self.cached), shared_tokens is not None
+        if weights.is_recurrent:
+            self._rollback = StateRollback(handle, self.cached, drafts=drafts)
+        elif window:
+            cells = window_cells(params, window, slots)
+            self._rollback = WindowRollback(handle, self.cached, cells, drafts=drafts)
+        self.checkpoints = self._rollback.checkpoints
+        if weights.placement.workers and not weights.is_dry_run:
+            rpc.rehearse(handle, self.max_rows)
+        self.can_roll_back = weights.is_dry_run or self._probe_rollback(drafts)
+
+    @property
+    def branches(self) -> int:
+        return self._branches.most
+
+    def tap(self, taps: tuple[int, ...], kept_tokens: int = KEPT_TOKENS) -> HiddenStates:
+        """Keeps those hidden states from now on. `can_tap` must hold for each."""
+        self._hidden.append(HiddenStates(self.handle, len(self.cached), taps, kept_tokens))
+        return self._hidden[-1]
+
+    def keep(self, slot: int, count: int) -> None:
+        cached = self.cached[slot]
+        if count >= len(cached):
+            return
+        start = self._rollback.starts.get(slot, count)
+        left = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
+        accepted = cached[left:count]
+        if not (accepted and left == start):
+            self._truncate(slot, left)
+            return
+        # It went back to before the draft. The hidden states of what was accepted still hold.
+        self._truncate(slot, count)
+        del cached[left:]
+        hidden, self._hidden = self._hidden, []
+        try:
+            self._start([Feed(slot, accepted, 0)])
+            self._wait()
+        finally:
+            self._hidden = hidden
+            for each in hidden if not cached else ():
+                each.slots[slot].clear()
+
+    def follow(self, slot: int, node: int) -> None:
+        start, path = self._branches.follow(slot, node)
+        tree = self.cached[slot][start:]
+        self.cached[slot][start:] = [tree[each] for each in path]
+        for each in self._hidden:
+            each.follow(slot, len(tree), path)
+
+    def floor(self, slot: int, *, once_saved: bool = False) -> int:
+        return self._rollback.floor(slot, once_saved=once_saved)
+
+    def checkpoint(self, slot: int, is_opening: bool) -> None:
+        self._rollback.checkpoint(slot, is_opening)
+
+    def copy(self, source: int, slot: int, count: int) -> None:
+        self._branches.release()  # After a fault, a branch may still have this slot's id.
+        self.keep(slot, 0)
+        if not self._rollback.copy(source, slot):
+            self._rollback.clear(slot)
+            return
+        self.cached[slot] += self.cached[source]
+        for each in self._hidden:
+            each.slots[slot] += each.slots[source]
+        self.keep(slot, count)
+        if not self._rollback.detach(slot):
+            self.keep(slot, 0)
+        self.cells.note_copy(source, slot)
+
+    def state_bytes(self, slot: int) -> int:
+        return self._rollback.state_bytes(slot)
+
+    def save(self, slot: int) -> bytearray:
+        return self._rollback.save(slot)
+
+    def load(
+        self, slot: int, tokens: list[int], state: bytearray, checkpoints: Sequence[Checkpoint] = ()
+    ) -> None:
+        self._branches.release()
+        self.keep(slot, 0)
+        if self._rollback.load(slot, state):
+            self.cached[slot] += tokens
+            self.checkpoints[slot] += checkpoints
+        else:
+            self._rollback.clear(slot)
+
+    def want_whole_rows(self, slot: int, is_whole: bool) -> None:
+        self.outputs.want_whole(self.handle, slot, is_whole)
+
+    def launch(self, feeds: list[Feed]) -> None:
+        width = sum([len(feed.tokens) for feed in feeds])
+        if width > self.batch_size:  # llama.cpp would abort the process.
+            raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
+        if not self._rollback.make_room(feeds):
+            self._fail(feeds, "The sliding window could not be moved")
+        self._rollback.launch(feeds, self._start)
+
+    def collect(self) -> list[list[Row]]:
+        counts = [feed.rows for feed in self._running]
+        self._wait()
+        if not any(counts):
+            return [[] for _ in counts]
+        rows = iter(self.outputs.read(self.handle, self._spans))
+        return [list(islice(rows, count)) for count in counts]
+
+    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+        self.launch(feeds)
+        return self.collect()
+
+    def set_threads(self, threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+
+    def _free(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self.handle)
+        self.outputs.close()
+
+    def _start(self, feeds: list[Feed]) -> None:
+        self._wait()
+        self._branches.begin(feeds)
+        self._fill_batch(feeds)
+        for each in self._hidden:
+            each.prepare(feeds)
+        native.select(self.weights.instructions)
+        if status := llama_cpp.llama_decode(self.handle, self._batch):
+            self._fail(feeds, f"llama_decode returned {status}")
+        self._running, self.repeats = feeds, self._shapes.note(shape_of(feeds))
+        for feed in feeds:
+            self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
+
+    def _fail(self, feeds: list[Feed], what: str) -> NoReturn:
+        """Part of a failed batch may have been cached, so nothing in these slots is trusted."""
+        self._branches.release()
+        for feed in feeds:
+            self._truncate(feed.slot, self._rollback.clear(feed.slot))
+        raise DecodeError(f"{what}: {library.take_error()}")
+
+    def _wait(self) -> None:
+        if feeds := self._running:
+            self._running = []
+            llama_cpp.llama_synchronize(self.handle)
+            for each in self._hidden:
+                each.record(feeds)
+
+    def _truncate(self, slot: int, count: int) -> None:
+        for each in self._hidden:
+            each.drop(slot, len(self.cached[slot]) - count)
+        del self.cached[slot][count:]
+        self.cells.note_cut(slot)
+
+    def _fill_batch(self, feeds: list[Feed]) -> None:
+        batch, known, index = self._batch, self.weights.vocabulary.size, 0
+        tokens, positions, counts, all_ids = batch.token, batch.pos, batch.n_seq_id, batch.seq_id
+        outputs = batch.logits
+        self._spans = []
+        for feed in feeds:
+            first_row = index + len(feed.tokens) - feed.rows
+            places = self._branches.place(feed, len(self.cached[feed.slot]))
+            for token, (position, sequences) in zip(feed.tokens, places, strict=True):
+                # Only a draft model meets an unknown id: one of the target's padding tokens.
+                tokens[index] = token if token < known else 0
+                positions[index], counts[index], ids = position, len(sequences), all_ids[index]
+                for at, sequence in enumerate(sequences):
+                    ids[at] = sequence
+                outputs[index] = index >= first_row
+                index += 1
+            if feed.rows:
+                self._spans.append(Span(first_row, feed.rows, places[0].sequences))
+        batch.n_tokens = index
+
+    def _probe_rollback(self, drafts: bool) -> bool:
+        """Rolls back part of a draft. This first pass also brings the weights into RAM."""
+        self.decode([Feed(0, [0, 0], 2)])
+        self.decode([Feed(0, [0, 0], 2)])
+        self.keep(0, wanted := 2 if drafts else 3)
+        can_roll_back = len(self.cached[0]) == wanted
+        self.keep(0, 0)
+        return can_roll_back
+
+
+def open_handle(
+    weights: Weights, params: llama_cpp.llama_context_params
+) -> llama_cpp.llama_context_p:
+    library.take_error()
+    handle: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(
+        weights.handle, params
+    )
+    if not handle:
+        raise SpectuneError(
+            f"Could not make a context of {params.n_ctx} tokens for {weights.path}: "
+            f"{library.take_error()}. Try a smaller -c or -cd, or fewer GPU layers."
+        )
+    return handle

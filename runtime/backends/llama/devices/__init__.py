@@ -1,0 +1,1 @@
+"""ggml's devices, local and remote, and which layers go on each."""

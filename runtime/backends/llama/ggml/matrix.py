@@ -1,0 +1,95 @@
+"""Matrices outside any model's graph: rows read from a GGUF file, and products on ggml."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.backends.llama import library
+from spectune.runtime.backends.llama.ggml.graph import Graph, quantise
+from spectune.runtime.backends.llama.model.tensors import Stored, stored_tensors
+from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.errors import ConfigError
+
+Floats = NDArray[np.float32]
+
+_BLOCK = 32
+
+
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("block_size", ctypes.c_int64),
+        ("interleave", ctypes.c_int64),
+        ("block_bytes", ctypes.c_size_t),
+        ("is_quantised", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)),
+    )
+
+
+class Rows:
+    """A tensor with a row for each token. Only the rows that are asked for are read."""
+
+    def __init__(self, stored: Stored, count: int) -> None:
+        find = library.ggml("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), ctypes.c_int)
+        traits = find(library.tensor_type(stored.type_name)).contents
+        self.type_name = stored.type_name
+        self.blocks = np.asarray(
+            np.memmap(stored.path, np.uint8, "r", stored.offset, (count, stored.size // count))
+        )
+        self.width: int = self.blocks.shape[1] // traits.block_bytes * traits.block_size
+        self._to_float = traits.to_float
+
+    def __getitem__(self, tokens: NDArray[np.integer[Any]]) -> Floats:
+        blocks: NDArray[np.uint8] = self.blocks[tokens]
+        if self.type_name == "f32":
+            return blocks.view(np.float32)
+        values = np.empty((len(tokens), self.width), np.float32)
+        self._to_float(blocks.ctypes.data, values.ctypes.data, values.size)
+        return values
+
+
+class TokenRows(NamedTuple):
+    """What a model knows of each token."""
+
+    embeddings: Rows
+    outputs: Rows
+
+    @classmethod
+    def of(cls, weights: Weights) -> "TokenRows":
+        stored = {each.name: each for each in stored_tensors(weights.path)}
+        if not (embeddings := stored.get("token_embd.weight")):
+            raise ConfigError(f"{weights.path} has no token embeddings that a head could borrow.")
+        outputs = stored.get("output.weight", embeddings)
+        return cls(*(Rows(each, weights.vocabulary.size) for each in (embeddings, outputs)))
+
+
+def product(
+    graph: Graph, values: NDArray[Any], type_name: str | None = None
+) -> Callable[[Floats], Floats]:
+    """A function that gives `inputs @ values.T`, valid until its next call.
+
+    With a type's name, `values` are its blocks. Otherwise they are quantised, if they can be.
+    """
+    if not type_name and values.shape[1] % _BLOCK == 0:
+        values, type_name = quantise(values, "q8_0"), "q8_0"
+    weights, plans = graph.weights(values, type_name), dict[int, tuple[int, Floats, Floats]]()
+
+    def multiply(inputs: Floats) -> Floats:
+        count = len(inputs) if len(inputs) <= 4 else 1 << (len(inputs) - 1).bit_length()
+        if count not in plans:
+            source = graph.tensor(np.zeros((count, inputs.shape[1]), np.float32))
+            plan = graph.build(result := graph.call("mul_mat", weights, source))
+            plans[count] = (
+                plan,
+                graph.view(source).reshape(count, -1),
+                graph.view(result).reshape(count, -1),
+            )
+        plan, sources, results = plans[count]
+        sources[: len(inputs)] = inputs
+        graph.run(plan)
+        return results[: len(inputs)]
+
+    return multiply

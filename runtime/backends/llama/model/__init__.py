@@ -1,0 +1,1 @@
+"""A GGUF file: its tensors, its loaded weights and its tokenizer."""

@@ -1,0 +1,117 @@
+"""What is in a GGUF file, without loading it."""
+
+import ctypes
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from spectune.runtime.backends.llama.library import ggml
+from spectune.runtime.errors import ConfigError
+
+_POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
+_TEXT = 8  # gguf_type
+
+
+class _ReadParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
+
+
+class Stored(NamedTuple):
+    name: str
+    type_name: str
+    size: int
+    path: Path
+    offset: int
+
+
+def check_gguf(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise ConfigError(f"Could not read the model {path}: {error.strerror}.") from error
+    if magic != b"GGUF":
+        raise ConfigError(
+            f"{path} is not a GGUF file (it starts with {magic!r}). "
+            "`spectune pull REPO` fetches or converts one."
+        )
+
+
+def tensor_bytes(path: Path) -> dict[str, int]:
+    return {each.name: each.size for each in stored_tensors(path)}
+
+
+def type_bytes(path: Path) -> Counter[str]:
+    """By the name of each type, such as q8_0."""
+    sizes = Counter[str]()
+    for each in stored_tensors(path):
+        sizes[each.type_name] += each.size
+    return sizes
+
+
+def stored_tensors(path: Path) -> Iterator[Stored]:
+    """Over all parts. A damaged part adds nothing: loading it says what is wrong."""
+    count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
+    name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
+    size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
+    offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
+    start = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
+    number = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
+    type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
+    for part in parts_of(path):
+        with _opened(part) as file:
+            for each in range(count(file) if file else 0):
+                names = (
+                    name(file, each).decode(errors="replace"),
+                    type_name(number(file, each)).decode(),
+                )
+                yield Stored(*names, size(file, each), part, start(file) + offset(file, each))
+
+
+def architecture(path: Path) -> str | None:
+    with _opened(path) as file:
+        find = ggml("gguf_find_key", _INDEX, _POINTER, ctypes.c_char_p)
+        key = find(file, b"general.architecture") if file else -1
+        if key < 0 or ggml("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)(file, key) != _TEXT:
+            return None
+        name: bytes = ggml("gguf_get_val_str", ctypes.c_char_p, _POINTER, _INDEX)(file, key)
+        return name.decode(errors="replace")
+
+
+def without_tensors(path: Path) -> bytes:
+    """A whole GGUF file that has only the metadata of this one, and so its vocabulary."""
+    with _opened(path) as file:
+        if not file:
+            raise ConfigError(f"Could not read the metadata of {path}.")
+        copy = ggml("gguf_init_empty", _POINTER)()
+        try:
+            ggml("gguf_set_kv", None, _POINTER, _POINTER)(copy, file)
+            for key in b"split.no", b"split.count", b"split.tensors.count":
+                ggml("gguf_remove_key", _INDEX, _POINTER, ctypes.c_char_p)(copy, key)
+            data = ctypes.create_string_buffer(
+                ggml("gguf_get_meta_size", ctypes.c_size_t, _POINTER)(copy)
+            )
+            ggml("gguf_get_meta_data", None, _POINTER, _POINTER)(copy, data)
+            return data.raw
+        finally:
+            ggml("gguf_free", None, _POINTER)(copy)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int | None]:
+    read = ggml("gguf_init_from_file", _POINTER, ctypes.c_char_p, _ReadParams)
+    file = read(bytes(path), _ReadParams(no_alloc=True))
+    try:
+        yield file
+    finally:
+        ggml("gguf_free", None, _POINTER)(file)
+
+
+def parts_of(path: Path) -> list[Path]:
+    if not (split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    numbers = range(1, int(split[2]) + 1)
+    return [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]

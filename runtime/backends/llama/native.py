@@ -1,0 +1,81 @@
+"""Our native library, which gives ggml's CPU backend kernels of our own. Its source is native/."""
+
+import ctypes
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import structlog
+
+from spectune.runtime.backends.llama import library
+from spectune.runtime.errors import SpectuneError
+
+LIBRARY = Path(os.environ.get("SPECTUNE_NATIVE_LIBRARY") or Path(__file__).with_name("_native.so"))
+BUFFER_NAME = "CPU_SPECTUNE"
+TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")
+"""The weights that it takes. Others stay with stock."""
+
+_selected: str | None = None
+_log = structlog.get_logger()
+
+
+class KernelsError(SpectuneError):
+    """Why our own kernels cannot run."""
+
+
+@cache
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first. Call it before the process loads any model."""
+    name = _load().spectune_isa_name
+    name.restype = ctypes.c_char_p
+    return [each.decode() for each in itertools.takewhile(bool, map(name, itertools.count()))]
+
+
+def select(instructions: str | None) -> None:
+    """For the models that load and the passes that run from now on, process-wide. None is stock."""
+    global _selected
+    if instructions != _selected:
+        index = instruction_sets().index(instructions) if instructions else -1
+        _load().spectune_select(index)
+        _selected = instructions
+
+
+@contextmanager
+def locking_weights() -> Iterator[None]:
+    """Weights that are packed within the block stay in RAM."""
+    native = _load()
+    native.spectune_unlocked_bytes.restype = ctypes.c_size_t
+    native.spectune_lock_weights(True)
+    try:
+        yield
+        if refused_bytes := native.spectune_unlocked_bytes():
+            advice = "raise the limit: ulimit -l, or LimitMEMLOCK"
+            _log.warning("could not lock the weights", bytes=refused_bytes, advice=advice)
+    finally:
+        native.spectune_lock_weights(False)
+
+
+@cache
+def _load() -> ctypes.CDLL:
+    library.initialise()
+    if not LIBRARY.exists():
+        raise KernelsError(
+            "the native library was not built (install with pip's -v to see why; it needs GCC 11 "
+            "or Clang 12, on x86-64 or 64-bit Arm)"
+        )
+    try:
+        library.export_symbols()
+        native = ctypes.CDLL(str(LIBRARY))
+    except OSError as error:
+        raise KernelsError(f"the native library does not load here ({error})") from error
+    native.spectune_built_for.restype = ctypes.c_char_p
+    if (built_for := native.spectune_built_for().decode()) != library.version():
+        raise KernelsError(
+            f"the native library is for llama-cpp-python {built_for}, and {library.version()} "
+            "is installed"
+        )
+    native.spectune_register()
+    return native

@@ -1,0 +1,1 @@
+"""The decode loop: it schedules, drafts, verifies and reports. Start at `engine.py`."""

@@ -1,0 +1,1 @@
+"""What stays cached, for whom, and where. Start at `manager.py`."""

@@ -1,0 +1,99 @@
+"""Reading a row of logits without copying or sorting the whole vocabulary."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.draft import MIN_SHARE, DraftToken
+from spectune.runtime.model import Logprob
+from spectune.runtime.sampling.sampler import Floats, Sampler, Tokens, top_tokens
+
+# llama.cpp measures a draft's confidence among this many tokens. Using the same number is what
+# lets an exported threshold carry over to llama-server.
+CONFIDENCE_TOKENS = 10
+
+_ALTERNATIVES = 3
+
+
+@dataclass(slots=True)
+class LogitRow:
+    """The whole vocabulary, as a view of the model's own buffer."""
+
+    logits: NDArray[np.float32]
+    is_lasting = False
+
+    def sample(self, sampler: Sampler, history: list[int]) -> int:
+        return sampler.sample(self.logits, history)
+
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+        return _proposal(drafter, sampler, position, *top_tokens(self.logits, CONFIDENCE_TOKENS))
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        return _shares(*top_tokens(self.logits, count))
+
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        peak = self.logits.max()
+        total = float(peak + np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))
+        tokens, logits = top_tokens(self.logits, max(1, alternatives))
+        top = tuple(zip(tokens.tolist(), (logits - total).tolist(), strict=True))
+        return Logprob(token, self.logits.item(token) - total, top[:alternatives])
+
+
+@dataclass(slots=True)
+class TopRow:
+    """Only the likeliest tokens, which the device picked, in any order."""
+
+    tokens: NDArray[np.int32]
+    logits: NDArray[np.float32]
+    is_lasting = True
+
+    def sample(self, sampler: Sampler, history: list[int]) -> int:
+        if sampler.bans:
+            self.logits[np.isin(self.tokens, sampler.bans)] = -np.inf
+        if not sampler.sampling.is_greedy:
+            return sampler.draw(*self._top(sampler.sampling.top_k), len(history))
+        first, last = self.logits.argmax(), ~self.logits[::-1].argmax()
+        token = self.tokens.item(first)
+        return token if token == self.tokens.item(last) else self._top(1)[0].item(0)
+
+    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+        return _proposal(drafter, sampler, position, *self._top(CONFIDENCE_TOKENS))
+
+    def likeliest(self, count: int) -> list[tuple[int, float]]:
+        return _shares(*self._top(count))
+
+    def logprob(self, token: int, alternatives: int) -> Logprob:
+        raise TypeError("A log probability takes the whole row.")
+
+    def _top(self, count: int) -> tuple[Tokens, Floats]:
+        """As `top_tokens` would find them in the whole row."""
+        order = np.lexsort((self.tokens, -self.logits))[:count]
+        return self.tokens[order], self.logits[order].astype(np.float64)
+
+
+def _proposal(
+    drafter: str, sampler: Sampler, position: int, tokens: Tokens, logits: Floats
+) -> DraftToken:
+    coupled = None
+    if not sampler.sampling.is_greedy:
+        scores = sampler.scores(tokens, logits, position)
+        order = (-scores).argsort(kind="stable")
+        coupled = model_proposal(drafter, _shares(tokens[order], scores[order]))
+    return model_proposal(drafter, _shares(tokens, logits), coupled)
+
+
+def model_proposal(
+    drafter: str, shares: list[tuple[int, float]], coupled: DraftToken | None = None
+) -> DraftToken:
+    others = shares[1 : _ALTERNATIVES + 1]
+    alternatives = [DraftToken(drafter, *each) for each in others if each[1] >= MIN_SHARE]
+    return DraftToken(drafter, *shares[0], coupled=coupled, alternatives=tuple(alternatives))
+
+
+def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:
+    values = logits.tolist()  # Ten numbers: plain Python beats numpy's cost for a call.
+    weights = [math.exp(value - values[0]) for value in values]
+    total = sum(weights)
+    return [(token, weight / total) for token, weight in zip(tokens.tolist(), weights, strict=True)]

@@ -1,0 +1,190 @@
+"""llama-server's sampling chain (bias, penalties, top-k, top-p, min-p, temperature).
+
+Its other samplers, and other orders, come as a `SamplerChain`.
+
+The final draw adds Gumbel noise to each candidate and takes the largest, which samples the same
+distribution as a weighted choice. The noise depends only on the seed, the position and the token.
+So the text does not depend on how it was drafted, and a draft model can be shown the same noise
+and propose the token that the target will *draw*, instead of its most likely one.
+"""
+
+import math
+import secrets
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectune.runtime.request import Constraint
+from spectune.runtime.sampling_params import BANNED, Sampling
+
+Floats = NDArray[np.float64]
+Tokens = NDArray[np.signedinteger[Any]]
+
+MAX_DEVICE_TOP_K = 64
+"""A request with a `top_k` up to this needs no more of a row than its likeliest tokens."""
+
+_COLUMNS = 1024
+_BANDS_A_LOGIT, _BANDS = 64, 4096
+_MASK = 2**64 - 1
+_BANNED = np.float32(-1e30)
+"""A token that a bias bans still beats one that the grammar forbids."""
+
+
+def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]:
+    """The `count` likeliest tokens and their logits, best first; the lower id wins a tie."""
+    if count < _COLUMNS <= len(logits):
+        # Folded into columns, `count` different tokens reach the count-th largest column maximum.
+        # So one vectorised pass leaves only those columns to look through.
+        whole = len(logits) // _COLUMNS * _COLUMNS
+        maxima = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)
+        bound = np.partition(maxima, -count)[-count]
+        (columns,) = (maxima >= bound).nonzero()
+        tokens = (np.arange(0, whole, _COLUMNS)[:, None] + columns).ravel()
+        tokens = np.concatenate([tokens, np.arange(whole, len(logits))])
+        tokens = tokens[logits[tokens] >= bound]
+    else:
+        tokens = np.arange(len(logits))
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+    if not len(tokens):  # Every comparison with NaN is false.
+        return np.zeros(1, np.intp), np.zeros(1)
+    return tokens, logits[tokens].astype(np.float64)
+
+
+def _nucleus(logits: Floats, top_p: float) -> Tokens:
+    """The fewest indices whose probability reaches `top_p`, in no order.
+
+    It adds the probability up in narrow bands of logits, and sorts only the band where it ends.
+    """
+    weights, depths = softmax(logits), (logits.max() - logits) * _BANDS_A_LOGIT
+    bands = np.fmin(depths, _BANDS).astype(np.intp)
+    totals = np.bincount(bands, weights).cumsum()
+    last = min(int(totals.searchsorted(top_p)), len(totals) - 1)
+    (edge,) = (bands == last).nonzero()
+    edge = edge[np.argsort(-logits[edge], kind="stable")]
+    count = weights[edge].cumsum().searchsorted(top_p - (totals[last - 1] if last else 0)) + 1
+    return np.concatenate([(bands < last).nonzero()[0], edge[:count]])
+
+
+def softmax(scores: Floats) -> Floats:
+    weights: Floats = np.exp(scores - scores.max())
+    weights /= weights.sum()
+    return weights
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser, which turns a counter into uniform bits."""
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)
+
+
+class Sampler:
+    """One request's sampler. It draws only true tokens, so it has no state to roll back."""
+
+    def __init__(self, sampling: Sampling, constraint: Constraint | None = None) -> None:
+        self.sampling = sampling
+        self.constraint = constraint
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._key = int(_mix(np.array([seed & _MASK], np.uint64))[0])
+        self._chain = sampling.start_chain(sampling) if sampling.start_chain else None
+        self.bans = [token for token, bias in sampling.logit_bias.items() if bias <= BANNED]
+        self._penalises = bool(sampling.repeat_last_n and not self._chain) and (
+            sampling.repeat_penalty != 1
+            or sampling.frequency_penalty != 0
+            or sampling.presence_penalty != 0
+        )
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        sampling = self.sampling
+        if self.constraint or self._chain or self._penalises:
+            return True
+        top_k = 1 if sampling.is_greedy else sampling.top_k
+        is_narrow = 0 < top_k <= MAX_DEVICE_TOP_K - len(self.bans)
+        return not is_narrow or len(sampling.logit_bias) > len(self.bans)
+
+    def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
+        if self._penalises or self.sampling.logit_bias:
+            logits = self._adjusted(logits, history)
+        token = self._draw(logits, history)
+        # Trying one token against a grammar is far cheaper than masking the vocabulary.
+        if self.constraint is None or self.constraint.allows([token]):
+            return token
+        allowed = self.constraint.mask()[: len(logits)]
+        return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), history)
+
+    def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
+        """Among the top-k tokens, best first."""
+        if (kept := self._kept(logits)) == 1:
+            return int(tokens[0])
+        return int(tokens[self._noisy(tokens[:kept], logits[:kept], position).argmax()])
+
+    def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
+        """Noisy scores for the candidates that survive top-p and min-p. The largest is drawn."""
+        kept = self._kept(logits)
+        return self._noisy(tokens[:kept], logits[:kept], position)
+
+    def _kept(self, logits: Floats) -> int:
+        sampling, kept = self.sampling, len(logits)
+        if sampling.min_p > 0:
+            kept = int(np.count_nonzero(logits >= logits[0] + math.log(sampling.min_p)))
+        if sampling.top_p < 1 and kept > 1:
+            kept = min(kept, int(softmax(logits).cumsum().searchsorted(sampling.top_p)) + 1)
+        return max(kept, 1)
+
+    def _noisy(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
+        cooled = (logits - logits.max()) / max(self.sampling.temperature, 1e-9)
+        scores: Floats = cooled + self._noise(tokens, position)
+        return scores
+
+    def _noise(self, tokens: Tokens, position: int) -> Floats:
+        counter = np.uint64((self._key + (position << 32)) & _MASK)
+        bits = _mix(tokens.astype(np.uint64) + counter)
+        uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
+        gumbel: Floats = -np.log(-np.log(uniform))
+        return gumbel
+
+    def _draw(self, logits: NDArray[np.float32], history: list[int]) -> int:
+        sampling, position = self.sampling, len(history)
+        if self._chain:
+            left, scores = self._chain.candidates(logits, history)
+            return int(left[(scores + self._noise(left, position)).argmax()])
+        if sampling.is_greedy:
+            return int(logits.argmax())
+        if 0 < sampling.top_k < _COLUMNS:
+            return self.draw(*top_tokens(logits, sampling.top_k), position)
+        tokens = self._many_candidates(logits)
+        if not len(tokens):  # Every comparison with NaN is false.
+            return 0
+        return int(tokens[self._noisy(tokens, logits[tokens].astype(float), position).argmax()])
+
+    def _many_candidates(self, logits: NDArray[np.float32]) -> Tokens:
+        """Those that survive a wide top-k or none, top-p and min-p. Nothing large is sorted."""
+        sampling, floor = self.sampling, -math.inf
+        if 0 < sampling.top_k < len(logits):
+            floor = np.partition(logits, -sampling.top_k).item(-sampling.top_k)
+        tokens: Tokens = (logits > floor).nonzero()[0]
+        if floor > -math.inf:
+            ties = (logits == floor).nonzero()[0][: sampling.top_k - len(tokens)]
+            tokens = np.concatenate([tokens, ties])
+        if sampling.top_p < 1 and len(tokens):
+            tokens = tokens[_nucleus(logits[tokens].astype(float), sampling.top_p)]
+        if sampling.min_p > 0 and len(tokens):
+            values = logits[tokens].astype(float)
+            tokens = tokens[values >= values.max() + math.log(min(sampling.min_p, 1))]
+        return tokens
+
+    def _adjusted(self, logits: NDArray[np.float32], history: list[int]) -> NDArray[np.float32]:
+        sampling, logits = self.sampling, logits.copy()
+        for token, bias in sampling.logit_bias.items():
+            logits[token] += bias
+        if self._penalises:
+            recent = history[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else history
+            counts = Counter(recent)
+            tokens, uses = np.array(list(counts)), np.array(list(counts.values()))
+            seen, penalty = logits[tokens], sampling.repeat_penalty
+            seen = np.where(seen > 0, seen / penalty, seen * penalty)
+            logits[tokens] = seen - uses * sampling.frequency_penalty - sampling.presence_penalty
+        return logits

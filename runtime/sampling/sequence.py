@@ -1,0 +1,89 @@
+"""A request while it runs."""
+
+from spectune.runtime.model import Vocabulary
+from spectune.runtime.request import FinishReason, Request
+from spectune.runtime.sampling.lines import Lines
+from spectune.runtime.sampling.sampler import Sampler
+from spectune.runtime.sampling.transcript import Transcript
+
+
+class Sequence:
+    def __init__(
+        self, request: Request, slot: int, vocabulary: Vocabulary, context_size: int
+    ) -> None:
+        self.request = request
+        self.slot = slot
+        self.vocabulary = vocabulary
+        self.tokens = list(request.prompt)
+        self.sampler = Sampler(request.sampling, request.constraint)
+        self.finish_reason: FinishReason | None = None
+        self.transcript = Transcript(request.stops)
+        self.scored = 0 if request.scores_prompt else len(request.prompt) - 1
+        """How many of the prompt's tokens after the first need no log probability any more."""
+        self._lines = None
+        if request.min_indent or request.line_seconds:
+            self._lines = Lines(request.min_indent, request.line_seconds)
+        self._read_to, self._texts = len(self.tokens), list[str]()
+        """What each token from there on releases, as far as that is known yet."""
+        self._end = context_size
+        if request.max_tokens is not None:
+            self._end = min(context_size, len(request.prompt) + request.max_tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._end - len(self.tokens)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < len(self.request.prompt) - 1
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.request.logprobs is not None or self.sampler.needs_whole_rows
+
+    def may_reuse(self, owner: str) -> bool:
+        """Whether it may start from text that was cached for that owner.
+
+        One that has waited in mid-answer gets its own text back, whatever it asked for.
+        """
+        return owner == self.request.owner and (self.request.reuses_cache or self.generated > 0)
+
+    def append(self, token: int) -> None:
+        """Adds one of the target's tokens. Its text waits for `read`, unless it may be a stop."""
+        self.tokens.append(token)
+        if self.vocabulary.is_end(token):
+            self.finish_reason = "stop"
+            return
+        if self.request.constraint:
+            self.request.constraint.accept(token)
+        if self.request.stops or self._lines:
+            self._detokenize(len(self.tokens))
+        if self.transcript.stop:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self._end or (self._lines and self._lines.is_over):
+            self.finish_reason = "length"
+
+    def read(self, end: int) -> str:
+        """The text that the tokens before `end` release, since the last call."""
+        self._detokenize(end)
+        count, self._read_to = end - self._read_to, end
+        text, self._texts = "".join(self._texts[:count]), self._texts[count:]
+        is_last = self.finish_reason and end == len(self.tokens)
+        return text + self._within_lines(self.transcript.flush()) if is_last else text
+
+    def _within_lines(self, text: str) -> str:
+        return self._lines.add(text) if self._lines else text
+
+    def _detokenize(self, end: int) -> None:
+        vocabulary, shown = self.vocabulary, self.request.shown_tokens
+        for token in self.tokens[self._read_to + len(self._texts) : end]:
+            piece = b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
+            if not piece and (spelling := self.request.stop_tokens.get(token)):
+                text = self.transcript.add_hidden(spelling)
+            else:
+                text = self.transcript.add(piece)
+            self._texts.append(self._within_lines(text))

@@ -1,0 +1,1 @@
+"""Bounds on a request's work: a process for native code, cancellation, and memory limits."""

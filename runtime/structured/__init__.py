@@ -1,0 +1,1 @@
+"""Chat templates, and the grammars and schemas that an answer must obey."""

@@ -1,0 +1,135 @@
+"""The shims in native/common/chat*.cpp. They may abort or never end, so the daemon calls none."""
+
+import ctypes
+import struct
+from array import array
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from enum import Enum, auto
+from typing import Any
+
+from spectune.runtime.errors import RequestError
+from spectune.runtime.sandbox.channel import ModelSource
+from spectune.runtime.structured.grammar.source import Triggers
+
+_SIGNATURES: dict[str, list[Any]] = {
+    "last_error": [c_char_p],
+    "chat_model": [c_void_p, c_char_p, c_size_t, c_char_p],
+    "chat_templates": [c_void_p, c_void_p, c_char_p],
+    "chat_describe": [c_char_p, c_void_p],
+    "chat_can_think": [c_int, c_void_p],
+    "chat_session": [c_void_p, c_void_p, c_char_p],
+    "chat_session_free": [None, c_void_p],
+    "chat_session_describe": [c_char_p, c_void_p],
+    "chat_parser_describe": [c_char_p, c_void_p],
+    "chat_parse": [c_char_p, c_void_p, c_char_p, c_char_p, c_size_t, c_bool],
+    "grammar": [c_void_p, c_void_p, c_char_p, c_void_p, c_size_t, c_char_p, c_size_t],
+    "grammar_free": [None, c_void_p],
+    "grammar_after": [c_void_p, c_void_p, c_char_p, c_size_t],
+    "grammar_filter": [c_bool, c_void_p, c_char_p, c_size_t, c_bool, c_void_p],
+    "grammar_tokenize": [c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32],
+    "grammar_pieces": [c_void_p, c_void_p, c_void_p],
+}
+"""The result comes first."""
+_MAX_FAULT_CHARACTERS = 1000
+_PIECE_HEADER = struct.Struct("<BH")
+
+functions: dict[str, Any] = {}
+"""By name, once the process has its `Model`."""
+
+
+class Kind(Enum):
+    """Of a token, in the order of the shim's numbers."""
+
+    TEXT = auto()
+    USER_DEFINED = auto()
+    """Special to a format, but with its text in an answer."""
+    CONTROL = auto()
+    END = auto()
+
+
+class LlamaError(RequestError):
+    """What llama.cpp threw."""
+
+
+def call(name: str, *arguments: object) -> Any:
+    if not (result := functions[name](*arguments)):
+        raise _failure()
+    return result
+
+
+def _failure() -> Exception:
+    reason = functions["last_error"]().decode(errors="replace").strip()
+    if "bad_alloc" in reason:
+        return MemoryError()
+    # A template's own message comes last, after a trace that quotes its source.
+    return LlamaError(reason.rpartition("\nError: ")[2][:_MAX_FAULT_CHARACTERS])
+
+
+def _packed(tokens: Sequence[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+class Model:
+    """A model's vocabulary and metadata. A process has one."""
+
+    def __init__(self, source: ModelSource) -> None:
+        *_, shims = (ctypes.CDLL(each, ctypes.RTLD_GLOBAL) for each in source.libraries)
+        for name, types in _SIGNATURES.items():
+            functions[name] = ctypes.CFUNCTYPE(*types)((f"spectune_{name}", shims))
+        self._source = source  # llama.cpp keeps the address of the overrides.
+        self.handle = call("chat_model", source.metadata, len(source.metadata), source.kv_overrides)
+
+    def tokenize(self, text: bytes) -> list[int]:
+        tokens = (c_int32 * (len(text) + 8))()
+        count = functions["grammar_tokenize"](self.handle, text, len(text), tokens, len(tokens))
+        return list(tokens[: max(0, count)])
+
+    def pieces(self) -> tuple[list[bytes], list[Kind]]:
+        """Each token's bytes, as a prompt spells it, and each token's kind."""
+        size = c_size_t()
+        address = call("grammar_pieces", self.handle, ctypes.byref(size))
+        table = ctypes.string_at(address, size.value)
+        pieces, kinds, all_kinds = [], [], list(Kind)
+        end = 0
+        while end < len(table):
+            kind, length = _PIECE_HEADER.unpack_from(table, end)
+            start = end + _PIECE_HEADER.size
+            end = start + length
+            kinds.append(all_kinds[kind])
+            pieces.append(table[start:end])
+        return pieces, kinds
+
+    def grammar(self, text: str, triggers: Triggers | None) -> "Place":
+        triggers = triggers or Triggers()
+        patterns = (c_char_p * len(triggers.patterns))(*map(str.encode, triggers.patterns))
+        lazy = patterns, len(patterns), _packed(triggers.tokens), len(triggers.tokens)
+        return Place(call("grammar", self.handle, text.encode(errors="replace"), *lazy))
+
+
+class Place:
+    """One place in a grammar. It never moves."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __del__(self) -> None:
+        functions["grammar_free"](self._handle)
+
+    def after(self, tokens: Sequence[int]) -> "Place | None":
+        """None of them may be an end token."""
+        handle = functions["grammar_after"](self._handle, _packed(tokens), len(tokens))
+        return Place(handle) if handle else None
+
+    def allowed(self, tokens: Sequence[int]) -> list[int]:
+        bits = int.from_bytes(self._filter(tokens, len(tokens), by_id=False), "little")
+        return [each for at, each in enumerate(tokens) if bits >> at & 1] if bits else []
+
+    def mask(self, tokens: Sequence[int], size: int) -> bytes:
+        """A bit for each token of the vocabulary. Only `tokens` are tried."""
+        return self._filter(tokens, size, by_id=True)
+
+    def _filter(self, tokens: Sequence[int], size: int, by_id: bool) -> bytes:
+        bits = ctypes.create_string_buffer(size // 8 + 1)
+        call("grammar_filter", self._handle, _packed(tokens), len(tokens), by_id, bits)
+        return bits.raw

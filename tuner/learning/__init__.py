@@ -1,1 +1,0 @@
-"""Teaches a head to draft for one target, from that target's own hidden states."""

@@ -1,0 +1,1 @@
+"""What should be drafted? Each arm has a rule here. `adaptive.py` states the objective."""

@@ -1,0 +1,1 @@
+"""Which fixed setting should llama-server be given?"""

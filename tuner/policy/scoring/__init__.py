@@ -1,0 +1,1 @@
+"""How has each arm fared? These scores are the bandit's rewards."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing: keys, errors, JSON, worker threads, and the way into the request queue."""

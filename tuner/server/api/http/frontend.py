@@ -1,0 +1,216 @@
+"""The HTTP side of the request queue: submits a request to the loop, and reads its replies."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import structlog
+from starlette.exceptions import HTTPException
+
+from spectune.runtime.errors import RequestError, SpectuneError
+from spectune.runtime.request import Request
+from spectune.tuner.config import Config
+from spectune.tuner.server.api.http.background import Background
+from spectune.tuner.server.api.http.parsing import MAX_VALUES
+from spectune.tuner.server.api.http.recent_items import RecentItems
+from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.server.loop import Loop
+from spectune.tuner.server.service import Service
+from spectune.tuner.telemetry.metrics import Metrics
+
+SHUTTING_DOWN = "The daemon is shutting down."
+
+_GATHER_SECONDS = 0.03
+"""After a reply, others are gathered for this long. Waking a handler slows a fast model."""
+
+Compile = Callable[[], Awaitable[Request]]
+"""Gives a job's request with its grammar compiled."""
+
+_log = structlog.get_logger()
+
+
+class RequestHandle:
+    """The jobs of one HTTP request, which share one `cancelled`, and their replies.
+
+    Those queue without limit, so a slow reader never holds up the loop.
+    """
+
+    def __init__(self, loop: Loop, shows_progress: bool) -> None:
+        self._loop = loop
+        self._shows_progress = shows_progress
+        self._replies: asyncio.Queue[tuple[Job, Reply]] = asyncio.Queue()
+        self._event_loop = asyncio.get_running_loop()
+        self._gathered: deque[tuple[Job, Reply]] = deque()
+        self._is_gathering = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._compiling: set[asyncio.Task[None]] = set()
+        self._generated = self._read = 0
+        self.jobs: list[Job] = []
+
+    @property
+    def job(self) -> Job:
+        """The first."""
+        return self.jobs[0]
+
+    @property
+    def unfinished(self) -> int:
+        """Jobs that the loop is not done with, however far behind their client is."""
+        return len(self.jobs) - self._generated
+
+    @property
+    def unread(self) -> int:
+        """Jobs whose last reply has not been read."""
+        return len(self.jobs) - self._read
+
+    @property
+    def has_replies(self) -> bool:
+        return not self._replies.empty()
+
+    def add(self, request: Request, compile_it: Compile | None = None) -> Job:
+        """Queues a job. `compile_it` is awaited when that is the next in line."""
+        job = Job(request, _ignore, self._shows_progress, is_ready=compile_it is None)
+        job.send = partial(self._send, job)
+        if compile_it:
+            start = partial(self._start_compiling, job, compile_it)
+            job.on_next = partial(self._call_soon, start)
+        self.jobs.append(job)
+        self._loop.waiting.put(job)
+        return job
+
+    def cancel(self, reason: str) -> None:
+        self.job.request.cancelled.set()
+        self._replies.put_nowait((self.job, Reply(error=reason)))
+
+    def close(self) -> None:
+        """The loop then spends no more than one more step on its jobs."""
+        self.job.request.cancelled.set()
+        for task in self._compiling:
+            task.cancel()
+        for job in self.jobs:
+            self._loop.withdraw(job)
+            job.send, job.on_next = _ignore, None  # Those cycles would keep it in memory.
+
+    async def replies(
+        self, ping_seconds: float | None = None
+    ) -> AsyncIterator[tuple[Job, Reply | None]]:
+        """Up to the last job's last reply or the first error, with None for each long silence."""
+        reply = None
+        while self.unread and not (reply and reply.error):
+            if self.has_replies:
+                job, reply = self._replies.get_nowait()
+            else:
+                job, reply = await self._next(ping_seconds)
+            self._read += bool(reply and reply.is_last)
+            yield job, reply
+
+    def status_of(self, failure: Reply) -> int:
+        if failure.is_refusal:
+            return 400
+        return 503 if self.job.request.cancelled.is_set() else 500
+
+    async def _next(self, seconds: float | None) -> tuple[Job, Reply | None]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._replies.get()
+        return self.job, None
+
+    def _call_soon(self, work: Callable[[], None]) -> None:
+        self._event_loop.call_soon_threadsafe(work)
+
+    def _start_compiling(self, job: Job, compile_it: Compile) -> None:
+        if not job.request.cancelled.is_set():
+            task = asyncio.create_task(self._compile(job, compile_it))
+            self._compiling.add(task)
+            task.add_done_callback(self._compiling.remove)
+
+    async def _compile(self, job: Job, compile_it: Compile) -> None:
+        try:
+            self._loop.waiting.make_ready(job, await compile_it())
+            return
+        except SpectuneError as error:
+            failure = Reply(error=str(error), is_refusal=isinstance(error, RequestError))
+        except Exception:
+            _log.exception("could not compile a grammar")
+            failure = Reply(error="An internal error. See the daemon's log.")
+        self._loop.withdraw(job)
+        self._replies.put_nowait((job, failure))
+
+    def _send(self, job: Job, reply: Reply) -> None:
+        self._generated += reply.is_last
+        self._gathered.append((job, reply))
+        if not self._is_gathering or reply.is_last:
+            self._is_gathering = True
+            self._call_soon(self._receive)
+
+    def _receive(self) -> None:
+        self._is_gathering = False  # First, so that a reply which comes just now is not stranded.
+        if self._timer:
+            self._timer.cancel()  # Also one that has run: its cycle would keep a grammar's process.
+        if self._gathered:
+            self._is_gathering = True
+            self._timer = self._event_loop.call_later(_GATHER_SECONDS, self._receive)
+        while self._gathered:
+            self._replies.put_nowait(self._gathered.popleft())
+
+
+class Frontend:
+    """What every handler shares: the settings, the loaded service and the requests in flight."""
+
+    def __init__(self, config: Config, metrics: Metrics) -> None:
+        self.config = config
+        self.metrics = metrics
+        self.service: Service | None = None
+        self.handles: set[RequestHandle] = set()
+        self.background = Background(lambda: bool(self.service and self.service.loop.busy_seconds))
+        self.recent_items = RecentItems()
+        self.stopping = asyncio.Event()
+        self.body_bytes = 0
+        """Of the bodies that are being read or worked on."""
+
+    @property
+    def max_values(self) -> int:
+        """In one body's JSON. A prompt of token ids may always fill the context."""
+        return MAX_VALUES + self.ready().models.target.size
+
+    def ready(self) -> Service:
+        if self.service is None:
+            raise HTTPException(503, "The models are still loading.")
+        return self.service
+
+    def check_queue_limit(self) -> None:
+        unfinished = sum(handle.unfinished for handle in self.handles)
+        if unfinished >= self.config.parallel + self.config.max_queue:
+            message = f"{self.config.max_queue} requests are waiting already. Try again later."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+
+    def ping_seconds(self, asked: float | None = None) -> float | None:
+        """How long a stream may be silent. A proxy would hang up during a long prefill."""
+        seconds = self.config.sse_ping_interval if asked is None else asked
+        return seconds if seconds > 0 else None
+
+    @contextmanager
+    def submit(
+        self, request: Request, compile_it: Compile | None = None, shows_progress: bool = False
+    ) -> Iterator[RequestHandle]:
+        """However the block is left, the request is over."""
+        loop = self.ready().loop
+        loop.engine.check(request)
+        self.check_queue_limit()
+        handle = RequestHandle(loop, shows_progress)
+        handle.add(request, compile_it)
+        self.handles.add(handle)
+        try:
+            yield handle
+        finally:
+            self.handles.remove(handle)
+            handle.close()
+
+    def abort(self, reason: str) -> None:
+        for handle in self.handles:
+            handle.cancel(reason)
+
+
+def _ignore(_: Reply) -> None:
+    pass

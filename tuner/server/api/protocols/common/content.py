@@ -1,0 +1,79 @@
+"""The text of a message's parts, in any API's shape. A model here reads nothing else."""
+
+import base64
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from spectune.runtime.sandbox.cancellation import checked
+
+PLACEHOLDER = "[A part of this message is not text, and cannot be shown.]"
+
+_TEXT_TYPE = re.compile(r"text/[\w.+-]+|application/(json|xml|x-yaml|yaml)")
+_DATA_URL = re.compile(r"data:([^;,]*)(?:;[^;,]*)*;base64,")
+
+
+def text_of_part(part: Any) -> str | None:
+    """None for an image, a sound, or a document that is not plain text."""
+    if not isinstance(part, dict):
+        raise ValueError("a part of the content must be an object")
+    match part:
+        case {"text": str(text)} | {"refusal": str(text)} | {"resource": {"text": str(text)}}:
+            return text
+        case {"type": "search_result", "content": list(parts)}:
+            return _lines([part.get("title"), part.get("source"), joined(parts)])
+        case {"type": "document", "source": dict(source)}:
+            body = _document_text(source)
+            return None if body is None else _lines([part.get("title"), part.get("context"), body])
+        case {"type": "file", "file": dict(file)}:
+            return _file_text(file)
+        case {"type": "input_file"}:
+            return _file_text(part)
+        case {"type": "text" | "input_text" | "output_text"}:
+            raise ValueError("a text part needs its text")
+    return None
+
+
+def joined(parts: Iterable[Any]) -> str:
+    texts = map(text_of_part, checked(parts))
+    return "\n".join(PLACEHOLDER if text is None else text for text in texts)
+
+
+def unreadable_type(content: Any) -> str | None:
+    """The type of the first part that has no text, if the content has such a part."""
+    parts = content if isinstance(content, list) else []
+    return next((str(e.get("type"))[:40] for e in checked(parts) if text_of_part(e) is None), None)
+
+
+def refuse_unreadable(kind: str | None) -> None:
+    """For the newest message. In an older one, a refusal would come again with each later turn."""
+    if kind:
+        raise ValueError(f"content of type {kind!r} is not supported: the model reads only text")
+
+
+def _document_text(source: dict[str, Any]) -> str | None:
+    match source:
+        case {"type": "text", "data": str(text)} | {"type": "content", "content": str(text)}:
+            return text
+        case {"type": "content", "content": list(parts)}:
+            return joined(parts)
+        case {"type": "base64", "media_type": str(media_type), "data": str(data)}:
+            return _decoded(media_type, data)
+    return None
+
+
+def _file_text(file: dict[str, Any]) -> str | None:
+    url = file.get("file_data")
+    if not (isinstance(url, str) and (header := _DATA_URL.match(url))):
+        return None
+    text = _decoded(header[1], url[header.end() :])
+    return None if text is None else _lines([file.get("filename"), text])
+
+
+def _decoded(media_type: str, data: str) -> str | None:
+    is_text = _TEXT_TYPE.fullmatch(media_type)
+    return base64.b64decode(data).decode(errors="replace") if is_text else None
+
+
+def _lines(texts: list[Any]) -> str:
+    return "\n".join(text for text in texts if text and isinstance(text, str))

@@ -1,0 +1,96 @@
+"""The types that bodies are made of."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    model_validator,
+)
+
+from spectune.runtime.sampling_params import BANNED
+from spectune.runtime.sandbox.cancellation import cancellation_point, checked
+from spectune.tuner.config.sampling import Bias
+from spectune.tuner.server.api.protocols.common.content import joined
+
+_MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
+_MAX_ALTERNATIVES = 100
+_MAX_NAME_CHARACTERS = 256
+MAX_ANSWERS = 1024
+"""Of one request: its prompts times its `n`."""
+
+_Item = TypeVar("_Item")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _bias(value: Any) -> Any:
+    """llama-server also takes a list of pairs, and `false` to ban a token."""
+    if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
+        value = {str(token): bias for token, bias in checked(value)}
+    if isinstance(value, dict):
+        return {key: BANNED if bias is False else bias for key, bias in checked(value.items())}
+    return value
+
+
+def _prompts(value: Any) -> Any:
+    """A list that holds a token id is one prompt. Any other list is a list of prompts."""
+    is_list = isinstance(value, list) and value
+    if not is_list or any(isinstance(each, int) for each in checked(value)):
+        value = [value]
+    if len(value) > MAX_ANSWERS:
+        raise ValueError(f"a request may have at most {MAX_ANSWERS} prompts")
+    return list(map(_unwrapped, value))
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """llama-server takes an object, so that images can stand beside the text."""
+    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+        raise ValueError("multimodal_data is not supported")
+    return prompt.get("prompt_string") if isinstance(prompt, dict) else prompt
+
+
+def _text(value: Any) -> Any:
+    return joined(value) if isinstance(value, list) else value
+
+
+Many = Annotated[list[_Item], FailFast()]
+"""A list that is refused at its first wrong item. Each fault found takes time and memory."""
+Name = Annotated[str, Field(max_length=_MAX_NAME_CHARACTERS)]
+Stop = Annotated[str, Field(max_length=_MAX_STOP_CHARACTERS)]
+Stops = Annotated[Many[Stop], Field(max_length=_MAX_STOPS), BeforeValidator(_listed)]
+Biases = Annotated[dict[str, Bias], FailFast(), BeforeValidator(_bias)]
+Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
+"""Text, token ids, or both in turn."""
+Prompts = Annotated[Many[Pieces], BeforeValidator(_prompts)]
+Text = Annotated[str, BeforeValidator(_text)]
+"""A string, or parts. One that is not text becomes a placeholder."""
+
+
+class Shape(BaseModel):
+    """An object in a body, where `null` means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {}
+    """Fields that cannot be ignored, because the answer would look right and not be what was
+    asked for. Each is listed with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse_the_unsupported(cls, body: Any) -> Any:
+        cancellation_point()
+        if not isinstance(body, dict):
+            return body
+        body = {name: value for name, value in checked(body.items()) if value is not None}
+        for name, harmless in cls.UNSUPPORTED.items():
+            if name in body and body[name] not in harmless:
+                raise ValueError(f"{name} is not supported")
+        return body

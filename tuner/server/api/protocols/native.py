@@ -1,0 +1,109 @@
+"""llama-server's own `/completion`."""
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from spectune.runtime.model import Logprob
+from spectune.runtime.sampling_params import Sampling
+from spectune.runtime.step import Round
+from spectune.tuner.chat.parts import Content, Part
+from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
+from spectune.tuner.server.api.protocols.common.bodies import Body
+from spectune.tuner.server.api.protocols.common.prompts import Prompted
+from spectune.tuner.server.api.protocols.common.shapes import Many, Name
+
+_NO_SLOT = -1
+"""A client cannot choose a slot here. This is what it sends back to mean "any"."""
+_MAX_FIELDS = 64
+_SETTINGS = {"stop", "stream", "ignore_eos", "n_probs", "grammar"}
+"""Those that an answer repeats, beside the samplers'."""
+
+
+class NativeFields(Body):
+    FOR_WRITERS: ClassVar[set[str]] = {
+        *Body.FOR_WRITERS,
+        *_SETTINGS,
+        *("return_tokens", "response_fields"),
+    }
+
+    return_tokens: bool = False
+    response_fields: Annotated[Many[Name], Field(max_length=_MAX_FIELDS)] = []
+
+    def writer(self, answer: Answer) -> Writer:
+        return NativeWriter(answer, self)
+
+
+class NativeBody(NativeFields, Prompted):
+    pass
+
+
+class NativeWriter(Writer):
+    def __init__(self, answer: Answer, body: NativeFields) -> None:
+        super().__init__(answer)
+        self._body = body
+
+    def whole(self) -> Json:
+        answer = self.answer
+        tokens = answer.tokens if self._body.return_tokens else []
+        said = self._said(answer.content, tokens, answer.logprobs)
+        whole = said | self._ending() | {"timings": answer.timings()}
+        found = {path: _at(path, whole) for path in self._body.response_fields}
+        return {path: each for path, each in found.items() if each is not None} if found else whole
+
+    def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
+        text = "".join(part.text for part in parts if isinstance(part, Content))
+        yield self._said(text, round_.tokens, self.answer.new_logprobs)
+        if self.answer.finish_reason:
+            yield self._said("", [], []) | self._ending()
+
+    def waiting(self) -> list[Json]:
+        return [self._said("", [], [])]
+
+    def _said(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+        scores = {"completion_probabilities": self.answer.scored(logprobs)} if logprobs else {}
+        return {
+            "index": 0,
+            "content": text,
+            "tokens": tokens,
+            "id_slot": _NO_SLOT,
+            "stop": False,
+            "tokens_predicted": len(self.answer.tokens),
+            "tokens_evaluated": self.answer.prompt_tokens,
+            **scores,
+        }
+
+    def _ending(self) -> Json:
+        answer, body, request = self.answer, self._body, self.answer.job.request
+        is_limited = answer.finish_reason == "length"
+        chosen = body.model_dump(include=_SETTINGS)
+        prompt = b"".join(map(answer.vocabulary.special_piece, request.prompt))
+        return {
+            "stop": True,
+            "model": answer.model,
+            "prompt": prompt.decode(errors="replace"),
+            "generation_settings": settings_of(request.sampling, request.max_tokens) | chosen,
+            "has_new_line": "\n" in answer.content,
+            "truncated": is_limited and len(answer.tokens) != request.max_tokens,
+            "stop_type": "limit" if is_limited else "word" if answer.stop_string else "eos",
+            "stopping_word": answer.stop_string or "",
+            "tokens_cached": answer.prompt_tokens + max(0, len(answer.tokens) - 1),
+        }
+
+
+def _at(path: str, value: Any) -> Any:
+    for key in path.split("/"):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def settings_of(sampling: Sampling, max_tokens: int | None) -> Json:
+    limit = -1 if max_tokens is None else max_tokens
+    return sampling.settings() | {
+        "seed": -1 if sampling.seed is None else sampling.seed,
+        "logit_bias": [{"token": t, "bias": bias} for t, bias in sampling.logit_bias.items()],
+        "max_tokens": limit,
+        "n_predict": limit,
+    }

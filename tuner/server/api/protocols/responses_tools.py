@@ -1,0 +1,92 @@
+"""The Responses API's kinds of tool. To the model, each is a plain function."""
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import model_validator
+
+from spectune.runtime.errors import RequestError
+from spectune.runtime.sandbox.cancellation import checked
+from spectune.tuner.chat.conversation import Tool
+from spectune.tuner.server.api.protocols.common.answer import Json
+from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape
+
+SEARCH = "tool_search"
+"""The type of the tool that loads deferred ones, and its name, as it has none of its own."""
+
+_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+@dataclass(frozen=True, slots=True)
+class Callee:
+    """A tool as its client knows it."""
+
+    type: str
+    name: str
+    namespace: str = ""
+
+    @property
+    def flat_name(self) -> str:
+        return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
+
+
+class InputFormat(Shape):
+    syntax: str = ""
+    definition: str = ""
+
+
+class OfferedTool(Shape):
+    type: str
+    name: Name = ""
+    description: str = ""
+    parameters: Json = {}
+    strict: bool = False
+    defer_loading: bool = False
+    execution: str = "server"
+    format: InputFormat = InputFormat()
+    tools: Many["OfferedTool"] = []
+
+    @model_validator(mode="after")
+    def _has_a_name(self) -> Self:
+        if self.type in ("function", "custom", "namespace") and not self.name:
+            raise ValueError(f"a {self.type} tool needs a name")
+        return self
+
+    def functions(self, shows_deferred: bool, namespace: str = "") -> Iterator[tuple[Callee, Tool]]:
+        """None for a built-in tool, which only OpenAI can run."""
+        if self.defer_loading and not shows_deferred:
+            return
+        if self.type == "namespace":
+            for each in checked(self.tools):
+                yield from each.functions(shows_deferred, self.name)
+        elif self.type == "custom":
+            callee = Callee(self.type, self.name, namespace)
+            yield callee, Tool(callee.flat_name, self._with_format(), _TEXT_INPUT)
+        elif self.type == "function" or self.searches:
+            callee = Callee(self.type, SEARCH if self.searches else self.name, namespace)
+            yield callee, Tool(callee.flat_name, self.description, self.parameters, self.strict)
+
+    @property
+    def searches(self) -> bool:
+        return self.type == SEARCH and self.execution == "client"
+
+    def _with_format(self) -> str:
+        text = f"{self.description}\nGive its whole text as the string `input`."
+        if self.format.definition:
+            text += f" That must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        return text.lstrip()
+
+
+def functions_of(offered: list[OfferedTool], loaded: Iterable[OfferedTool]) -> dict[Callee, Tool]:
+    """Deferred tools wait to be loaded, unless the model has no way to ask for them."""
+    can_search = any(each.searches for each in offered)
+    found = dict(pair for each in checked(offered) for pair in each.functions(not can_search))
+    found |= dict(pair for each in checked(loaded) for pair in each.functions(True))
+    names: set[str] = set()
+    for callee in found:
+        if callee.flat_name in names:
+            raise RequestError(f"Two tools would have the name {callee.flat_name!r}: rename one.")
+        names.add(callee.flat_name)
+    return found

@@ -1,0 +1,1 @@
+"""The handlers. `inference.py` and `monitoring.py` list the routes."""

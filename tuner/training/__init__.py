@@ -1,0 +1,1 @@
+"""Trains a head to draft for one target, from that target's own hidden states."""

@@ -1,0 +1,43 @@
+"""Training examples: texts, with the target's output at each token. Users know them as lessons."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHOICES = 8
+_HELD_OUT_ONE_IN = 16
+
+
+class TargetOutput(NamedTuple):
+    """The target at one token."""
+
+    state: NDArray[np.float16]
+    """Each tap scaled to a mean square of 1."""
+    choices: NDArray[np.int32]
+    """The likeliest tokens to follow, best first."""
+    shares: NDArray[np.float16]
+
+
+class Example(NamedTuple):
+    """A text, and the outputs of its last tokens, one a row."""
+
+    tokens: NDArray[np.int32]
+    states: NDArray[np.float16]
+    choices: NDArray[np.int32]
+    shares: NDArray[np.float16]
+
+    @classmethod
+    def of(cls, tokens: list[int], outputs: list[TargetOutput]) -> "Example":
+        return cls(np.array(tokens, np.int32), *map(np.stack, zip(*outputs, strict=True)))
+
+    @property
+    def is_held_out(self) -> bool:
+        """By its text alone, so that no later run can teach it."""
+        return zlib.crc32(self.tokens.tobytes()) % _HELD_OUT_ONE_IN == 0
+
+    @property
+    def first(self) -> int:
+        """The position of the first token that has a output."""
+        return len(self.tokens) - len(self.states)
