@@ -17,7 +17,8 @@ OFF = 0
 
 _HOPED_SPEEDUP = 1.5
 """What the first arm is credited with until it is scored, so that it gets tried."""
-_UPSET_RATIO, _UPSET_ERRORS = 1.1, 2.5
+_UPSET_RATIO = 1.1
+_UPSET_ERRORS = 2.5
 """By how much, and how surely, an arm must beat the favourite. It is tested many times over."""
 
 Motive = Literal["exploit", "explore", "probe"]
@@ -71,7 +72,7 @@ class Bandit:
         self.speedups = np.ones(len(arms.model_of))
         self.speedups[arms.first] = _HOPED_SPEEDUP if arms.first != OFF else 1
         self.is_scored: Flags = np.zeros(len(arms.model_of), bool)
-        self._standing = self.speedups.copy()
+        self._speeds_over_leader = self.speedups.copy()
         self._steps = 0
         self._last_played = np.zeros(len(arms.model_of))
 
@@ -97,7 +98,7 @@ class Bandit:
         if not self.is_choosing:
             return
         self.leader, against_leader = self._find_leader()
-        self._standing = np.where(
+        self._speeds_over_leader = np.where(
             against_leader.samples > 0,
             against_leader.ratio,
             self.speedups / self.speedups[self.leader],
@@ -115,9 +116,9 @@ class Bandit:
     def succeed(self, earlier: "list[Bandit]") -> None:
         """Takes over from those that were discarded. Counts of events only ever rise."""
         self.is_frozen = earlier[0].is_frozen
-        self.resets = 1 + sum(each.resets for each in earlier)
-        self.quarantine.quarantines = sum(each.quarantine.quarantines for each in earlier)
-        self.quarantine.recoveries = sum(each.quarantine.recoveries for each in earlier)
+        self.resets = 1 + sum(bandit.resets for bandit in earlier)
+        self.quarantine.quarantines = sum(bandit.quarantine.quarantines for bandit in earlier)
+        self.quarantine.recoveries = sum(bandit.quarantine.recoveries for bandit in earlier)
 
     def watch(self, tokens: float, passes: float) -> None:
         """Takes one step's worth of drafting, and resets if the task has changed."""
@@ -127,7 +128,7 @@ class Bandit:
             self.quarantine.clear()
 
     def _find_leader(self) -> tuple[int, Comparison]:
-        """The leader, and how every arm compares with it."""
+        """Returns the leader, and how every arm compares with it."""
         if (favourite := self.arms.favourite) is None:
             leader = int(self.speedups.argmax())
         else:
@@ -140,7 +141,7 @@ class Bandit:
         return leader, self.board.compare(leader)
 
     def _exploit(self, situation: Situation) -> Choice:
-        """The leader, unless its catch-up would take more than the rest of the answer saves."""
+        """Picks the leader, unless its catch-up would take more than the answer's rest saves."""
         if not situation.catch_up_passes[self.leader]:
             return Choice(self.leader, "exploit")
         passes = situation.catch_up_passes + situation.tokens_left / self.speedups
@@ -153,7 +154,7 @@ class Bandit:
         is_open = ~self.quarantine.held & (situation.catch_up_passes == 0)
         if not is_open.any():
             return None
-        return Choice(self.explorer.pick(is_open, self._standing), "explore")
+        return Choice(self.explorer.pick(is_open, self._speeds_over_leader), "explore")
 
     def _probe(self, situation: Situation) -> Choice | None:
         """The best idle arm of each model, and the best that needs none, take turns."""
@@ -165,11 +166,12 @@ class Bandit:
             self.board.forget_arm(favourite)
             self.review()
             return Choice(favourite, "probe")
-        catch_up, model_of = situation.catch_up_passes, self.arms.model_of
+        catch_up = situation.catch_up_passes
+        model_of = self.arms.model_of
         # A costly moment is passed over in the hope of a cheap one, until twice its cost is saved.
         is_timely = catch_up <= min(situation.tokens_left, self.probes.credit_passes / 2)
         is_idle = (self.quarantine.held | (catch_up > 0)) & is_timely
-        groups = [is_idle & (model_of == each) for each in np.unique(model_of[is_idle])]
+        groups = [is_idle & (model_of == model) for model in np.unique(model_of[is_idle])]
         if not groups:
             return None
         group = min(groups, key=lambda group: float(self._last_played[group].max()))

@@ -47,10 +47,12 @@ class ChangeDetector:
         self._away += _Sums(1, tokens, passes)
         # The reference is held still while the average is away, or it would follow it.
         if self._reference.steps < max(1, self._cooldown) or not self._is_away():
-            self._reference, self._away = self._reference + self._away, _Sums()
+            self._reference += self._away
+            self._away = _Sums()
         if self._away.steps < self._patience or self._away.tokens < self._patience_tokens:
             return False
-        self._reference, self._away = _Sums(), _Sums()
+        self._reference = _Sums()
+        self._away = _Sums()
         return True
 
     def _is_away(self) -> bool:

@@ -46,7 +46,8 @@ class Scoreboard:
     def open(self) -> int:
         """Starts a sample, in row 0, and returns its number."""
         for table in self.tokens, self.passes:
-            table[1:], table[0] = table[:-1], 0
+            table[1:] = table[:-1]
+            table[0] = 0
         self._newest += 1
         return self._newest
 
@@ -87,5 +88,6 @@ class Scoreboard:
 
 def _speed(tokens: Floats, passes: Floats) -> tuple[Floats, Floats]:
     """Each column's speed, and each row's pull on its log."""
-    total_tokens, total_passes = tokens.sum(axis=0), passes.sum(axis=0)
+    total_tokens = tokens.sum(axis=0)
+    total_passes = passes.sum(axis=0)
     return total_tokens / total_passes, tokens / total_tokens - passes / total_passes

@@ -13,8 +13,10 @@ import math
 import multiprocessing
 import random
 import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -67,17 +69,40 @@ def disturb(replay: Replay) -> None:
 
 
 def set_number(qualified: str, value: object) -> None:
-    """Runs the module's assignments again, so that what is derived from the number follows."""
+    """Sets it wherever it has been imported too, and has what is derived from it follow."""
     path, _, name = qualified.rpartition(".")
-    module = importlib.import_module(f"spectune.{path}")
-    getattr(module, name)
-    setattr(module, name, value)
-    for node in ast.parse(Path(str(module.__file__)).read_text()).body:
+    home = importlib.import_module(f"spectune.{path}")
+    getattr(home, name)
+    setattr(home, name, value)
+    run_assignments_again(home)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("spectune.tuner.policy.") and import_again(module, home):
+            run_assignments_again(module)
+
+
+def statements_of(module: ModuleType) -> list[ast.stmt]:
+    return ast.parse(Path(str(module.__file__)).read_text()).body
+
+
+def import_again(module: ModuleType, source: ModuleType) -> bool:
+    """Says whether the module takes any name from the source."""
+    names = [
+        alias.name
+        for node in statements_of(module)
+        if isinstance(node, ast.ImportFrom) and node.module == source.__name__
+        for alias in node.names
+    ]
+    vars(module).update({name: getattr(source, name) for name in names})
+    return bool(names)
+
+
+def run_assignments_again(module: ModuleType) -> None:
+    for node in statements_of(module):
         is_derived = any(
-            isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) for n in ast.walk(node)
+            isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load) for part in ast.walk(node)
         )
         if isinstance(node, ast.Assign | ast.AnnAssign) and is_derived:
-            exec(compile(ast.Module([node], []), qualified, "exec"), vars(module))
+            exec(compile(ast.Module([node], []), module.__name__, "exec"), vars(module))
 
 
 def play(removal: Removal, scenario: Scenario, seed: int, traces: list[Trace]) -> float:

@@ -1,7 +1,4 @@
-"""A device that answers with ready-made logits, and notes how long it is kept waiting.
-
-It uses only what every release has, so that `overhead.py` can put one under an older checkout.
-"""
+"""A device that answers with ready-made logits, and notes how long it is kept waiting."""
 
 import math
 import time
@@ -69,10 +66,6 @@ class ReadyMade(ListContext):
         if len(self._ready) == 1:
             return [list(map(logits.LogitRow, self._ready[0]))]
         return [list(map(logits.TopRow, *(each.copy() for each in self._ready)))]
-
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        self.launch(feeds)
-        return self.collect()
 
     def run(self, feeds: list[Feed]) -> list[list[Row]]:
         (feed,) = feeds

@@ -13,9 +13,11 @@ import click
 
 from spectune.runtime.backends.recorded import VirtualClock
 from spectune.runtime.engine.engine import Engine
-from spectune.runtime.model import Feed, Row
+from spectune.runtime.engine.pipeline import Pipeline
+from spectune.runtime.model import Feed
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import GREEDY
+from spectune.runtime.step import Step
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
@@ -38,23 +40,28 @@ def main(prompts: Path | None, max_tokens: int, costs: Path, config: Config) -> 
     logs.configure("warning")
     table = read_costs(costs).model_copy(update={"draft_ms": None})
     target, clock = models.load(config).target, VirtualClock(noise=0.1)
-    decode = target.decode
+    launch = target.launch
 
-    def charged(feeds: list[Feed]) -> list[list[Row]]:
+    def charged(feeds: list[Feed]) -> None:
         clock.spend(table.verify_seconds(len(feeds[0].tokens)))
-        return decode(feeds)
+        launch(feeds)
 
-    target.decode = charged  # type: ignore[method-assign]
+    target.launch = charged  # type: ignore[method-assign]
     drafters = make_drafters(Parts(config, clock, store=open_datastore(config)))
     engine = Engine(target, target.weights.vocabulary, drafters, clock)
     tuner, composer = Tuner(config, engine.traits), Composer(config, target.weights)
     score, traces = Score(), []
+    steps: list[Step] = []
+    pipeline = Pipeline(engine, tuner.choose, steps.append)
     for each in read_prompts(prompts):
         prompt, output = composer.prompt([{"role": "user", "content": each.prompt}]), list[int]()
         engine.add(Request(tuple(prompt), max_tokens, GREEDY))
         while engine.sequences:
             started = clock.true_seconds
-            tuner.observe(step := engine.step(tuner.choose(engine.load)))
+            pipeline.step()
+            pipeline.flush()
+            step = steps.pop()
+            tuner.observe(step)
             output += step.rounds[0].tokens
             if not step.is_prefill:
                 seconds = clock.true_seconds - started

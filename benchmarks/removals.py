@@ -17,10 +17,6 @@ def _without(method: str) -> Removal:
     return Removal(methods={method: lambda *_: None})
 
 
-def _never_skip(rule: Any, *arguments: Any) -> Any:
-    return rule._draft(*arguments)
-
-
 MECHANISMS = {
     "exploring": Removal(settings={"epsilon": 0}),
     "probes": Removal(settings={"probe_steps": int(NEVER)}),
@@ -30,13 +26,12 @@ MECHANISMS = {
     "trees": Removal(settings={"tree_tokens": 0}),
     "recycling": Removal(settings={"recycle": False}),
     "retries": _without("tuner.policy.costs.retry.RetrySchedule.pick"),
-    "foreseeing lookups": _without("tuner.policy.drafting.proposer.Proposer.foresee"),
-    "skipping searches": Removal(
-        methods={"tuner.policy.drafting.adaptive.AdaptiveRule.draft": _never_skip}
-    ),
+    "precomputed lookups": _without("tuner.policy.drafting.proposer.Proposer.plan_next_lookups"),
     "backoff": _without("tuner.policy.drafting.backoff.Backoff.observe"),
     "learning acceptance": _without("tuner.policy.acceptance.logistic.LogisticRegression.observe"),
-    "learning histograms": _without("tuner.policy.drafting.stopping.AcceptanceHistogram.observe"),
+    "learning histograms": _without(
+        "tuner.policy.acceptance.histogram.AcceptanceHistogram.observe"
+    ),
     "learning lengths": _without("tuner.policy.acceptance.length.AnswerLengths.observe"),
     "learning overhead": _without("tuner.policy.costs.overhead.Overhead.observe"),
 }
@@ -48,8 +43,8 @@ NUMBERS: dict[str, float] = {
     "tuner.policy.costs.model._PREFILL_SD": 0,
     "tuner.policy.costs.model._WARM_UP_RATIO": NEVER,
     "tuner.policy.costs.model._SAMPLE_SECONDS": 0,
-    "tuner.policy.costs.model._STEADY_FROM_PASSES": NEVER,
-    "tuner.policy.costs.model._STEADY_DRAFT_WIDTH": 1,
+    "tuner.policy.costs.table._STEADY_FROM_PASSES": NEVER,
+    "tuner.policy.costs.table._STEADY_DRAFT_WIDTH": 1,
     "tuner.policy.costs.model._CHANGE_ERRORS": 0,
     "tuner.policy.costs.curve._CHANGE_SD": 1e-6,
     "tuner.policy.costs.curve._SLOPE_SD": 0,
@@ -76,25 +71,25 @@ NUMBERS: dict[str, float] = {
     "tuner.policy.costs.retry._SHARE": 1,
     "tuner.policy.drafting.steady._LEARNING_RATE": 0,
     "tuner.policy.drafting.stopping._REACH_STEPS": 1,
-    "tuner.policy.drafting.stopping._BINS": 2,
-    "tuner.policy.drafting.stopping._LOOKUP_BINS": 1,
+    "tuner.policy.acceptance.histogram.BINS": 2,
+    "tuner.policy.acceptance.histogram._LOOKUP_BINS": 1,
     "tuner.policy.acceptance.estimator._OFFSET_RATE": 0,
     "tuner.policy.acceptance.estimator._MIN_PROBABILITY": 1e-6,
-    "tuner.policy.drafting.adaptive._MIN_SPEEDUP": 1,
-    "tuner.policy.drafting.adaptive._CAUTION": 0,
+    "tuner.policy.drafting.objective._MIN_SPEEDUP": 1,
+    "tuner.policy.drafting.objective._CAUTION": 0,
     "tuner.policy.drafting.chain._GOOD_PROBABILITY": 0,
     "tuner.policy.drafting.chain._RISE": 0,
     "tuner.policy.drafting.lookups.MIN_REACH": 0,
-    "tuner.policy.drafting.proposer._MAX_ASKED_TOKENS": 64,
+    "tuner.policy.drafting.model_choice._MAX_ASKED_TOKENS": 64,
     "tuner.policy.scoring.scorer._COPY_BATCH_TOKENS": 1,
-    "tuner.policy.tuner._CAUGHT_UP_TOKENS": 2,
+    "tuner.policy.planner._CAUGHT_UP_TOKENS": 2,
 }
 """The value that switches each off or, where none does, one far from it."""
 
 BEYOND_REPLAY = {
     "The size of a stored array": [
-        "tuner.policy.costs.model.VERIFY_WIDTHS",
-        "tuner.policy.costs.model.DRAFT_WIDTHS",
+        "tuner.policy.costs.table.VERIFY_WIDTHS",
+        "tuner.policy.costs.table.DRAFT_WIDTHS",
         "tuner.policy.acceptance.length._REMEMBERED_ANSWERS",
     ],
     "A cost table has no depth": [
@@ -107,11 +102,11 @@ BEYOND_REPLAY = {
         "tuner.policy.costs.curve._DRIFT_SD",
         "tuner.policy.fading.KEPT_OVERALL",
         "tuner.policy.costs.overhead.STALL_RATIO",
-        "tuner.policy.tuner._MAX_RETRIED_LENGTH",
+        "tuner.policy.planner._MAX_RETRIED_LENGTH",
     ],
     "It acts only under load, where tests hold it": [
-        "tuner.policy.costs.model._RAGGED_RATIO",
-        "tuner.policy.drafting.adaptive._SHARED_GAIN_DISCOUNT",
+        "tuner.policy.costs.table._RAGGED_RATIO",
+        "tuner.policy.drafting.objective._SHARED_GAIN_DISCOUNT",
     ],
     "It shapes only `spectune best`": [
         "tuner.policy.export.report.THIN_STEPS",

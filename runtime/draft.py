@@ -1,5 +1,6 @@
 """Draft tokens, the trees that they form, and what became of them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 MAX_DRAFT_TOKENS = 63
@@ -10,6 +11,9 @@ PADDING = "padding"
 """Stands for the drafter of a token that only fills a batch out."""
 WINDOW = "window"
 """The same, for a token of the lookahead window."""
+
+Work = Callable[[], object]
+"""Something to do while a model runs."""
 
 _CHAIN = tuple(range(-1, MAX_DRAFT_TOKENS))
 
@@ -47,6 +51,10 @@ class Draft(NamedTuple):
     def is_chain(self) -> bool:
         return self.parents == _CHAIN[: len(self.parents)]
 
+    @property
+    def forks(self) -> int:
+        return len(self.parents) - len(set(self.parents))
+
 
 NO_DRAFT = Draft()
 
@@ -71,7 +79,7 @@ class Pass(NamedTuple):
     width: int
     seconds: float
     repeats: int
-    """Of its shape, as `ShapeHistory` counts them."""
+    """How often its shape has been repeated, as `ShapeHistory` counts it."""
 
 
 class WindowSizes(NamedTuple):

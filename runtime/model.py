@@ -1,22 +1,25 @@
 """What the engine needs from a model. llama.cpp and recorded traces both stand behind this."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.cells import Cells
-from spectune.runtime.draft import DraftToken
+from spectune.runtime.draft import DraftToken, Work
 from spectune.runtime.retention import Checkpoint, Retention
-from spectune.runtime.sampling.sampler import Sampler
+from spectune.runtime.sampling_params import Sampling
+
+Floats = NDArray[np.float64]
+Tokens = NDArray[np.signedinteger[Any]]
 
 State = NDArray[np.float32]
 """A model's hidden state at one token."""
 
 
 class Logprob(NamedTuple):
-    """The target's own, before any bias, penalty, grammar or temperature."""
+    """The target's own log probability, before any bias, penalty, grammar or temperature."""
 
     token: int
     logprob: float
@@ -38,24 +41,44 @@ def shape_of(feeds: list[Feed]) -> tuple[object, ...]:
     return tuple([(slot, len(tokens), rows, parents) for slot, tokens, rows, parents in feeds])
 
 
+class TokenSampler(Protocol):
+    """What a row of logits needs of a request's sampler."""
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    @property
+    def bans(self) -> list[int]:
+        """The tokens that the request's bias rules out."""
+
+    def sample(self, logits: NDArray[np.float32], history: list[int]) -> int:
+        """Draws the token that follows `history`, from the whole vocabulary's logits."""
+
+    def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
+        """Draws one of the top-k tokens, which come best first."""
+
+    def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
+        """Returns the noisy scores of those tokens. A draw takes the largest."""
+
+
 class Row(Protocol):
     """A model's logits at one position."""
 
     @property
     def is_lasting(self) -> bool:
-        """Otherwise it is valid only until that model's next launch."""
+        """Whether the row stays valid after its model's next launch."""
 
-    def sample(self, sampler: Sampler, history: list[int]) -> int:
+    def sample(self, sampler: TokenSampler, history: list[int]) -> int:
         """The token that follows `history`."""
 
-    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+    def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
         """What a drafter whose model gave this row proposes."""
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         """Tokens and their shares of the probability that they have between them, best first."""
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
-        """Only for a slot that wants whole rows."""
+        """Returns a token's log probability. The slot must have asked for whole rows."""
 
 
 class HeadFeed(NamedTuple):
@@ -116,19 +139,22 @@ class Context(Protocol):
 
     @property
     def max_rows(self) -> int:
-        """Of logits, for one feed."""
+        """The most rows of logits that one feed may ask for."""
 
     @property
     def is_async(self) -> bool:
-        """Whether a launch returns while the device is still at work."""
+        """Whether a launch returns while the device is still at work.
+
+        Only `Pipeline` acts on this. The tuner sees `Step.idle_seconds`.
+        """
 
     @property
     def is_recurrent(self) -> bool:
-        """Then going back may take a pass."""
+        """Whether the model has a recurrent state, in which going back may take a pass."""
 
     @property
     def repeats(self) -> int:
-        """Of the last batch's shape, as `ShapeHistory` counts them."""
+        """How often the last batch's shape has been repeated, as `ShapeHistory` counts it."""
 
     @property
     def cached(self) -> list[list[int]]:
@@ -139,14 +165,14 @@ class Context(Protocol):
 
     @property
     def retention(self) -> Retention:
-        """It allows no checkpoints where they are not needed."""
+        """The limits on checkpoints. A model that needs none is allowed none."""
 
     @property
     def checkpoints(self) -> list[list[Checkpoint]]:
-        """Each slot's, oldest first. The caller may drop any."""
+        """Each slot's checkpoints, oldest first. The caller may drop any."""
 
     def checkpoint(self, slot: int, is_opening: bool) -> None:
-        """Adds one for all that the slot holds."""
+        """Adds a checkpoint for all that the slot holds."""
 
     def floor(self, slot: int, *, once_saved: bool = False) -> int:
         """The fewest tokens that the slot can go back to without a checkpoint."""
@@ -170,29 +196,28 @@ class Context(Protocol):
         """Puts back what `save` gave. If that fails, the slot is left empty."""
 
     def want_whole_rows(self, slot: int, is_whole: bool) -> None:
-        """Otherwise the slot's rows may hold only their likeliest tokens."""
+        """Says whether the slot's rows need every logit, or only the likeliest tokens'."""
 
     def launch(self, feeds: list[Feed]) -> None:
         """Starts one batch. Nothing else may touch the context until it is collected."""
 
     def collect(self) -> list[list[Row]]:
-        """Waits for it, and returns each feed's rows."""
+        """Waits for the batch, and returns each feed's rows."""
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
-        """Both."""
+    def decode(self, feeds: list[Feed], idle_work: Work | None = None) -> list[list[Row]]:
+        """Launches a batch and collects it. It calls `idle_work` only if that delays nothing."""
 
 
 def shared_prefix(left: list[int], right: list[int], start: int = 0) -> int:
-    """The length of the common prefix, given that it is at least `start`."""
+    """Returns the length of the common prefix, given that it is at least `start`."""
     end = min(len(left), len(right))
-    for at in range(start, end):
-        if left[at] != right[at]:
-            return at
-    return end
+    if left[start:end] == right[start:end]:  # The usual case, and much the quicker test.
+        return end
+    return next(at for at in range(start, end) if left[at] != right[at])
 
 
 def path_to(node: int, parents: tuple[int, ...]) -> list[int]:
-    """From the root down to the node."""
+    """Returns the nodes from the root of a tree down to `node`."""
     path = []
     while node >= 0:
         path.append(node)

@@ -41,7 +41,8 @@ def reach(count: int, floor: int, checkpoints: Sequence[Checkpoint]) -> int:
     """
     if count >= floor:
         return count
-    return max((each.tokens for each in checkpoints if each.tokens <= count), default=0)
+    earlier = [checkpoint.tokens for checkpoint in checkpoints if checkpoint.tokens <= count]
+    return max(earlier, default=0)
 
 
 def thin(checkpoints: list[Checkpoint]) -> None:
@@ -55,10 +56,11 @@ def thin(checkpoints: list[Checkpoint]) -> None:
     >>> [each.tokens for each in kept]
     [100, 500, 800, 900, 1000]
     """
-    places = [0, *(each.tokens for each in checkpoints)]
+    positions = [0, *(checkpoint.tokens for checkpoint in checkpoints)]
 
     def worth(index: int) -> tuple[bool, float]:
-        before, after = places[index], places[index + 2]
-        return checkpoints[index].is_opening, (after - before) / (places[-1] - before)
+        before = positions[index]
+        after = positions[index + 2]
+        return checkpoints[index].is_opening, (after - before) / (positions[-1] - before)
 
     del checkpoints[min(range(len(checkpoints) - 1), key=worth, default=0)]

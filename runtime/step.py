@@ -9,7 +9,7 @@ from spectune.runtime.plan import Plan
 from spectune.runtime.request import FinishReason, Request
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Round:
     """One request's share of a step."""
 
@@ -41,37 +41,46 @@ class Round:
 
     @property
     def reached(self) -> int:
-        """Positions at which a draft token was verified: the accepted ones, and any miss."""
-        last = self.path[-1] if self.path else -1
-        return len(self.path) + (last in self.draft.parents and len(self.tokens) > len(self.path))
+        """The positions at which a draft token was verified: the accepted ones, and any miss."""
+        last_node = self.path[-1] if self.path else -1
+        has_missed = last_node in self.draft.parents and len(self.tokens) > len(self.path)
+        return len(self.path) + has_missed
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     """The single record of what happened. It goes one way, to the loop's observers."""
 
     plan: Plan
     rounds: tuple[Round, ...]
+    failures: Mapping[Request, Exception]
+    """The requests whose own part of the step raised. They have no round, and must be ended."""
     depth: int
     """Tokens of context behind the batch."""
     width: int
     """Tokens in the batch."""
     repeats: int
-    """Of the batch's shape, as `ShapeHistory` counts them."""
-    is_async: bool
-    """Whether the host was free while the target ran."""
+    """How often the batch's shape has been repeated, as `ShapeHistory` counts it."""
     is_prefill: bool
     """In such a step the other requests get one token each, with no draft."""
     draft_passes: tuple[Pass, ...]
     phase_seconds: Mapping[str, float]
+    """By "draft", "verify" and "accept". A prefill has the one phase "prefill"."""
+    idle_seconds: float
+    """How long the host was free to do other work while the target ran."""
     drafter_seconds: Mapping[str, float]
     """Each drafter's part of the step: starting, proposing, catching up and updating."""
     update_seconds: float
     """The drafters' part of the accept phase."""
     start_seconds: float
-    """In no phase: the drafters' taking on of new requests."""
+    """What the drafters spent on taking new requests on. It is in no phase."""
     between_seconds: float
-    """In no phase: how long the tuner and the other observers kept it waiting for its turn."""
+    """How long the tuner and the other observers kept it waiting. It is in no phase."""
+
+    def raise_failure(self) -> None:
+        """Raises the first failure, for a caller that has no other requests to protect."""
+        for error in self.failures.values():
+            raise error
 
     @property
     def arm(self) -> str:
@@ -79,7 +88,7 @@ class Step:
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.tokens) for each in self.rounds)
+        return sum(len(round_.tokens) for round_ in self.rounds)
 
     @property
     def seconds(self) -> float:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spectune.runtime.cells import Cells
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
-from spectune.runtime.model import Feed, Logprob, Row, path_to, shape_of
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken, Work
+from spectune.runtime.model import Feed, Logprob, Row, TokenSampler, path_to, shape_of
 from spectune.runtime.retention import NO_CHECKPOINTS, Checkpoint
 from spectune.runtime.sampling.logits import model_proposal
-from spectune.runtime.sampling.sampler import Sampler
 from spectune.runtime.shape import ShapeHistory
 
 END_TOKEN = 2**31 - 1
@@ -78,10 +77,10 @@ class _RecordedRow(NamedTuple):
     def is_lasting(self) -> bool:
         return True
 
-    def sample(self, sampler: Sampler, history: list[int]) -> int:
+    def sample(self, sampler: TokenSampler, history: list[int]) -> int:
         return self.recording.output[len(history) - len(self.recording.prompt)]
 
-    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+    def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
         # What the model would propose after a miss was not recorded, so this stands in for it.
         plain, coupled = self.recording.draft_choices, self.recording.coupled_choices
         if (index := position - len(self.recording.prompt)) >= len(plain):
@@ -128,9 +127,14 @@ class ListContext(ABC):
     def collect(self) -> list[list[Row]]:
         return self._rows
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+    def decode(self, feeds: list[Feed], idle_work: Work | None = None) -> list[list[Row]]:
         self.launch(feeds)
-        return self.collect()
+        try:
+            if idle_work and self.is_async:
+                idle_work()
+        finally:
+            rows = self.collect()
+        return rows
 
     def keep(self, slot: int, count: int) -> None:
         del self.cached[slot][count:]

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, Draft, DraftToken, Outcome, Pass
+from spectune.runtime.draft import (
+    MAX_DRAFT_TOKENS,
+    NO_DRAFT,
+    Draft,
+    DraftToken,
+    Outcome,
+    Pass,
+    Work,
+)
+from spectune.runtime.kvcache.slots import DrafterCache
 from spectune.runtime.model import Row
 from spectune.runtime.sampling.sequence import Sequence
 
@@ -29,7 +38,7 @@ def log_odds(probability: float) -> float:
 
 
 def confidence_features(proposal: DraftToken, is_alternative: bool) -> Features:
-    kind = proposal.drafter + " rival" * is_alternative
+    kind = f"{proposal.drafter} rival" if is_alternative else proposal.drafter
     return Features(kind, [log_odds(proposal.confidence)])
 
 
@@ -38,14 +47,12 @@ class Traits:
     """All that the tuner, the saved state and the export know of a drafter."""
 
     runs_model: bool = False
-    """Then it may fall behind the text, its passes are timed, and it is asked only where that
+    """One that does may fall behind the text, has its passes timed, and is asked only where that
     pays. It also gets a grid of fixed arms. Any other drafter is asked at every position."""
     block_tokens: int = 1
     """How many tokens one pass of its model yields."""
     max_depth: int = MAX_DRAFT_TOKENS
     """How far beyond the text it can propose."""
-    spare_row_worth: float = 0.0
-    """In passes, what it would give to have rows of its own in the target's batch."""
     needs_logits: bool = False
     """Whether it is shown the target's rows."""
     is_certain: bool = False
@@ -57,7 +64,7 @@ class Traits:
     spec_type: str | None = None
     """llama-server's nearest `--spec-type`, if it has one."""
     features: Callable[[DraftToken, bool], Features] = confidence_features
-    """Of one of its tokens, given whether that is an alternative to its favourite."""
+    """Describes one of its tokens, given whether that is an alternative to its favourite."""
 
 
 class Query(NamedTuple):
@@ -65,7 +72,7 @@ class Query(NamedTuple):
 
     sequence: Sequence
     after: list[int]
-    meanwhile: Callable[[], object] | None = None
+    idle_work: Work | None = None
     """Work that does not depend on the answer. A drafter may call it while its model runs."""
     width: int = 1
     """A drafter may fill a narrower pass out to this, so that its shape stays the same."""
@@ -73,7 +80,9 @@ class Query(NamedTuple):
     """The most tokens that this step will ask it for along one path."""
 
 
-class Drafter(ABC):
+class Drafter(DrafterCache, ABC):
+    """One that keeps something of each conversation also overrides `DrafterCache`'s methods."""
+
     name: str
     """On its tokens, in the metrics and in the saved state."""
     traits: Traits = Traits()
@@ -86,15 +95,15 @@ class Drafter(ABC):
         """Takes on a request. Anything slow waits for the first query, which may never come."""
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
-        """What it must process before it proposes; None if it cannot draft for this request."""
+        """Returns what it must process before it proposes, or None if it cannot draft at all."""
         return 0
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         """Processes up to `count` of those tokens in one pass, and proposes nothing."""
 
-    def fill(self, sequence: Sequence, draft: Draft, rows: int, forks: int) -> Draft:
-        """The draft, with up to so many nodes of its own in up to so many new branches."""
-        return draft
+    def whole_draft(self, sequence: Sequence, *, room: int, max_depth: int, forks: int) -> Draft:
+        """Returns a tree of its own shape, if it is the kind that no rule asks token by token."""
+        return NO_DRAFT
 
     def update(self, sequence: Sequence) -> list[Outcome]:
         """Follows a step, and returns the outcomes that it has settled."""

@@ -31,7 +31,6 @@ class _Progress:
     """The head's, after the last true token and after each draft token."""
     proposals: dict[int, DraftToken] = field(default_factory=dict)
     reported_to: int = 0
-    owner: str = ""
 
 
 class AutoregressiveDrafter(Drafter):
@@ -41,7 +40,9 @@ class AutoregressiveDrafter(Drafter):
         self, head: "AutoregressiveHead", clock: Callable[[], float], hindsight_tokens: int
     ) -> None:
         self.name = head.kind
-        self.traits = Traits(True, max_depth=head.max_depth, spec_type=f"draft-{head.kind}")
+        self.traits = Traits(
+            runs_model=True, max_depth=head.max_depth, spec_type=f"draft-{head.kind}"
+        )
         self._target = head.target
         self._head = head
         self._clock = clock
@@ -51,23 +52,19 @@ class AutoregressiveDrafter(Drafter):
             head.cut(slot, 0)
 
     def start(self, sequence: Sequence) -> None:
-        progress = self._progress[sequence.slot]
-        is_reusable = sequence.may_reuse(progress.owner)
-        self._cut(
-            sequence.slot, shared_prefix(progress.true, sequence.tokens) if is_reusable else 0
-        )
-        progress.owner = sequence.request.owner
-        progress.reported_to = len(sequence.tokens) + 1
+        self._progress[sequence.slot].reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
         start = max(len(self._progress[sequence.slot].true), self._first_with_state(sequence.slot))
         return max(1, len(sequence.tokens) - start)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        if self._has_room and (
-            count := min(count, self._rewind(sequence), self._target.batch_size)
-        ):
-            self._advance(sequence, count, count * (count <= _ONE_PASS_TOKENS), passes)
+        if not self._has_room:
+            return
+        count = min(count, self._rewind(sequence), self._target.batch_size)
+        rows = count if count <= _ONE_PASS_TOKENS else 0
+        if count:
+            self._advance(sequence, count, rows, passes)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
         jobs = [self._answer(each.sequence, each.after, passes) for each in queries]
@@ -85,11 +82,21 @@ class AutoregressiveDrafter(Drafter):
             if progress.reported_to <= at <= last
         ]
         progress.reported_to = max(progress.reported_to, last + 1)
-        self._cut(sequence.slot, done)
+        self.keep(sequence.slot, done)
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
-        self._cut(sequence.slot, len(sequence.tokens))
+        self.keep(sequence.slot, len(sequence.tokens))
+
+    def keep(self, slot: int, count: int) -> None:
+        """Goes back to at most `count` true tokens, with no draft token after them."""
+        progress = self._progress[slot]
+        if progress.ahead or count < len(progress.true):
+            self._head.cut(slot, min(count, len(progress.true)))
+        del progress.true[count:]
+        progress.ahead.clear()
+        progress.own_states.clear()
+        progress.proposals.clear()
 
     def _answer(
         self, sequence: Sequence, after: list[int], passes: list[Pass]
@@ -133,8 +140,8 @@ class AutoregressiveDrafter(Drafter):
         for other, cached in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.
             if len(self._progress[other].true) > len(cached) + 1:
-                self._cut(other, len(cached))
-        self._cut(slot, len(text) - 1)
+                self.keep(other, len(cached))
+        self.keep(slot, len(text) - 1)
         true = self._progress[slot].true
         if len(true) < (first := self._first_with_state(slot)):
             self._head.cut(slot, 0)
@@ -142,7 +149,7 @@ class AutoregressiveDrafter(Drafter):
         return len(text) - len(true)
 
     def _first_with_state(self, slot: int) -> int:
-        """The target keeps only so many states, and none from before a conversation was parked."""
+        """The target keeps only so many states, and none from before a swap to RAM."""
         cached, states = len(self._target.cached[slot]), len(self._head.hidden.slots[slot])
         missing = cached - (min(states, 1) if self._head.shares_cache else states)
         return missing + 1 if missing else self._head.first_position
@@ -184,13 +191,3 @@ class AutoregressiveDrafter(Drafter):
         width = sum(len(each.tokens) for each in feeds)
         passes.append(Pass(self.name, width, self._clock() - started, self._head.shapes.repeats))
         return outputs
-
-    def _cut(self, slot: int, count: int) -> None:
-        """Back to at most `count` true tokens, with no draft token after them."""
-        progress = self._progress[slot]
-        if progress.ahead or count < len(progress.true):
-            self._head.cut(slot, min(count, len(progress.true)))
-        del progress.true[count:]
-        progress.ahead.clear()
-        progress.own_states.clear()
-        progress.proposals.clear()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from spectune.runtime.draft import DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
-from spectune.runtime.model import Anchor, Place, State, shared_prefix
+from spectune.runtime.model import Anchor, Place, State
 from spectune.runtime.sampling.sequence import Sequence
 from spectune.runtime.shape import SETTLED
 
@@ -25,7 +25,6 @@ class _Progress:
     block: list[Place] | None = None
     known: int = 0
     """The length of the text that the block follows."""
-    owner: str = ""
 
 
 class BlockDrafter(Drafter):
@@ -35,18 +34,15 @@ class BlockDrafter(Drafter):
 
     def __init__(self, head: "BlockHead", clock: Callable[[], float]) -> None:
         depth = head.max_depth
-        self.traits = Traits(True, block_tokens=depth, max_depth=depth, spec_type="draft-dflash")
-        self._head, self._target = head, head.target
+        self.traits = Traits(
+            runs_model=True, block_tokens=depth, max_depth=depth, spec_type="draft-dflash"
+        )
+        self._head = head
+        self._target = head.target
         self._clock = clock
         self._progress = [_Progress() for _ in head.target.cached]
         for slot in range(len(self._progress)):
             head.cut(slot, 0)
-
-    def start(self, sequence: Sequence) -> None:
-        progress = self._progress[sequence.slot]
-        shared = shared_prefix(progress.true, sequence.tokens[:-1])
-        self._cut(sequence.slot, shared if sequence.may_reuse(progress.owner) else 0)
-        progress.owner = sequence.request.owner
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
         behind = len(sequence.tokens) - 1 - len(self._progress[sequence.slot].true)
@@ -75,6 +71,12 @@ class BlockDrafter(Drafter):
 
     def finish(self, sequence: Sequence) -> None:
         self._progress[sequence.slot].block = None
+
+    def keep(self, slot: int, count: int) -> None:
+        true = self._progress[slot].true
+        if count < len(true):
+            self._head.cut(slot, count)
+            del true[count:]
 
     def _proposal(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         progress = self._progress[sequence.slot]
@@ -115,14 +117,9 @@ class BlockDrafter(Drafter):
         slot, cached = sequence.slot, len(sequence.tokens) - 1
         for other, tokens in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.
-            self._cut(other, len(tokens) - (other == slot))
+            self.keep(other, len(tokens) - (other == slot))
         true, states = self._progress[slot].true, self._head.hidden.slots[slot]
         if len(true) < (first := cached - len(states)):
             self._head.cut(slot, 0)
             true += sequence.tokens[len(true) : first]
         return list(islice(reversed(states), cached - len(true)))[::-1]
-
-    def _cut(self, slot: int, count: int) -> None:
-        if count < len(true := self._progress[slot].true):
-            self._head.cut(slot, count)
-            del true[count:]

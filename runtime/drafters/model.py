@@ -7,20 +7,22 @@ from functools import partial
 from spectune.runtime.draft import DraftToken, Outcome, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.drafters.batching import in_batches
-from spectune.runtime.kvcache.manager import Prefixes
+from spectune.runtime.kvcache.conversation import DrafterState
 from spectune.runtime.model import Context, Feed, Row, shared_prefix
+from spectune.runtime.retention import reach
 from spectune.runtime.sampling.sequence import Sequence
 
 
 @dataclass(slots=True)
-class _Progress:
-    true_tokens: int
+class _Slot:
+    is_running: bool = False
+    true_tokens: int = 0
     """How much of the slot's cache is known to be the true text."""
-    reported_to: int
+    reported_to: int = 0
     """The first position whose outcome has not been returned."""
     proposals: dict[int, DraftToken] = field(default_factory=dict)
     """By position, each made on the cached tokens before it."""
-    reserved: int = 0
+    reserved_tokens: int = 0
     """How long the slot's cache will be when the present query is answered."""
 
 
@@ -34,117 +36,171 @@ class ModelDrafter(Drafter):
     name = "model"
     traits = Traits(runs_model=True, spec_type="draft-simple")
 
-    def __init__(
-        self,
-        context: Context,
-        clock: Callable[[], float],
-        hindsight_tokens: int,
-        ram_bytes: float = 0,
-    ) -> None:
+    def __init__(self, context: Context, clock: Callable[[], float], hindsight_tokens: int) -> None:
         self._context = context
-        self._prefixes = Prefixes(context, ram_bytes)
         self._clock = clock
         self._hindsight_tokens = min(hindsight_tokens, context.max_rows)
-        self._progress: dict[int, _Progress] = {}
+        self._slots = [_Slot() for _ in context.cached]
+        for slot in range(len(self._slots)):
+            context.keep(slot, 0)
 
     def start(self, sequence: Sequence) -> None:
-        self._prefixes.claim(sequence, self._progress)
-        reusable = len(self._context.cached[sequence.slot])
-        self._progress[sequence.slot] = _Progress(reusable, len(sequence.tokens) + 1)
+        state = self._slots[sequence.slot]
+        state.is_running = True
+        state.reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
         if len(sequence.tokens) > self._space(sequence.slot):
             return None
-        return max(1, len(sequence.tokens) - self._progress[sequence.slot].true_tokens)
+        return max(1, len(sequence.tokens) - self._slots[sequence.slot].true_tokens)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        slot, progress = sequence.slot, self._progress[sequence.slot]
-        self._rewind(slot, progress.true_tokens)
-        start = progress.true_tokens
-        if chunk := sequence.tokens[start : min(start + count, self._space(slot))]:
-            self._decode(passes, [], [Feed(slot, chunk, 1)])
-            progress.true_tokens += len(chunk)
+        slot = sequence.slot
+        state = self._slots[slot]
+        self._roll_back(slot, state.true_tokens)
+        end = min(state.true_tokens + count, self._space(slot))
+        if chunk := sequence.tokens[state.true_tokens : end]:
+            self._decode(passes, [], [Feed(slot, chunk, rows=1)])
+            state.true_tokens += len(chunk)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(each.sequence, each.after, each.width) for each in queries]
+        jobs = [self._answer(query) for query in queries]
         return in_batches(jobs, partial(self._decode, passes, queries), self._context.batch_size)
 
     def update(self, sequence: Sequence) -> list[Outcome]:
-        progress, true = self._progress[sequence.slot], sequence.tokens
-        if not progress.proposals:
+        state = self._slots[sequence.slot]
+        if not state.proposals:
             return []
+        text = sequence.tokens
         cached = self._context.cached[sequence.slot]
-        progress.true_tokens = shared_prefix(cached, true, progress.true_tokens)
-        last = min(progress.true_tokens, len(true) - 1)
-        offset = len(sequence.request.prompt)
+        state.true_tokens = shared_prefix(cached, text, state.true_tokens)
+        last_position = min(state.true_tokens, len(text) - 1)
+        prompt_tokens = len(sequence.request.prompt)
         outcomes = [
-            Outcome(at - offset, proposal, true[at])
-            for at, proposal in sorted(progress.proposals.items())
-            if progress.reported_to <= at <= last
+            Outcome(position - prompt_tokens, proposal, text[position])
+            for position, proposal in sorted(state.proposals.items())
+            if state.reported_to <= position <= last_position
         ]
-        progress.reported_to = max(progress.reported_to, last + 1)
-        progress.proposals.clear()
+        state.reported_to = max(state.reported_to, last_position + 1)
+        state.proposals.clear()
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
-        self._rewind(sequence.slot, self._progress[sequence.slot].true_tokens)
-        del self._progress[sequence.slot]
+        state = self._slots[sequence.slot]
+        state.is_running = False
+        state.reserved_tokens = 0
+        self.keep(sequence.slot, state.true_tokens)
 
-    def _answer(
-        self, sequence: Sequence, after: list[int], steady_width: int
-    ) -> Generator[Feed, list[Row], DraftToken | None]:
-        slot, true = sequence.slot, sequence.tokens
-        position = len(true) + len(after)
+    def keep(self, slot: int, count: int) -> None:
+        state = self._slots[slot]
+        state.proposals.clear()
+        self._roll_back(slot, min(count, state.true_tokens))
+
+    def copy(self, source: int, slot: int, count: int) -> None:
+        count = min(count, self._slots[source].true_tokens)
+        if reach(count, self._context.floor(source), []) > self._slots[slot].true_tokens:
+            self._context.copy(source, slot, count)
+            self._slots[slot].true_tokens = len(self._context.cached[slot])
+
+    def state_bytes(self, slot: int) -> int:
+        return self._context.state_bytes(slot) if self._slots[slot].true_tokens else 0
+
+    def save(self, slot: int) -> DrafterState | None:
+        state = self._slots[slot]
+        self.keep(slot, state.true_tokens)
+        if not state.true_tokens:
+            return None
+        return DrafterState(list(self._context.cached[slot]), self._context.save(slot))
+
+    def load(self, slot: int, state: DrafterState) -> None:
+        self.keep(slot, 0)
+        if self._make_room(len(state.tokens)):
+            self._context.load(slot, state.tokens, state.data)
+            self._slots[slot].true_tokens = len(self._context.cached[slot])
+
+    def _answer(self, query: Query) -> Generator[Feed, list[Row], DraftToken | None]:
+        """Brings the cache up to the query's position, and proposes the token there."""
+        sequence = query.sequence
+        slot = sequence.slot
+        text = sequence.tokens
+        position = len(text) + len(query.after)
         if position > self._space(slot):
             return None
-        progress, cached = self._progress[slot], self._context.cached[slot]
-        usable = progress.true_tokens
-        if usable == len(true):
-            usable += shared_prefix(cached[usable:], after)
-        usable = min(usable, position - 1)
-        rows = min(position - usable, position - progress.reported_to + 1, self._hindsight_tokens)
-        rows, filled = max(rows, 1), 0
-        if position - usable <= steady_width <= position and not self._context.is_recurrent:
-            usable, filled = position - steady_width, steady_width  # With tokens it has seen.
-        self._rewind(slot, usable)
-        pending = true[len(cached) :] + after[max(0, len(cached) - len(true)) :]
-        progress.reserved = position
+        state = self._slots[slot]
+        cached = self._context.cached[slot]
+        reused_tokens = self._reusable_tokens(query)
+        unreported_tokens = position - state.reported_to + 1
+        read_rows = min(position - reused_tokens, unreported_tokens, self._hindsight_tokens)
+        read_rows = max(read_rows, 1)
+        asked_rows = read_rows
+        if position - reused_tokens <= query.width <= position and not self._context.is_recurrent:
+            # It fills the pass out with tokens that it has seen, so that its shape stays the same.
+            reused_tokens = position - query.width
+            asked_rows = max(read_rows, query.width)
+        self._roll_back(slot, reused_tokens)
+
+        pending = text[len(cached) :] + query.after[max(0, len(cached) - len(text)) :]
+        state.reserved_tokens = position
         while pending and not sequence.request.cancelled.is_set():
             # The odd chunk goes first, so that the last one holds every row that is wanted.
             width = (len(pending) - 1) % self._context.batch_size + 1
-            chunk, pending = pending[:width], pending[width:]
-            wanted = 0 if pending else min(max(rows, filled), width)
-            found = (yield Feed(slot, chunk, wanted))[-rows:]
-            for at, row in enumerate(found, start=position - len(found) + 1):
-                progress.proposals[at] = row.proposal(self.name, sequence.sampler, at)
-            progress.true_tokens = min(len(cached), len(true))
-        progress.reserved = 0
-        return progress.proposals.get(position)
+            chunk = pending[:width]
+            pending = pending[width:]
+            rows = yield Feed(slot, chunk, rows=0 if pending else min(asked_rows, width))
+            rows = rows[-read_rows:]
+            for at, row in enumerate(rows, start=position - len(rows) + 1):
+                state.proposals[at] = row.proposal(self.name, sequence.sampler, at)
+            state.true_tokens = min(len(cached), len(text))
+        state.reserved_tokens = 0
+        return state.proposals.get(position)
+
+    def _reusable_tokens(self, query: Query) -> int:
+        """The last token before the query's position is always decoded, for its logits."""
+        slot = query.sequence.slot
+        text_tokens = len(query.sequence.tokens)
+        count = self._slots[slot].true_tokens
+        if count == text_tokens:
+            count += shared_prefix(self._context.cached[slot][count:], query.after)
+        return min(count, text_tokens + len(query.after) - 1)
 
     def _decode(
         self, passes: list[Pass], queries: list[Query], feeds: list[Feed]
     ) -> list[list[Row]]:
-        started, width = self._clock(), sum([len(each.tokens) for each in feeds])
-        self._prefixes.make_room(width, self._progress)
-        self._context.launch(feeds)
-        try:
-            for each in queries if self._context.is_async else ():
-                if each.meanwhile:
-                    each.meanwhile()
-        finally:
-            rows = self._context.collect()
-        passes.append(Pass(self.name, width, self._clock() - started, self._context.repeats))
+        def idle_work() -> None:
+            for query in queries:
+                if query.idle_work:
+                    query.idle_work()
+
+        started_at = self._clock()
+        width = sum([len(feed.tokens) for feed in feeds])
+        self._make_room(width)
+        rows = self._context.decode(feeds, idle_work)
+        passes.append(Pass(self.name, width, self._clock() - started_at, self._context.repeats))
         return rows
 
-    def _rewind(self, slot: int, count: int) -> None:
+    def _make_room(self, cells: int) -> bool:
+        """Its context may be smaller than the target's, so it may have to forget idle slots."""
+        context = self._context
+        while context.size - context.cells.held() < cells:
+            idle_slots = [
+                slot
+                for slot, state in enumerate(self._slots)
+                if context.cached[slot] and not state.is_running
+            ]
+            if not idle_slots:
+                return False
+            self.keep(idle_slots[0], 0)
+        return True
+
+    def _roll_back(self, slot: int, count: int) -> None:
         self._context.keep(slot, count)
-        progress = self._progress[slot]
-        progress.true_tokens = min(progress.true_tokens, len(self._context.cached[slot]))
+        state = self._slots[slot]
+        state.true_tokens = min(state.true_tokens, len(self._context.cached[slot]))
 
     def _space(self, slot: int) -> int:
-        cached = self._context.cached
+        """Returns the most tokens that the slot may hold beside the other running requests."""
         space = self._context.size
-        for other, progress in self._progress.items():
-            if other != slot:
-                space -= max(len(cached[other]), progress.reserved)
+        for other, state in enumerate(self._slots):
+            if other != slot and state.is_running:
+                space -= max(len(self._context.cached[other]), state.reserved_tokens)
         return space

@@ -4,23 +4,25 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, NO_DRAFT
+from spectune.runtime.draft import NO_DRAFT, Work
 from spectune.runtime.drafters import Drafter, Traits
-from spectune.runtime.drafters.pool import DraftContext, Timings, fixed_drafts
-from spectune.runtime.engine import scoring
-from spectune.runtime.engine.batch import Entry
-from spectune.runtime.engine.pending_step import Flight
-from spectune.runtime.engine.scheduler import Schedule
+from spectune.runtime.drafters.pool import DrafterPool
+from spectune.runtime.drafters.running import RunningRequest
+from spectune.runtime.engine.batch import BatchItem
+from spectune.runtime.engine.pending_step import PendingStep
+from spectune.runtime.engine.scheduler import Scheduler
+from spectune.runtime.engine.timer import PhaseTimer
 from spectune.runtime.errors import ContextOverflowError, RequestError
-from spectune.runtime.kvcache.manager import Prefixes
-from spectune.runtime.model import Context, Vocabulary
-from spectune.runtime.plan import Plan
+from spectune.runtime.kvcache.manager import KVCacheManager
+from spectune.runtime.model import Context, Row, Vocabulary
+from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.request import Request
 from spectune.runtime.sampling.sequence import Sequence
-from spectune.runtime.step import Step
 
 
 class Engine:
+    """Holds the requests, and runs one step of them all. A `Pipeline` says when."""
+
     def __init__(
         self,
         target: Context,
@@ -29,26 +31,21 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
         ram_bytes: float = 0,
     ) -> None:
-        """`ram_bytes` is for the target's idle conversations."""
+        """Idle conversations may take `ram_bytes` outside the contexts."""
         self.target = target
         self.vocabulary = vocabulary
-        self.drafters = {each.name: each for each in drafters}
+        self.drafters = {drafter.name: drafter for drafter in drafters}
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
-        self.faults: dict[Request, Exception] = {}
-        """Requests whose own part of a step has raised, until the caller takes them out."""
-        self._alone: list[Sequence] = []
-        self._pinned_drafter = next((n for n, t in self.traits.items() if t.runs_model), "")
-        self._contexts: dict[Sequence, DraftContext] = {}
-        self._starts = Timings(clock)
-        """What the drafters spent on taking requests on, until a decoding step reports it."""
-        self._ended_at: float | None = None
-        self._prefixes = Prefixes(target, ram_bytes)
-        self._schedule = Schedule(target, self._prefixes)
+        self.cache = KVCacheManager(target, self.drafters, ram_bytes)
+        self._pool = DrafterPool(self.drafters, clock)
+        self._scheduler = Scheduler(target, self.cache)
+        self._isolated: Request | None = None
+        self._last_step_ended_at: float | None = None
 
     @property
     def traits(self) -> dict[str, Traits]:
-        return {name: each.traits for name, each in self.drafters.items()}
+        return {name: drafter.traits for name, drafter in self.drafters.items()}
 
     @property
     def has_free_slot(self) -> bool:
@@ -56,13 +53,30 @@ class Engine:
 
     @property
     def is_prefilling(self) -> bool:
-        return bool(self._schedule.prefilling)
+        return bool(self._scheduler.prefilling)
 
-    @property
-    def load(self) -> list[DraftContext]:
-        """The requests that the next plan will draft for: none during a prefill."""
-        contexts = [] if self._schedule.prefilling else self._running(self._starts)
-        return [each for each in contexts if not each.is_pinned]
+    def tuned_requests(self) -> list[RequestView]:
+        """Returns the requests that the next plan will draft for. A prefill has none."""
+        if self.is_prefilling:
+            return []
+        return [running for running in self._running_requests() if not running.is_pinned]
+
+    def step(self, plan: Plan, *, idle_work: Work, is_overlapped: bool) -> PendingStep:
+        """Runs one pass of the target, and calls `idle_work` once that has been launched."""
+        pending = self._begin(plan, is_overlapped)
+        with pending.timer.phase("draft"):
+            if pending.is_prefill:
+                self._add_prefill_chunks(pending)
+            else:
+                self._add_drafts(pending)
+            self._make_room(pending)
+        with pending.timer.phase("verify"):
+            rows = self._run_target(pending, idle_work)
+        with pending.timer.phase("accept"):
+            self._accept(pending, rows)
+            self._roll_back(pending)
+        self._finish(pending)
+        return pending
 
     def check(self, request: Request) -> None:
         if not request.prompt:
@@ -71,155 +85,146 @@ class Engine:
             raise ContextOverflowError(len(request.prompt), self.target.size)
 
     def add(self, request: Request, without: Collection[str] = ()) -> None:
-        """Starts a request in a free slot, from as much of its prompt as is cached anywhere."""
+        """Starts a request in a free slot, with every drafter but those named in `without`."""
         self.check(request)
-        free = set(range(len(self.target.cached))) - {each.slot for each in self.sequences.values()}
-        slot = self._prefixes.best_slot(free, request)
+        taken = {sequence.slot for sequence in self.sequences.values()}
+        free = set(range(len(self.target.cached))) - taken
+        slot = self.cache.best_slot(free, request)
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
         self.target.want_whole_rows(slot, sequence.needs_whole_rows)
-        is_pinned = self._is_pinned(request)
-        names = [self._pinned_drafter] if is_pinned else list(self.drafters)
-        drafters = {name: self.drafters[name] for name in names if name and name not in without}
-        self._contexts[sequence] = DraftContext(sequence, drafters, is_pinned, self._starts)
         self.sequences[request] = sequence
-        for name, drafter in drafters.items():
-            started = self.clock()
-            drafter.start(sequence)
-            self._starts.charge(name, started)
-        self._schedule.update(self.sequences.values())
-        self._ended_at = None  # Waiting for a request and finding its prefix are part of no step.
+        self._pool.start(sequence, without)
+        self._reschedule()
+        # Waiting for a request and finding its prefix are part of no step.
+        self._last_step_ended_at = None
 
     def remove(self, request: Request) -> None:
-        sequence = self.sequences.pop(request)
-        for drafter in self._contexts.pop(sequence).drafters.values():
-            try:
-                drafter.finish(sequence)
-            except Exception as error:
-                self.faults.setdefault(request, error)
-        if not self.sequences:
-            self._starts = Timings(self.clock)
-        self._alone = [each for each in self._alone if each is not sequence]
-        self._schedule.update(self._alone or self.sequences.values())
+        """The request is gone even if a drafter raises as it lets go."""
+        del self.sequences[request]
+        try:
+            self._pool.finish(request)
+        finally:
+            self._reschedule()
 
     def recover(self) -> None:
-        """After a step has raised. Its drafters may be anywhere, so the requests go on without."""
-        for sequence, context in self._contexts.items():
-            for drafter in context.drafters.values():
-                with suppress(Exception):
-                    drafter.finish(sequence)
-            self._contexts[sequence] = DraftContext(sequence, {}, context.is_pinned, self._starts)
-            if len(self.target.cached[sequence.slot]) >= len(sequence.tokens):
-                self.target.keep(sequence.slot, 0)  # It holds a batch that was never verified.
-        self._schedule.update(self._alone or self.sequences.values())
-        self._ended_at = None
+        """Call it after a step has raised. Drafters may be in any state, so requests lose them."""
+        for request, sequence in self.sequences.items():
+            with suppress(Exception):
+                self._pool[request].drop_drafters()
+            holds_unverified_batch = len(self.target.cached[sequence.slot]) >= len(sequence.tokens)
+            if holds_unverified_batch:
+                self.target.keep(sequence.slot, 0)
+        self._reschedule()
+        self._last_step_ended_at = None
 
     def isolate(self, request: Request | None) -> None:
-        """Sets all the other requests aside, until it is called with None."""
-        self._alone = [self.sequences[request]] if request else []
-        self._schedule.update(self._alone or self.sequences.values())
+        """Sets all the other requests aside, until that one ends or this is called with None."""
+        self._isolated = request
+        self._reschedule()
 
-    def step(self, plan: Plan) -> Step:
-        """One whole step. A `Pipeline` takes the same parts, and overlaps them."""
-        flight = self.launch(plan)
-        self.collect(flight)
-        step = flight.report()
-        if self.faults:
-            raise self.faults.popitem()[1]
-        return step
+    def _begin(self, plan: Plan, is_overlapped: bool) -> PendingStep:
+        timer = PhaseTimer(self.clock)
+        is_prefill = self.is_prefilling
+        between_seconds = 0.0
+        if self._last_step_ended_at is not None:
+            between_seconds = timer.started_at - self._last_step_ended_at
+        return PendingStep(
+            plan=plan,
+            is_prefill=is_prefill,
+            is_overlapped=is_overlapped,
+            timer=timer,
+            timings=self._pool.stopwatch.begin_step(is_prefill),
+            between_seconds=between_seconds,
+        )
 
-    def launch(self, plan: Plan) -> Flight:
-        """Drafts, or takes a chunk of the prompts, and starts the target on that batch."""
-        started, is_prefill, target = self.clock(), bool(self._schedule.prefilling), self.target
-        timings = Timings(self.clock)
-        if not is_prefill:
-            timings, self._starts = self._starts, timings
-        start_seconds, contexts = sum(timings.seconds.values()), self._running(timings)
-        entries = self._prefill(contexts) if is_prefill else self._draft(contexts, plan)
-        feeds = [each.feed for each in entries]
-        width = sum([len(each.tokens) for each in feeds])
-        self._schedule.make_room(width)
-        depth, launched = sum(map(len, target.cached)), self.clock()
-        target.launch(feeds)
-        between_seconds = 0.0 if self._ended_at is None else started - self._ended_at
-        shape = depth, width, target.repeats, is_prefill, target.is_async and not is_prefill
-        seconds = start_seconds, between_seconds, [started, launched]
-        return Flight(plan, entries, timings, *shape, *seconds, self.faults)
-
-    def collect(self, flight: Flight) -> None:
-        """Waits for the target, verifies each draft and rolls the rest back."""
-        failed: dict[Request, Exception] = {}
-        for entry in flight.entries:
-            try:
-                entry.while_running(flight.timings)
-            except Exception as error:
-                failed[entry.context.request] = error
-        rows, ending = self.target.collect(), []
-        flight.times.append(self.clock())
-        for entry, own in zip(flight.entries, rows, strict=True):
-            try:
-                if not entry.accept(own, flight.overlaps):
-                    ending.append(entry.context.request)
-            except Exception as error:
-                failed.setdefault(entry.context.request, error)
-        # Only now, because rolling back can run the model, which would overwrite the rows.
-        for entry in flight.entries:
-            try:
-                entry.roll_back(self.target)
-            except Exception as error:
-                failed.setdefault(entry.context.request, error)
-        if failed:
-            self.faults |= failed
-            flight.entries = [each for each in flight.entries if each.context.request not in failed]
-            ending = list(dict.fromkeys([*ending, *failed]))
-            for request in failed:
-                self.target.keep(self.sequences[request].slot, 0)
-        self._ended_at = self.clock()
-        flight.times.append(self._ended_at)
-        if flight.is_prefill:
-            self._schedule.note_prefill(flight.width, self._ended_at - flight.times[0])
-        before = self._schedule.running
-        for request in ending:
-            self.remove(request)
-        self._schedule.update(self._alone or self.sequences.values())
-        flight.changes_load = before != self._schedule.running
-
-    def _is_pinned(self, request: Request) -> bool:
-        """With no draft model, a request's own length is only a limit on the plan's drafts."""
-        pinned = request.pinned
-        return pinned is not None and bool(not pinned.n_max or self._pinned_drafter)
-
-    def _running(self, timings: Timings) -> list[DraftContext]:
-        running, target = self._schedule.running, self.target
-        rows = min(MAX_DRAFT_TOKENS + 1, target.batch_size) - len(running)
-        # Shared evenly, so that no mixture of rules can overfill the batch or the context.
-        share = min(min(rows, self._schedule.room) // max(1, len(running)), target.max_rows - 1)
-        contexts = [self._contexts[each] for each in running]
-        for each in contexts:
-            pinned = each.sequence.request.pinned
-            each.room = min(share, pinned.n_max) if pinned else share
-            each.max_depth = min(each.room, each.sequence.tokens_left - 1)
-            each.branches, each.timings = target.branches, timings
-        return contexts
-
-    def _prefill(self, contexts: list[DraftContext]) -> list[Entry]:
-        prefilling = self._schedule.prefilling
-        batch = [Entry.decoding(e, NO_DRAFT) for e in contexts if e.sequence not in prefilling]
-        chunks = self._schedule.chunks(len(batch))
-        chunks |= scoring.feeds(self.target, chunks, len(batch))
-        for context in contexts:
-            if feed := chunks.get(context.sequence):
+    def _add_prefill_chunks(self, pending: PendingStep) -> None:
+        """Each request that is already answering gets one token beside them, with no draft."""
+        prefilling = self._scheduler.prefilling
+        requests = self._running_requests()
+        for running in requests:
+            if running.sequence not in prefilling:
+                pending.items.append(BatchItem.decoding(running, NO_DRAFT))
+        chunks = self._scheduler.prefill_chunks(decoding_tokens=len(pending.items))
+        for running in requests:
+            if feed := chunks.get(running.sequence):
                 depth = len(self.target.cached[feed.slot])
-                batch.append(Entry(context, feed, depth, prefill_tokens=len(feed.tokens)))
-        return batch
+                item = BatchItem(running, feed, depth, prefill_tokens=len(feed.tokens))
+                pending.items.append(item)
 
-    def _draft(self, contexts: list[DraftContext], plan: Plan) -> list[Entry]:
-        batch: list[Entry] = []
-        load, width = [each for each in contexts if not each.is_pinned], len(contexts)
-        if len(load) < len(contexts):
-            pinned = [each for each in contexts if each.is_pinned]
-            limits = [(own.n_max, own.p_min) for each in pinned if (own := each.request.pinned)]
-            batch += map(Entry.decoding, pinned, fixed_drafts(self._pinned_drafter, pinned, limits))
-            width += sum(len(each.draft.nodes) for each in batch)
-        if load:
-            batch += map(Entry.decoding, load, plan.rule.draft(load, width))
-        return batch
+    def _add_drafts(self, pending: PendingStep) -> None:
+        """Requests that pin their own setting go first, and the plan's rule drafts for the rest."""
+        requests = self._running_requests()
+        width = len(requests)
+        if pinned := [running for running in requests if running.is_pinned]:
+            drafts = self._pool.pinned_drafts(pinned)
+            pending.items += map(BatchItem.decoding, pinned, drafts)
+            width += sum(len(draft.nodes) for draft in drafts)
+        if tuned := [running for running in requests if not running.is_pinned]:
+            decision = pending.plan.rule.decide(tuned, self._pool, width)
+            pending.items += map(BatchItem.decoding, tuned, decision.drafts)
+            pending.idle_work = decision.idle_work
+
+    def _make_room(self, pending: PendingStep) -> None:
+        pending.width = sum([len(item.feed.tokens) for item in pending.items])
+        self.cache.make_room(pending.width, self._scheduler.busy_slots)
+        pending.depth = sum(map(len, self.target.cached))
+
+    def _run_target(self, pending: PendingStep, idle_work: Work) -> list[list[Row]]:
+        self.target.launch([item.feed for item in pending.items])
+        pending.repeats = self.target.repeats
+        try:
+            idle_work()
+            self._pool.stopwatch.run_uncharged(pending.idle_work)
+        except Exception as error:  # The pass is still verified, so that no request loses work.
+            pending.idle_work_error = error
+        return self.target.collect()
+
+    def _accept(self, pending: PendingStep, rows: list[list[Row]]) -> None:
+        for item, item_rows in zip(pending.items, rows, strict=True):
+            try:
+                item.accept(item_rows, may_defer=pending.is_overlapped)
+            except Exception as error:
+                pending.failures[item.running.request] = error
+
+    def _roll_back(self, pending: PendingStep) -> None:
+        """This waits for every request's `accept`: it can run the model, which overwrites rows."""
+        for item in pending.items:
+            try:
+                item.roll_back(self.target)
+            except Exception as error:
+                pending.failures.setdefault(item.running.request, error)
+        for request in pending.failures:
+            self.target.keep(self.sequences[request].slot, 0)
+
+    def _finish(self, pending: PendingStep) -> None:
+        """Removes the requests that have ended or failed, which may let others run."""
+        self._last_step_ended_at = pending.timer.ended_at
+        if pending.is_prefill:
+            self._scheduler.note_prefill(pending.width, pending.timer.seconds)
+        running_before = self._scheduler.running
+        for item in pending.items:
+            request = item.running.request
+            if item.has_ended or request in pending.failures:
+                del self.sequences[request]
+                try:
+                    self._pool.finish(request)
+                except Exception as error:
+                    pending.failures.setdefault(request, error)
+        self._reschedule()
+        pending.changes_requests = running_before != self._scheduler.running
+
+    def _running_requests(self) -> list[RunningRequest]:
+        """Returns them with this step's limits on their drafts."""
+        room = self._scheduler.draft_room()
+        branches = self.target.branches
+        requests = [self._pool[sequence.request] for sequence in self._scheduler.running]
+        for running in requests:
+            running.limit_draft(room, branches)
+        return requests
+
+    def _reschedule(self) -> None:
+        if self._isolated in self.sequences:
+            self._scheduler.update([self.sequences[self._isolated]])
+        else:
+            self._isolated = None
+            self._scheduler.update(self.sequences.values())

@@ -1,70 +1,91 @@
-"""Keeps the tuner and the other observers out of the way of the passes."""
+"""Drives the engine: plan, step, report. It keeps the first and the last out of the passes' way.
+
+Nothing else in the loop knows whether the target leaves the host free while it runs.
+
+    On a GPU:   pass 1 | pass 2              | pass 3
+                plan 2 | report 1, plan 3    | report 2, plan 4
+
+    On a CPU:   plan | pass 1 | pass 2 | pass 3 | report 1, 2 and 3 | plan | pass 4 ...
+
+Each pass empties a CPU's caches, after which any code runs several times slower. So quick steps
+there share one plan and are reported together, and slow ones are reported at once.
+"""
 
 from collections import deque
 from collections.abc import Callable
 
-from spectune.runtime.drafters.pool import DraftContext
 from spectune.runtime.engine.engine import Engine
-from spectune.runtime.engine.pending_step import Flight
-from spectune.runtime.plan import Plan
+from spectune.runtime.engine.pending_step import PendingStep
+from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.step import Step
 
-_BATCH_SECONDS = 0.08
+_GROUP_SECONDS = 0.08
+"""The steps that share a plan take no longer than this together."""
 
 
 class Pipeline:
-    """On a GPU, one step is observed and the next is planned while another runs.
-
-    A CPU has no such time, and each pass empties its caches, after which any code runs several
-    times slower. So quick steps there share one plan, and are observed together.
-    """
-
     def __init__(
         self,
         engine: Engine,
-        choose: Callable[[list[DraftContext]], Plan],
+        choose: Callable[[list[RequestView]], Plan],
         observe: Callable[[Step], None],
     ) -> None:
         self._engine = engine
         self._choose = choose
         self._observe = observe
-        self._unobserved: deque[Flight] = deque()
+        self._unreported: deque[PendingStep] = deque()
         self._next_plan: Plan | None = None
 
-    def turn(self) -> None:
-        engine, plan, self._next_plan = self._engine, self._next_plan, None
-        if not plan and (not engine.target.is_async or engine.is_prefilling):
-            self.settle()
-        flight = engine.launch(plan or self._choose(engine.load))
-        try:
-            if engine.target.is_async:
-                self.settle()
-            if flight.overlaps:
-                self._next_plan = self._choose(engine.load)
-        finally:
-            engine.collect(flight)
-            self._unobserved.append(flight)
-        if flight.overlaps and engine.sequences:
-            self._next_plan = None if flight.changes_load else self._next_plan
-        elif self._may_repeat(flight):
-            self._next_plan = flight.plan
+    def step(self) -> None:
+        """Runs one step of the engine. It is observed now, or within the next few."""
+        if self._engine.target.is_async and not self._engine.is_prefilling:
+            self._step_beside_reports()
         else:
-            self.settle()
+            self._step_then_report()
 
-    def replan(self) -> None:
-        """Call it before a request is added, which may take long, so that no reply waits."""
-        self.settle()
-
-    def settle(self) -> None:
-        """Leaves nothing for later. Call it before a request is removed."""
+    def flush(self) -> None:
+        """Reports every step and drops the plan. Call it before adding or removing a request."""
         self._next_plan = None
-        while self._unobserved:
-            if (step := self._unobserved.popleft().report()).rounds:
-                self._observe(step)
+        while self._unreported:
+            self._observe(self._unreported.popleft().report())
 
-    def _may_repeat(self, flight: Flight) -> bool:
-        """If another such step would still end within the batch's time."""
-        if flight.is_prefill or flight.changes_load or not flight.plan.is_repeatable:
+    def _step_beside_reports(self) -> None:
+        def report_and_plan() -> None:
+            self.flush()
+            self._next_plan = self._new_plan()
+
+        plan = self._next_plan or self._new_plan()
+        pending = self._run(plan, report_and_plan, is_overlapped=True)
+        if not self._engine.sequences:
+            self.flush()
+        elif pending.changes_requests:
+            self._next_plan = None
+
+    def _step_then_report(self) -> None:
+        plan = self._next_plan
+        if not plan:
+            self.flush()
+            plan = self._new_plan()
+        pending = self._run(plan, lambda: None, is_overlapped=False)
+        if self._may_repeat(pending):
+            self._next_plan = plan
+        else:
+            self.flush()
+
+    def _run(self, plan: Plan, idle_work: Callable[[], None], is_overlapped: bool) -> PendingStep:
+        self._next_plan = None
+        pending = self._engine.step(plan, idle_work=idle_work, is_overlapped=is_overlapped)
+        self._unreported.append(pending)
+        if pending.idle_work_error:
+            raise pending.idle_work_error
+        return pending
+
+    def _new_plan(self) -> Plan:
+        return self._choose(self._engine.tuned_requests())
+
+    def _may_repeat(self, pending: PendingStep) -> bool:
+        """Says whether the plan still holds, and another such step fits in the group's time."""
+        if pending.is_prefill or pending.changes_requests or not pending.plan.is_repeatable:
             return False
-        started, ended = flight.times[0], flight.times[-1]
-        return 2 * ended - started - self._unobserved[0].times[0] < _BATCH_SECONDS
+        next_end = pending.timer.ended_at + pending.timer.seconds
+        return next_end - self._unreported[0].timer.started_at < _GROUP_SECONDS

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from spectune.runtime.kvcache.checkpoints import Landmark, landmarks
-from spectune.runtime.kvcache.manager import Prefixes
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.engine.scoring import scored_feeds
+from spectune.runtime.kvcache.checkpoints import CheckpointPosition, checkpoint_positions
+from spectune.runtime.kvcache.manager import KVCacheManager
 from spectune.runtime.model import Context, Feed
 from spectune.runtime.sampling.sequence import Sequence
 
@@ -15,95 +17,119 @@ _MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
 """A narrower batch prefills much less efficiently."""
 
 
-class Schedule:
+class Scheduler:
     """Any request may fill the context. When it is full the newest waits, and later goes on."""
 
-    def __init__(self, target: Context, prefixes: Prefixes) -> None:
+    def __init__(self, target: Context, cache: KVCacheManager) -> None:
         self.running: list[Sequence] = []
-        self.room = target.size
-        """Tokens of context that no running request needs."""
         self._target = target
-        self._prefixes = prefixes
-        self._tokens_a_second = 0.0
-        self._landmarks: dict[int, list[Landmark]] = {}
+        self._cache = cache
+        self._free_cells = target.size
+        """The cells that no running request needs. Idle conversations may still be in them."""
+        self._prefill_tokens_per_second = 0.0
+        self._checkpoints_due: dict[int, list[CheckpointPosition]] = {}
+        """For each slot, in order."""
 
     @property
     def prefilling(self) -> list[Sequence]:
-        """Those that have a prompt to prefill, or whose text was dropped while they waited."""
-        return [each for each in self.running if not each.generated or self._uncached(each) > 1]
+        """The requests with a prompt to prefill, or whose text was dropped while they waited."""
+        return [
+            sequence
+            for sequence in self.running
+            if not sequence.generated or self._uncached_tokens(sequence) > 1
+        ]
+
+    @property
+    def busy_slots(self) -> set[int]:
+        return {sequence.slot for sequence in self.running}
 
     def update(self, sequences: Iterable[Sequence]) -> None:
-        """Takes every request, oldest first."""
-        before = self.running
-        sources = self._admit(sequences, before)
-        if newcomers := [each for each in self.running if each not in before]:
-            for sequence in newcomers:
-                self._start(sequence, sources.get(sequence))
+        """Decides which requests run, given all of them, oldest first."""
+        running_before = self.running
+        sources = self._admit(sequences, running_before)
+        newcomers = [sequence for sequence in self.running if sequence not in running_before]
+        for sequence in newcomers:
+            self._start(sequence, sources.get(sequence))
+        if newcomers:
             self._admit(self.running, self.running)  # A copy may have failed.
 
-    def chunks(self, width: int) -> dict[Sequence, Feed]:
-        """What to prefill in a batch that holds `width` tokens of other requests' answers.
+    def draft_room(self) -> int:
+        """Returns the most tokens that each request may draft.
+
+        The shares are even, so that no mixture of rules can overfill the batch or the context.
+        """
+        free_rows = min(MAX_DRAFT_TOKENS + 1, self._target.batch_size) - len(self.running)
+        share = min(free_rows, self._free_cells) // max(1, len(self.running))
+        return min(share, self._target.max_rows - 1)
+
+    def prefill_chunks(self, decoding_tokens: int) -> dict[Sequence, Feed]:
+        """Returns what to prefill in a batch that holds so many tokens of running answers.
 
         The shortest prompt goes first, so that a side request does not wait for a long one. A chunk
-        ends at a landmark, whose checkpoint is taken before the next.
+        ends where a checkpoint is due, which is taken before the next chunk.
         """
-        limit = self._target.batch_size
-        if width:
-            paced = int(self._tokens_a_second * _PAUSE_SECONDS) // _TILE_TOKENS * _TILE_TOKENS
-            limit = min(limit, max(paced, _MIN_CHUNK_TOKENS))
+        free_tokens = self._batch_limit(decoding_tokens) - decoding_tokens
         feeds = {}
-        for sequence in sorted(self.prefilling, key=self._uncached):
+        for sequence in sorted(self.prefilling, key=self._uncached_tokens):
             start = len(self._target.cached[sequence.slot])
-            end = min(start + limit - width, self._pass_landmarks(sequence, start))
+            self._take_due_checkpoints(sequence.slot, start)
+            end = min(start + free_tokens, self._next_stop(sequence))
             if chunk := sequence.tokens[start:end]:
                 is_last = start + len(chunk) == len(sequence.tokens)
-                feeds[sequence] = Feed(sequence.slot, chunk, int(is_last))
-                width += len(chunk)
-        return feeds
-
-    def make_room(self, width: int) -> None:
-        self._prefixes.make_room(width, self._busy())
+                feeds[sequence] = Feed(sequence.slot, chunk, rows=int(is_last))
+                free_tokens -= len(chunk)
+        return feeds | scored_feeds(self._target, feeds, decoding_tokens)
 
     def note_prefill(self, width: int, seconds: float) -> None:
         if width >= _TILE_TOKENS and seconds > 0:
-            self._tokens_a_second = width / seconds
+            self._prefill_tokens_per_second = width / seconds
 
-    def _admit(self, sequences: Iterable[Sequence], before: list[Sequence]) -> dict[Sequence, int]:
+    def _batch_limit(self, decoding_tokens: int) -> int:
+        if not decoding_tokens:
+            return self._target.batch_size
+        tiles = int(self._prefill_tokens_per_second * _PAUSE_SECONDS) // _TILE_TOKENS
+        return min(self._target.batch_size, max(tiles * _TILE_TOKENS, _MIN_CHUNK_TOKENS))
+
+    def _admit(
+        self, sequences: Iterable[Sequence], running_before: list[Sequence]
+    ) -> dict[Sequence, int]:
         """Runs those that fit. Returns, for each that fits only as a copy, the slot to copy."""
-        self.running, self.room = [], self._target.size
-        going_on: set[int] = set()
+        self.running = []
+        self._free_cells = self._target.size
+        continuing_slots: set[int] = set()
         sources = {}
         for sequence in sequences:
-            needed = len(sequence.tokens)
-            if sequence in before:
-                needed -= self._target.cells.common(sequence.slot, going_on)
-            elif needed > self.room and not sequence.generated and not sequence.is_scoring:
-                sources[sequence], saved = self._prefixes.best_source(sequence, going_on)
-                needed -= saved
-            if needed > self.room:
+            cells = len(sequence.tokens)
+            is_continuing = sequence in running_before
+            if is_continuing:
+                cells -= self._target.cells.common(sequence.slot, continuing_slots)
+            elif cells > self._free_cells and not sequence.generated and not sequence.is_scoring:
+                source = self._cache.best_source(sequence, continuing_slots)
+                sources[sequence] = source.slot
+                cells -= source.saved_cells
+            if cells > self._free_cells:
                 continue
             self.running.append(sequence)
-            self.room -= needed
-            if sequence in before:
-                going_on.add(sequence.slot)
+            self._free_cells -= cells
+            if is_continuing:
+                continuing_slots.add(sequence.slot)
         return sources
 
     def _start(self, sequence: Sequence, source: int | None) -> None:
-        slot, tokens = sequence.slot, sequence.tokens
-        fork = self._prefixes.claim(sequence, self._busy(), source)
+        fork_position = self._cache.claim(sequence, self.busy_slots, source)
         if sequence.is_scoring:  # The cache holds no logits, so what it lacks is read again.
-            self._target.keep(slot, sequence.scored)
-        self._landmarks[slot] = landmarks(self._target, slot, tokens, sequence.vocabulary, fork)
+            self._target.keep(sequence.slot, sequence.scored)
+        positions = checkpoint_positions(self._target, sequence, fork_position)
+        self._checkpoints_due[sequence.slot] = positions
 
-    def _pass_landmarks(self, sequence: Sequence, start: int) -> int:
-        """Takes the checkpoint that is due at `start`, and returns where the next one is."""
-        ahead = self._landmarks[sequence.slot]
-        while ahead and ahead[0].tokens <= start:
-            self._prefixes.checkpoint(sequence.slot, ahead.pop(0).is_opening)
-        return ahead[0].tokens if ahead else len(sequence.tokens)
+    def _take_due_checkpoints(self, slot: int, cached_tokens: int) -> None:
+        due = self._checkpoints_due[slot]
+        while due and due[0].tokens <= cached_tokens:
+            self._cache.checkpoint(slot, due.pop(0).is_opening)
 
-    def _uncached(self, sequence: Sequence) -> int:
+    def _next_stop(self, sequence: Sequence) -> int:
+        due = self._checkpoints_due[sequence.slot]
+        return due[0].tokens if due else len(sequence.tokens)
+
+    def _uncached_tokens(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])
-
-    def _busy(self) -> set[int]:
-        return {each.slot for each in self.running}

@@ -19,16 +19,24 @@ class Verdict:
 def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
     """Samples from the target for as long as the draft holds the token before.
 
-    `rows[0]` follows the last true token, and `rows[i + 1]` follows node `i`.
+    `rows[0]` follows the last true token, and `rows[i + 1]` follows node `i`. With the draft
+    "the cat sat", and a target that samples "the", "cat" and "ran" from the first three rows, two
+    nodes are accepted and the sequence gains three tokens.
     """
-    edges = zip(draft.parents, draft.nodes, strict=True)
-    children = {(parent, each.token): node for node, (parent, each) in enumerate(edges)}
-    node, verdict, alternatives = -1, Verdict(), sequence.request.logprobs
+    children = {
+        (parent, draft.nodes[node].token): node for node, parent in enumerate(draft.parents)
+    }
+    alternatives = sequence.request.logprobs
+    verdict = Verdict()
+    node = -1
+    if rows and not sequence.tokens_left:
+        sequence.finish_reason = "length"
     try:
         while rows and not sequence.finish_reason:
-            token = rows[node + 1].sample(sequence.sampler, sequence.tokens)
+            row = rows[node + 1]
+            token = row.sample(sequence.sampler, sequence.tokens)
             if alternatives is not None:
-                verdict.logprobs.append(rows[node + 1].logprob(token, alternatives))
+                verdict.logprobs.append(row.logprob(token, alternatives))
             sequence.append(token)
             if (node, token) not in children:
                 break

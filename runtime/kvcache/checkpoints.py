@@ -1,10 +1,11 @@
-"""The places in a prompt at which a later one is likely to part from it: each gets a checkpoint."""
+"""Where in a prompt to take checkpoints: the positions at which a later one is likely to part."""
 
 import re
 from typing import NamedTuple
 
-from spectune.runtime.model import Context, Vocabulary
+from spectune.runtime.model import Context
 from spectune.runtime.retention import TAIL_TOKENS
+from spectune.runtime.sampling.sequence import Sequence
 
 _NEAR_TOKENS = 32
 """Prefilling so many again costs about as much as the pass that a checkpoint adds."""
@@ -15,67 +16,89 @@ _MARKER = re.compile(f"(<{_BAR}.*{_BAR}>)?".encode())
 """A control token has no text, except in formats whose answers are parsed by theirs."""
 
 
-class Landmark(NamedTuple):
+class CheckpointPosition(NamedTuple):
     tokens: int
     is_opening: bool = False
+    """Whether other conversations are likely to start from it, as from a system prompt."""
 
 
-def landmarks(
-    context: Context, slot: int, prompt: list[int], vocabulary: Vocabulary, fork: int
-) -> list[Landmark]:
-    """Those in the part that the slot has yet to prefill, in order.
+def checkpoint_positions(
+    target: Context, sequence: Sequence, fork_position: int
+) -> list[CheckpointPosition]:
+    """Returns those in the part that the sequence has yet to prefill, in order.
 
-    `fork` is where this prompt parts from an earlier one, or 0.
+    `fork_position` is where its prompt parts from an earlier one, or 0.
     """
-    if not context.retention.checkpoints:
+    retention = target.retention
+    if not retention.checkpoints:
         return []
-    start, taken = len(context.cached[slot]), context.checkpoints[slot]
+    length = len(sequence.tokens)
+    start = len(target.cached[sequence.slot])
+    taken = target.checkpoints[sequence.slot]
     newest = taken[-1].tokens if taken else 0
-    markers = _markers(prompt, vocabulary)
+    markers = _message_markers(sequence)
     wanted = [
-        Landmark(fork, is_opening=True),
-        *_openings(prompt, vocabulary, markers),
-        *_spaced(markers, newest, context.retention.spacing)[-context.retention.checkpoints :],
-        *_ends(len(prompt), markers, context.batch_size),
+        CheckpointPosition(fork_position, is_opening=True),
+        *_system_prompt_ends(sequence, markers),
+        *_spaced(markers, newest, retention.spacing)[-retention.checkpoints :],
+        *_near_the_end(length, markers, target.batch_size),
     ]
-    found: list[Landmark] = []
-    for tokens, is_opening in sorted(each for each in wanted if start <= each.tokens < len(prompt)):
+    ahead = sorted(position for position in wanted if start <= position.tokens < length)
+    return _without_neighbours(ahead, start, newest)
+
+
+def _without_neighbours(
+    positions: list[CheckpointPosition], start: int, newest: int
+) -> list[CheckpointPosition]:
+    """Of positions that lie close together, keeps the first."""
+    kept: list[CheckpointPosition] = []
+    for tokens, is_opening in positions:
         if tokens - newest >= _NEAR_TOKENS:
-            newest = start if tokens - start < _NEAR_TOKENS else tokens  # That saves a pass.
-            found.append(Landmark(newest, is_opening))
-        elif found and is_opening:
-            found[-1] = Landmark(newest, is_opening)
-    return found
+            newest = tokens
+            if tokens - start < _NEAR_TOKENS:
+                newest = start  # That saves a pass.
+            kept.append(CheckpointPosition(newest, is_opening))
+        elif kept and is_opening:
+            kept[-1] = CheckpointPosition(newest, is_opening)
+    return kept
 
 
-def _markers(prompt: list[int], vocabulary: Vocabulary) -> list[int]:
-    """The places of the tokens that chat templates put between messages."""
-    kinds = {
-        each
-        for each in set(prompt)
-        if vocabulary.is_end(each) or _MARKER.fullmatch(vocabulary.piece(each))
+def _message_markers(sequence: Sequence) -> list[int]:
+    """Returns the positions of the tokens that chat templates put between messages."""
+    vocabulary = sequence.vocabulary
+    marker_tokens = {
+        token
+        for token in set(sequence.tokens)
+        if vocabulary.is_end(token) or _MARKER.fullmatch(vocabulary.piece(token))
     }
-    return [at for at, each in enumerate(prompt) if each in kinds]
+    return [position for position, token in enumerate(sequence.tokens) if token in marker_tokens]
 
 
-def _openings(prompt: list[int], vocabulary: Vocabulary, markers: list[int]) -> list[Landmark]:
-    """The system prompt's end. It may hold markers, and not every template ends it as a turn."""
-    far = [at for at in markers if at >= _MIN_OPENING_TOKENS]
-    ends = [at for at in markers if at >= _NEAR_TOKENS and vocabulary.is_end(prompt[at])]
-    return [Landmark(at, is_opening=True) for at in (*far[:1], *ends[:1])]
+def _system_prompt_ends(sequence: Sequence, markers: list[int]) -> list[CheckpointPosition]:
+    """Makes two guesses: a system prompt may hold markers, and may not end as a turn does."""
+    far_markers = [position for position in markers if position >= _MIN_OPENING_TOKENS]
+    turn_ends = [
+        position
+        for position in markers
+        if position >= _NEAR_TOKENS and sequence.vocabulary.is_end(sequence.tokens[position])
+    ]
+    guesses = far_markers[:1] + turn_ends[:1]
+    return [CheckpointPosition(position, is_opening=True) for position in guesses]
 
 
-def _spaced(markers: list[int], after: int, spacing: int) -> list[Landmark]:
-    found = []
-    for at in markers:
-        if at - after >= max(spacing, _NEAR_TOKENS):
-            found.append(Landmark(after := at))
-    return found
+def _spaced(markers: list[int], previous: int, spacing: int) -> list[CheckpointPosition]:
+    positions = []
+    for position in markers:
+        if position - previous >= max(spacing, _NEAR_TOKENS):
+            positions.append(CheckpointPosition(position))
+            previous = position
+    return positions
 
 
-def _ends(length: int, markers: list[int], batch_size: int) -> list[Landmark]:
-    """The start of the last message, of the last batch, and of the answer's heading."""
+def _near_the_end(length: int, markers: list[int], batch_size: int) -> list[CheckpointPosition]:
     near = length - _NEAR_TOKENS
-    tail = min([length - TAIL_TOKENS, *(at for at in markers if at > near)])
-    message = max((at for at in markers if at <= near), default=0)
-    return [Landmark(message), Landmark(length - TAIL_TOKENS - batch_size), Landmark(tail)]
+    last_message = max((position for position in markers if position <= near), default=0)
+    last_batch = length - TAIL_TOKENS - batch_size
+    late_markers = [position for position in markers if position > near]
+    answer_heading = min([length - TAIL_TOKENS, *late_markers])
+    return [CheckpointPosition(tokens) for tokens in (last_message, last_batch, answer_heading)]

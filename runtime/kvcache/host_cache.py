@@ -1,16 +1,22 @@
-"""Idle conversations in RAM, under one limit with every conversation's checkpoints."""
+"""The second tier: idle conversations in RAM, under one limit with everyone's checkpoints."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from spectune.runtime.model import Context, shared_prefix
-from spectune.runtime.retention import TAIL_TOKENS, Checkpoint, reach, thin
+from spectune.runtime.kvcache.conversation import (
+    WORTH_KEEPING_TOKENS,
+    ConversationState,
+    Entry,
+    Origin,
+    is_superseded,
+)
+from spectune.runtime.kvcache.index import PrefixIndex
+from spectune.runtime.kvcache.slots import Slots
+from spectune.runtime.retention import Checkpoint, reach, thin
 from spectune.runtime.sandbox.memory import usable_memory_bytes
 
-WORTH_KEEPING_TOKENS = 16
-"""Fewer are prefilled again as quickly as they are moved."""
-KEPT_CHECKPOINTS = 2
+_KEPT_CHECKPOINTS = 2
 """A conversation has so many whatever the limit: as a rule, its opening and its newest."""
-_MAX_PARKED = 64
+_MAX_CONVERSATIONS = 64
 _RESERVE_BYTES = 2**28
 """The cache leaves so much of the process's memory free for everything else."""
 _SIDE_SHARE = 0.25
@@ -18,105 +24,142 @@ _SIDE_REQUESTS = 16
 """A conversation is not evicted for one under that share of its length, until so many have come."""
 
 
-class Origin(NamedTuple):
-    """What is known of the request that left a conversation in the cache."""
-
-    owner: str
-    prompt_tokens: int
-
-
-class Parked(NamedTuple):
-    tokens: list[int]
-    origin: Origin
-    state: bytearray
-    floor: int
-    checkpoints: list[Checkpoint]
+@dataclass(frozen=True, slots=True, eq=False)
+class HostEntry:
+    slots: Slots
+    state: ConversationState
     number: int
+    """How many conversations had been offered to the host cache, this one included."""
+    overhead_tokens = WORTH_KEEPING_TOKENS - 1
 
-    def reach(self, count: int) -> int:
-        return reach(count, self.floor, self.checkpoints)
+    @property
+    def origin(self) -> Origin:
+        return self.state.origin
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.state.tokens
+
+    @property
+    def new_cells(self) -> int:
+        return len(self.state.tokens)
+
+    def reusable_tokens(self, shared_tokens: int) -> int:
+        return reach(shared_tokens, self.state.floor, self.state.checkpoints)
+
+    def restore(self, slot: int, shared_tokens: int) -> None:
+        """Swaps the conversation in. It stays here too, until a later turn supersedes it."""
+        self.slots.load(slot, self.state, shared_tokens)
 
 
-def is_outdated(old: list[int], origin: Origin, new: list[int], owner: str) -> bool:
-    """Whether `new` is a later turn of `old`, which may have its last answer written otherwise."""
-    shared = shared_prefix(old, new) if origin.owner == owner else 0
-    lost = len(old) - shared
-    follows = shared + TAIL_TOKENS >= origin.prompt_tokens and len(new) > origin.prompt_tokens
-    return lost < WORTH_KEEPING_TOKENS or (follows and lost < shared)
-
-
-class Parking:
-    def __init__(self, context: Context, ram_bytes: float) -> None:
-        self.parked: list[Parked] = []
+class HostCache:
+    def __init__(self, slots: Slots, index: PrefixIndex[Entry], ram_bytes: float) -> None:
+        self.entries: list[HostEntry] = []
         """Oldest first."""
-        self._context = context
+        self._slots = slots
+        self._target = slots.target
+        self._index = index
         self._ram_bytes = ram_bytes
-        self._count = 0
+        self._offered = 0
 
     @property
     def held_bytes(self) -> int:
-        return self._checkpoint_bytes() + sum(len(each.state) for each in self.parked)
+        return self._checkpoint_bytes() + sum(entry.state.size_bytes for entry in self.entries)
 
-    def park(self, slot: int, origin: Origin) -> bool:
-        """Copies the slot's conversation, if there is room. Says whether to empty the slot."""
-        context, tokens = self._context, self._context.cached[slot]
+    def swap_out(self, slot: int) -> bool:
+        """Copies the slot's conversation here, if it can fit. Says whether to empty the slot."""
         if not self._ram_bytes:
             return False
-        self._count += 1
-        others = [
-            each
-            for each in self.parked[1 - _MAX_PARKED :]
-            if not is_outdated(each.tokens, each.origin, tokens, origin.owner)
-        ]
-        size, spared = context.state_bytes(slot), [e for e in others if self._spares(e, slot)]
-        needed = size + _kept_bytes(context.checkpoints[slot])
-        needed += sum(len(each.state) + _kept_bytes(each.checkpoints) for each in spared)
-        if needed > self._limit_bytes():
+        self._offered += 1
+        replaced = self._replaced_by(slot)
+        spare_bytes = self._limit_bytes() - self._unevictable_bytes(slot, replaced)
+        size_bytes = self._target.state_bytes(slot)
+        if size_bytes > spare_bytes:
             return False
-        self.parked = others
-        self.shrink(slot, size)
-        floor, checkpoints = context.floor(slot, once_saved=True), list(context.checkpoints[slot])
+        drafter_bytes = self._slots.drafter_bytes(slot)
+        with_drafters = size_bytes + drafter_bytes <= spare_bytes
+        if with_drafters:
+            size_bytes += drafter_bytes
+        for entry in replaced:
+            self._evict(entry)
+        self.shrink(slot, size_bytes)
         try:
-            state = context.save(slot)
+            state = self._slots.save(slot, with_drafters=with_drafters)
         except MemoryError:  # This one is dropped, and the older half makes room for the next.
-            del self.parked[: (len(self.parked) + 1) // 2]
+            for entry in self.entries[: (len(self.entries) + 1) // 2]:
+                self._evict(entry)
             return True
-        self.parked.append(Parked(list(tokens), origin, state, floor, checkpoints, self._count))
+        entry = HostEntry(self._slots, state, self._offered)
+        self.entries.append(entry)
+        self._index.put(entry, state.origin.owner, state.tokens)
         return True
 
-    def shrink(self, slot: int, spare_bytes: int = 0) -> None:
-        """Gets back under the limit on that slot's behalf.
+    def shrink(self, slot: int, wanted_bytes: int = 0) -> None:
+        """Evicts the oldest conversations, on that slot's behalf, until `wanted_bytes` more fit.
 
-        Checkpoints are thinned down to half of it before any conversation is evicted.
+        Checkpoints are thinned down to half of the limit before any conversation goes.
         """
         if not self.held_bytes:
             return
         limit_bytes = self._limit_bytes()
-        while self.held_bytes + spare_bytes > limit_bytes:
-            richest = max(self._checkpoints(), key=len)
-            oldest = next((each for each in self.parked if not self._spares(each, slot)), None)
-            is_due = not oldest or self._checkpoint_bytes() > limit_bytes / 2
-            if is_due and len(richest) > KEPT_CHECKPOINTS:
-                thin(richest)
-            elif oldest:
-                self.parked = [each for each in self.parked if each is not oldest]
+        while self.held_bytes + wanted_bytes > limit_bytes:
+            evictable = [entry for entry in self.entries if not self._is_protected(entry, slot)]
+            longest_list = max(self._checkpoint_lists(), key=len)
+            should_thin = not evictable or self._checkpoint_bytes() > limit_bytes / 2
+            if should_thin and len(longest_list) > _KEPT_CHECKPOINTS:
+                thin(longest_list)
+            elif evictable:
+                self._evict(evictable[0])
             else:
                 return
+
+    def _evict(self, entry: HostEntry) -> None:
+        """Every conversation that leaves RAM passes here, so a lower tier would be offered it."""
+        self.entries.remove(entry)
+        self._index.remove(entry)
+
+    def _replaced_by(self, slot: int) -> list[HostEntry]:
+        """Returns the earlier turns of the slot's conversation, and the oldest if it is full."""
+        newcomer = self._slots.entries[slot]
+        shared = self._index.match(newcomer.origin.owner, newcomer.tokens)
+        excess = len(self.entries) + 1 - _MAX_CONVERSATIONS
+        return [
+            entry
+            for age_rank, entry in enumerate(self.entries)
+            if age_rank < excess or is_superseded(entry, shared.get(entry, 0), len(newcomer.tokens))
+        ]
+
+    def _unevictable_bytes(self, slot: int, replaced: list[HostEntry]) -> int:
+        """Returns what would still be held after `shrink` had done all that it may for the slot."""
+        total_bytes = _kept_checkpoint_bytes(self._target.checkpoints[slot])
+        for entry in self.entries:
+            if entry not in replaced and self._is_protected(entry, slot):
+                total_bytes += entry.state.size_bytes
+                total_bytes += _kept_checkpoint_bytes(entry.state.checkpoints)
+        return total_bytes
+
+    def _is_protected(self, entry: HostEntry, slot: int) -> bool:
+        """An agent's short side request, such as for a title, must not evict its conversation."""
+        is_side_request = len(self._target.cached[slot]) < _SIDE_SHARE * len(entry.tokens)
+        return is_side_request and self._offered - entry.number <= _SIDE_REQUESTS
 
     def _limit_bytes(self) -> float:
         """A cgroup gives no MemoryError: past its limit, the kernel kills the daemon."""
         return min(self._ram_bytes, self.held_bytes + usable_memory_bytes() - _RESERVE_BYTES)
 
-    def _spares(self, parked: Parked, slot: int) -> bool:
-        is_side_request = len(self._context.cached[slot]) < _SIDE_SHARE * len(parked.tokens)
-        return is_side_request and self._count - parked.number <= _SIDE_REQUESTS
-
-    def _checkpoints(self) -> list[list[Checkpoint]]:
-        return [*(each.checkpoints for each in self.parked), *self._context.checkpoints]
+    def _checkpoint_lists(self) -> list[list[Checkpoint]]:
+        return [*(entry.state.checkpoints for entry in self.entries), *self._target.checkpoints]
 
     def _checkpoint_bytes(self) -> int:
-        return sum({id(e.state): len(e.state) for own in self._checkpoints() for e in own}.values())
+        """Counts a checkpoint once, however many conversations share it."""
+        sizes = {
+            id(checkpoint.state): len(checkpoint.state)
+            for checkpoints in self._checkpoint_lists()
+            for checkpoint in checkpoints
+        }
+        return sum(sizes.values())
 
 
-def _kept_bytes(checkpoints: list[Checkpoint]) -> int:
-    return sum(sorted(len(each.state) for each in checkpoints)[-KEPT_CHECKPOINTS:])
+def _kept_checkpoint_bytes(checkpoints: list[Checkpoint]) -> int:
+    sizes = sorted(len(checkpoint.state) for checkpoint in checkpoints)
+    return sum(sizes[-_KEPT_CHECKPOINTS:])

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.draft import MIN_SHARE, DraftToken
-from spectune.runtime.model import Logprob
-from spectune.runtime.sampling.sampler import Floats, Sampler, Tokens, top_tokens
+from spectune.runtime.model import Floats, Logprob, Tokens, TokenSampler
+from spectune.runtime.sampling.sampler import top_tokens
 
 # llama.cpp measures a draft's confidence among this many tokens. Using the same number is what
 # lets an exported threshold carry over to llama-server.
@@ -24,10 +24,10 @@ class LogitRow:
     logits: NDArray[np.float32]
     is_lasting = False
 
-    def sample(self, sampler: Sampler, history: list[int]) -> int:
+    def sample(self, sampler: TokenSampler, history: list[int]) -> int:
         return sampler.sample(self.logits, history)
 
-    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+    def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
         return _proposal(drafter, sampler, position, *top_tokens(self.logits, CONFIDENCE_TOKENS))
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
@@ -49,7 +49,7 @@ class TopRow:
     logits: NDArray[np.float32]
     is_lasting = True
 
-    def sample(self, sampler: Sampler, history: list[int]) -> int:
+    def sample(self, sampler: TokenSampler, history: list[int]) -> int:
         if sampler.bans:
             self.logits[np.isin(self.tokens, sampler.bans)] = -np.inf
         if not sampler.sampling.is_greedy:
@@ -58,7 +58,7 @@ class TopRow:
         token = self.tokens.item(first)
         return token if token == self.tokens.item(last) else self._top(1)[0].item(0)
 
-    def proposal(self, drafter: str, sampler: Sampler, position: int) -> DraftToken:
+    def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
         return _proposal(drafter, sampler, position, *self._top(CONFIDENCE_TOKENS))
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
@@ -74,7 +74,7 @@ class TopRow:
 
 
 def _proposal(
-    drafter: str, sampler: Sampler, position: int, tokens: Tokens, logits: Floats
+    drafter: str, sampler: TokenSampler, position: int, tokens: Tokens, logits: Floats
 ) -> DraftToken:
     coupled = None
     if not sampler.sampling.is_greedy:

@@ -11,16 +11,13 @@ and propose the token that the target will *draw*, instead of its most likely on
 import math
 import secrets
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.model import Floats, Tokens
 from spectune.runtime.request import Constraint
 from spectune.runtime.sampling_params import BANNED, Sampling
-
-Floats = NDArray[np.float64]
-Tokens = NDArray[np.signedinteger[Any]]
 
 MAX_DEVICE_TOP_K = 64
 """A request with a `top_k` up to this needs no more of a row than its likeliest tokens."""

@@ -23,7 +23,8 @@ class Sequence:
         self._lines = None
         if request.min_indent or request.line_seconds:
             self._lines = Lines(request.min_indent, request.line_seconds)
-        self._read_to, self._texts = len(self.tokens), list[str]()
+        self._read_to = len(self.tokens)
+        self._texts: list[str] = []
         """What each token from there on releases, as far as that is known yet."""
         self._end = context_size
         if request.max_tokens is not None:
@@ -45,12 +46,10 @@ class Sequence:
     def needs_whole_rows(self) -> bool:
         return self.request.logprobs is not None or self.sampler.needs_whole_rows
 
-    def may_reuse(self, owner: str) -> bool:
-        """Whether it may start from text that was cached for that owner.
-
-        One that has waited in mid-answer gets its own text back, whatever it asked for.
-        """
-        return owner == self.request.owner and (self.request.reuses_cache or self.generated > 0)
+    @property
+    def may_reuse_cache(self) -> bool:
+        """One that has waited in mid-answer gets its own text back, whatever it asked for."""
+        return self.request.reuses_cache or self.generated > 0
 
     def append(self, token: int) -> None:
         """Adds one of the target's tokens. Its text waits for `read`, unless it may be a stop."""
@@ -70,18 +69,22 @@ class Sequence:
     def read(self, end: int) -> str:
         """The text that the tokens before `end` release, since the last call."""
         self._detokenize(end)
-        count, self._read_to = end - self._read_to, end
-        text, self._texts = "".join(self._texts[:count]), self._texts[count:]
-        is_last = self.finish_reason and end == len(self.tokens)
-        return text + self._within_lines(self.transcript.flush()) if is_last else text
+        count = end - self._read_to
+        self._read_to = end
+        text = "".join(self._texts[:count])
+        del self._texts[:count]
+        if self.finish_reason and end == len(self.tokens):
+            text += self._within_lines(self.transcript.flush())
+        return text
 
     def _within_lines(self, text: str) -> str:
         return self._lines.add(text) if self._lines else text
 
     def _detokenize(self, end: int) -> None:
-        vocabulary, shown = self.vocabulary, self.request.shown_tokens
         for token in self.tokens[self._read_to + len(self._texts) : end]:
-            piece = b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
+            piece = b""
+            if not self.vocabulary.is_end(token):
+                piece = self.request.shown_tokens.get(token) or self.vocabulary.piece(token)
             if not piece and (spelling := self.request.stop_tokens.get(token)):
                 text = self.transcript.add_hidden(spelling)
             else:

@@ -64,7 +64,7 @@ def test_width_threads_and_another_request_move_no_logit(weights, cache):
     assert np.array_equal(rows, one_at_a_time(weights, text, cache_types=(cache, cache)))
 
 
-def test_trees_and_parking_move_no_logit(weights):
+def test_trees_and_swapping_out_move_no_logit(weights):
     if weights.is_recurrent:
         pytest.skip("a recurrent state cannot fork")
     text, rows = words(2, TOKENS), []

@@ -9,13 +9,12 @@ from spectune.runtime.backends.recorded import ListContext, VirtualClock
 from spectune.runtime.draft import Draft
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.model import ModelDrafter
-from spectune.runtime.drafters.pool import propose
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.model import path_to
-from spectune.runtime.plan import Plan
+from spectune.runtime.plan import Decision, Plan
 from spectune.runtime.sampling.logits import LogitRow, TopRow
 from spectune.tuner.policy.drafting.rules import FixedRule
 from spectune.tuner.policy.scoring.shadow import Setting
@@ -30,12 +29,22 @@ def fixed(n_max=0, p_min=0.0):
     return Plan(setting.name, FixedRule("model", n_max, p_min))
 
 
+def one_step(engine, plan):
+    """Runs a step as the daemon does, and reports it at once."""
+    steps = []
+    pipeline = Pipeline(engine, lambda _: plan, steps.append)
+    pipeline.step()
+    pipeline.flush()
+    steps[0].raise_failure()
+    return steps[0]
+
+
 def run(engine, request, *plans):
     """The request's rounds, with the plans taking turns."""
     engine.add(request)
     rounds, turns = [], itertools.cycle(plans)
     while engine.sequences:
-        rounds += engine.step(next(turns)).rounds
+        rounds += one_step(engine, next(turns)).rounds
     return rounds
 
 
@@ -43,7 +52,7 @@ def run_tuned(engine, request, tuner):
     engine.add(request)
     rounds = []
     while engine.sequences:
-        step = engine.step(tuner.choose(engine.load))
+        step = one_step(engine, tuner.choose(engine.tuned_requests()))
         tuner.observe(step)
         rounds += step.rounds
     return rounds
@@ -57,7 +66,7 @@ def run_together(engine, requests, choose, update=lambda step: None, every=1):
         if next(numbers) % every == 0 and waiting and engine.has_free_slot:
             engine.add(waiting.pop(0))
         if engine.sequences:
-            step = engine.step(choose(engine.load))
+            step = one_step(engine, choose(engine.tuned_requests()))
             update(step)
             for each in step.rounds:
                 rounds[each.request].append(each)
@@ -83,39 +92,38 @@ def run_pipelined(engine, requests, choose, observe=lambda step: None, cancels=N
     turn = 0
     while True:
         for request in [each for each in engine.sequences if each.cancelled.is_set()]:
-            pipeline.settle()
+            pipeline.flush()
             engine.remove(request)
         if waiting and engine.has_free_slot:
-            pipeline.replan()
+            pipeline.flush()
             engine.add(waiting.pop(0))
         if not engine.sequences:
             return rounds
-        pipeline.turn()
+        pipeline.step()
         turn += 1
 
 
 class Bushy:
     """Drafts every drafter's every choice, breadth first, as far as there is room."""
 
-    def draft(self, load, width):
-        branches, drafts = load[0].branches // len(load), []
-        for drafting in load:
-            proposals, parents, forks, paths = [], [], 0, {-1: []}
-            for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
-                names = ["grammar", "suffix", "datastore", "recycled", *["model"] * (parent < 1)]
-                offers = [propose(n, {drafting: paths[parent]}).get(drafting) for n in names]
-                choices = {
-                    g.token: g for each in offers if each for g in (each, *each.alternatives)
-                }
-                # Unlikeliest first, so that the path that is accepted is seldom the first one.
-                for number, proposal in enumerate(list(choices.values())[:3][::-1]):
-                    if len(proposals) < min(drafting.room, 12) and (not number or forks < branches):
-                        forks += bool(number)
-                        paths[len(proposals)] = [*paths[parent], proposal]
-                        proposals.append(proposal)
-                        parents.append(parent)
-            drafts.append(Draft(tuple(proposals), tuple(parents)))
-        return drafts
+    def decide(self, views, drafters, width):
+        branches = views[0].branches // len(views)
+        return Decision([self._tree(view, drafters, branches) for view in views])
+
+    def _tree(self, view, drafters, branches):
+        proposals, parents, forks, paths = [], [], 0, {-1: []}
+        for parent in itertools.takewhile(paths.__contains__, itertools.count(-1)):
+            names = ["grammar", "suffix", "datastore", "recycled", *["model"] * (parent < 1)]
+            offers = [drafters.propose(name, {view: paths[parent]}).get(view) for name in names]
+            choices = {g.token: g for each in offers if each for g in (each, *each.alternatives)}
+            # Unlikeliest first, so that the path that is accepted is seldom the first one.
+            for number, proposal in enumerate(list(choices.values())[:3][::-1]):
+                if len(proposals) < min(view.room, 12) and (not number or forks < branches):
+                    forks += bool(number)
+                    paths[len(proposals)] = [*paths[parent], proposal]
+                    proposals.append(proposal)
+                    parents.append(parent)
+        return Draft(tuple(proposals), tuple(parents))
 
 
 BUSHY = Plan("bushy", Bushy())
@@ -206,7 +214,7 @@ def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, 
     draft = FixedLogits(clock, 0.001, blur=blur, size=draft_size, slots=slots)
     target = FixedLogits(clock, 0.02, size=size, slots=slots, branches=branches)
     drafters = [
-        ModelDrafter(draft, clock, 32, ram_bytes),
+        ModelDrafter(draft, clock, 32),
         SuffixDrafter(1000),
         RecycledDrafter(),
         GrammarDrafter(),

@@ -69,7 +69,7 @@ class TunerConfig(Section):
     recycle: bool = True
     """Draft from the target's own runner-up tokens."""
     lookahead: Annotated[str, AfterValidator(_lookahead)] = "auto"
-    """Lookahead decoding: auto is in rows that cost nothing. Also off, or W,N,G as the only arm."""
+    """With W,N,G, lookahead decoding at those sizes is the only arm. auto and off use none."""
     datastore: UserPath | None = None
     """A file from `spectune datastore build`, to draft from."""
     datastore_max_matches: Positive = 5000

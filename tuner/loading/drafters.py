@@ -13,7 +13,7 @@ from spectune.runtime.drafters.datastore import Datastore
 from spectune.runtime.drafters.datastore.drafter import DatastoreDrafter
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.learned.drafter import LearnedDrafter
-from spectune.runtime.drafters.lookahead import TUNED, LookaheadDrafter
+from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
@@ -34,21 +34,18 @@ class Parts:
     config: TunerConfig
     clock: Callable[[], float] = time.perf_counter
     draft: Context | None = None
-    draft_ram_bytes: float = 0
     head: "AutoregressiveHead | BlockHead | None" = None
     learned: "LearnedHead | None" = None
     store: Datastore | None = None
-    has_spare_rows: bool = False
-    """Whether the target verifies trees, and gives true rows off the accepted path."""
 
 
 def _model(parts: Parts) -> Drafter | None:
     if not parts.draft:
         return None
-    return ModelDrafter(parts.draft, parts.clock, parts.config.probe_tokens, parts.draft_ram_bytes)
+    return ModelDrafter(parts.draft, parts.clock, parts.config.probe_tokens)
 
 
-def _chain(kind: str, parts: Parts) -> Drafter | None:
+def _autoregressive(kind: str, parts: Parts) -> Drafter | None:
     if not (head := parts.head) or head.kind == "dflash" or head.kind != kind:
         return None
     drafter = AutoregressiveDrafter(head, parts.clock, parts.config.probe_tokens)
@@ -58,21 +55,13 @@ def _chain(kind: str, parts: Parts) -> Drafter | None:
 
 
 def _block(parts: Parts) -> Drafter | None:
-    return (
-        BlockDrafter(parts.head, parts.clock)
-        if parts.head and parts.head.kind == "dflash"
-        else None
-    )
+    if not parts.head or parts.head.kind != "dflash":
+        return None
+    return BlockDrafter(parts.head, parts.clock)
 
 
 def _learned(parts: Parts) -> Drafter | None:
     return LearnedDrafter(parts.learned, parts.clock) if parts.learned else None
-
-
-def _lookahead(parts: Parts) -> Drafter | None:
-    if not parts.has_spare_rows or parts.config.lookahead == "off":
-        return None
-    return LookaheadDrafter(parts.config.pinned_lookahead or TUNED)
 
 
 def _datastore(parts: Parts) -> Drafter | None:
@@ -85,22 +74,21 @@ def _datastore(parts: Parts) -> Drafter | None:
 
 DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
     ModelDrafter.name: _model,
-    "mtp": partial(_chain, "mtp"),
-    "eagle3": partial(_chain, "eagle3"),
+    "mtp": partial(_autoregressive, "mtp"),
+    "eagle3": partial(_autoregressive, "eagle3"),
     BlockDrafter.name: _block,
     LearnedDrafter.name: _learned,
     SuffixDrafter.name: lambda parts: SuffixDrafter(parts.config.memory_tokens),
     GrammarDrafter.name: lambda parts: GrammarDrafter(),
     RecycledDrafter.name: lambda parts: RecycledDrafter() if parts.config.recycle else None,
     DatastoreDrafter.name: _datastore,
-    LookaheadDrafter.name: _lookahead,
 }
 
 
 def make_drafters(parts: Parts) -> list[Drafter]:
     """Only the adaptive arm can use one that runs no model."""
-    if parts.config.pinned_lookahead:
-        return list(filter(None, [_lookahead(parts)]))
+    if sizes := parts.config.pinned_lookahead:
+        return [LookaheadDrafter(sizes)]
     drafters = filter(None, (make(parts) for make in DRAFTERS.values()))
     return [each for each in drafters if each.traits.runs_model or parts.config.is_adaptive]
 

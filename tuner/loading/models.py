@@ -38,7 +38,6 @@ from spectune.tuner.loading.setup import (
 
 NO_GPU = "llama.cpp sees no GPU, so -ngl, -ts and -sm have no effect"
 
-_DRAFT_RAM_SHARE = 0.2
 
 _log = structlog.get_logger()
 
@@ -75,14 +74,10 @@ class Models:
         parts = Parts(
             config,
             draft=self.draft,
-            draft_ram_bytes=ram_bytes * _DRAFT_RAM_SHARE,
             head=self.head,
             learned=self.learned,
             store=store,
-            has_spare_rows=bool(target.branches),
         )
-        if self.draft:
-            ram_bytes *= 1 - _DRAFT_RAM_SHARE
         drafters = make_drafters(parts) if target.can_roll_back else []
         return Engine(target, vocabulary, drafters, parts.clock, ram_bytes)
 

@@ -7,7 +7,7 @@ from spectune.runtime.backends.llama.ggml.graph import can_quantise
 from spectune.runtime.backends.llama.ggml.products import Products
 from spectune.runtime.backends.llama.model.tensors import type_bytes
 from spectune.tuner.loading.setup import ModelSetup
-from spectune.tuner.policy.costs.model import VERIFY_WIDTHS
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
 
 _WIDTHS = (1, 2, 3, 4, 5, 8, 9, 17)
 _ROUNDS = 2

@@ -1,1 +1,1 @@
-"""Chooses a `Plan` for each step, and learns from each `Step`."""
+"""Chooses each step's drafts, and learns from what came of them. Start at `tuner.py`."""

@@ -8,7 +8,7 @@ from spectune.bandit.bandit import Bandit
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.devices.device import HOST
 from spectune.tuner.loading.models import Models
-from spectune.tuner.policy.costs.model import DRAFT_WIDTHS
+from spectune.tuner.policy.costs.table import DRAFT_WIDTHS
 from spectune.tuner.policy.scoring.arms import Arms
 from spectune.tuner.policy.scoring.regime_stats import Regime, Served
 from spectune.tuner.policy.tuner import Tuner

@@ -7,10 +7,9 @@ from typing import Protocol
 
 import structlog
 
-from spectune.runtime.drafters.pool import DraftContext
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.engine.pipeline import Pipeline
-from spectune.runtime.plan import Plan
+from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, JobQueue
@@ -67,13 +66,13 @@ class Loop:
         while not self._stopping.is_set():
             try:
                 if self.admit():
-                    self.turn()
+                    self.step()
             except Exception as error:  # One request's fault must not cost the others a daemon.
                 _log.exception("a step failed")
                 self._recover(error)
 
-    def turn(self) -> None:
-        self._pipeline.turn()
+    def step(self) -> None:
+        self._pipeline.step()
 
     def stop(self) -> None:
         """Makes `run` return after the step that it is in. Any thread may call this."""
@@ -90,48 +89,56 @@ class Loop:
         self._busy_since = time.monotonic()
         while not self._stopping.is_set():
             if self._running.has_ended:
-                self._pipeline.settle()
+                self._pipeline.flush()
                 self._running.drop_ended()
             if self._running and not (self.engine.has_free_slot and self.waiting.has_ready()):
                 return True
             if job := self._take():
-                self._pipeline.replan()
+                self._pipeline.flush()  # Starting may take long, and no reply should wait.
                 self._running.start(job)
         return False
 
     def _recover(self, error: Exception) -> None:
         """Finds whose fault it was, by giving each request a step of its own."""
         engine = self.engine
-        self._pipeline.settle()  # What was generated before the fault is still sent.
-        requests = [each for each in engine.sequences if each not in engine.faults]
+        self._pipeline.flush()  # What was generated before the fault is still sent.
+        running = self._running
+        requests = [request for request in engine.sequences if request not in running.failures]
         for request in requests:
             try:
                 engine.recover()
                 engine.isolate(request)
-                self.turn()
-            except Exception as own:
-                engine.faults[request] = own
-            self._pipeline.settle()
-        if not engine.faults:
-            self._running.suspect(requests, error)
-        self._running.drop_ended()
+                self.step()
+            except Exception as own_error:
+                running.fail(request, own_error)
+            self._pipeline.flush()
+        if not running.failures:
+            running.suspect(requests, error)
+        running.drop_ended()
         try:
             engine.recover()
             engine.isolate(None)
-        except Exception as own:  # The context itself is at fault.
-            engine.faults |= dict.fromkeys(engine.sequences, own)
+        except Exception as context_error:
+            for request in engine.sequences:
+                running.fail(request, context_error)
 
-    def _choose(self, load: list[DraftContext]) -> Plan:
+    def _choose(self, views: list[RequestView]) -> Plan:
         with self.tuner.lock:
             try:
-                return self.tuner.choose(load)
+                return self.tuner.choose(views)
             except Exception as error:
                 self.on_tuner_fault(repr(error))
                 raise
 
-    def _observe(self, step: Step) -> None:
-        if seconds := self.pauses.take_out(step):
-            self._running.skip(seconds, time.perf_counter() - step.seconds)
+    def _observe(self, measured: Step) -> None:
+        for request, failure in measured.failures.items():
+            self._running.fail(request, failure)
+        if not measured.rounds:
+            return
+        step = self.pauses.taken_out_of(measured)
+        if step is not measured:
+            paused_seconds = measured.seconds - step.seconds
+            self._running.skip(paused_seconds, until=time.perf_counter() - step.seconds)
         with self.tuner.lock:
             for observer in self.observers:
                 try:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import structlog
 
@@ -24,93 +25,121 @@ _log = structlog.get_logger()
 class Pauses:
     """A thread beats steadily, so a missed beat shows that the whole process was stopped."""
 
-    def __init__(self, busy_since: Callable[[], float | None]) -> None:
+    def __init__(
+        self,
+        busy_since: Callable[[], float | None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.awaited = ""
         """What a long step waits for, in words."""
         self._busy_since = busy_since
+        self._clock = clock
         self._has_workers = False
         self._lock = threading.Lock()
         self._beat_at: float | None = None
         self._pauses: list[tuple[float, float]] = []
         """When each that is not yet taken out ended, and how long it was at least."""
-        self._last = (0.0, 0)
-        """The seconds and the width of the last step that was no prefill."""
+        self._last_seconds = 0.0
+        self._last_width = 0
+        """These two are of the last step that was no prefill."""
 
     @property
     def long_step_seconds(self) -> float:
         """How long the present step has run, once that is worth telling."""
         since = self._busy_since()
-        seconds = 0.0 if since is None else time.monotonic() - since
+        seconds = 0.0 if since is None else self._clock() - since
         return seconds if seconds >= _LONG_STEP_SECONDS else 0.0
 
-    def watch(self, device: str, workers: Sequence[str]) -> None:
-        """Runs for ever, on a thread of its own."""
+    def begin(self, device: str, workers: Sequence[str]) -> None:
+        """Expects a `beat` four times a second from now on."""
         self._has_workers = bool(workers)
         self.awaited = f"the worker {' or '.join(workers)}" if workers else f"a step on {device}"
-        self._beat_at = time.monotonic()
-        step, used, is_told = None, 0.0, False
+        self._beat_at = self._clock()
+
+    def watch(self, device: str, workers: Sequence[str]) -> None:
+        """Beats for ever, on a thread of its own, and logs a step that seems to be waiting."""
+        self.begin(device, workers)
+        step_started_at = None
+        cpu_seconds_before = 0.0
+        is_told = False
         while True:
             time.sleep(_BEAT_SECONDS)
-            if self._beat():
+            if self.beat():
                 continue
-            if (since := self._busy_since()) != step:
+            if (since := self._busy_since()) != step_started_at:
                 if is_told:
                     _log.info("the wait is over", waited_for=self.awaited)
-                step, used, is_told = since, time.process_time(), False
+                step_started_at = since
+                cpu_seconds_before = time.process_time()
+                is_told = False
             elif not is_told and (seconds := self.long_step_seconds):
-                is_idle = time.process_time() - used < _IDLE_SHARE * seconds
-                if is_told := is_idle or seconds > _STUCK_SECONDS:
+                is_idle = time.process_time() - cpu_seconds_before < _IDLE_SHARE * seconds
+                is_told = is_idle or seconds > _STUCK_SECONDS
+                if is_told:
                     _log.warning("still waiting", waiting_for=self.awaited, seconds=round(seconds))
 
-    def take_out(self, step: Step) -> float:
-        """Shortens a step by any pause in it, and says by how much."""
-        (last_seconds, last_width), phases = self._last, step.phase_seconds
-        seconds = sum(phases.values()) + step.between_seconds + step.start_seconds
-        if not step.is_prefill:
-            self._last = seconds, step.width
-        if seconds < _PAUSE_SECONDS:
-            return 0.0
-        paused = self._stopped_within(seconds)
-        if last_width and not step.is_prefill:
-            usual = last_seconds * max(1.0, step.width / last_width)
-            if paused:  # The beats give its length only to within one of them.
-                paused = min(max(paused, seconds - last_seconds), paused + 2 * _BEAT_SECONDS)
-            elif self._has_workers and phases["verify"] > _PAUSE_SECONDS + STALL_RATIO * usual:
-                paused = phases["verify"] - usual
-        return _shorten(step, paused) if paused > 0 else 0.0
-
-    def _stopped_within(self, seconds: float) -> float:
-        self._beat()  # This thread may be the first to wake.
-        with self._lock:
-            pauses, self._pauses = self._pauses, []
-        since = time.monotonic() - seconds - 2 * _BEAT_SECONDS
-        return sum(length for ended, length in pauses if ended - length >= since)
-
-    def _beat(self) -> bool:
-        """Says whether it ends a pause."""
+    def beat(self) -> bool:
+        """Notes that the process is running. Says whether that ends a pause."""
         with self._lock:
             if self._beat_at is None:
                 return False
-            before, self._beat_at = self._beat_at, time.monotonic()
-            if (length := self._beat_at - before - _BEAT_SECONDS) < _PAUSE_SECONDS:
+            now = self._clock()
+            pause_seconds = now - self._beat_at - _BEAT_SECONDS
+            self._beat_at = now
+            if pause_seconds < _PAUSE_SECONDS:
                 return False
-            self._pauses = [*self._pauses[-9:], (self._beat_at, length)]
-        _log.warning("the daemon was paused", seconds=round(length, 1))
+            self._pauses = [*self._pauses[-9:], (now, pause_seconds)]
+        _log.warning("the daemon was paused", seconds=round(pause_seconds, 1))
         return True
 
+    def taken_out_of(self, step: Step) -> Step:
+        """Returns the step as it would have been with no pause in it."""
+        seconds = step.seconds
+        pause_seconds = self._pause_seconds(step) if seconds >= _PAUSE_SECONDS else 0.0
+        if not step.is_prefill:
+            self._last_seconds = seconds
+            self._last_width = step.width
+        return _shortened(step, pause_seconds) if pause_seconds > 0 else step
 
-def _shorten(step: Step, paused: float) -> float:
+    def _pause_seconds(self, step: Step) -> float:
+        stopped_seconds = self._stopped_within(step.seconds)
+        if step.is_prefill or not self._last_width:
+            return stopped_seconds
+        if stopped_seconds:  # The beats give its length only to within one of them.
+            excess_seconds = max(stopped_seconds, step.seconds - self._last_seconds)
+            return min(excess_seconds, stopped_seconds + 2 * _BEAT_SECONDS)
+        usual_seconds = self._last_seconds * max(1.0, step.width / self._last_width)
+        verify_seconds = step.phase_seconds["verify"]
+        if self._has_workers and verify_seconds > _PAUSE_SECONDS + STALL_RATIO * usual_seconds:
+            return verify_seconds - usual_seconds
+        return 0.0
+
+    def _stopped_within(self, seconds: float) -> float:
+        self.beat()  # This thread may be the first to wake.
+        with self._lock:
+            pauses = self._pauses
+            self._pauses = []
+        since = self._clock() - seconds - 2 * _BEAT_SECONDS
+        return sum(length for ended_at, length in pauses if ended_at - length >= since)
+
+
+def _shortened(step: Step, pause_seconds: float) -> Step:
     """The pause is in the step's longest part, and in each figure that covers most of that."""
-    before = step.seconds
     longest = max(*step.phase_seconds.values(), step.between_seconds, step.start_seconds)
-    paused = min(paused, longest - _LEAST_SECONDS)
+    pause_seconds = min(pause_seconds, longest - _LEAST_SECONDS)
 
     def less(seconds: float) -> float:
-        return max(seconds - paused, _LEAST_SECONDS) if seconds > longest / 2 else seconds
+        if seconds <= longest / 2:
+            return seconds
+        return max(seconds - pause_seconds, _LEAST_SECONDS)
 
-    step.phase_seconds = {name: less(each) for name, each in step.phase_seconds.items()}
-    step.drafter_seconds = {name: less(each) for name, each in step.drafter_seconds.items()}
-    step.draft_passes = tuple(e._replace(seconds=less(e.seconds)) for e in step.draft_passes)
-    step.update_seconds = less(step.update_seconds)
-    step.start_seconds, step.between_seconds = less(step.start_seconds), less(step.between_seconds)
-    return before - step.seconds
+    return replace(
+        step,
+        phase_seconds={name: less(seconds) for name, seconds in step.phase_seconds.items()},
+        drafter_seconds={name: less(seconds) for name, seconds in step.drafter_seconds.items()},
+        draft_passes=tuple(run._replace(seconds=less(run.seconds)) for run in step.draft_passes),
+        idle_seconds=less(step.idle_seconds),
+        update_seconds=less(step.update_seconds),
+        start_seconds=less(step.start_seconds),
+        between_seconds=less(step.between_seconds),
+    )

@@ -1,6 +1,7 @@
 """The jobs that the engine is working on: it starts them, sends their replies and ends them."""
 
 import time
+from collections.abc import Collection
 from typing import Protocol
 
 import structlog
@@ -26,15 +27,24 @@ class RunningJobs:
         self._tuner = tuner
         self._observers = observers
         self._jobs: dict[Request, Job] = {}
+        self._failures: dict[Request, Exception] = {}
         self.fault = ""
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     @property
+    def failures(self) -> Collection[Request]:
+        """The requests that have failed, until `drop_ended` ends them."""
+        return self._failures
+
+    @property
     def has_ended(self) -> bool:
         """Whether one has been cancelled, or has failed."""
-        return bool(self._engine.faults) or any(each.cancelled.is_set() for each in self._jobs)
+        return bool(self._failures) or any(request.cancelled.is_set() for request in self._jobs)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self._failures.setdefault(request, error)
 
     def start(self, job: Job) -> None:
         self._jobs[job.request] = job
@@ -45,12 +55,11 @@ class RunningJobs:
         try:
             self._engine.add(job.request, self._tuner.backoff.resting)
         except Exception as error:
-            self._engine.faults[job.request] = error
+            self.fail(job.request, error)
 
     def observe(self, step: Step) -> None:
-        faults = self._engine.faults
         for round_ in step.rounds:
-            if faults and round_.request in faults:
+            if round_.request in self._failures:
                 continue  # Some of its text may be missing.
             try:
                 job = self._jobs[round_.request]
@@ -66,7 +75,7 @@ class RunningJobs:
                 elif round_.tokens or job.shows_progress:
                     job.send(reply)
             except Exception as error:
-                faults[round_.request] = error
+                self.fail(round_.request, error)
 
     def skip(self, seconds: float, until: float) -> None:
         for job in self._jobs.values():
@@ -76,16 +85,15 @@ class RunningJobs:
         """They failed together, and none alone. If that happens again, the newest ends."""
         jobs = [self._jobs[each] for each in requests if each in self._jobs]
         if jobs and jobs[-1].is_suspect:
-            self._engine.faults[jobs[-1].request] = error
+            self.fail(jobs[-1].request, error)
         for job in jobs:
             job.is_suspect = True
 
     def drop_ended(self) -> None:
-        faults = self._engine.faults
         for request in [each for each in self._jobs if each.cancelled.is_set()]:
             self._end(request, "cancelled")
-        while faults:
-            request, error = faults.popitem()
+        while self._failures:
+            request, error = self._failures.popitem()
             _log.error("a request failed", exc_info=error)
             reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
             self.fault = f"Generation fails with {type(error).__name__}. {reason}"
@@ -101,6 +109,9 @@ class RunningJobs:
         try:
             if request in self._engine.sequences:
                 self._engine.remove(request)
+        except Exception:
+            _log.exception("a drafter could not let go of a request")
+        try:
             with self._tuner.lock:
                 self._tuner.close(request)
             self.count(job, ending)

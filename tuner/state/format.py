@@ -9,8 +9,9 @@ from typing import Annotated, Any, Final, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from spectune.tuner.policy.costs.model import COSTED_ITEMS, VERIFY_WIDTHS, CostModel, draft_curve
-from spectune.tuner.policy.drafting.stopping import AcceptanceHistogram
+from spectune.tuner.policy.acceptance.histogram import AcceptanceHistogram
+from spectune.tuner.policy.costs.model import CostModel, draft_curve
+from spectune.tuner.policy.costs.table import COSTED_ITEMS, VERIFY_WIDTHS
 from spectune.tuner.policy.export.report import Report
 from spectune.tuner.policy.scoring.regime_stats import Regime, Served
 from spectune.tuner.state.migration import from_version_1

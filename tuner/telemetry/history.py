@@ -15,8 +15,8 @@ from spectune.bandit.bandit import Bandit
 from spectune.runtime.draft import WINDOW
 from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.step import Round, Step
-from spectune.tuner.policy.costs.model import Costs
 from spectune.tuner.policy.costs.overhead import STALL_RATIO
+from spectune.tuner.policy.costs.table import Costs
 from spectune.tuner.policy.scoring.regime_stats import Regime, load_of, regime_of
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.status import Event, EventKind, Restored

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from spectune.runtime.request import Request
 from spectune.runtime.step import Step
-from spectune.tuner.policy.costs.model import DRAFT_WIDTHS
+from spectune.tuner.policy.costs.table import DRAFT_WIDTHS
 
 
 @dataclass

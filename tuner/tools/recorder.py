@@ -14,6 +14,7 @@ from spectune.runtime.draft import Draft, DraftToken, Pass
 from spectune.runtime.drafters import Drafter, Query, Traits
 from spectune.runtime.drafters.recycled import RUNNERS_UP
 from spectune.runtime.engine.engine import Engine
+from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.model import Feed, Row
 from spectune.runtime.plan import Plan
@@ -23,6 +24,7 @@ from spectune.runtime.sampling.sampler import Sampler
 from spectune.runtime.sampling.sequence import Sequence
 from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.shape import SETTLED
+from spectune.runtime.step import Step
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import RequestConfig
 from spectune.tuner.loading.calibration import fill, time_pass
@@ -69,11 +71,16 @@ def _record(models: Models, request: Request) -> Trace:
     witness = _Witness()
     engine = Engine(models.target, models.target.weights.vocabulary, [witness])
     engine.add(request)
-    plan, output, text = Plan("off", NoDraft()), list[int](), ""
+    steps: list[Step] = []
+    pipeline = Pipeline(engine, lambda _: Plan("off", NoDraft()), steps.append)
     while engine.sequences:
-        (round_,) = engine.step(plan).rounds
-        output += round_.tokens
-        text += round_.text
+        pipeline.step()
+    output: list[int] = []
+    text = ""
+    for step in steps:
+        step.raise_failure()
+        output += step.rounds[0].tokens
+        text += step.rounds[0].text
     plain, coupled = _draft_choices(models.draft, request, output) if models.draft else ([], [])
     return Trace(
         text=text,

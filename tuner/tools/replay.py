@@ -13,10 +13,9 @@ from spectune.runtime.backends.recorded import (
     VirtualClock,
 )
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
-from spectune.runtime.drafters.pool import DraftContext
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.engine.pipeline import Pipeline
-from spectune.runtime.plan import Plan
+from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.step import Round, Step
@@ -121,6 +120,7 @@ class Replay:
         steps, turn_seconds = deque[Step](), deque[float]()
 
         def observe(step: Step) -> None:
+            step.raise_failure()
             steps.append(step)
             if not self._fixed_plan:
                 self.tuner.observe(step)
@@ -128,11 +128,11 @@ class Replay:
         pipeline = Pipeline(self.engine, self._choose, observe)
         while waiting or self.engine.sequences:
             while waiting and self.engine.has_free_slot:
-                pipeline.replan()
+                pipeline.flush()
                 trace = waiting.popleft()
                 tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
             started = self.clock.true_seconds
-            pipeline.turn()
+            pipeline.step()
             turn_seconds.append(self.clock.true_seconds - started)
             while steps:
                 step, seconds = steps.popleft(), turn_seconds.popleft()
@@ -148,8 +148,8 @@ class Replay:
         self.target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
         return request
 
-    def _choose(self, load: list[DraftContext]) -> Plan:
-        return self._fixed_plan or self.tuner.choose(load)
+    def _choose(self, views: list[RequestView]) -> Plan:
+        return self._fixed_plan or self.tuner.choose(views)
 
 
 def best_fixed(

@@ -19,7 +19,7 @@ from spectune.runtime.backends.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
 from spectune.runtime.cells import Cells
-from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, Work
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.model import Feed, Row, shape_of
 from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
@@ -100,7 +100,8 @@ class LlamaContext:
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
         self._spans: list[Span] = []
-        self._rollback, drafts = Rollback(handle, self.cached), shared_tokens is not None
+        self._is_drafter = drafts = shared_tokens is not None
+        self._rollback = Rollback(handle, self.cached)
         if weights.is_recurrent:
             self._rollback = StateRollback(handle, self.cached, drafts=drafts)
         elif window:
@@ -193,6 +194,8 @@ class LlamaContext:
         width = sum([len(feed.tokens) for feed in feeds])
         if width > self.batch_size:  # llama.cpp would abort the process.
             raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
+        if not self._is_drafter:
+            self._check_ids(feeds)
         if not self._rollback.make_room(feeds):
             self._fail(feeds, "The sliding window could not be moved")
         self._rollback.launch(feeds, self._start)
@@ -205,9 +208,14 @@ class LlamaContext:
         rows = iter(self.outputs.read(self.handle, self._spans))
         return [list(islice(rows, count)) for count in counts]
 
-    def decode(self, feeds: list[Feed]) -> list[list[Row]]:
+    def decode(self, feeds: list[Feed], idle_work: Work | None = None) -> list[list[Row]]:
         self.launch(feeds)
-        return self.collect()
+        try:
+            if idle_work and self.is_async:
+                idle_work()
+        finally:
+            rows = self.collect()
+        return rows
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
@@ -216,6 +224,13 @@ class LlamaContext:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self.handle)
         self.outputs.close()
+
+    def _check_ids(self, feeds: list[Feed]) -> None:
+        size = self.weights.vocabulary.size
+        for feed in feeds:
+            for token in feed.tokens:
+                if not 0 <= token < size:
+                    raise DecodeError(f"Token {token} is outside the vocabulary of {size} tokens.")
 
     def _start(self, feeds: list[Feed]) -> None:
         self._wait()

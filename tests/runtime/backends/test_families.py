@@ -18,7 +18,7 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
 from support import families
-from support.engines import fixed, run, run_tuned, tokens_of
+from support.engines import fixed, one_step, run, run_tuned, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, assert_is_the_targets_own, logits_after, words
 
 pytestmark = pytest.mark.device
@@ -122,7 +122,7 @@ def test_several_requests_at_once_each_get_their_own_text(load, family):
             engine.add(waiting.pop())
         if not engine.sequences:
             break
-        rounds += engine.step(plan).rounds
+        rounds += one_step(engine, plan).rounds
     reference = load(family).target
     assert sum(each.accepted for each in rounds) > 60
     for request in requests:
@@ -170,7 +170,7 @@ def test_a_recurrent_draft_model_does_not_start_over_after_a_rejection(load, fam
     engine.add(Request(tuple(words(7, 50)), 40, replace(Sampling(seed=1), logit_bias={2: -100})))
     widths = []
     while engine.sequences:
-        widths += [each.width for each in engine.step(fixed(4)).draft_passes]
+        widths += [each.width for each in one_step(engine, fixed(4)).draft_passes]
     assert widths[0] == 51
     assert max(widths[1:]) <= 5
 

@@ -19,7 +19,7 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
 from support import tiny
-from support.engines import BUSHY, fixed, run, run_together, run_tuned, tokens_of
+from support.engines import BUSHY, fixed, one_step, run, run_together, run_tuned, tokens_of
 
 pytestmark = pytest.mark.device
 
@@ -75,9 +75,9 @@ def assert_is_the_targets_own(target, request, output, constraint=None):
 def test_every_fixed_arm_gives_the_targets_own_text(pair, sampling):
     engine, request = pair.engine(Config()), ask(pair, LIST_PROMPT, 1000, sampling)
     engine.add(request)
-    rounds = list(engine.step(fixed()).rounds)
+    rounds = list(one_step(engine, fixed()).rounds)
     for setting in Tuner(Config(), engine.traits).arms.fixed:
-        rounds += engine.step(fixed(setting.n_max, setting.p_min)).rounds
+        rounds += one_step(engine, fixed(setting.n_max, setting.p_min)).rounds
     engine.remove(request)
     assert 10 < sum(each.accepted for each in rounds) < sum(len(r.draft.nodes) for r in rounds)
     assert_is_the_targets_own(pair.target, request, tokens_of(rounds))

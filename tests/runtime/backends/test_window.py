@@ -14,7 +14,7 @@ from spectune.runtime.request import Request
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from support import families, peer
-from support.engines import Bushy, fixed, run, run_together, tokens_of
+from support.engines import Bushy, fixed, one_step, run, run_together, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, assert_is_the_targets_own, logits_after, words
 
 pytestmark = pytest.mark.device
@@ -133,7 +133,7 @@ def test_a_draft_model_never_starts_over_and_rereads_one_window_for_a_new_chat(l
     engine.add(Request((*opening, *words(5, 10)), 400, ENDLESS))
     steps = []
     while engine.sequences:
-        steps.append(engine.step(fixed(8)))
+        steps.append(one_step(engine, fixed(8)))
     first, *later = [each.width for step in steps for each in step.draft_passes]
     assert first == WINDOW + 11
     assert max(later) <= 2

@@ -21,7 +21,7 @@ from spectune.tuner.policy.drafting.rules import FixedRule, NoDraft
 from spectune.tuner.policy.tuner import Tuner
 from support import families, heads, peer
 from support.daemon import spectune
-from support.engines import run, run_together, run_tuned, tokens_of
+from support.engines import one_step, run, run_together, run_tuned, tokens_of
 from support.tiny import WORDS
 
 pytestmark = pytest.mark.device
@@ -167,7 +167,7 @@ def test_a_block_is_paid_for_once_and_a_useless_one_is_quarantined(tmp_path):
         loaded.target, loaded.target.weights.vocabulary, [BlockDrafter(loaded.head, clock)], clock
     )
     engine.add(request(10))
-    steps = [engine.step(fixed(engine, 5)) for _ in range(4)]
+    steps = [one_step(engine, fixed(engine, 5)) for _ in range(4)]
     assert [(e.width, len(e.draft_passes)) for e in steps[1:]] == [(6, 1)] * 3
     engine.remove(*engine.sequences)
     tuner = Tuner(Config(tuner_seed=0, arms="fixed"), engine.traits)

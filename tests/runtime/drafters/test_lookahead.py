@@ -1,14 +1,13 @@
 import zlib
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from spectune.runtime.backends.recorded import VirtualClock
-from spectune.runtime.draft import WINDOW, Draft, WindowSizes
+from spectune.runtime.draft import WindowSizes
 from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
@@ -18,8 +17,7 @@ from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
-from spectune.tuner.policy.drafting.lookahead import LookaheadRule
-from spectune.tuner.policy.drafting.rules import NoDraft
+from spectune.tuner.policy.drafting.rules import LookaheadRule, NoDraft
 from spectune.tuner.policy.tuner import Tuner
 from support import families
 from support.engines import FixedLogits, Letters, run, run_together, run_tuned, tokens_of
@@ -30,21 +28,9 @@ OFF, PINNED = Plan("off", NoDraft()), Plan("lookahead", LookaheadRule())
 ENDLESS = replace(GREEDY, logit_bias={0: -100})
 
 
-class Priced(FixedLogits):
-    """Each row beyond the first costs so much of a pass."""
-
-    def __init__(self, clock, row_passes, slots=1):
-        super().__init__(clock, 0.1, slots=slots, branches=40)
-        self._row_seconds = 0.1 * row_passes
-
-    def run(self, feeds):
-        self._clock.spend(self._row_seconds * (sum(len(each.tokens) for each in feeds) - 1))
-        return super().run(feeds)
-
-
-def engine_with(drafter, row_passes=0.0, slots=1):
+def engine_with(drafter, slots=1):
     clock = VirtualClock()
-    return Engine(Priced(clock, row_passes, slots), Letters(), [drafter], clock)
+    return Engine(FixedLogits(clock, 0.1, slots=slots, branches=40), Letters(), [drafter], clock)
 
 
 @given(
@@ -64,23 +50,8 @@ def test_the_text_is_the_targets_own_at_any_size_and_load(sizes, prompts, is_sam
 def test_each_column_sees_the_oldest_level_up_to_itself_and_then_only_itself():
     engine = engine_with(drafter := LookaheadDrafter(WindowSizes(3, 4, 3)))
     engine.add(Request((1, 2, 3), 9, GREEDY))
-    draft = drafter.fill(*engine.sequences.values(), Draft(), 63, 63)
+    draft = drafter.whole_draft(*engine.sequences.values(), room=63, max_depth=63, forks=63)
     assert draft.parents == (-1, 0, -1, 2, 3, 2, 5, 6)
-
-
-@pytest.mark.parametrize(("row_passes", "rides"), [(0.0, True), (0.3, False)])
-def test_the_tuner_gives_its_window_only_rows_that_are_nearly_free(row_passes, rides):
-    engine = engine_with(LookaheadDrafter(), row_passes)
-    tuner = Tuner(Config(tuner_seed=0), engine.traits)
-    run_tuned(engine, Request((1, 2), 300, ENDLESS), tuner)
-    rounds = run_tuned(engine, Request((3, 4), 300, ENDLESS), tuner)
-    with_window = [any(e.drafter == WINDOW for e in each.draft.nodes) for each in rounds]
-    if rides:
-        assert np.mean(with_window) > 0.5
-        assert len(rounds) < 250
-    else:  # But for a retry of some width, which is paid for anyway.
-        assert sum(with_window) <= 2
-        assert np.mean([len(each.draft.nodes) for each in rounds]) < 0.1
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=3)])

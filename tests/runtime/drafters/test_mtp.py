@@ -16,7 +16,7 @@ from spectune.tuner.policy.drafting.rules import FixedRule
 from spectune.tuner.policy.tuner import Tuner
 from support import families, peer
 from support.daemon import spectune
-from support.engines import fixed, run, run_tuned, tokens_of
+from support.engines import fixed, one_step, run, run_tuned, tokens_of
 
 pytestmark = pytest.mark.device
 
@@ -110,7 +110,7 @@ def test_it_proposes_the_same_for_each_of_several_requests(load):
         engine.add(each)
     rounds = []
     while engine.sequences:
-        rounds += engine.step(fixed(3, 0.5)).rounds
+        rounds += one_step(engine, fixed(3, 0.5)).rounds
     for each in requests:
         alone = drafts_of(run(load().engine(Config()), each, fixed(3, 0.5)))
         assert_propose_alike(alone, drafts_of(one for one in rounds if one.request is each))
@@ -156,7 +156,7 @@ def test_it_goes_on_for_a_request_that_had_to_wait_for_room(load):
     for each in requests:
         engine.add(each)
     while engine.sequences:
-        rounds += engine.step(fixed(20)).rounds
+        rounds += one_step(engine, fixed(20)).rounds
     for each in requests:
         own = [one for one in rounds if one.request is each]
         assert any(one.draft.nodes for one in own[-5:])

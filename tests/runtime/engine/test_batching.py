@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectune.runtime.drafters.pool import propose
+from spectune.runtime.draft import NO_DRAFT
 from spectune.runtime.errors import RequestError
+from spectune.runtime.plan import Decision, Plan
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
@@ -19,6 +20,7 @@ from support.engines import (
     PIECES,
     fixed,
     letter_engine,
+    one_step,
     run,
     run_together,
     run_tuned,
@@ -138,7 +140,7 @@ def test_interleaved_conversations_read_only_their_new_tokens(slots, ram_bytes):
             engine.add(Request(history, 20, ENDLESS))
             steps = []
             while engine.sequences:
-                steps.append(engine.step(fixed(3)))
+                steps.append(one_step(engine, fixed(3)))
             rounds = [step.rounds[0] for step in steps]
             if turn:
                 assert prefill_of(rounds) == 3
@@ -155,7 +157,7 @@ def test_a_running_requests_opening_is_shared_and_an_idle_one_leaves_the_context
     assert sum(map(len, engine.target.cached)) == 2
 
 
-def test_parked_conversations_stay_within_their_ram_and_the_oldest_goes_first():
+def test_swapped_out_conversations_stay_within_their_ram_and_the_oldest_goes_first():
     engine = letter_engine(ram_bytes=250)  # A byte a token.
     batch = [Request((token,) * 100, 1, ENDLESS) for token in (1, 2, 3, 4, 3, 1)]
     assert [prefill_of(run(engine, each, fixed())) for each in batch] == [100] * 4 + [1, 100]
@@ -182,16 +184,18 @@ def test_every_token_obeys_the_grammar_and_the_forced_ones_are_drafted(sampling)
 def test_no_drafter_offers_a_token_that_the_grammar_forbids(sampling):
     engine, grammar, offered = letter_engine(), Rhythm(), []
     request = Request((1, 2, 3), 80, sampling, constraint=grammar)
-    engine.add(request)
-    while engine.sequences:
-        for context in engine.load:
-            proposals = [propose(name, {context: []}).get(context) for name in engine.drafters]
+
+    class AsksEveryone:
+        def decide(self, views, drafters, width):
+            (view,) = views
+            proposals = [drafters.propose(name, {view: []}).get(view) for name in engine.drafters]
             proposals += [each.coupled for each in proposals if each]
-            choices = [
-                choice for each in proposals if each for choice in (each, *each.alternatives)
-            ]
-            offered += [grammar.allows([each.token]) for each in choices]
-        engine.step(fixed())
+            for proposal in filter(None, proposals):
+                choices = (proposal, *proposal.alternatives)
+                offered.extend(grammar.allows([choice.token]) for choice in choices)
+            return Decision([NO_DRAFT])
+
+    run(engine, request, Plan("everyone", AsksEveryone()))
     assert len(offered) > 80
     assert all(offered)
 
@@ -201,9 +205,9 @@ def test_the_adaptive_arm_drafts_within_a_sampled_requests_grammar():
     tuner = Tuner(TunerConfig(tuner_seed=0), engine.traits)
     engine.add(Request((1, 2, 3), 150, Sampling(seed=3), constraint=grammar))
     while engine.sequences:
-        plan = tuner.choose(engine.load)
+        plan = tuner.choose(engine.tuned_requests())
         allowed = [token for token in range(len(PIECES)) if grammar.allows([token])]
-        step = engine.step(plan)
+        step = one_step(engine, plan)
         draft = step.rounds[0].draft
         for proposal, parent in zip(draft.nodes, draft.parents, strict=True):
             drafted += [proposal.token in allowed] * (parent < 0 and not plan.retry)

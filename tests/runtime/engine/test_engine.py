@@ -11,7 +11,7 @@ from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
-from support.engines import END, fixed, letter_engine, run, run_tuned, text_of, tokens_of
+from support.engines import END, fixed, letter_engine, one_step, run, run_tuned, text_of, tokens_of
 
 ENDLESS = replace(GREEDY, logit_bias={END: -100})
 prompts = st.lists(st.integers(1, 11), min_size=1, max_size=150).map(tuple)
@@ -63,7 +63,7 @@ def test_two_requests_in_one_batch_each_get_the_text_they_get_alone(first, secon
     engine.add(first)
     engine.add(second)
     while engine.sequences:
-        rounds += engine.step(fixed(n_max)).rounds
+        rounds += one_step(engine, fixed(n_max)).rounds
     for request in first, second:
         assert outcome([each for each in rounds if each.request is request]) == alone(request)
 
@@ -75,7 +75,11 @@ def test_one_pass_of_the_draft_model_serves_every_request(is_tuned):
     for number in range(4):
         engine.add(Request((1 + number, 2), 120, ENDLESS))
     while len(engine.sequences) == 4:
-        tuner.observe(step := engine.step(tuner.choose(engine.load) if is_tuned else fixed(5)))
+        tuner.observe(
+            step := one_step(
+                engine, tuner.choose(engine.tuned_requests()) if is_tuned else fixed(5)
+            )
+        )
         if step.draft_passes and all(each.draft.nodes for each in step.rounds):
             assert len(step.draft_passes) <= 1 + max(
                 len(each.outcomes) + len(each.draft.nodes) for each in step.rounds
@@ -152,8 +156,8 @@ def test_a_follow_up_turn_reads_only_its_new_tokens():
     engine, first = letter_engine(), Request((1, 2, 3) * 40, 20, ENDLESS)
     history = (*first.prompt, *tokens_of(run(engine, first, fixed(3))))
     engine.add(Request((*history, 4, 5), 5, ENDLESS))
-    assert engine.step(fixed(3)).width == 3
-    assert engine.step(fixed(3)).draft_passes[0].width <= 6
+    assert one_step(engine, fixed(3)).width == 3
+    assert one_step(engine, fixed(3)).draft_passes[0].width <= 6
 
 
 def test_the_draft_model_reports_on_every_token_once_it_is_caught_up():
@@ -168,7 +172,7 @@ def test_the_draft_model_reports_on_every_token_once_it_is_caught_up():
 def test_a_cancelled_request_does_not_wait_for_the_draft_model_to_read_its_prompt():
     engine, request = letter_engine(), Request((1, 2, 3) * 300, 20, ENDLESS)
     engine.add(request)
-    while not engine.load:
-        engine.step(fixed(3))
+    while not engine.tuned_requests():
+        one_step(engine, fixed(3))
     request.cancelled.set()
-    assert engine.step(fixed(3)).draft_passes == ()
+    assert one_step(engine, fixed(3)).draft_passes == ()

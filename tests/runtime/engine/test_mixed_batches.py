@@ -21,7 +21,7 @@ from spectune.tuner.loading import models
 from spectune.tuner.policy.drafting.rules import FixedRule, NoDraft
 from spectune.tuner.policy.tuner import Tuner
 from support import families, heads
-from support.engines import BUSHY, fixed, run_pipelined, tokens_of
+from support.engines import BUSHY, fixed, one_step, run_pipelined, tokens_of
 from support.exact import ENDLESS, ROUNDING_LOGITS, words
 
 pytestmark = pytest.mark.device
@@ -143,12 +143,12 @@ def test_answers_to_one_prompt_share_its_cells(files, max_tokens):
     engine.add(requests[0])
     rounds = []
     while not tokens_of(rounds):
-        rounds += engine.step(fixed()).rounds
+        rounds += one_step(engine, fixed()).rounds
     for request in requests[1:]:
         engine.add(request)
     widths = []
     while engine.sequences:
-        step = engine.step(BUSHY)
+        step = one_step(engine, BUSHY)
         widths.append(len(step.rounds))
         rounds += step.rounds
     # A state cannot go back, so there a copy starts at a checkpoint, 64 tokens from the end.

@@ -97,7 +97,7 @@ def test_a_step_is_observed_while_the_next_one_runs_if_the_device_allows(is_asyn
     engine.add(Request((1, 2), 6, ENDLESS))
     pipeline = Pipeline(engine, lambda _: fixed(), lambda _: seen.append(engine.target._is_running))
     while engine.sequences:
-        pipeline.turn()
+        pipeline.step()
     # The first token and the last wait for nothing.
     assert seen == [False, *[is_async] * 4, False]
 
@@ -121,7 +121,7 @@ def test_no_step_is_left_unobserved_while_a_new_prompt_is_taken_on(is_async):
     engine.add(request := Request((1, 2), 60, ENDLESS))
     pipeline = Pipeline(engine, lambda _: fixed(), lambda step: seen.extend(step.rounds))
     for _ in range(2):
-        pipeline.turn()
+        pipeline.step()
     assert len(tokens_of(seen)) < engine.sequences[request].generated
-    pipeline.replan()
+    pipeline.flush()
     assert len(tokens_of(seen)) == engine.sequences[request].generated

@@ -12,7 +12,7 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.policy.drafting.rules import FixedRule
 from support import families, heads
-from support.engines import BUSHY, fixed, letter_engine, run, run_together
+from support.engines import BUSHY, fixed, letter_engine, one_step, run, run_together
 from support.exact import ENDLESS, words
 
 
@@ -83,7 +83,7 @@ def test_no_family_and_no_head_carries_a_text_to_another_owner(tmp_path, name):
         engine.add(secret)
         steps = []
         while engine.sequences:
-            steps.append(engine.step(plan))
+            steps.append(one_step(engine, plan))
         widths = [each.width for step in steps for each in step.draft_passes]
         rounds = [each for step in steps for each in step.rounds]
         drafts = [[node.token for node in each.draft.nodes] for each in rounds]

@@ -161,15 +161,18 @@ def test_the_spacing_bounds_what_an_edit_in_the_middle_reads_again(load, spacing
 def test_checkpoints_stay_within_their_limits_and_the_opening_stays(load, family, cache_ram, count):
     loaded = load(family, ctx_checkpoints=count, checkpoint_min_step=0)
     engine, system = loaded.engine(Config(cache_ram=cache_ram)), message(SYSTEM, 0, 300)
-    parking, slots, chat = engine._prefixes.parking, loaded.target.checkpoints, []
+    host_cache, slots, chat = engine.cache.host_cache, loaded.target.checkpoints, []
     for turn in range(40):
         chat = [*chat[: turn % 8 * 6], *(message(USER, 6 * turn + n, 40) for n in range(6))]
         assert read(engine, system, *chat, max_tokens=2) <= 6 * 43 + 64 or not turn
         kept = sum(len(each.state) for own in slots for each in own[:2])
-        assert parking.held_bytes <= cache_ram * 2**20 + kept
-        assert max(map(len, [*slots, *(each.checkpoints for each in parking.parked)])) <= count
-    assert bool(parking.parked) == bool(cache_ram)
-    assert cache_ram != 1 or parking.held_bytes > 2**19
+        assert host_cache.held_bytes <= cache_ram * 2**20 + kept
+        assert (
+            max(map(len, [*slots, *(each.state.checkpoints for each in host_cache.entries)]))
+            <= count
+        )
+    assert bool(host_cache.entries) == bool(cache_ram)
+    assert cache_ram != 1 or host_cache.held_bytes > 2**19
 
 
 @pytest.mark.parametrize("slots", [1, 4])
@@ -192,4 +195,4 @@ def test_a_turn_that_rewrites_the_last_answer_leaves_no_old_copy_in_ram(load):
         chat.append(message(USER, turn, 40))
         read(engine, *chat, max_tokens=60)
         chat.append(message(ASSISTANT, turn, 10))
-    assert not engine._prefixes.parking.parked
+    assert not engine.cache.host_cache.entries

@@ -15,7 +15,7 @@ def numbers_in(node):
 
 def named_and_loose():
     named, loose = set(), []
-    for path in [*ROOT.glob("bandit/*.py"), *ROOT.glob("tuner/policy/*.py")]:
+    for path in [*ROOT.glob("bandit/*.py"), *ROOT.glob("tuner/policy/**/*.py")]:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.parse(path.read_text()).body:
             parts = list(ast.walk(node.value)) if isinstance(node, ast.Assign) else []
@@ -24,7 +24,7 @@ def named_and_loose():
                 named |= {f"{module}.{name}" for name in names}
             else:
                 loose += [(module, each) for each in numbers_in(node) if each not in STRUCTURAL]
-    return named - {"bandit.bandit.OFF", "tuner.policy.costs.curve.SETTLED"}, loose
+    return named - {"bandit.bandit.OFF"}, loose
 
 
 def test_each_is_removed_in_the_benchmark_or_has_a_reason_not_to_be():

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
-from spectune.runtime.engine.batch import Entry
+from spectune.runtime.engine.batch import BatchItem
 from spectune.runtime.request import Request
 from spectune.runtime.sampling.sequence import Sequence
 from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.config import TunerConfig
+from spectune.tuner.policy.drafting.model_choice import ModelChoice
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job
 from spectune.tuner.server.loop import Loop
@@ -41,14 +42,18 @@ def feeds_culprit(context, feeds):
 OWN = {
     (Sequence, "append"): lambda sequence, *_: is_culprit(sequence.request),
     (Sequence, "read"): lambda sequence, *_: is_culprit(sequence.request),
-    (Entry, "while_running"): lambda entry, *_: is_culprit(entry.context.request),
-    (Entry, "roll_back"): lambda entry, *_: is_culprit(entry.context.request),
+    (BatchItem, "roll_back"): lambda item, *_: is_culprit(item.running.request),
     (SuffixDrafter, "start"): lambda _, sequence: is_culprit(sequence.request),
     (Usage, "add"): lambda job, *_: is_culprit(job.request),
     (FixedLogits, "run"): feeds_culprit,
 }
 """Where a request can fail, and whether a call there is the culprit's."""
-SHARED = [(SuffixDrafter, "propose"), (ModelDrafter, "propose"), (Tuner, "observe")]
+SHARED = [
+    (SuffixDrafter, "propose"),
+    (ModelDrafter, "propose"),
+    (ModelChoice, "_advantage"),
+    (Tuner, "observe"),
+]
 
 
 def failing(function, applies, calls_before):

@@ -14,7 +14,7 @@ from spectune.tuner.telemetry.history import Counts, History
 from spectune.tuner.telemetry.status import HeadStatus, Restored, Status
 from support import families
 from support.daemon import Daemon, eventually
-from support.engines import letter_engine
+from support.engines import letter_engine, one_step
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def watched(requests, pinned=None, **settings):
         prompt = (1 + number % 9, 1 + number // 9 % 9, 3)
         engine.add(Request(prompt, 200, GREEDY, pinned=pinned))
         while engine.sequences:
-            step = engine.step(tuner.choose(engine.load))
+            step = one_step(engine, tuner.choose(engine.tuned_requests()))
             tuner.observe(step)
             history.observe(step)
             rounds += step.rounds
@@ -163,7 +163,7 @@ def test_the_drafters_savings_add_up_to_the_targets(requests):
         engine.add(Request((1 + number, 2, 3), 60, GREEDY))
     expected = 0.0
     while engine.sequences:
-        step = engine.step(tuner.choose(engine.load))
+        step = one_step(engine, tuner.choose(engine.tuned_requests()))
         tuner.observe(step)
         if not step.is_prefill:
             counts.add_savings(step, list(step.rounds), tuner.costs.expected)
@@ -182,7 +182,7 @@ def test_only_a_request_whose_split_is_held_is_followed():
     for request in held, dropped:
         engine.add(request)
         while engine.sequences:
-            steps.append(engine.step(tuner.choose(engine.load)))
+            steps.append(one_step(engine, tuner.choose(engine.tuned_requests())))
             splits.observe(steps[-1])
     own = [each.phase_seconds for each in steps if each.rounds[0].request is held]
     assert split.verify_seconds == pytest.approx(sum(each.get("verify", 0) for each in own))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from spectune.runtime.draft import DraftToken
 from spectune.runtime.drafters import log_odds
 from spectune.tuner.policy import fading
+from spectune.tuner.policy.acceptance.histogram import AcceptanceHistogram
 from spectune.tuner.policy.acceptance.logistic import LogisticRegression, logistic
 from spectune.tuner.policy.drafter_set import DrafterSet
-from spectune.tuner.policy.drafting.stopping import AcceptanceHistogram
 
 _OFFSET_RATE = 0.2
 """How far one surprise moves a request's log odds."""
@@ -27,8 +27,18 @@ class Candidate(NamedTuple):
 _probability = itemgetter(1)
 
 
-def is_foreseen(token: int, ranked: list[Candidate]) -> bool:
+def is_confident_hit(token: int, ranked: list[Candidate]) -> bool:
+    """Says whether the likeliest candidate is that token, and was more likely than not."""
     return bool(ranked) and ranked[0].proposal.token == token and ranked[0].probability > 0.5
+
+
+class _Estimate(NamedTuple):
+    """One probability, kept until it can be learned from."""
+
+    kind: str
+    is_likely: bool
+    features: list[float]
+    candidate: Candidate
 
 
 class AcceptanceModel:
@@ -42,33 +52,41 @@ class AcceptanceModel:
 
 
 class RequestAcceptance:
-    """The same, offset by how each kind of token has fared in one request.
+    """Estimates for one request, by logistic regression on each token's features:
 
-    Given the `target_token`, a method also learns from it. It returns the earlier estimates.
+        log odds = weights[kind] · features + offset[kind]
+
+    All requests share the weights. The offset follows how that kind has fared in this request.
+    Given the `target_token`, a method also learns from it, and returns the estimates from before.
     """
 
     def __init__(self, model: AcceptanceModel) -> None:
-        self.histograms = {n: AcceptanceHistogram(each) for n, each in model.histograms.items()}
+        self.histograms = {
+            name: AcceptanceHistogram(overall) for name, overall in model.histograms.items()
+        }
         self._traits = model.drafters.traits
         self._regressions = model.regressions
         # Long shots and likely tokens apart: the many long shots say little about the rest.
         self._offsets: defaultdict[tuple[str, bool], float] = defaultdict(float)
-        self._estimates: list[tuple[tuple[str, bool], list[float], Candidate]] = []
+        self._estimates: list[_Estimate] = []
         self._target_token: int | None = None
 
     def of_lookups(
         self, proposals: list[DraftToken], target_token: int | None = None, may_fork: bool = True
     ) -> list[Candidate]:
-        """One candidate for each token that those drafters offer, likeliest first.
+        """Returns one candidate for each token that those drafters offer, likeliest first.
 
         A draft that cannot fork has no use for their alternatives.
         """
-        self._target_token, offers = target_token, []
-        for best in proposals:
-            features = self._traits[best.drafter].features
-            offers.append(offer := [self._estimate(best, *features(best, False))])
-            for other in best.alternatives if may_fork else ():
-                offer.append(self._estimate(other, *features(other, True)))
+        self._target_token = target_token
+        offers = []
+        for favourite in proposals:
+            features = self._traits[favourite.drafter].features
+            offer = [self._estimate(favourite, *features(favourite, False))]
+            if may_fork:
+                for alternative in favourite.alternatives:
+                    offer.append(self._estimate(alternative, *features(alternative, True)))
+            offers.append(offer)
         candidates = offers[0] if len(offers) == 1 else self._pooled(offers)
         self._learn()
         return _ranked(candidates)
@@ -80,82 +98,107 @@ class RequestAcceptance:
         target_token: int | None = None,
         may_fork: bool = True,
     ) -> list[Candidate]:
-        """The same, now that a model's proposal is known too."""
+        """Returns the candidates anew, now that a model's proposal is known too."""
         self._target_token = target_token
-        best, lookup = proposal.coupled or proposal, looked_up[0] if looked_up else None
-        before = lookup.probability if lookup else _MIN_PROBABILITY
-        kind, values = self._traits[best.drafter].features(best, False)
-        values = [*values, log_odds(before)]
-        if lookup and lookup.proposal.token == best.token:
-            favourites = [self._estimate(best, f"{kind} agreed", values)]
-        else:
-            favourites = [self._estimate(best, kind, values)]
-            if lookup:
-                favourites.append(self._estimate(lookup.proposal, f"{kind} outvoted", values, -1))
+        proposal = proposal.coupled or proposal
+        before = looked_up[0].probability if looked_up else _MIN_PROBABILITY
+        favourites = self._favourites(proposal, looked_up, before)
+        leader = max(favourites, key=_probability)
         if not may_fork and target_token is None:
-            return [max(favourites, key=_probability)]
+            return [leader]
+
         # The others share what the favourites leave.
         left = max(0.0, 1 - sum(map(_probability, favourites)))
-        by_token = {each.token: Candidate(each, share * left) for each, share in looked_up[1:]}
-        for other in best.alternatives if may_fork else ():
-            features = self._traits[other.drafter].features(other, True)
-            probability = self._estimate(other, *features).probability
-            probability += by_token[other.token].probability if other.token in by_token else 0.0
-            by_token[other.token] = Candidate(other, min(left, probability))
-        by_token |= {each.proposal.token: each for each in favourites}
+        by_token = {other.token: Candidate(other, share * left) for other, share in looked_up[1:]}
+        for alternative in proposal.alternatives if may_fork else ():
+            features = self._traits[alternative.drafter].features(alternative, True)
+            probability = self._estimate(alternative, *features).probability
+            if alternative.token in by_token:
+                probability += by_token[alternative.token].probability
+            by_token[alternative.token] = Candidate(alternative, min(left, probability))
+        by_token |= {favourite.proposal.token: favourite for favourite in favourites}
+
         if target_token is not None:
-            leader, after = max(favourites, key=_probability)
-            self.histograms[best.drafter].observe(before, after, leader.token == target_token)
+            is_hit = leader.proposal.token == target_token
+            self.histograms[proposal.drafter].observe(before, leader.probability, is_hit)
         self._learn()
         return _ranked(by_token.values())
 
+    def _favourites(
+        self, proposal: DraftToken, looked_up: list[Candidate], before: float
+    ) -> list[Candidate]:
+        """Estimates the model's token and, if that is another, the lookups' best."""
+        kind, values = self._traits[proposal.drafter].features(proposal, False)
+        values = [*values, log_odds(before)]
+        if not looked_up:
+            return [self._estimate(proposal, kind, values)]
+        lookup = looked_up[0].proposal
+        if lookup.token == proposal.token:
+            return [self._estimate(proposal, f"{kind} agreed", values)]
+        return [
+            self._estimate(proposal, kind, values),
+            self._estimate(lookup, f"{kind} outvoted", values, first_weight=-1),
+        ]
+
     def _pooled(self, offers: list[list[Candidate]]) -> list[Candidate]:
-        """Each token's best offer, with how far the other drafters back it or differ from it."""
+        """Estimates each token's best offer anew, by how far other drafters back or oppose it."""
         backers: dict[int, list[Candidate]] = {}
-        for each in sorted(chain(*offers), key=_probability, reverse=True):
-            backers.setdefault(each.proposal.token, []).append(each)
-        pool, favourites = [], [each[0] for each in offers]
-        for token, ((proposal, probability), *others) in backers.items():
-            doubt = 0.0
-            for favourite, against in favourites:
+        for candidate in sorted(chain(*offers), key=_probability, reverse=True):
+            backers.setdefault(candidate.proposal.token, []).append(candidate)
+        favourites = [offer[0] for offer in offers]
+        pool = []
+        for token, (best, *others) in backers.items():
+            proposal = best.proposal
+            opposition = 0.0
+            for favourite, probability in favourites:
                 is_rival = favourite.token != token and favourite.drafter != proposal.drafter
-                doubt = against if is_rival and against > doubt else doubt
-            backing = math.sqrt(sum(map(_probability, others))) if others else 0.0
-            room = math.log(1 + _MIN_PROBABILITY - doubt)
-            values = [log_odds(probability), bool(others), backing, room]
+                if is_rival and probability > opposition:
+                    opposition = probability
+            backing = math.sqrt(sum(map(_probability, others)))
+            room = math.log(1 + _MIN_PROBABILITY - opposition)
+            values = [log_odds(best.probability), bool(others), backing, room]
             pool.append(self._estimate(proposal, "pooled " + proposal.drafter, values))
         return pool
 
     def _estimate(
         self, proposal: DraftToken, kind: str, values: list[float], first_weight: float = 1
     ) -> Candidate:
-        features, regression = [1.0, *values], self._regressions.get(kind)
+        """Until a kind's weights are learned, its log odds are `first_weight` × `values[0]`."""
+        features = [1.0, *values]
+        regression = self._regressions.get(kind)
         if regression is None or len(regression.weights) != len(features):
             prior = [0.0, first_weight, *[0.0] * len(values)][: len(features)]
-            regression = self._regressions[kind] = LogisticRegression(prior)
-        estimate = regression.log_odds(features)
-        key = kind, estimate > 0
-        candidate = Candidate(proposal, logistic(estimate + self._offsets[key]))
+            regression = LogisticRegression(prior)
+            self._regressions[kind] = regression
+        shared_log_odds = regression.log_odds(features)
+        is_likely = shared_log_odds > 0
+        candidate = Candidate(proposal, logistic(shared_log_odds + self._offsets[kind, is_likely]))
         if self._target_token is not None:
-            self._estimates.append((key, features, candidate))
+            self._estimates.append(_Estimate(kind, is_likely, features, candidate))
         return candidate
 
     def _learn(self) -> None:
-        """Only once a position's estimates are all made, or the first would give the rest away."""
-        for key, features, (proposal, probability) in self._estimates:
-            offset, accepted = self._offsets[key], proposal.token == self._target_token
-            self._regressions[key[0]].observe(features, offset, accepted)
-            surprise = accepted - probability
-            self._offsets[key] = offset * fading.KEPT_IN_A_REQUEST + _OFFSET_RATE * surprise
+        """Waits for all of a position's estimates, or the first would give the rest away."""
+        for kind, is_likely, features, candidate in self._estimates:
+            offset = self._offsets[kind, is_likely]
+            accepted = candidate.proposal.token == self._target_token
+            self._regressions[kind].observe(features, offset, accepted)
+            surprise = accepted - candidate.probability
+            faded_offset = offset * fading.KEPT_IN_A_REQUEST
+            self._offsets[kind, is_likely] = faded_offset + _OFFSET_RATE * surprise
         self._estimates.clear()
 
 
 def _ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Only one can be right, so each is held to what the likelier ones leave."""
-    ranked, left = [], 1.0
-    for each in sorted(candidates, key=_probability, reverse=True):
-        if each.probability < _MIN_PROBABILITY or left < _MIN_PROBABILITY:
+    """Sorts them. Only one can be right, so each is held to what the likelier ones leave."""
+    ranked = []
+    left = 1.0
+    for candidate in sorted(candidates, key=_probability, reverse=True):
+        if candidate.probability < _MIN_PROBABILITY or left < _MIN_PROBABILITY:
             break
-        ranked.append(each if each.probability <= left else Candidate(each.proposal, left))
-        left -= each.probability
+        if candidate.probability <= left:
+            ranked.append(candidate)
+        else:
+            ranked.append(Candidate(candidate.proposal, left))
+        left -= candidate.probability
     return ranked

@@ -43,7 +43,9 @@ class LogisticRegression:
             self._batch.clear()
 
     def _learn(self, batch: Floats) -> None:
-        features, offsets, accepted = batch[:, :-2], batch[:, -2], batch[:, -1]
+        features = batch[:, :-2]
+        offsets = batch[:, -2]
+        accepted = batch[:, -1]
         predicted = 0.5 + 0.5 * np.tanh((features @ self.weights + offsets) / 2)
         kept = fading.KEPT_OVERALL ** len(batch)
         self.precision *= kept

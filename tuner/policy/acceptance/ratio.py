@@ -24,11 +24,12 @@ class MovingRatio:
         return self.above / self.below
 
     def for_request(self) -> "MovingRatio":
-        """Starts from this one, and teaches it too."""
+        """Returns a ratio that starts from this one, fades sooner, and teaches this one too."""
         return MovingRatio(self.mean, self)
 
     def observe(self, above: float, below: float, tokens: float) -> None:
         kept = (fading.KEPT_IN_A_REQUEST if self._overall else fading.KEPT_OVERALL) ** tokens
-        self.above, self.below = self.above * kept + above, self.below * kept + below
+        self.above = self.above * kept + above
+        self.below = self.below * kept + below
         if self._overall:
             self._overall.observe(above, below, tokens)

@@ -5,25 +5,29 @@ import math
 import numpy as np
 
 from spectune.bandit import Floats
+from spectune.runtime.shape import SETTLED
 
 # Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
 # curve and a linear one, and each width is free to differ from its neighbours.
 _FIRST_COST_SD = 5.0
-_SLOPE_SD, _BEND_SD, _JAG_SD = 0.6, 0.12, 0.06
-_DEPTH_SD, _DEPTH_WIDTH_SD = 0.5, 0.1
+_SLOPE_SD = 0.6
+_BEND_SD = 0.12
+_JAG_SD = 0.06
+_DEPTH_SD = 0.5
+_DEPTH_WIDTH_SD = 0.1
 _CHANGE_SD = 0.15
 _TOKEN_PASSES = 0.3
 """What a further token is taken to add to a pass, until widths have been timed."""
 _DEPTH_SCALE_TOKENS = 2048
 _TIMING_SD = 0.1
 # How far the machine's pace, and anything else, may move between two timings.
-_PACE_DRIFT_SD, _DRIFT_SD = 0.02, 0.001
+_PACE_DRIFT_SD = 0.02
+_DRIFT_SD = 0.001
 _OUTLIER_SDS = 2.5
 _MAX_PACE_JUMP = 0.25
 _REFUTING_RATIO = 1.5
+# The state is a term for each width, and then these.
 _CHANGE, _REPEAT, _PACE, _DEPTH, _DEPTH_WIDTH = range(-5, 0)
-SETTLED = 2
-"""A pass whose shape has been repeated this often pays nothing for a change."""
 
 
 class CostCurve:
@@ -67,10 +71,12 @@ class CostCurve:
         return bool(self.covariance[_PACE, 0])
 
     def observe(self, width: int, depth: int, cost: float, repeats: int = SETTLED) -> None:
-        row, variances = np.zeros(len(self.mean)), self.covariance.ravel()[:: len(self.mean) + 1]
+        variances = self.covariance.ravel()[:: len(self.mean) + 1]  # A view of the diagonal.
+        row = np.zeros(len(self.mean))
         deep = _deep(depth)
         row[width - 1] = row[_PACE] = 1
-        row[_DEPTH], row[_DEPTH_WIDTH] = deep, deep * self._log_widths[width - 1]
+        row[_DEPTH] = deep
+        row[_DEPTH_WIDTH] = deep * self._log_widths[width - 1]
         if repeats < SETTLED:  # It takes the same time at any width, so less of a wide pass's.
             row[_CHANGE + repeats] = min(1, math.exp(self.mean.item(0) - self.mean.item(width - 1)))
         variances += self._drift * (variances < self._ceiling)

@@ -24,7 +24,9 @@ class Overhead:
     """
 
     def __init__(self) -> None:
-        self._between, self._update, self._search = _Mean(), _Mean(), _Mean()
+        self._between = _Mean()
+        self._update = _Mean()
+        self._search = _Mean()
 
     @property
     def upkeep(self) -> float:
@@ -53,5 +55,5 @@ class Overhead:
 
 
 def _search_seconds(step: Step) -> float:
-    model_seconds = sum(each.seconds for each in step.draft_passes)
+    model_seconds = sum(run.seconds for run in step.draft_passes)
     return max(0.0, step.phase_seconds.get("draft", 0.0) - model_seconds)

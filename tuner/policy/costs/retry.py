@@ -40,12 +40,13 @@ class RetrySchedule:
         return not self._debt_passes or self._steps >= 2 * self._retried_at
 
     def pick(self, choices: list[Timed], suspects: list[Timed]) -> Timed | None:
-        """The stalest, favouring narrow ones: they expose a wrong curve too, and for less."""
-        urgency = {
-            each: age / math.sqrt(each if isinstance(each, int) else 1)
-            for each in (suspects if self._debt_passes else choices)
-            if (age := self._steps - self._timed_at[each]) >= _STALE_STEPS
-        }
+        """Picks the stalest. Narrow ones count as staler: they expose a wrong curve for less."""
+        urgency = {}
+        for timed in suspects if self._debt_passes else choices:
+            age_steps = self._steps - self._timed_at[timed]
+            width = timed if isinstance(timed, int) else 1
+            if age_steps >= _STALE_STEPS:
+                urgency[timed] = age_steps / math.sqrt(width)
         return max(urgency, key=urgency.__getitem__, default=None)
 
     def served(self, passes: float, timed: list[Timed]) -> None:

@@ -1,11 +1,13 @@
 """The likeliest path of a draft as it grows, and the length at which it is worth most."""
 
 from dataclasses import dataclass, field
+from operator import add
 
 from spectune.runtime.draft import DraftToken
 from spectune.tuner.policy.acceptance.estimator import Candidate
 
-_GOOD_PROBABILITY, _RISE = 0.7, 0.3
+_GOOD_PROBABILITY = 0.7
+_RISE = 0.3
 """A chain is given up when it would not pay even with tokens this good, and getting better."""
 
 
@@ -27,8 +29,11 @@ class Chain:
     def is_open(self) -> bool:
         """Whether a longer draft could be the best, if every token to come were a good one."""
         shortfall = self.best_value - self.expected[-1]
-        probability = max(_GOOD_PROBABILITY, self.probabilities[-1]) if self.path else 1.0
-        reach, hope = self.reach, 0.0
+        probability = 1.0
+        if self.path:
+            probability = max(_GOOD_PROBABILITY, self.probabilities[-1])
+        reach = self.reach
+        hope = 0.0
         for value in self.optimistic_values[len(self.expected) :]:
             probability += (1 - probability) * _RISE
             reach *= probability
@@ -40,6 +45,11 @@ class Chain:
     @property
     def best_value(self) -> float:
         return self.expected[self.best_length] + self.stop_values[self.best_length]
+
+    def values_if_padded(self, verify_values: list[float]) -> list[float]:
+        """Returns the objective for each length, with padding beyond the chain's end."""
+        expected = self.expected + self.expected[-1:] * len(verify_values)
+        return list(map(add, verify_values, expected))
 
     def add(self, candidate: Candidate) -> None:
         self.path.append(candidate.proposal)

@@ -1,6 +1,6 @@
 """What one request's lookups offer after a path. Some of it is found before it is needed."""
 
-from spectune.runtime.drafters.pool import DraftContext
+from spectune.runtime.plan import Drafters, RequestView
 from spectune.tuner.policy.acceptance.estimator import Candidate, RequestAcceptance
 from spectune.tuner.policy.drafter_set import DrafterSet
 
@@ -11,52 +11,75 @@ MIN_REACH = 0.3
 
 
 class Lookups:
-    def __init__(self, drafters: DrafterSet, acceptance: RequestAcceptance) -> None:
-        self._drafters = drafters
+    def __init__(self, drafter_set: DrafterSet, acceptance: RequestAcceptance) -> None:
+        self._drafter_set = drafter_set
         self._acceptance = acceptance
         self._certain: list[str] = []
         self._lookups: list[str] = []
-        self._foreseen: dict[Path, list[Candidate]] = {}
-        self._foreseen_at = 0
+        self._precomputed: dict[Path, list[Candidate]] = {}
+        self._precomputed_at = 0
         """The length of the text that those paths start from."""
 
-    def prepare(self, context: DraftContext) -> None:
-        ready = [name for name in context.drafters if context.catch_up_tokens(name) is not None]
-        self._certain = [name for name in self._drafters.certain if name in ready]
-        self._lookups = [name for name in self._drafters.lookups if name in ready]
+    def prepare(self, view: RequestView) -> None:
+        """Notes which drafters the request has."""
 
-    def after(self, context: DraftContext, path: Path, may_fork: bool) -> list[Candidate]:
-        """Likeliest first."""
-        if self._foreseen and not may_fork:
-            since = tuple(context.sequence.tokens[self._foreseen_at :])
-            if (found := self._foreseen.get(since + path)) is not None:
-                return found
-            if not path:
-                self._foreseen = {}
-        if self._certain and (forced := context.look_up(self._certain, [*path])):
+        def available(names: list[str]) -> list[str]:
+            return [name for name in names if view.catch_up_tokens(name) is not None]
+
+        self._certain = available(self._drafter_set.certain)
+        self._lookups = available(self._drafter_set.lookups)
+
+    def after(
+        self, drafters: Drafters, view: RequestView, path: Path, *, may_fork: bool
+    ) -> list[Candidate]:
+        """Returns the candidates that follow the text and then the path, likeliest first."""
+        if self._precomputed and not may_fork:
+            new_tokens = tuple(view.tokens[self._precomputed_at :])
+            candidates = self._precomputed.get(new_tokens + path)
+            if candidates is not None:
+                return candidates
+            if not path:  # The last step ended in a way that was not expected.
+                self._precomputed = {}
+        if self._certain and (forced := drafters.look_up(view, self._certain, list(path))):
             return [Candidate(forced[0], 1.0)]
-        offered = context.look_up(self._lookups, [*path])
-        return self._acceptance.of_lookups(offered, may_fork=may_fork)
+        proposals = drafters.look_up(view, self._lookups, list(path))
+        return self._acceptance.of_lookups(proposals, may_fork=may_fork)
 
-    def foresee(self, context: DraftContext, draft: list[Candidate], deadline: float) -> None:
+    def precompute(
+        self, drafters: Drafters, view: RequestView, draft: list[Candidate], deadline: float
+    ) -> None:
         """While a chain is verified, follows its likeliest endings as the next step would."""
-        tokens, reach, endings = tuple([each.proposal.token for each in draft]), 1.0, []
-        self._foreseen = {}
-        for length, taken in enumerate([*draft, None]):
-            if reach < MIN_REACH or context.timings.clock() > deadline:
-                break
-            # A sure token leaves too little to its alternatives to look for them.
-            if not taken or taken.probability < 1 - MIN_REACH:
-                for proposal, probability in self.after(context, tokens[:length], may_fork=True):
-                    if not taken or proposal.token != taken.proposal.token:
-                        endings.append((reach * probability, (*tokens[:length], proposal.token)))
-            reach *= taken.probability if taken else 0
-        foreseen: dict[Path, list[Candidate]] = {}
-        for _, path in sorted(endings, reverse=True):
-            reach, limit = 1.0, len(path) + context.max_depth
-            while reach > MIN_REACH and len(path) < limit and context.timings.clock() < deadline:
-                found = foreseen[path] = self.after(context, path, may_fork=False)
-                if not found:
+        self._precomputed = {}
+        precomputed: dict[Path, list[Candidate]] = {}
+        for path in self._likely_endings(drafters, view, draft, deadline):
+            reach = 1.0
+            max_length = len(path) + view.max_depth
+            while reach > MIN_REACH and len(path) < max_length and drafters.clock() < deadline:
+                candidates = self.after(drafters, view, path, may_fork=False)
+                precomputed[path] = candidates
+                if not candidates:
                     break
-                path, reach = (*path, found[0].proposal.token), reach * found[0].probability
-        self._foreseen, self._foreseen_at = foreseen, len(context.sequence.tokens)
+                path = (*path, candidates[0].proposal.token)
+                reach *= candidates[0].probability
+        self._precomputed = precomputed
+        self._precomputed_at = len(view.tokens)
+
+    def _likely_endings(
+        self, drafters: Drafters, view: RequestView, draft: list[Candidate], deadline: float
+    ) -> list[Path]:
+        """Returns what the step may add, likeliest first: a start of the draft, and one more."""
+        tokens = tuple([candidate.proposal.token for candidate in draft])
+        endings = []
+        reach = 1.0
+        for length, drafted in enumerate([*draft, None]):
+            if reach < MIN_REACH or drafters.clock() > deadline:
+                break
+            accepted = tokens[:length]
+            # A sure token leaves too little to its alternatives to look for them.
+            if not drafted or drafted.probability < 1 - MIN_REACH:
+                for proposal, probability in self.after(drafters, view, accepted, may_fork=True):
+                    if not drafted or proposal.token != drafted.proposal.token:
+                        endings.append((reach * probability, (*accepted, proposal.token)))
+            if drafted:
+                reach *= drafted.probability
+        return [path for _, path in sorted(endings, reverse=True)]

@@ -1,12 +1,17 @@
 """What is learned of one request while it runs."""
 
 import math
+from collections.abc import Collection
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
-from spectune.tuner.policy.acceptance.estimator import Candidate, RequestAcceptance, is_foreseen
-from spectune.tuner.policy.costs.model import Costs
+from spectune.tuner.policy.acceptance.estimator import (
+    Candidate,
+    RequestAcceptance,
+    is_confident_hit,
+)
+from spectune.tuner.policy.costs.table import Costs
 from spectune.tuner.policy.drafting.lookups import Lookups
 from spectune.tuner.policy.drafting.steady import SteadyLength
 from spectune.tuner.policy.scoring.regime_stats import LoadStats, RegimeStats
@@ -25,7 +30,7 @@ class RequestStats:
         self.model: str | None = None
         """The drafter whose model was last found worth asking."""
         self.is_copying = False
-        """Whether the lookups foresaw the latest token, and were fairly sure of it."""
+        """Whether the lookups knew the latest token, and were fairly sure of it."""
         self._request = request
         self._scorer = Scorer(regime)
         self._looked_up: dict[int, list[Candidate]] = {}
@@ -33,7 +38,7 @@ class RequestStats:
 
     @property
     def tokens_left(self) -> float:
-        """What a drafter's catch-up would be good for."""
+        """How many more tokens a drafter's catch-up would be good for."""
         request = self._request
         limit = math.inf if request.max_tokens is None else request.max_tokens - self.generated
         left = self.regime.lengths.tokens_left(self.generated, limit)
@@ -48,10 +53,8 @@ class RequestStats:
     def observe(self, round_: Round, play: Play, costs: Costs) -> None:
         self.generated = round_.index + len(round_.tokens)
         if play.arm == self.regime.arms.adaptive:
-            tokens, overhead = (
-                len(round_.tokens),
-                costs.overhead / costs.token_passes(play.requests),
-            )
+            tokens = len(round_.tokens)
+            overhead = costs.overhead / costs.token_passes(play.requests)
             self.speedup.observe(tokens * (1 + overhead), play.passes + overhead, tokens)
         if self.regime.arms.adaptive is not None:
             self._learn_acceptance(round_)
@@ -64,11 +67,12 @@ class RequestStats:
     def _enter(self, load: LoadStats) -> None:
         self.load = load
         self.speedup = load.speedup.for_request()
-        self.gains = {name: each.for_request() for name, each in load.gains.items()}
+        self.gains = {name: gain.for_request() for name, gain in load.gains.items()}
 
     def _learn_acceptance(self, round_: Round) -> None:
-        """Lookups first, because a model's tokens are judged beside them."""
-        drafters, offered = self.regime.arms.drafters, dict[int, list[DraftToken]]()
+        """Learns from the lookups first, because a model's tokens are judged beside theirs."""
+        drafters = self.regime.arms.drafters
+        offered: dict[int, list[DraftToken]] = {}
         for position, proposal, _ in round_.outcomes:
             if proposal.drafter in drafters.lookups:
                 offered.setdefault(position, []).append(proposal)
@@ -77,7 +81,12 @@ class RequestStats:
             self._looked_up.pop(position - 2 * (MAX_DRAFT_TOKENS + 1), None)
             if position in offered:
                 self._looked_up[position] = self.acceptance.of_lookups(offered[position], token)[:1]
-            self.is_copying = is_foreseen(token, self._looked_up.get(position, []))
+            self.is_copying = is_confident_hit(token, self._looked_up.get(position, []))
         for position, proposal, token in round_.outcomes:
             if proposal.drafter in drafters.models:
                 self.acceptance.with_model(proposal, self._looked_up.get(position, []), token)
+
+
+def mean_speedup(requests: Collection[RequestStats]) -> float:
+    """Returns the adaptive arm's recent speed over drafting nothing at the same load."""
+    return sum([stats.speedup.mean for stats in requests]) / len(requests)

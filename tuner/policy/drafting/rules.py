@@ -1,17 +1,19 @@
-"""The rule of a fixed arm, and those that pad a draft or time something."""
+"""The rules of the simple arms, and those that pad a draft or time something."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectune.runtime.draft import NO_DRAFT, PADDING, Draft, DraftToken
-from spectune.runtime.drafters.pool import DraftContext, fixed_drafts
-from spectune.runtime.plan import Rule
-from spectune.tuner.policy.costs.model import PREFILL_WIDTH
+from spectune.runtime.drafters.fixed import fixed_drafts
+from spectune.runtime.drafters.lookahead import LookaheadDrafter
+from spectune.runtime.plan import Decision, Drafters, RequestView, Rule
+from spectune.runtime.request import Pinned
+from spectune.tuner.policy.costs.table import PREFILL_WIDTH
 
 
 class NoDraft:
-    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        return [NO_DRAFT] * len(load)
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
+        return Decision([NO_DRAFT] * len(views))
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +24,18 @@ class FixedRule:
     n_max: int
     p_min: float
 
-    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        return fixed_drafts(self.drafter, load, [(self.n_max, self.p_min)] * len(load))
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
+        settings = dict.fromkeys(views, Pinned(self.n_max, self.p_min))
+        return Decision(fixed_drafts(drafters, self.drafter, settings))
+
+
+class LookaheadRule:
+    """Lookahead decoding as its paper has it: the whole window, and every guess from the pool."""
+
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
+        forks = views[0].branches // len(views)
+        drafts = [drafters.whole_draft(view, LookaheadDrafter.name, forks) for view in views]
+        return Decision(drafts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +47,10 @@ class CostProbe:
 
     drafter: str
 
-    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
         for count in 1, 1, 1, 2, PREFILL_WIDTH:
-            load[0].catch_up(self.drafter, count)
-        return [NO_DRAFT] * len(load)
+            drafters.catch_up(views[0], self.drafter, count)
+        return Decision([NO_DRAFT] * len(views))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +60,21 @@ class PaddedRule:
     rule: Rule
     length: int | None = None
 
-    def draft(self, load: Sequence[DraftContext], width: int) -> list[Draft]:
-        lengths = [(e.chain_length or 0) if self.length is None else self.length for e in load]
-        return list(map(padded, self.rule.draft(load, width), lengths, load))
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
+        decision = self.rule.decide(views, drafters, width)
+        drafts = []
+        for view, draft in zip(views, decision.drafts, strict=True):
+            length = self.length
+            if length is None:
+                length = view.chain_length or 0
+            drafts.append(padded(draft, length, view))
+        return decision._replace(drafts=drafts)
 
 
-def padded(draft: Draft, length: int, context: DraftContext) -> Draft:
-    if not (parents := range(len(draft.nodes) - 1, min(length, context.room) - 1)):
+def padded(draft: Draft, length: int, view: RequestView) -> Draft:
+    """Returns the draft with a chain of filler after its last node, up to `length` nodes."""
+    parents = range(len(draft.nodes) - 1, min(length, view.room) - 1)
+    if not parents:
         return draft
-    filler = DraftToken(PADDING, context.request.prompt[-1], 0.0)
+    filler = DraftToken(PADDING, view.request.prompt[-1], 0.0)
     return Draft(draft.nodes + (filler,) * len(parents), (*draft.parents, *parents))

@@ -1,11 +1,11 @@
 """Which draft length to hold, where a change of length has a price."""
 
-from operator import add, getitem
+from operator import add
 
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.tuner.policy.costs.model import VERIFY_WIDTHS
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
 
 _LEARNING_RATE = 0.2
 
@@ -28,22 +28,28 @@ class SteadyLength:
         self._values: list[float] = [0.0] * VERIFY_WIDTHS
         self._unlearned: list[float] = []
 
-    def totals(self, worth: list[float]) -> list[float]:
-        """Adds each length's value to what it would gain in this step, were it no change."""
-        self._unlearned = list(map(add, worth, self._values))
+    def totals(self, step_values: list[float]) -> list[float]:
+        """Adds each length's long-run value to its value in this step, were that no change."""
+        self._unlearned = list(map(add, step_values, self._values))
         return self._unlearned
 
     def learn(self, price: float) -> None:
-        if totals := self._unlearned:
-            targets: Floats = np.full(VERIFY_WIDTHS, -price)
-            targets[: len(totals)] = np.maximum(np.array(totals) - max(totals), -price)
-            values, self._unlearned = np.array(self._values), []
-            self._values = (values + _LEARNING_RATE * (targets - values)).tolist()
+        """No length is worse than the best by more than the price of changing to that."""
+        totals = self._unlearned
+        if not totals:
+            return
+        self._unlearned = []
+        targets: Floats = np.full(VERIFY_WIDTHS, -price)
+        targets[: len(totals)] = np.maximum(np.array(totals) - max(totals), -price)
+        values = np.array(self._values)
+        self._values = (values + _LEARNING_RATE * (targets - values)).tolist()
 
 
 def choose_lengths(totals: list[list[float]], last: list[int] | None, price: float) -> list[int]:
-    """One for each request. If any changes, the price is paid and all may."""
-    best = list(map(max, totals))
-    if last is not None and sum(best) - sum(map(getitem, totals, last)) <= price:
-        return last
-    return list(map(list.index, totals, best))
+    """Returns a length for each request. If any changes, the price is paid and all may."""
+    best_totals = [max(by_length) for by_length in totals]
+    if last is not None:
+        held_totals = [by_length[length] for by_length, length in zip(totals, last, strict=True)]
+        if sum(best_totals) - sum(held_totals) <= price:
+            return last
+    return [by_length.index(max(by_length)) for by_length in totals]

@@ -49,52 +49,58 @@ class TreeBuilder:
         self._trees = trees
         self._branches = branches
         self._serials = itertools.count()
-        self._frontier = [
-            _Leaf(-1.0, next(self._serials), each, [], -1, 1.0, True) for each in trees
-        ]
+        self._frontier: list[_Leaf] = []
+        for tree in trees:
+            root = _Leaf(-1.0, 0, tree, path=[], parent=-1, reach=1.0, is_unexplored=True)
+            self._offer(root)
 
     def drafts(self, width_values: list[float]) -> list[Draft]:
-        """The drafts that are worth most, where verifying n nodes is worth `width_values[n]`."""
-        grown, expected, values = list[Tree](), 0.0, width_values[:1]
+        """Returns the drafts of most value, where verifying n nodes is worth `width_values[n]`."""
+        grown: list[Tree] = []  # The tree that each node went to, in order.
+        expected_tokens = 0.0
+        values = width_values[:1]  # The objective, by the number of nodes.
         while self._frontier:
-            reach, shortfall = -self._frontier[0].rank, max(values) - expected
-            wider = enumerate(width_values[len(values) :], start=1)
-            if not any(reach * count + value > shortfall for count, value in wider):
+            reach = -self._frontier[0].rank
+            if not _could_pay(reach, width_values[len(values) :], max(values) - expected_tokens):
                 break
             if tree := self._grow(heapq.heappop(self._frontier)):
                 grown.append(tree)
-                expected += reach
-                values.append(expected + width_values[len(grown)])
+                expected_tokens += reach
+                values.append(expected_tokens + width_values[len(grown)])
         if grown:
-            values += [expected + each for each in width_values[len(values) :]]
-        width = values.index(max(values))
-        for tree in grown[width:]:
-            del tree.nodes[-1], tree.parents[-1]
-        self._pad(width - len(grown))
-        return [Draft(tuple(each.nodes), tuple(each.parents)) for each in self._trees]
+            values += [expected_tokens + value for value in width_values[len(values) :]]
+
+        best_nodes = values.index(max(values))  # This is where the drafts' lengths are decided.
+        for tree in grown[best_nodes:]:
+            tree.nodes.pop()
+            tree.parents.pop()
+        self._pad(best_nodes - len(grown))
+        return [Draft(tuple(tree.nodes), tuple(tree.parents)) for tree in self._trees]
 
     def _grow(self, leaf: _Leaf) -> Tree | None:
-        """Returns the tree, if it has gained a node."""
-        tree, is_fork = leaf.tree, leaf.parent in leaf.tree.parents
+        """Returns the leaf's tree, if that has gained a node."""
+        tree = leaf.tree
+        is_fork = leaf.parent in tree.parents
         if len(tree.nodes) >= tree.room or (is_fork and not self._branches):
             return None
         if leaf.is_unexplored:
-            for proposal, probability in tree.candidates_after(leaf.path):
-                reach = leaf.reach * probability
-                self._offer(
-                    leaf._replace(
-                        rank=-reach, path=[*leaf.path, proposal], reach=reach, is_unexplored=False
-                    )
-                )
+            self._explore(leaf)
             return None
-        if not tree.quotas[drafter := leaf.path[-1].drafter]:
+        proposal = leaf.path[-1]
+        if not tree.quotas[proposal.drafter]:
             return None
-        tree.quotas[drafter] -= 1
+        tree.quotas[proposal.drafter] -= 1
         self._branches -= is_fork
         self._offer(leaf._replace(parent=len(tree.nodes), is_unexplored=True))
-        tree.nodes.append(leaf.path[-1])
+        tree.nodes.append(proposal)
         tree.parents.append(leaf.parent)
         return tree
+
+    def _explore(self, leaf: _Leaf) -> None:
+        for proposal, probability in leaf.tree.candidates_after(leaf.path):
+            reach = leaf.reach * probability
+            path = [*leaf.path, proposal]
+            self._offer(leaf._replace(rank=-reach, path=path, reach=reach, is_unexplored=False))
 
     def _offer(self, leaf: _Leaf) -> None:
         heapq.heappush(self._frontier, leaf._replace(serial=next(self._serials)))
@@ -102,9 +108,16 @@ class TreeBuilder:
     def _pad(self, count: int) -> None:
         """With no candidates left, a wider batch can still be the cheaper one."""
         for tree in self._trees:
+            if not tree.nodes:
+                continue
             depth = len(path_to(len(tree.nodes) - 1, tuple(tree.parents)))
-            spare = min(count, tree.room - len(tree.nodes), tree.max_depth - depth)
-            for _ in range(spare if depth else 0):
+            for _ in range(min(count, tree.room - len(tree.nodes), tree.max_depth - depth)):
                 tree.parents.append(len(tree.nodes) - 1)
                 tree.nodes.append(tree.nodes[-1])
                 count -= 1
+
+
+def _could_pay(reach: float, wider_values: list[float], shortfall: float) -> bool:
+    """Says whether some wider batch would win, if every further node were as likely as the next."""
+    widths = enumerate(wider_values, start=1)
+    return any(reach * count + value > shortfall for count, value in widths)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 
 from spectune.bandit import Floats
-from spectune.tuner.policy.costs.model import VERIFY_WIDTHS, Costs
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS, Costs
 from spectune.tuner.policy.scoring.regime_stats import Regime, RegimeStats
 from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.policy.tuner import Tuner

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spectune.bandit.bandit import ArmTable
+from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.config.tuner import LLAMA_SERVER_N_MAX, NGRAM_SIZES
 from spectune.tuner.policy.drafter_set import DrafterSet
@@ -21,7 +22,7 @@ class Group:
     grid: SettingGrid
     arms: slice
     rows: slice
-    """Of the long-run totals."""
+    """Where its settings are in the long-run totals."""
 
 
 class Arms:
@@ -35,52 +36,67 @@ class Arms:
         self.fixed: list[Setting] = []
         self.scored: list[Setting] = []
         self.groups: dict[str | None, Group] = {}
-        ngrams = NGRAM_SIZES if drafters.ngram else ()
-        self._add(None, [Setting()], [Setting(ngram_n=n, ngram_m=m) for n, m in ngrams])
-        for number, name in enumerate(drafters.models):
-            depth, label = drafters.traits[name].max_depth, name if number else None
-            grid = [replace(e, n_max=min(e.n_max, depth), drafter=label) for e in _grid(config)]
-            grid = list(dict.fromkeys(grid))
-            mixed = [replace(each, ngram_n=n, ngram_m=m) for n, m in ngrams[::2] for each in grid]
-            self._add(name, grid, mixed)
-        self.names = [each.name for each in self.fixed]
-        self.max_length = max(each.n_max for each in self.fixed)
+        self._add_groups(config)
+        self.names = [setting.name for setting in self.fixed]
+        self.max_length = max(setting.n_max for setting in self.fixed)
         self.adaptive: int | None = None
         if (config.is_adaptive or config.pinned_lookahead) and drafters.traits:
             self.adaptive = len(self.names)
-            self.names.append(
-                drafters.rider if config.pinned_lookahead and drafters.rider else ADAPTIVE
-            )
+            self.names.append(LookaheadDrafter.name if config.pinned_lookahead else ADAPTIVE)
             self.max_length = max(self.max_length, config.adaptive_n_max)
         self.numbers = {name: arm for arm, name in enumerate(self.names)}
-
-        model_of = np.zeros(len(self.names), np.int64)
-        for number, name in enumerate(drafters.models, start=1):
-            if group := self.groups.get(name):
-                model_of[group.arms] = number
-        first = min(self.fixed[1:] or self.fixed, key=lambda each: _distance(each, config))
-        self.table = ArmTable(model_of, self.fixed.index(first), is_pinned=not config.tune)
-        if self.adaptive is not None:
-            self.table = ArmTable(
-                model_of, self.adaptive, favourite=self.adaptive, is_pinned=not config.tune
-            )
+        self.table = self._table(config)
 
     def drafter_of(self, arm: int) -> str | None:
         return [None, *self.drafters.models][int(self.table.model_of[arm])]
 
-    def _add(self, drafter: str | None, arms: list[Setting], others: list[Setting]) -> None:
+    def _add_groups(self, config: TunerConfig) -> None:
+        ngram_sizes = NGRAM_SIZES if self.drafters.ngram else ()
+        self._add(None, [Setting()], [Setting(ngram_n=n, ngram_m=m) for n, m in ngram_sizes])
+        for number, name in enumerate(self.drafters.models):
+            max_depth = self.drafters.traits[name].max_depth
+            label = name if number else None  # The first model's arms have plain names.
+            capped = [
+                replace(setting, n_max=min(setting.n_max, max_depth), drafter=label)
+                for setting in _grid(config)
+            ]
+            grid = list(dict.fromkeys(capped))
+            with_ngrams = [
+                replace(setting, ngram_n=n, ngram_m=m)
+                for n, m in ngram_sizes[::2]
+                for setting in grid
+            ]
+            self._add(name, grid, with_ngrams)
+
+    def _add(self, drafter: str | None, arms: list[Setting], only_scored: list[Setting]) -> None:
         if not arms:
             return
-        first_arm, first_row = len(self.fixed), len(self.scored)
-        self.fixed += arms
-        self.scored += arms + others
+        settings = arms + only_scored
         block_tokens = self.drafters.traits[drafter].block_tokens if drafter else 1
-        places = slice(first_arm, len(self.fixed)), slice(first_row, len(self.scored))
-        self.groups[drafter] = Group(drafter, SettingGrid(arms + others, block_tokens), *places)
+        self.groups[drafter] = Group(
+            drafter=drafter,
+            grid=SettingGrid(settings, block_tokens),
+            arms=slice(len(self.fixed), len(self.fixed) + len(arms)),
+            rows=slice(len(self.scored), len(self.scored) + len(settings)),
+        )
+        self.fixed += arms
+        self.scored += settings
+
+    def _table(self, config: TunerConfig) -> ArmTable:
+        """The adaptive arm leads at first, or else the arm that is nearest the user's setting."""
+        model_of = np.zeros(len(self.names), np.int64)
+        for number, name in enumerate(self.drafters.models, start=1):
+            if group := self.groups.get(name):
+                model_of[group.arms] = number
+        first = self.adaptive
+        if first is None:
+            drafting = self.fixed[1:] or self.fixed
+            first = self.fixed.index(min(drafting, key=lambda setting: _distance(setting, config)))
+        return ArmTable(model_of, first, is_pinned=not config.tune, favourite=self.adaptive)
 
 
 def _own_setting(config: TunerConfig, n_max: int, p_min: float) -> Setting:
-    """The user's, where these fill the gaps."""
+    """Returns the user's setting, with these values for what they left unset."""
     return Setting(
         n_max if config.spec_draft_n_max is None else config.spec_draft_n_max,
         p_min if config.spec_draft_p_min is None else config.spec_draft_p_min,

@@ -16,7 +16,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.acceptance.estimator import AcceptanceModel
 from spectune.tuner.policy.acceptance.length import AnswerLengths
 from spectune.tuner.policy.acceptance.ratio import MovingRatio
-from spectune.tuner.policy.costs.model import Costs
+from spectune.tuner.policy.costs.table import Costs
 from spectune.tuner.policy.scoring.arms import Arms
 from spectune.tuner.policy.scoring.totals import Totals
 
@@ -112,7 +112,8 @@ class RegimeStats:
 
 
 def _bandit(config: TunerConfig, table: ArmTable) -> Bandit:
-    arms, probe_share = len(table.model_of), config.probe_share
+    arms = len(table.model_of)
+    probe_share = config.probe_share
     if config.is_adaptive:
         probe_share = min(probe_share, config.adaptive_probe_share)
     return Bandit(

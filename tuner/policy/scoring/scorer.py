@@ -8,7 +8,7 @@ import numpy as np
 from spectune.bandit.bandit import OFF, Bandit
 from spectune.runtime.draft import Outcome
 from spectune.runtime.step import Round
-from spectune.tuner.policy.costs.model import Costs
+from spectune.tuner.policy.costs.table import Costs
 from spectune.tuner.policy.scoring.arms import Group
 from spectune.tuner.policy.scoring.regime_stats import RegimeStats
 from spectune.tuner.policy.scoring.shadow import Shadow, Tally, TokenRecord
@@ -84,9 +84,9 @@ class Scorer:
             self._to_review.pop().review()
 
     def _open_samples(self, start: int, end: int, bandit: Bandit, requests: int) -> None:
-        for stretch in range(start // self._sample_tokens, (end - 1) // self._sample_tokens + 1):
-            if stretch not in self._samples or self._samples[stretch].bandit is not bandit:
-                self._samples[stretch] = _Sample(bandit, bandit.board.open(), requests)
+        for index in range(start // self._sample_tokens, (end - 1) // self._sample_tokens + 1):
+            if index not in self._samples or self._samples[index].bandit is not bandit:
+                self._samples[index] = _Sample(bandit, bandit.board.open(), requests)
                 self._to_review.add(bandit)
 
     def _sample_at(self, position: int) -> _Sample | None:
@@ -97,14 +97,16 @@ class Scorer:
         self._regime.tokens_seen += tokens
         if not sample:
             return
-        board, unit = sample.bandit.board, costs.token_passes(play.requests)
+        board = sample.bandit.board
+        unit = costs.token_passes(play.requests)
         board.add_one(sample.number, OFF, tokens, tokens * (1 + costs.upkeep / unit))
         if play.arm == self._regime.arms.adaptive:
             board.add_one(sample.number, play.arm, tokens, play.passes + costs.overhead / unit)
             sample.bandit.watch(tokens, play.passes)
 
     def _record(self, outcome: Outcome, costs: Costs) -> None:
-        drafter, position = outcome.proposal.drafter, outcome.position
+        drafter = outcome.proposal.drafter
+        position = outcome.position
         run = self._runs.get(drafter)
         if run and run.end == position - 1:
             # A drafter with no hindsight misses the token after a draft that was all accepted.
@@ -120,7 +122,9 @@ class Scorer:
             self._score_run(drafter, costs)
 
     def _score_run(self, drafter: str, costs: Costs) -> None:
-        regime, run, group = self._regime, self._runs[drafter], self._groups[drafter]
+        regime = self._regime
+        run = self._runs[drafter]
+        group = self._groups[drafter]
         if not run.unscored:
             return
         tally = run.shadow.play(run.unscored)
@@ -128,14 +132,18 @@ class Scorer:
         # last one, so that the totals do not flatter it.
         weight = (regime.tokens_seen - regime.scored_at[drafter]) / len(run.unscored)
         weight = min(max(1.0, weight), _MAX_SAMPLE_WEIGHT)
-        regime.scored_at[drafter], run.unscored = regime.tokens_seen, []
+        regime.scored_at[drafter] = regime.tokens_seen
+        run.unscored = []
         regime.totals.add(group.rows, tally, costs.of(tally.usage, drafter), weight)
         if sample := self._sample_at(run.end - 1):
             self._score_grid(sample, group, tally, costs.shared_by(sample.requests))
 
     def _score_grid(self, sample: _Sample, group: Group, tally: Tally, costs: Costs) -> None:
-        bandit, arms, count = sample.bandit, self._regime.arms, group.arms.stop - group.arms.start
-        tokens, steps = tally.tokens[:count], tally.steps[:count]
+        bandit = sample.bandit
+        arms = self._regime.arms
+        count = group.arms.stop - group.arms.start
+        tokens = tally.tokens[:count]
+        steps = tally.steps[:count]
         passes = costs.of(tally.usage[:count], group.drafter)
         scores = np.zeros((2, len(arms.names)))
         scores[:, group.arms] = tokens, passes + steps * costs.upkeep
@@ -149,7 +157,7 @@ class Scorer:
 
     def _score_copies(self, costs: Costs) -> None:
         if positions := self._unscored_copies:
-            copies = (self._copies.get(each, (0, False)) for each in positions)
-            tally = self._copy_shadow.play([TokenRecord(0.0, False, *each) for each in copies])
+            copies = [self._copies.get(position, (0, False)) for position in positions]
+            tally = self._copy_shadow.play([TokenRecord(0.0, False, *copy) for copy in copies])
             self._regime.totals.add(self._groups[None].rows, tally, costs.of(tally.usage))
             self._unscored_copies = range(positions.stop, positions.stop)

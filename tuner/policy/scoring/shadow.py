@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spectune.bandit import Flags, Floats, Ints
-from spectune.tuner.policy.costs.model import (
+from spectune.tuner.policy.costs.table import (
     COSTED_ITEMS,
     DRAFT_CHANGES,
     DRAFT_WIDTHS,
@@ -89,27 +89,22 @@ class Shadow:
         self._grid = grid
         self._records: list[TokenRecord] = []
         self._cursors = np.zeros(len(grid.settings), np.int64)
-        self._lengths, self._changed = self._cursors.copy(), self._cursors.copy()
+        """For each setting, the record at which its next step starts."""
+        self._last_lengths = self._cursors.copy()
+        self._last_changed = self._cursors.copy()
 
     def play(self, records: list[TokenRecord]) -> Tally:
         """Tallies the steps that end within these tokens. The rest wait for the next."""
         self._records += records
         drafted, accepted, draft_passes, catch_up = self._steps_from_each()
-        count, length = accepted.shape
-        following = np.arange(1, length + 1) + accepted
-        taken = np.zeros((count, length), bool)
-        going, cursors = np.arange(count), self._cursors
-        while len(going := going[cursors[going] < length]):
-            going = going[following[going, cursors[going]] <= length]
-            taken[going, cursors[going]] = True
-            cursors[going] = following[going, cursors[going]]
-        done = int(cursors.min())
-        del self._records[:done]
-        cursors -= done
+        count = len(accepted)
+        taken = self._walk(accepted)
 
-        setting, passes, lengths = taken.nonzero()[0], draft_passes[taken], drafted[taken]
-        changed = lengths != _previous(lengths, setting, self._lengths)
-        repeated = ~changed & _previous(changed.astype(np.int64), setting, self._changed)
+        setting = taken.nonzero()[0]
+        passes = draft_passes[taken]
+        lengths = drafted[taken]
+        changed = lengths != _previous(lengths, setting, self._last_lengths)
+        repeated = ~changed & _previous(changed.astype(np.int64), setting, self._last_changed)
         is_wide = (catch_up[taken] > 0) & (passes > 0)
         # A step is one verify pass, one draft pass that catches up, and the rest of width 1.
         used: list[tuple[Ints | int, ArrayLike]] = [
@@ -127,9 +122,26 @@ class Shadow:
         tokens = np.bincount(setting, accepted[taken] + 1, count)
         return Tally(tokens.astype(float), usage.reshape(count, COSTED_ITEMS))
 
+    def _walk(self, accepted: Ints) -> Flags:
+        """Steps every setting through the records. Returns where each one's steps start."""
+        settings, length = accepted.shape
+        next_start = np.arange(1, length + 1) + accepted
+        taken = np.zeros((settings, length), bool)
+        cursors = self._cursors
+        going = np.arange(settings)
+        while len(going := going[cursors[going] < length]):
+            going = going[next_start[going, cursors[going]] <= length]
+            taken[going, cursors[going]] = True
+            cursors[going] = next_start[going, cursors[going]]
+        done = int(cursors.min())
+        del self._records[:done]
+        cursors -= done
+        return taken
+
     def _steps_from_each(self) -> tuple[Ints, Ints, Ints, Ints]:
         """For each setting and start: tokens drafted and accepted, draft passes, catch-up."""
-        grid, length = self._grid, len(self._records)
+        grid = self._grid
+        length = len(self._records)
         confidence, hit, match_tokens, copy_hit = np.array(self._records, np.float64).T
         # Drafting goes on past the newest token. The records so far stand in for the ones to come.
         ahead = np.resize(confidence, length + int(grid.n_max.max()))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from spectune.bandit import Floats
-from spectune.tuner.policy.costs.model import COSTED_ITEMS, Costs
+from spectune.tuner.policy.costs.table import COSTED_ITEMS, Costs
 from spectune.tuner.policy.scoring.shadow import Tally
 
 
@@ -21,7 +21,8 @@ class Totals:
         """`weight` lets a sample stand for the text around it that was not scored."""
         self.steps[rows] += tally.steps
         self.usage[rows] += tally.usage * weight
-        tokens, passes = tally.tokens * weight, passes * weight
+        tokens = tally.tokens * weight
+        passes = passes * weight
         self.tokens[rows] += tokens
         self.moments[rows] += np.array([tokens, passes, tokens**2, tokens * passes, passes**2]).T
 

@@ -81,7 +81,7 @@ def test_no_width_is_costed_far_above_that_many_single_passes():
     for width, seconds in [(1, 0.1), (4, 3.0)] * 20:
         model.observe(0, width, seconds, [])
     costs = model.costs(0)
-    for each in costs, model.optimistic(costs, 0, 0.75, is_async=False):
+    for each in costs, model.optimistic(costs, 0, 0.75):
         assert (each.verify <= np.arange(2, 66)).all()
     assert costs.measured[3] > 20
 

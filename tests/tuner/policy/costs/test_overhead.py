@@ -32,7 +32,7 @@ def served(replay, traces, metrics=None):
         loop.waiting.put(jobs[-1])
         loop.admit()
         while replay.engine.sequences:
-            loop.turn()
+            loop.step()
     prefill_seconds = sum(NO_MODEL.verify_seconds(len(each.prompt_tokens)) for each in traces)
     tokens = sum(each.generated_tokens - 1 for each in jobs)
     return loop, jobs, tokens * PASS_SECONDS / (replay.clock.true_seconds - prefill_seconds)

@@ -15,7 +15,7 @@ from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.tools.replay import Replay
-from support.engines import END, letter_engine
+from support.engines import END, letter_engine, one_step
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
 NO_MODEL = JAGGED.model_copy(update={"draft_ms": None})
@@ -103,7 +103,7 @@ def test_probes_advance_beside_a_pinned_request(is_due):
 
     engine.add(Request((1, 2), 700, endless))
     while engine.sequences:
-        update(engine.step(tuner.choose(engine.load)))
+        update(one_step(engine, tuner.choose(engine.tuned_requests())))
     probed = [number for number, motive in enumerate(motives) if motive == "probe"]
     assert len(probed) > 3
     assert min(later - earlier for earlier, later in pairwise(probed)) >= 40

@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from spectune.tuner.policy.acceptance.histogram import AcceptanceHistogram
 from spectune.tuner.policy.acceptance.logistic import LogisticRegression, logistic
-from spectune.tuner.policy.drafting.stopping import AcceptanceHistogram, StoppingValues
+from spectune.tuner.policy.drafting.stopping import StoppingValues
 
 
 def histogram_of(probability):
@@ -16,7 +17,7 @@ def histogram_of(probability):
 def gain_of_asking(probability, verify_passes):
     stop_values = [-each for each in verify_passes]
     stopping = StoppingValues(histogram_of(probability), stop_values, pass_value=0.1)
-    return stopping.of_asking(0, 1.0, 0.0, stop_values[0]) - stop_values[0] - 0.1
+    return stopping.value_of_asking(0, 1.0, 0.0, stop_values[0]) - stop_values[0] - 0.1
 
 
 def test_a_proposal_that_loses_by_itself_is_made_when_it_leads_to_a_cheap_width():

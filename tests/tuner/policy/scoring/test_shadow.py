@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.policy.costs.model import DRAFT_CHANGES, VERIFY_CHANGES, VERIFY_WIDTHS
+from spectune.tuner.policy.costs.table import DRAFT_CHANGES, VERIFY_CHANGES, VERIFY_WIDTHS
 from spectune.tuner.policy.scoring.shadow import Setting, SettingGrid, Shadow, TokenRecord
 from spectune.tuner.tools.replay import Replay
 from support.traces import JAGGED, prose

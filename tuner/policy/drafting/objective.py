@@ -1,0 +1,99 @@
+"""The adaptive arm's objective, which decides every draft's length and shape.
+
+The aim is the most tokens a second in the long run. A step that takes longer must therefore yield
+at least what that time yields on average, so the arm picks the drafts with the largest
+
+    value = sum of reach(token)  -  rate × (verify(width) + drafting)
+
+reach(token)   The probability that the token and all before it in the draft are accepted.
+               The sum is the expected number of accepted tokens. `acceptance/` estimates it.
+verify(width)  What the target's pass costs with that many tokens in the batch. `costs/` learns it.
+drafting       What the passes of a drafter's model cost.
+rate           The tokens that the arm has lately yielded for each pass of cost.
+
+Costs are in passes: multiples of the target's time for one token. So values are in tokens.
+
+Take a rate of 1.5, and three looked-up tokens that are each accepted with probability 0.8, 0.6 and
+0.5 if they are reached:
+
+    length   reach of the last   expected tokens   verify   value
+    0                            0                 1.0      0    - 1.5 × 1.0 = -1.50
+    1        0.8                 0.8               1.1      0.8  - 1.5 × 1.1 = -0.85
+    2        0.48                1.28              1.2      1.28 - 1.5 × 1.2 = -0.52   the best
+    3        0.24                1.52              1.6      1.52 - 1.5 × 1.6 = -0.88
+
+>>> from spectune.runtime.draft import DraftToken
+>>> from spectune.tuner.policy.acceptance.estimator import Candidate
+>>> from spectune.tuner.policy.drafting.chain import Chain
+>>> length_values = [-1.5 * cost for cost in (1.0, 1.1, 1.2, 1.6)]
+>>> chain = Chain(length_values, length_values)
+>>> for probability in 0.8, 0.6, 0.5:
+...     chain.add(Candidate(DraftToken("suffix", 7, 1.0), probability))
+>>> chain.best_length, round(chain.best_value, 2)
+(2, -0.52)
+
+This file works out the second term. `tree.py` adds the first and takes the maximum, and
+`stopping.py` decides whether one more pass of a drafter's model would raise it.
+"""
+
+import numpy as np
+
+from spectune.bandit import Floats
+from spectune.tuner.policy.costs.table import Costs
+
+_MIN_SPEEDUP = 1.05
+"""A token that looks just worth drafting has, more often than not, been overrated. This floor on
+the rate keeps such tokens from adding up to less than target-only."""
+_CAUTION = 4.0
+"""How sharply that floor rises while a request runs slower than target-only."""
+_SHARED_GAIN_DISCOUNT = 0.05
+"""Passes a token. Under load, a model's gain is forecast as if every request shared its passes."""
+
+
+class Objective:
+    """Turns costs into values. A value is negative, and a price is positive."""
+
+    def __init__(
+        self, costs: Costs, optimistic: Costs, *, requests: int, speedup: float, max_depth: int
+    ) -> None:
+        """`optimistic` discounts doubtful widths, so that they get tried and timed."""
+        self.costs = costs
+        self._requests = requests
+        self._max_depth = max_depth
+
+        speedup_floor = _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - speedup)
+        self.rate = max(speedup, speedup_floor) / (costs.token_passes(requests) + costs.overhead)
+        self.width_values: list[float] = (-self.rate * optimistic.verify).tolist()
+        """The value of verifying a batch, by its width less one."""
+
+        self.holds_shape = optimistic.wants_steady_shape
+        """Whether a change of the batch's shape costs enough to be worth avoiding."""
+        self.change_price = self.rate * sum(optimistic.change)
+        self.change_value = 0.0 if self.holds_shape else -self.rate * costs.change[0]
+        """Unless its shape is held, any batch with a draft is taken to be a change."""
+
+        self.length_values = self._request_values(costs.verify)
+        self.optimistic_length_values = self._request_values(optimistic.verify)
+        self.pass_prices = {name: self.pass_price(name, requests) for name in costs.draft}
+        self.gain_discount = 0.0
+        if requests > 1 and not self.holds_shape:
+            self.gain_discount = _SHARED_GAIN_DISCOUNT
+
+    def pass_price(self, drafter: str, requests: int) -> float:
+        """Returns what each of so many requests pays for a shared pass of the drafter's."""
+        passes = self.costs.draft_pass(drafter, requests * self.costs.draft_width(drafter))
+        if requests > 1 and not self.holds_shape:  # They drop out, so its shape seldom lasts.
+            passes += self.costs.draft_change[drafter][0]
+        return self.rate * passes / requests
+
+    def _request_values(self, verify: Floats) -> list[float]:
+        """Returns one request's share of the verify term for each length of its draft.
+
+        It assumes that every request drafts as many tokens. A draft can always be padded out to a
+        wider batch that happens to be cheaper.
+        """
+        values = -self.rate * verify[self._requests - 1 :]
+        values[1:] += self.change_value
+        best_when_padded = np.maximum.accumulate(values[::-1])[::-1]
+        shares: list[float] = (best_when_padded[:: self._requests] / self._requests).tolist()
+        return shares[: self._max_depth + 1]
