@@ -16,7 +16,7 @@ def histogram_of(probability):
 
 def gain_of_asking(probability, verify_passes):
     stop_values = [-each for each in verify_passes]
-    stopping = StoppingValues(histogram_of(probability), stop_values, pass_value=0.1)
+    stopping = StoppingValues(histogram_of(probability), stop_values, pass_price=0.1)
     return stopping.value_of_asking(0, 1.0, 0.0, stop_values[0]) - stop_values[0] - 0.1
 
 
