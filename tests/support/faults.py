@@ -69,12 +69,12 @@ if __name__ == "__main__":
     from spectune.runtime.engine.engine import Engine
     from spectune.tuner.policy.tuner import Tuner
 
-    Engine.collect = hanging(Engine.collect, "stuck-step")
-    Engine.launch = slowed(Engine.launch, "slow-steps")
+    Engine.step = hanging(Engine.step, "stuck-step")
+    Engine.step = slowed(Engine.step, "slow-steps")
     LlamaVocabulary.tokenize = hanging(LlamaVocabulary.tokenize, "stuck-tokenizer")
     Path.replace = hanging(Path.replace, "stuck-write")
     Tuner.choose = failing_once(Tuner.choose, "broken-tuner")
-    Engine.launch = failing(Engine.launch, "no-memory", MemoryError)
+    Engine.step = failing(Engine.step, "no-memory", MemoryError)
     subprocess.Popen.__init__ = failing(subprocess.Popen.__init__, "no-processes", BlockingIOError)
     Engine.add = leaking(Engine.add, "leaking")
     main()

@@ -12,10 +12,10 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import models
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
-from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.export.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.loop import Loop
+from spectune.tuner.server.stock_costs import measure_stock_curve
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.telemetry.metrics import Metrics

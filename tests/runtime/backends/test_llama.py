@@ -180,3 +180,11 @@ def test_the_chat_template_comes_from_the_gguf(pair):
     tokens = Composer(Config(), pair.target.weights).prompt([{"role": "user", "content": "Hi"}])
     spelled = "".join(map(pair.target.weights.vocabulary.token_text, tokens))
     assert spelled.endswith("<|im_start|>userĊHi<|im_end|>Ċ<|im_start|>assistantĊ")
+
+
+@pytest.mark.parametrize("token", [-1, 10**6])
+def test_an_id_outside_the_vocabulary_is_an_error_and_is_not_cached(tiny_target, token):
+    tiny_target.keep(0, 0)
+    with pytest.raises(DecodeError, match=f"Token {token} is outside the vocabulary"):
+        tiny_target.decode([Feed(0, [1, token], rows=1)])
+    assert tiny_target.cached[0] == []

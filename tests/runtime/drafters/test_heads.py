@@ -12,7 +12,7 @@ import pytest
 from spectune.runtime.drafters.block import BlockDrafter
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
-from spectune.runtime.plan import Plan
+from spectune.runtime.plan import Decision, Plan
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.config import Config
@@ -139,10 +139,10 @@ def test_eagle_drafts_on_the_accepted_branch_of_a_tree(tmp_path):
     engine, asked = pair.engine(), request(max_tokens=60)
 
     class Forked:
-        def draft(self, load, width):
-            (chain,) = fixed(engine, 1).rule.draft(load, width)
+        def decide(self, views, drafters, width):
+            (chain,) = fixed(engine, 1).rule.decide(views, drafters, width).drafts
             nodes = [chain.nodes[0]._replace(token=each) for each in heads.LIKELY if chain.nodes]
-            return [chain._replace(nodes=tuple(nodes), parents=(-1,) * len(nodes))]
+            return Decision([chain._replace(nodes=tuple(nodes), parents=(-1,) * len(nodes))])
 
     rounds = run(engine, asked, Plan("tree", Forked()), fixed(engine, 3))
     answer = tokens_of(rounds)

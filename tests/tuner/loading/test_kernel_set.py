@@ -14,9 +14,9 @@ from spectune.runtime.backends.llama.ggml.graph import Graph
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config, TunerConfig
 from spectune.tuner.loading import kernel_set, models
-from spectune.tuner.loading.stock_costs import measure_stock_curve
 from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
 from spectune.tuner.policy.export.report import make_report
+from spectune.tuner.server.stock_costs import measure_stock_curve
 from spectune.tuner.tools import export
 from spectune.tuner.tools.replay import Replay
 from support.daemon import spectune

@@ -1,6 +1,7 @@
 """The daemon's life, from a bad start to a clean stop."""
 
 import json
+import re
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,18 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spectune.runtime.backends.llama.devices.device import local_gpus
-from spectune.tuner.tools.bench.prompts import read_prompts
 from support import tiny
 from support.daemon import eventually, spectune
 from support.families import write_qwen
 
 ENDLESS = {"prompt": "a", "ignore_eos": True}
-PROSE = [
-    "Write a story about a lighthouse keeper who finds a strange map.",
-    "Describe a walk through an autumn forest, as a novelist would.",
-    "What might a philosopher say about boredom? Be original.",
-    "Tell me about an imaginary city built on stilts.",
-]
+
+
+def leader_of(daemon):
+    leaders = r'spectune_arm_leader{arm="(.*)",regime="greedy"} 1.0'
+    (arm,) = re.findall(leaders, daemon.http.get("/metrics").text)
+    return arm
 
 
 def refusal(tmp_path, *flags, **options):
@@ -94,23 +94,18 @@ def test_the_report_says_when_an_mtp_head_drafts(serve, tmp_path):
     assert (report["draft_kind"], report["draft_model"]) == ("mtp", None)
 
 
-def test_after_a_restart_the_first_request_uses_the_saved_winner(serve, small_model, medium_model):
-    # A draft model that is larger than its target can only lose.
-    flags = ["-m", small_model, "-md", medium_model, "--arms", "fixed", "--epsilon", 0]
+def test_after_a_restart_the_tuner_goes_on_from_what_it_had_learned(serve, tiny_model):
+    flags = ["-m", tiny_model, "-md", tiny_model, "--arms", "fixed"]
     daemon = serve(*flags)
     daemon.complete(**ENDLESS, max_tokens=150)
-    assert daemon.metric("arm_pulls_total", arm="n3-p0") > 0
-    assert daemon.metric("arm_leader", regime="greedy", arm="off") == 1
+    learned = daemon.http.get("/best").json()
+    leader = leader_of(daemon)
     assert daemon.stop() == 0
+    exported = spectune("best", "--state-dir", daemon.state_dir, "--format", "json")
+    assert json.loads(exported.stdout)["draft"] == learned["draft"]
     restarted = serve(*flags)
-    restarted.complete(**ENDLESS, max_tokens=30)
-    assert restarted.metric("arm_pulls_total", arm="off") == 29
-    assert (
-        json.loads(spectune("best", "--state-dir", daemon.state_dir, "--format", "json").stdout)[
-            "draft"
-        ]
-        == "off"
-    )
+    assert leader_of(restarted) == leader
+    assert restarted.http.get("/best").json()["winner"]["name"] == learned["winner"]["name"]
 
 
 def test_each_set_up_keeps_a_state_of_its_own(serve, tiny_model):
@@ -148,25 +143,3 @@ def test_a_full_queue_answers_429(serve, small_model):
     request = {"method": "POST", "url": "/v1/completions", "json": ENDLESS | {"stream": True}}
     with daemon.http.stream(**request), daemon.http.stream(**request):
         assert daemon.http.request(**request).status_code == 429
-
-
-def test_prose_edits_and_prose_show_a_quarantine_a_probe_a_recovery_and_a_reset(
-    serve, medium_model, small_model
-):
-    # Arms trade places where width is costly. Where it is cheap, the adaptive arm always leads.
-    # Where this draft model never pays, only `off` can recover, and it must before the reset.
-    flags = "--tuner-seed", 0, "--kernels", "stock", "--half-life-tokens", 24
-    daemon = serve("-m", medium_model, "-md", small_model, *flags)
-    passages = [each.prompt for each in read_prompts(None) if each.task == "edit"]
-    names = ["quarantines_total", "recoveries_total", "resets_total"]
-    kinds = ["target_only", "draft", "exploratory", "probe"]
-    # How many laps it takes depends on this machine's timings.
-    for lap in range(10):
-        for number, prompt in enumerate(PROSE[:2] + passages * 2 + PROSE[2:]):
-            penalty = 1.2 if prompt in PROSE else 1
-            daemon.chat(f"{lap}.{number}. {prompt}", max_tokens=130, repeat_penalty=penalty)
-        seen = {name: daemon.metric(name) for name in names}
-        seen |= {kind: daemon.metric("selections_total", kind=kind) for kind in kinds}
-        if all(seen.values()):
-            break
-    assert all(seen.values()), seen

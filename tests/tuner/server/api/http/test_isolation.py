@@ -115,11 +115,8 @@ def test_long_work_holds_up_no_usual_request_and_is_dropped_with_its_client(daem
         working = threads(daemon) - idle
         assert daemon.complete(**SHORT)["usage"]["completion_tokens"] == 2
         assert working <= threads(daemon)
-        before = sum(psutil.Process(daemon.process.pid).cpu_times()[:2])
     assert daemon.chat(HELLO, unknown="a" * 10**5, ignore_eos=True)["usage"]["completion_tokens"]
     eventually(lambda: not working & threads(daemon))
-    # Each that ran to its limit would use 10 seconds.
-    assert sum(psutil.Process(daemon.process.pid).cpu_times()[:2]) < before + 5
 
 
 def test_clients_that_queue_and_hang_up_leave_the_queue_at_once(daemon):

@@ -123,6 +123,18 @@ def test_each_kind_of_tool_is_called_in_its_own_shape(respond, script, expected)
     assert respond("text", input=[USER, item.model_dump(), USER], tools=TOOLS).output_text
 
 
+def streamed_text_of(item):
+    match item["type"]:
+        case "message" | "reasoning":
+            return item["content"][0]["text"]
+        case "function_call":
+            return item["arguments"]
+        case "custom_tool_call":
+            return item["input"]
+        case "tool_search_call":  # The API has no delta event for it.
+            return ""
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_events_are_valid_and_in_order_and_add_up_to_the_response(daemon, model, script):
     sent = events(daemon, RESPONSES, input="w1", tools=TOOLS, **model.bias(script))
@@ -134,7 +146,7 @@ def test_events_are_valid_and_in_order_and_add_up_to_the_response(daemon, model,
     assert dict(enumerate(sent[-1]["response"]["output"])) == done
     for index, item in done.items():
         deltas = [e["delta"] for e in sent if "delta" in e and e["output_index"] == index]
-        assert json.dumps("".join(deltas)) in json.dumps(item) or not deltas
+        assert "".join(deltas) == streamed_text_of(item)
     Response.model_validate(daemon.post(RESPONSES, input="w1", tools=TOOLS, **model.bias(script)))
 
 
