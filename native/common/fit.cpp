@@ -1,4 +1,5 @@
-// llama.cpp's own fitting of models to the machine. runtime/backends/llama/model/fitting.py calls these.
+// llama.cpp's own fitting of models to the machine. runtime/backends/llama/model/fitting.py calls
+// these.
 #include <common.h>
 #include <fit.h>
 #include <log.h>

@@ -1,4 +1,5 @@
-// What every shim to llama.cpp's common library shares. runtime/backends/llama/common.py loads them.
+// What every shim to llama.cpp's common library shares. runtime/backends/llama/common.py loads
+// them.
 #pragma once
 
 #include <exception>
