@@ -1,4 +1,4 @@
-"""Takes the daemon's `Status`."""
+"""Collects the daemon's `Status` from the tuner, the engine and the models."""
 
 import time
 from collections.abc import Collection
@@ -18,16 +18,19 @@ from spectune.tuner.telemetry.history import Counts, Recent
 
 
 def collect_status(service: Service) -> status.Status:
-    """Waits for the tuner's lock, which is free while the models run."""
-    tuner, loop, models = service.tuner, service.loop, service.models
-    engine, history = loop.engine, loop.history
+    """Returns the present status. It waits for the tuner's lock, which is free while models run."""
+    tuner = service.tuner
+    loop = service.loop
+    models = service.models
+    engine = loop.engine
+    history = loop.history
     with tuner.lock:
         history.look()
         counts = history.counts
         return status.Status(
             target=_model(models.target),
             draft=_draft(models),
-            kernels=service.models.setup.target.kernel_set,
+            kernels=models.setup.target.kernel_set,
             head=_head(service),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
@@ -39,14 +42,11 @@ def collect_status(service: Service) -> status.Status:
                 slots=len(engine.target.cached),
                 step_seconds=loop.busy_seconds,
             ),
-            speed=_speed(*(each.served for each in tuner.regimes.values())),
+            speed=_speed(*(stats.served for stats in tuner.regimes.values())),
             recent_speed=_speed(counts.recent),
             regimes={regime: _regime(tuner, regime, counts) for regime in tuner.regimes},
             costs=_costs(tuner),
-            positions=[
-                status.PositionStatus(reached=counts.reached[at], accepted=counts.accepted[at])
-                for at in range(len(counts.reached))
-            ],
+            positions=_positions(counts),
             drafters=_drafters(engine.drafters, counts),
             events=list(history.events),
         )
@@ -60,20 +60,30 @@ def _draft(models: Models) -> status.ModelStatus | None:
     if models.draft:
         return _model(models.draft)
     if head := models.head:
-        name = "MTP head" if head.weights is models.target.weights else head.weights.path.name
+        is_in_target_file = head.weights is models.target.weights
+        name = "MTP head" if is_in_target_file else head.weights.path.name
         return status.ModelStatus(name=name, device=head.weights.device)
-    return status.ModelStatus(name="learned head", device=HOST) if models.learned else None
+    if models.learned:
+        return status.ModelStatus(name="learned head", device=HOST)
+    return None
+
+
+def _positions(counts: Counts) -> list[status.PositionStatus]:
+    return [
+        status.PositionStatus(reached=counts.reached[position], accepted=counts.accepted[position])
+        for position in range(len(counts.reached))
+    ]
 
 
 def _drafters(names: Collection[str], counts: Counts) -> list[status.DrafterStatus]:
-    accepted = sum(counts.accepted_by[name] for name in names)
+    total_accepted = sum(counts.accepted_by[name] for name in names)
     return [
         status.DrafterStatus(
             name=name,
             drafted_tokens=counts.drafted_by[name],
             accepted_tokens=counts.accepted_by[name],
             seconds=counts.seconds_by[name],
-            gain_share=counts.accepted_by[name] / accepted if accepted else None,
+            gain_share=counts.accepted_by[name] / total_accepted if total_accepted else None,
             saved_seconds=counts.saved_by[name] - counts.seconds_by[name],
         )
         for name in names
@@ -81,35 +91,44 @@ def _drafters(names: Collection[str], counts: Counts) -> list[status.DrafterStat
 
 
 def _head(service: Service) -> status.HeadStatus | None:
-    if not (head := service.models.learned):
+    head = service.models.learned
+    if not head:
         return None
     header = head.file.header
     return status.HeadStatus(taught_tokens=header.taught_tokens, acceptance=header.acceptance)
 
 
-def _speed(*sums: Served | Recent) -> status.Speed | None:
-    if not (seconds := sum(each.seconds for each in sums)):
+def _speed(*totals: Served | Recent) -> status.Speed | None:
+    seconds = sum(total.seconds for total in totals)
+    if not seconds:
         return None
     return status.Speed(
-        speedup=sum(each.target_only_seconds for each in sums) / seconds,
-        tokens_per_second=sum(each.tokens for each in sums) / seconds,
+        speedup=sum(total.target_only_seconds for total in totals) / seconds,
+        tokens_per_second=sum(total.tokens for total in totals) / seconds,
     )
 
 
 def _regime(tuner: Tuner, regime: Regime, counts: Counts) -> status.RegimeStatus:
-    stats, loads = tuner.regimes[regime], {}
-    for load, each in sorted(stats.loads.items()):
-        pulled = stats.loads if load == 1 else [load]
-        pulls = [sum(counts.pulls[regime, at, arm] for at in pulled) for arm in tuner.arms.names]
-        loads[load] = _bandit(tuner.arms, each.bandit, pulls)
+    stats = tuner.regimes[regime]
+    loads = {}
+    for load, load_stats in sorted(stats.loads.items()):
+        # The pulls that are shown with a single request's scores cover every load.
+        counted_loads = stats.loads if load == 1 else [load]
+        pulls = [
+            sum(counts.pulls[regime, counted_load, arm] for counted_load in counted_loads)
+            for arm in tuner.arms.names
+        ]
+        loads[load] = _bandit(tuner.arms, load_stats.bandit, pulls)
+    single_request = loads.pop(1)
     return status.RegimeStatus(
-        **dict(loads.pop(1)),
+        leader=single_request.leader,
+        arms=single_request.arms,
         steps=stats.served.steps,
         tokens=stats.served.tokens,
         speed=_speed(stats.served),
-        quarantines=sum(each.quarantine.quarantines for each in stats.bandits),
-        recoveries=sum(each.quarantine.recoveries for each in stats.bandits),
-        resets=sum(each.resets for each in stats.bandits),
+        quarantines=sum(bandit.quarantine.quarantines for bandit in stats.bandits),
+        recoveries=sum(bandit.quarantine.recoveries for bandit in stats.bandits),
+        resets=sum(bandit.resets for bandit in stats.bandits),
         loads=loads,
     )
 
@@ -133,14 +152,16 @@ def _bandit(arms: Arms, bandit: Bandit, pulls: list[int]) -> status.BanditStatus
 
 
 def _costs(tuner: Tuner) -> status.CostStatus | None:
-    model, costs = tuner.costs.model, tuner.costs.expected
+    model = tuner.costs.model
+    costs = tuner.costs.expected
     if not model.verify.is_timed:
         return None
     timed = [name for name, curve in model.draft.items() if curve.is_timed]
     drafters = {name: costs.draft[name][:DRAFT_WIDTHS].tolist() for name in timed}
+    first_drafter_curve = next((drafters.get(name) for name in model.draft), None)
     return status.CostStatus(
         pass_seconds=costs.pass_seconds,
         verify=costs.verify.tolist(),
-        draft=next(map(drafters.get, model.draft), None),
+        draft=first_drafter_curve,
         drafters=drafters,
     )

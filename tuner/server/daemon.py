@@ -26,7 +26,8 @@ from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.util.files import discard_scratch_files
 
-_TICK_SECONDS, _TICKS_A_HEARTBEAT = 0.05, 100
+_TICK_SECONDS = 0.05
+_TICKS_PER_HEARTBEAT = 100
 _EXTEND_MICROSECONDS = 60 * 10**6
 _LAST_STEP_SECONDS = 10
 """After the drain, nobody waits for the step that is running. It may be stuck."""
@@ -40,7 +41,10 @@ _log = structlog.get_logger()
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, before the state is saved."""
+        """Leaves signals to the daemon.
+
+        uvicorn would raise the signal again on its way out, before the state is saved.
+        """
         yield
 
 
@@ -67,13 +71,9 @@ class Daemon:
 
     async def _serve(self, listeners: list[Listener]) -> None:
         url = listeners[0].url
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        http = asyncio.create_task(self._server.serve([each.socket for each in listeners]))
-        for each in listeners:
-            _log.info("listening", url=each.url)
-            if not (each.is_local or self._config.api_keys()):
-                _log.warning(_OPEN_TO_ALL, url=each.url)
+        for signal_number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(signal_number, self._on_signal)
+        http = self._start_http(listeners)
         try:
             service = await self._load()
         except BaseException:
@@ -83,11 +83,7 @@ class Daemon:
         # A full collection stops every thread, for some 50 ms if it walks all that is loaded.
         gc.collect()
         gc.freeze()
-        engine = _in_thread("engine", service.loop.run)
-        engine.add_done_callback(lambda _: self._stopping.set())
-        weights = [each.weights for each in service.models.by_role.values()]
-        workers = sorted({worker for each in weights for worker in each.placement.workers})
-        _in_thread("watch", partial(service.loop.pauses.watch, weights[0].device, workers))
+        engine = self._start_engine(service)
         self._frontend.service = service
         systemd.notify(f"READY=1\nSTATUS=Serving on {url}")
         watchdog = asyncio.create_task(systemd.feed_watchdog(lambda: service.loop.busy_seconds))
@@ -109,12 +105,31 @@ class Daemon:
         if self._frontend.background.threads:
             _exit_now()
 
+    def _start_http(self, listeners: list[Listener]) -> asyncio.Task[None]:
+        sockets = [listener.socket for listener in listeners]
+        http = asyncio.create_task(self._server.serve(sockets))
+        for listener in listeners:
+            _log.info("listening", url=listener.url)
+            if not (listener.is_local or self._config.api_keys()):
+                _log.warning(_OPEN_TO_ALL, url=listener.url)
+        return http
+
+    def _start_engine(self, service: Service) -> asyncio.Future[None]:
+        """Starts the engine's thread, and the thread that watches for pauses."""
+        engine = _in_thread("engine", service.loop.run)
+        engine.add_done_callback(lambda _: self._stopping.set())
+        all_weights = [context.weights for context in service.models.by_role.values()]
+        target_device = all_weights[0].device
+        workers = {worker for weights in all_weights for worker in weights.placement.workers}
+        _in_thread("watch", partial(service.loop.pauses.watch, target_device, sorted(workers)))
+        return engine
+
     async def _load(self) -> Service:
         loading = _in_thread("load", lambda: Service(self._config, self._frontend.metrics))
         for tick in itertools.count():
             if loading.done():
                 break
-            if tick % _TICKS_A_HEARTBEAT == 0:
+            if tick % _TICKS_PER_HEARTBEAT == 0:
                 systemd.notify(f"STATUS=Loading models\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
             if await self._stops_within(_TICK_SECONDS):
                 # A download or a load cannot be interrupted, and there is nothing yet to save.
@@ -145,7 +160,7 @@ class Daemon:
 
 
 def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-    """A thread of its own, which neither queues behind requests nor holds up the exit."""
+    """Runs the work on a new thread, which neither queues behind requests nor holds up the exit."""
     outcome: Future[_Result] = Future()
 
     def run() -> None:
@@ -159,6 +174,6 @@ def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result
 
 
 def _exit_now() -> NoReturn:
-    """Unwinding would free models that another thread is still using."""
+    """Exits without unwinding, which would free models that another thread is still using."""
     discard_scratch_files()
     os._exit(0)

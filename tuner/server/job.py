@@ -30,17 +30,20 @@ class Job(Usage):
     shows_progress: bool = False
     """Whether each chunk of its prefill gets a reply."""
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    """From the prompt's second token on, if the request scores it."""
+    """The log probabilities from the prompt's second token on, if the request scores its prompt."""
     is_suspect: bool = False
-    """Whether it was in a step that failed through no one request's fault."""
+    """Whether the job was in a step that failed through no one request's fault."""
     is_ready: bool = True
-    """One that waits has no compiled grammar, since that would hold a process."""
+    """Whether it can start. A waiting job has no compiled grammar, which would hold a process."""
     on_next: Callable[[], None] | None = None
-    """Called once, when it is the next in line, to have it made ready."""
+    """This is called once, when the job is next in line, to have the job made ready."""
 
 
 class JobQueue:
-    """In order of arrival, but a job that is not ready lets others pass. Any thread may use it."""
+    """Holds waiting jobs in order of arrival, but a job that is not ready lets others pass.
+
+    Any thread may use it.
+    """
 
     def __init__(self) -> None:
         self._jobs: dict[int, Job] = {}
@@ -62,14 +65,14 @@ class JobQueue:
             self._note_change()
 
     def make_ready(self, job: Job, request: Request) -> None:
-        """`request` is the job's own, with its grammar compiled."""
+        """Lets the job start. `request` is the job's request, with its grammar compiled."""
         with self._changed:
             job.request = request
             job.is_ready = True
             self._note_change()
 
     def remove(self, job: Job) -> bool:
-        """Whether it was still waiting."""
+        """Removes the job, and returns whether it was still waiting."""
         with self._changed:
             was_waiting = self._jobs.pop(job.number, None) is not None
             self._note_change()
@@ -83,7 +86,7 @@ class JobQueue:
             return job
 
     def close(self) -> None:
-        """Nobody waits for a job from now on."""
+        """Wakes every caller of `get`, and keeps later ones from waiting."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()

@@ -49,9 +49,10 @@ def _listen_at_port(host: str, port: int) -> Listener:
         ) from error
     # Inherited by each connection. Without it, a token can wait for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    name, port = listener.getsockname()[:2]
-    url = f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
-    return Listener(listener, url, ipaddress.ip_address(name).is_loopback)
+    bound_host, bound_port = listener.getsockname()[:2]
+    url_host = f"[{bound_host}]" if ":" in bound_host else bound_host
+    is_local = ipaddress.ip_address(bound_host).is_loopback
+    return Listener(listener, f"http://{url_host}:{bound_port}", is_local)
 
 
 def _listen_at_path(path: Path) -> Listener:
@@ -63,13 +64,15 @@ def _listen_at_path(path: Path) -> Listener:
         listener.listen(_BACKLOG)
     except OSError as error:
         listener.close()
-        kind = SpectuneError if error.errno == errno.EADDRINUSE else ConfigError
-        raise kind(f"Cannot listen on {path}: {_reason(error)}. Choose another --host.") from error
+        error_class = SpectuneError if error.errno == errno.EADDRINUSE else ConfigError
+        raise error_class(
+            f"Cannot listen on {path}: {_reason(error)}. Choose another --host."
+        ) from error
     return Listener(listener, f"unix://{path.absolute()}", is_local=True)
 
 
 def _is_abandoned(path: Path) -> bool:
-    """Whether it is the socket of a daemon that was killed."""
+    """Returns whether the path is the socket of a daemon that was killed."""
     with socket.socket(socket.AF_UNIX) as probe:
         return path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED
 

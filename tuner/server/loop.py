@@ -48,18 +48,18 @@ class Loop:
         self._pipeline = Pipeline(engine, self._choose, self._observe)
         self._stopping = threading.Event()
         self._busy_since: float | None = None
-        self._failing: set[tuple[type, type]] = set()
+        self._logged_failures: set[tuple[type, type]] = set()
         metrics.watch_load(self.waiting.qsize, self._running.__len__, lambda: self.busy_seconds)
 
     @property
     def busy_seconds(self) -> float:
-        """How long the present step has run; 0 while there is no work. Any thread may ask."""
+        """Returns how long the present step has run, or 0 while idle. Any thread may ask."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
     @property
     def fault(self) -> str:
-        """Why the last request failed, if it was no fault of its own and none has run since."""
+        """Returns why the last request failed, if it was not to blame and none has run since."""
         return self._running.fault
 
     def run(self) -> None:
@@ -85,7 +85,7 @@ class Loop:
             self._running.count(job, "cancelled")
 
     def admit(self) -> bool:
-        """Waits until there is work, and says whether to do it."""
+        """Starts waiting jobs until there is a step to run. Returns False if the loop must stop."""
         self._busy_since = time.monotonic()
         while not self._stopping.is_set():
             if self._running.has_ended:
@@ -93,13 +93,13 @@ class Loop:
                 self._running.drop_ended()
             if self._running and not (self.engine.has_free_slot and self.waiting.has_ready()):
                 return True
-            if job := self._take():
+            if job := self._take_job():
                 self._pipeline.flush()  # Starting may take long, and no reply should wait.
                 self._running.start(job)
         return False
 
     def _recover(self, error: Exception) -> None:
-        """Finds whose fault it was, by giving each request a step of its own."""
+        """Finds the request that made a step fail, by giving each request a step of its own."""
         engine = self.engine
         self._pipeline.flush()  # What was generated before the fault is still sent.
         running = self._running
@@ -109,8 +109,8 @@ class Loop:
                 engine.recover()
                 engine.isolate(request)
                 self.step()
-            except Exception as own_error:
-                running.fail(request, own_error)
+            except Exception as request_error:
+                running.fail(request, request_error)
             self._pipeline.flush()
         if not running.failures:
             running.suspect(requests, error)
@@ -147,14 +147,15 @@ class Loop:
                     self._note_failure(observer, error)
 
     def _note_failure(self, observer: Observer, error: Exception) -> None:
-        """Logs each kind once, because it may come with every step."""
-        if (kind := (type(observer), type(error))) not in self._failing:
-            self._failing.add(kind)
+        """Logs each kind of an observer's failure once, because it may come with every step."""
+        kind = (type(observer), type(error))
+        if kind not in self._logged_failures:
+            self._logged_failures.add(kind)
             _log.exception("could not observe a step", observer=type(observer).__name__)
         if observer is self.tuner:
             self.on_tuner_fault(repr(error))
 
-    def _take(self) -> Job | None:
+    def _take_job(self) -> Job | None:
         self._busy_since = None
         job = self.waiting.get(waits=not self._running)
         self._busy_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""Time in which the daemon, or a worker that it waits for, did not run at all."""
+"""Detects time in which the daemon, or a worker that it waits for, did not run at all."""
 
 import threading
 import time
@@ -12,12 +12,12 @@ from spectune.tuner.policy.costs.overhead import STALL_RATIO
 
 _BEAT_SECONDS = 0.25
 _PAUSE_SECONDS = 1.0
-"""The shortest that is told from a busy machine."""
+"""This is the shortest pause that can be told from a busy machine."""
 _LONG_STEP_SECONDS = 3.0
 _STUCK_SECONDS = 60.0
 _IDLE_SHARE = 0.1
-"""Of one core. A step that uses less is waiting, and not computing."""
-_LEAST_SECONDS = 1e-3
+"""A step that uses less than this share of one core is waiting, and not computing."""
+_MIN_SECONDS = 1e-3
 
 _log = structlog.get_logger()
 
@@ -38,16 +38,18 @@ class Pauses:
         self._lock = threading.Lock()
         self._beat_at: float | None = None
         self._pauses: list[tuple[float, float]] = []
-        """When each that is not yet taken out ended, and how long it was at least."""
+        """The end time and least length of each pause that is not yet taken out of a step."""
         self._last_seconds = 0.0
         self._last_width = 0
-        """These two are of the last step that was no prefill."""
+        """These two describe the last step that was not a prefill."""
 
     @property
     def long_step_seconds(self) -> float:
-        """How long the present step has run, once that is worth telling."""
+        """Returns how long the present step has run, or 0 until that is worth reporting."""
         since = self._busy_since()
-        seconds = 0.0 if since is None else self._clock() - since
+        if since is None:
+            return 0.0
+        seconds = self._clock() - since
         return seconds if seconds >= _LONG_STEP_SECONDS else 0.0
 
     def begin(self, device: str, workers: Sequence[str]) -> None:
@@ -61,25 +63,35 @@ class Pauses:
         self.begin(device, workers)
         step_started_at = None
         cpu_seconds_before = 0.0
-        is_told = False
+        has_warned = False
         while True:
             time.sleep(_BEAT_SECONDS)
             if self.beat():
                 continue
-            if (since := self._busy_since()) != step_started_at:
-                if is_told:
+            since = self._busy_since()
+            if since != step_started_at:
+                if has_warned:
                     _log.info("the wait is over", waited_for=self.awaited)
                 step_started_at = since
                 cpu_seconds_before = time.process_time()
-                is_told = False
-            elif not is_told and (seconds := self.long_step_seconds):
-                is_idle = time.process_time() - cpu_seconds_before < _IDLE_SHARE * seconds
-                is_told = is_idle or seconds > _STUCK_SECONDS
-                if is_told:
-                    _log.warning("still waiting", waiting_for=self.awaited, seconds=round(seconds))
+                has_warned = False
+            elif not has_warned:
+                has_warned = self._warn_if_waiting(cpu_seconds_before)
+
+    def _warn_if_waiting(self, cpu_seconds_before: float) -> bool:
+        """Logs a long step that is idle or stuck, and returns whether it did."""
+        seconds = self.long_step_seconds
+        if not seconds:
+            return False
+        cpu_seconds = time.process_time() - cpu_seconds_before
+        is_idle = cpu_seconds < _IDLE_SHARE * seconds
+        if is_idle or seconds > _STUCK_SECONDS:
+            _log.warning("still waiting", waiting_for=self.awaited, seconds=round(seconds))
+            return True
+        return False
 
     def beat(self) -> bool:
-        """Notes that the process is running. Says whether that ends a pause."""
+        """Notes that the process is running, and returns whether that ends a pause."""
         with self._lock:
             if self._beat_at is None:
                 return False
@@ -124,22 +136,31 @@ class Pauses:
 
 
 def _shortened(step: Step, pause_seconds: float) -> Step:
-    """The pause is in the step's longest part, and in each figure that covers most of that."""
-    longest = max(*step.phase_seconds.values(), step.between_seconds, step.start_seconds)
-    pause_seconds = min(pause_seconds, longest - _LEAST_SECONDS)
+    """Returns the step with the pause taken off its timings.
 
-    def less(seconds: float) -> float:
-        if seconds <= longest / 2:
+    The pause is in the step's longest part, and in each figure that covers most of that.
+    """
+    longest_seconds = max(*step.phase_seconds.values(), step.between_seconds, step.start_seconds)
+    pause_seconds = min(pause_seconds, longest_seconds - _MIN_SECONDS)
+
+    def unpaused(seconds: float) -> float:
+        if seconds <= longest_seconds / 2:
             return seconds
-        return max(seconds - pause_seconds, _LEAST_SECONDS)
+        return max(seconds - pause_seconds, _MIN_SECONDS)
 
+    phase_seconds = {name: unpaused(seconds) for name, seconds in step.phase_seconds.items()}
+    drafter_seconds = {name: unpaused(seconds) for name, seconds in step.drafter_seconds.items()}
+    draft_passes = tuple(
+        draft_pass._replace(seconds=unpaused(draft_pass.seconds))
+        for draft_pass in step.draft_passes
+    )
     return replace(
         step,
-        phase_seconds={name: less(seconds) for name, seconds in step.phase_seconds.items()},
-        drafter_seconds={name: less(seconds) for name, seconds in step.drafter_seconds.items()},
-        draft_passes=tuple(run._replace(seconds=less(run.seconds)) for run in step.draft_passes),
-        idle_seconds=less(step.idle_seconds),
-        update_seconds=less(step.update_seconds),
-        start_seconds=less(step.start_seconds),
-        between_seconds=less(step.between_seconds),
+        phase_seconds=phase_seconds,
+        drafter_seconds=drafter_seconds,
+        draft_passes=draft_passes,
+        idle_seconds=unpaused(step.idle_seconds),
+        update_seconds=unpaused(step.update_seconds),
+        start_seconds=unpaused(step.start_seconds),
+        between_seconds=unpaused(step.between_seconds),
     )

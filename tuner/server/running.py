@@ -35,12 +35,12 @@ class RunningJobs:
 
     @property
     def failures(self) -> Collection[Request]:
-        """The requests that have failed, until `drop_ended` ends them."""
+        """Returns the requests that have failed and that `drop_ended` has not yet ended."""
         return self._failures
 
     @property
     def has_ended(self) -> bool:
-        """Whether one has been cancelled, or has failed."""
+        """Returns whether any request has been cancelled or has failed."""
         return bool(self._failures) or any(request.cancelled.is_set() for request in self._jobs)
 
     def fail(self, request: Request, error: Exception) -> None:
@@ -82,15 +82,16 @@ class RunningJobs:
             job.skip(seconds, until)
 
     def suspect(self, requests: list[Request], error: Exception) -> None:
-        """They failed together, and none alone. If that happens again, the newest ends."""
-        jobs = [self._jobs[each] for each in requests if each in self._jobs]
+        """Marks requests that failed together but not alone. On a repeat, the newest one fails."""
+        jobs = [self._jobs[request] for request in requests if request in self._jobs]
         if jobs and jobs[-1].is_suspect:
             self.fail(jobs[-1].request, error)
         for job in jobs:
             job.is_suspect = True
 
     def drop_ended(self) -> None:
-        for request in [each for each in self._jobs if each.cancelled.is_set()]:
+        cancelled = [request for request in self._jobs if request.cancelled.is_set()]
+        for request in cancelled:
             self._end(request, "cancelled")
         while self._failures:
             request, error = self._failures.popitem()

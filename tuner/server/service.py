@@ -31,24 +31,26 @@ class Service:
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
         self.tuner = Tuner(config, engine.traits)
         self._metrics = metrics
-        self._served = {
+        self._report_fields = {
             "target_fingerprint": fingerprint(self.models.setup.target.path),
             "settings": config.speed_settings(),
         }
         self._file = StateFile(config.state_dir, self.models.setup.key())
-        self._kept = self._file.load()
-        if self._kept:
-            restore(self.tuner, self._kept)
+        self._saved_state = self._file.load()
+        if self._saved_state:
+            restore(self.tuner, self._saved_state)
             _log.info("learning restored", path=str(self._file.path), steps=self.tuner.steps)
         self._saved_revision = self.tuner.revision
         self._saving = threading.Lock()
-        self.devices = {role: each.weights.device for role, each in self.models.by_role.items()}
+        self.devices = {
+            role: context.weights.device for role, context in self.models.by_role.items()
+        }
         metrics.name_devices(self.devices)
         setup = self.models.setup
-        roles = zip(self.devices, setup.models, strict=False)
-        metrics.name_kernels({role: each.kernel_set for role, each in roles})
-        is_own = setup.target.kernel_set.instructions
-        self._stock_curve = measure_stock_curve(setup.target) if is_own else None
+        setups_by_role = zip(self.devices, setup.models, strict=False)
+        metrics.name_kernels({role: model.kernel_set for role, model in setups_by_role})
+        uses_own_kernels = setup.target.kernel_set.instructions
+        self._stock_curve = measure_stock_curve(setup.target) if uses_own_kernels else None
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
         self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.
@@ -56,14 +58,20 @@ class Service:
         library.release_freed_memory()
 
     def report(self) -> Report:
-        target, draft = self.models.setup.target, self.models.setup.draft
+        target = self.models.setup.target
+        draft = self.models.setup.draft
         with self.tuner.lock:
             draft_path = draft.path if draft else None
-            report = make_report(self.tuner, target.path, draft_path, self._stock_curve)
-        return report.model_copy(update=self._served)
+            report = make_report(
+                self.tuner, target.path, draft_model=draft_path, stock_curve=self._stock_curve
+            )
+        return report.model_copy(update=self._report_fields)
 
     def freeze(self, is_frozen: bool) -> None:
-        """It outlasts a restart. This and the next two write, so call them off the event loop."""
+        """Freezes or unfreezes the tuner, in a way that outlasts a restart.
+
+        This, `reset` and `save` write to disk, so call them off the event loop.
+        """
         with self.tuner.lock:
             self.tuner.freeze(is_frozen)
             self.tuner.revision += 1
@@ -83,13 +91,14 @@ class Service:
             )
 
     def save(self) -> str | None:
-        """Writes what is new. A failure is counted, logged and returned, and serving goes on."""
+        """Saves any new state. A failure is counted, logged and returned, and serving goes on."""
         try:
             with self._saving:
                 with self.tuner.lock:
-                    if (revision := self.tuner.revision) == self._saved_revision:
+                    revision = self.tuner.revision
+                    if revision == self._saved_revision:
                         return None
-                    state = snapshot(self.tuner, self.report(), self._kept)
+                    state = snapshot(self.tuner, self.report(), self._saved_state)
                 self._file.save(state)
                 self._saved_revision = revision
         except (OSError, ValueError) as error:
@@ -99,8 +108,8 @@ class Service:
         return None
 
     def _start_afresh(self, reason: str) -> None:
-        """After a fault in the tuner. What it had from its file may be the cause."""
-        if self._kept:
+        """Resets the tuner after a fault in it. Its saved state may be the cause."""
+        if self._saved_state:
             with suppress(OSError):
                 self._file.set_aside(reason)
         self._forget()
@@ -108,4 +117,4 @@ class Service:
     def _forget(self) -> None:
         with self.tuner.lock:
             self.tuner.reset()
-            self._kept = None
+            self._saved_state = None
