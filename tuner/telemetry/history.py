@@ -24,28 +24,28 @@ from spectune.tuner.telemetry.time_split import TimeSplits
 
 _KEPT_EVENTS = 100
 _RECENT_STEPS = 200
-"""The mean age of what counts as recent."""
+"""This is the mean age, in steps, of what counts as recent."""
 
 _log = structlog.get_logger()
 
 
 @dataclass(slots=True)
 class Recent:
-    """Sums that fade."""
+    """Holds sums over recent steps, which decay exponentially."""
 
     tokens: float = 0.0
     seconds: float = 0.0
     target_only_seconds: float = 0.0
 
     def add(self, tokens: int, seconds: float, target_only_seconds: float) -> None:
-        kept = 1 - 1 / _RECENT_STEPS
-        self.tokens = kept * self.tokens + tokens
-        self.seconds = kept * self.seconds + seconds
-        self.target_only_seconds = kept * self.target_only_seconds + target_only_seconds
+        decay = 1 - 1 / _RECENT_STEPS
+        self.tokens = decay * self.tokens + tokens
+        self.seconds = decay * self.seconds + seconds
+        self.target_only_seconds = decay * self.target_only_seconds + target_only_seconds
 
 
 class Counts:
-    """Of the tuner's own drafts. A request that brings its setting is left out."""
+    """Counts the tuner's own drafts. A request that brings its own setting is left out."""
 
     def __init__(self) -> None:
         self.pulls: Counter[tuple[Regime, int, str]] = Counter()
@@ -55,38 +55,44 @@ class Counts:
         self.accepted_by: Counter[str] = Counter()
         self.seconds_by: defaultdict[str, float] = defaultdict(float)
         self.saved_by: defaultdict[str, float] = defaultdict(float)
-        """Seconds of the target's, before the drafter's own are taken off."""
+        """The target's seconds that each drafter saved, before its own time is taken off."""
         self.recent = Recent()
 
     def add(self, load: int, arm: str, round_: Round) -> None:
         self.pulls[regime_of(round_.request), load, arm] += 1
         nodes = round_.draft.nodes
-        for each in nodes:
-            self.drafted_by[each.drafter] += 1
+        for node in nodes:
+            self.drafted_by[node.drafter] += 1
         for position in range(round_.reached):
             self.reached[position] += 1
-        for position, node in enumerate(round_.path):
+        for position, node_index in enumerate(round_.path):
             self.accepted[position] += 1
-            self.accepted_by[nodes[node].drafter] += 1
+            self.accepted_by[nodes[node_index].drafter] += 1
 
     def add_savings(self, step: Step, tuned: list[Round], costs: Costs) -> None:
-        """An accepted token saves its pass, and each row pays its part of the wider batch."""
+        """Adds the time that each drafter saved in the step.
+
+        An accepted token saves its pass, and each drafted row pays its part of the wider batch.
+        """
         requests = len(step.rounds)
-        if not (rows := step.width - requests):
+        draft_rows = step.width - requests
+        if not draft_rows:
             return
         token_seconds = costs.token_passes(requests) * costs.pass_seconds
-        longest = STALL_RATIO * costs.measured.item(step.width - 1) * costs.pass_seconds
-        row_seconds = (min(step.target_seconds, longest) - requests * token_seconds) / rows
+        stall_seconds = STALL_RATIO * costs.measured.item(step.width - 1) * costs.pass_seconds
+        verify_seconds = min(step.target_seconds, stall_seconds)
+        row_seconds = (verify_seconds - requests * token_seconds) / draft_rows
         for round_ in tuned:
-            for at, node in enumerate(round_.draft.nodes):
+            for node_index, node in enumerate(round_.draft.nodes):
                 drafter = LookaheadDrafter.name if node.drafter == WINDOW else node.drafter
-                self.saved_by[drafter] += token_seconds * (at in round_.path) - row_seconds
+                is_accepted = node_index in round_.path
+                self.saved_by[drafter] += token_seconds * is_accepted - row_seconds
 
 
-class _Standing(NamedTuple):
+class _BanditState(NamedTuple):
     resets: int
     leader: int
-    held: bytes
+    quarantined: bytes
 
 
 class History:
@@ -95,27 +101,28 @@ class History:
     def __init__(self, tuner: Tuner) -> None:
         self.started_at = time.monotonic()
         self.started_unix_seconds = time.time()
-        tokens = sum(each.served.tokens for each in tuner.regimes.values())
+        tokens = sum(stats.served.tokens for stats in tuner.regimes.values())
         self.restored = Restored(steps=tuner.steps, tokens=tokens) if tuner.steps else None
         self.counts = Counts()
         self.time_splits = TimeSplits()
         self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self._tuner = tuner
-        self._numbers = itertools.count(1)
+        self._event_numbers = itertools.count(1)
         self._regimes = tuner.regimes
-        self._standings: dict[Bandit, _Standing] = {}
+        self._bandit_states: dict[Bandit, _BanditState] = {}
         self._is_frozen = tuner.is_frozen
         self.look()
 
     def observe(self, step: Step) -> None:
         self.look()
         self.time_splits.observe(step)
-        tuned = [each for each in step.rounds if not each.is_pinned]
+        tuned = [round_ for round_ in step.rounds if not round_.is_pinned]
         if step.is_prefill or not tuned:
             return
-        counts, load = self.counts, load_of(len(tuned))
+        counts = self.counts
+        load = load_of(len(tuned))
         if step.plan.motive == "probe" and not step.plan.retry:
-            self._note("probe", regime_of(tuned[0].request), load, [step.arm])
+            self._add_event("probe", regime_of(tuned[0].request), load, arms=[step.arm])
         for round_ in tuned:
             counts.add(load, step.arm, round_)
         counts.add_savings(step, tuned, self._tuner.costs.expected)
@@ -125,50 +132,57 @@ class History:
             counts.recent.add(step.tokens, step.seconds, self._tuner.target_only_seconds(step))
 
     def look(self) -> None:
-        """Notes what has changed. The first look at a bandit only takes it in."""
+        """Records an event for each change. The first look at a bandit only stores its state."""
         tuner = self._tuner
         if tuner.regimes is not self._regimes:
-            self._regimes, self._standings, self.counts = tuner.regimes, {}, Counts()
+            self._regimes = tuner.regimes
+            self._bandit_states = {}
+            self.counts = Counts()
             self.restored = None
-            self._note("forget")
+            self._add_event("forget")
         for regime, stats in tuner.regimes.items():
-            for load, each in stats.loads.items():
-                bandit = each.bandit
-                now = _Standing(bandit.resets, bandit.leader, bandit.quarantine.held.tobytes())
-                before, self._standings[bandit] = self._standings.get(bandit, now), now
+            for load, load_stats in stats.loads.items():
+                bandit = load_stats.bandit
+                now = _BanditState(bandit.resets, bandit.leader, bandit.quarantine.held.tobytes())
+                before = self._bandit_states.get(bandit, now)
+                self._bandit_states[bandit] = now
                 if before != now:
-                    self._compare(regime, load, before, now)
+                    self._compare(regime, load, before=before, now=now)
         if tuner.is_frozen != self._is_frozen:
             self._is_frozen = tuner.is_frozen
-            self._note("freeze" if tuner.is_frozen else "unfreeze")
+            self._add_event("freeze" if tuner.is_frozen else "unfreeze")
 
-    def _compare(self, regime: Regime, load: int, before: _Standing, now: _Standing) -> None:
+    def _compare(self, regime: Regime, load: int, before: _BanditState, now: _BanditState) -> None:
         names = self._tuner.arms.names
-        was_held, is_held = np.frombuffer(before.held, bool), np.frombuffer(now.held, bool)
+        was_quarantined = np.frombuffer(before.quarantined, bool)
+        is_quarantined = np.frombuffer(now.quarantined, bool)
         if now.resets != before.resets:
             _log.info("the task changed: quarantines lifted", regime=regime, load=load)
-            self._note("reset", regime, load)
-            was_held = np.zeros_like(was_held)  # Lifted, which is no recovery.
+            self._add_event("reset", regime, load)
+            was_quarantined = np.zeros_like(was_quarantined)  # Lifted, which is no recovery.
         moves: dict[EventKind, Flags] = {
-            "recovery": was_held & ~is_held,
-            "quarantine": is_held & ~was_held,
+            "recovery": was_quarantined & ~is_quarantined,
+            "quarantine": is_quarantined & ~was_quarantined,
         }
         for kind, moved in moves.items():
             if moved.any():
-                self._note(kind, regime, load, itertools.compress(names, moved))
+                self._add_event(kind, regime, load, arms=itertools.compress(names, moved))
         if now.leader != before.leader:
-            self._note("leader", regime, load, [names[now.leader]])
+            self._add_event("leader", regime, load, arms=[names[now.leader]])
 
-    def _note(
+    def _add_event(
         self,
         kind: EventKind,
         regime: Regime | None = None,
         load: int | None = None,
         arms: Iterable[str] = (),
     ) -> None:
-        number, now = next(self._numbers), time.time()
-        self.events.append(
-            Event(
-                number=number, unix_seconds=now, kind=kind, regime=regime, load=load, arms=[*arms]
-            )
+        event = Event(
+            number=next(self._event_numbers),
+            unix_seconds=time.time(),
+            kind=kind,
+            regime=regime,
+            load=load,
+            arms=list(arms),
         )
+        self.events.append(event)

@@ -18,7 +18,8 @@ class Journal:
         self._summary_steps = summary_steps
         self._pulls: Counter[str] = Counter()
         self._tokens = 0
-        self._seconds = self._target_only_seconds = 0.0
+        self._seconds = 0.0
+        self._target_only_seconds = 0.0
 
     def observe(self, step: Step) -> None:
         if step.is_prefill:
@@ -28,16 +29,25 @@ class Journal:
         self._seconds += step.seconds
         self._target_only_seconds += self._tuner.target_only_seconds(step)
         if self._pulls.total() >= self._summary_steps:
-            bandit = self._tuner.regimes[regime_of(step.rounds[0].request)].bandit
-            _log.info(
-                "summary",
-                tokens_per_second=round(self._tokens / self._seconds, 1),
-                speedup=round(self._target_only_seconds / self._seconds, 2),
-                most_pulled=dict(self._pulls.most_common(3)),
-                quarantined=int(bandit.quarantine.held.sum()),
-            )
-            self._pulls.clear()
-            self._tokens, self._seconds, self._target_only_seconds = 0, 0.0, 0.0
+            self._log_summary(step)
+            self._reset_totals()
+
+    def _log_summary(self, last_step: Step) -> None:
+        regime = regime_of(last_step.rounds[0].request)
+        bandit = self._tuner.regimes[regime].bandit
+        _log.info(
+            "summary",
+            tokens_per_second=round(self._tokens / self._seconds, 1),
+            speedup=round(self._target_only_seconds / self._seconds, 2),
+            most_pulled=dict(self._pulls.most_common(3)),
+            quarantined=int(bandit.quarantine.held.sum()),
+        )
+
+    def _reset_totals(self) -> None:
+        self._pulls.clear()
+        self._tokens = 0
+        self._seconds = 0.0
+        self._target_only_seconds = 0.0
 
     def finished(self, usage: Usage, ending: Ending) -> None:
         _log.info(

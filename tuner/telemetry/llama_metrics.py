@@ -7,6 +7,7 @@ from spectune.runtime.step import Step
 from spectune.tuner.telemetry.usage import Usage
 
 _PER_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+_PER_POSITION_HELP = "Drafted tokens accepted, by position."
 _COUNTERS = {
     "prompt_tokens_total": "Prompt tokens that the target prefilled.",
     "prompt_tokens_cached_total": "Prompt tokens found in the cache.",
@@ -29,7 +30,7 @@ _GAUGES = {
 
 
 class LlamaMetrics:
-    """It writes its own text: the client library would rename a counter without `_total`."""
+    """Writes the series as text, since the client library renames a counter without `_total`."""
 
     def __init__(self) -> None:
         self._totals = dict.fromkeys([*_COUNTERS, "rounds", "decoded"], 0.0)
@@ -39,15 +40,17 @@ class LlamaMetrics:
         self._running = self._waiting
 
     def watch_load(self, waiting: Callable[[], int], running: Callable[[], int]) -> None:
-        self._waiting, self._running = waiting, running
+        self._waiting = waiting
+        self._running = running
 
     def observe(self, step: Step) -> None:
-        totals, tokens = self._totals, step.tokens
+        totals = self._totals
+        tokens = step.tokens
         totals["n_decode_total"] += 1
         totals["rounds"] += len(step.rounds)
         totals["tokens_predicted_total"] += tokens
         if step.is_prefill:
-            totals["prompt_tokens_total"] += sum(each.prefill_tokens for each in step.rounds)
+            totals["prompt_tokens_total"] += sum(round_.prefill_tokens for round_ in step.rounds)
             totals["prompt_seconds_total"] += step.seconds
             return
         totals["decoded"] += tokens
@@ -62,39 +65,44 @@ class LlamaMetrics:
 
     def finished(self, usage: Usage) -> None:
         if usage.generated_tokens or usage.prefilled_tokens:
-            held = len(usage.request.prompt) + usage.generated_tokens
-            self._totals["n_tokens_max"] = max(self._totals["n_tokens_max"], held)
+            held_tokens = len(usage.request.prompt) + usage.generated_tokens
+            self._totals["n_tokens_max"] = max(self._totals["n_tokens_max"], held_tokens)
             self._totals["prompt_tokens_cached_total"] += usage.cached_tokens
 
     def exposition(self) -> str:
-        """Each call starts the two speeds afresh."""
+        """Returns every series in Prometheus's format. Each call starts the two speeds afresh."""
         totals = self._totals.copy()
-        new = {name: value - self._scraped[name] for name, value in totals.items()}
+        since_scrape = {name: value - self._scraped[name] for name, value in totals.items()}
         self._scraped = totals
-        gauges = [
-            _ratio(new["prompt_tokens_total"], new["prompt_seconds_total"]),
-            _ratio(new["decoded"], new["tokens_predicted_seconds_total"]),
+        gauge_values = [
+            _ratio(since_scrape["prompt_tokens_total"], since_scrape["prompt_seconds_total"]),
+            _ratio(since_scrape["decoded"], since_scrape["tokens_predicted_seconds_total"]),
             self._running(),
             self._waiting(),
             _ratio(totals["rounds"], totals["n_decode_total"]),
         ]
-        by_position = {f'{{position="{at}"}}': n for at, n in dict(self._accepted_at).items()}
+        accepted_at = dict(self._accepted_at)  # The engine's thread may add to it meanwhile.
+        by_position = {
+            f'{{position="{position}"}}': count for position, count in accepted_at.items()
+        }
+
         families = [
-            *(_family(n, about, "counter", {"": totals[n]}) for n, about in _COUNTERS.items()),
-            _family(_PER_POSITION, "Drafted tokens accepted, by position.", "counter", by_position),
-            *(
-                _family(name, about, "gauge", {"": value})
-                for (name, about), value in zip(_GAUGES.items(), gauges, strict=True)
-            ),
+            _family(name, help_text, kind="counter", by_labels={"": totals[name]})
+            for name, help_text in _COUNTERS.items()
         ]
+        families.append(
+            _family(_PER_POSITION, _PER_POSITION_HELP, kind="counter", by_labels=by_position)
+        )
+        for (name, help_text), value in zip(_GAUGES.items(), gauge_values, strict=True):
+            families.append(_family(name, help_text, kind="gauge", by_labels={"": value}))
         return "".join(families)
 
 
-def _ratio(amount: float, of: float) -> float:
-    return amount / of if of else 0.0
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else 0.0
 
 
-def _family(name: str, about: str, kind: str, by_labels: Mapping[str, float]) -> str:
+def _family(name: str, help_text: str, *, kind: str, by_labels: Mapping[str, float]) -> str:
     name = f"llamacpp:{name}"
     samples = "".join(f"{name}{labels} {value}\n" for labels, value in by_labels.items())
-    return f"# HELP {name} {about}\n# TYPE {name} {kind}\n{samples}"
+    return f"# HELP {name} {help_text}\n# TYPE {name} {kind}\n{samples}"

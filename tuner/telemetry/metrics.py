@@ -36,7 +36,7 @@ _TOKEN_BUCKETS = (
     0.5,
     1,
 )
-"""Close together, because a speed-up of a third has to show."""
+"""These are close together, because a speed-up of a third has to show."""
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -45,28 +45,46 @@ class Metrics:
     def __init__(self, request_speed_weight: float) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._weight = request_speed_weight
-        self._speed: float | None = None
-        series = self._series = Series(self.registry)
-        count, by, gauge, timer = series.counter, series.counters, series.gauge, series.histogram
+        self._speed_weight = request_speed_weight
+        self._mean_speed: float | None = None
+        series = Series(self.registry)
+        self._series = series
 
-        self._requests = by("requests", "Requests ended.", "outcome", get_args(Ending))
-        self._cached_tokens = count("prompt_tokens_cached", "Prompt tokens found in the cache.")
+        self._requests = series.counters(
+            "requests", "Requests ended.", label="outcome", values=get_args(Ending)
+        )
+        self._cached_tokens = series.counter(
+            "prompt_tokens_cached", "Prompt tokens found in the cache."
+        )
         self._steps = StepMetrics(series)
         self.llama = LlamaMetrics()
-        self.save_failures = count("state_save_failures", "Failed attempts to save the state.")
+        self.save_failures = series.counter(
+            "state_save_failures", "Failed attempts to save the state."
+        )
         series.reading("log_lines_dropped", "Log lines that stderr would not take.", dropped_lines)
-        self._request_speed = gauge("request_tokens_per_second", "Moving average over requests.")
-        self._waiting = gauge("requests_waiting", "Requests in the queue.")
-        self._running = gauge("requests_running", "Requests being generated.")
-        self._busy = gauge("step_running_seconds", "How long the present step has run; 0 if idle.")
-        self._kernels = gauge(
+        self._request_speed = series.gauge(
+            "request_tokens_per_second", "Moving average over requests."
+        )
+        self._waiting = series.gauge("requests_waiting", "Requests in the queue.")
+        self._running = series.gauge("requests_running", "Requests being generated.")
+        self._busy = series.gauge(
+            "step_running_seconds", "How long the present step has run; 0 if idle."
+        )
+        self._kernels = series.gauge(
             "kernels_info", "Each model's CPU kernels.", "role", "kernels", "instructions"
         )
-        self._queued = timer("request_queue", "From arrival until there is room.", _WAIT_BUCKETS)
-        self._first_token = timer("time_to_first_token", "From arrival.", _WAIT_BUCKETS)
-        self._token = timer("time_per_output_token", "A request's mean.", _TOKEN_BUCKETS)
-        self._duration = timer("request_duration", "From arrival to the end.", _REQUEST_BUCKETS)
+        self._queue_seconds = series.histogram(
+            "request_queue", "From arrival until there is room.", _WAIT_BUCKETS
+        )
+        self._first_token_seconds = series.histogram(
+            "time_to_first_token", "From arrival.", _WAIT_BUCKETS
+        )
+        self._token_seconds = series.histogram(
+            "time_per_output_token", "A request's mean.", _TOKEN_BUCKETS
+        )
+        self._duration_seconds = series.histogram(
+            "request_duration", "From arrival to the end.", _REQUEST_BUCKETS
+        )
 
     def watch_load(
         self, waiting: Callable[[], int], running: Callable[[], int], busy: Callable[[], float]
@@ -83,9 +101,9 @@ class Metrics:
         return self._steps
 
     def name_devices(self, devices: dict[str, str]) -> None:
-        placed = self._series.gauge("model_info", "Where each model runs.", "role", "device")
+        model_info = self._series.gauge("model_info", "Where each model runs.", "role", "device")
         for role, device in devices.items():
-            placed.labels(role, device).set(1)
+            model_info.labels(role, device).set(1)
 
     def name_kernels(self, by_role: dict[str, KernelSet]) -> None:
         for role, kernels in by_role.items():
@@ -96,13 +114,13 @@ class Metrics:
         self.llama.finished(usage)
         self._cached_tokens.inc(usage.cached_tokens)
         if usage.started_at:
-            self._queued.observe(usage.started_at - usage.queued_at)
+            self._queue_seconds.observe(usage.started_at - usage.queued_at)
         if ending in ("stop", "length"):
-            self._duration.observe(usage.last_token_at - usage.queued_at)
+            self._duration_seconds.observe(usage.last_token_at - usage.queued_at)
         if usage.generated_tokens:
-            self._first_token.observe(usage.first_token_at - usage.queued_at)
+            self._first_token_seconds.observe(usage.first_token_at - usage.queued_at)
         if speed := usage.tokens_per_second:
-            self._token.observe(1 / speed)
-            before = speed if self._speed is None else self._speed
-            self._speed = before + self._weight * (speed - before)
-            self._request_speed.set(self._speed)
+            self._token_seconds.observe(1 / speed)
+            before = speed if self._mean_speed is None else self._mean_speed
+            self._mean_speed = before + self._speed_weight * (speed - before)
+            self._request_speed.set(self._mean_speed)

@@ -27,7 +27,7 @@ class Load(BaseModel):
 
 
 class Speed(BaseModel):
-    """While generating under the tuner: queueing and prefill are left out."""
+    """The speed while generating under the tuner. Queueing and prefill are left out."""
 
     speedup: float
     tokens_per_second: float
@@ -39,9 +39,9 @@ class ArmStatus(BaseModel):
     p_min: float | None
     """Both are None for the adaptive arm, and 0 for off."""
     drafter: str | None = None
-    """For an arm of a grid, whose model it runs."""
+    """For an arm of a grid, the drafter whose model it runs."""
     speedup: float | None
-    """On recent text. None until the arm is scored, which it can be without playing."""
+    """The speedup on recent text. None until the arm is scored, which it can be without playing."""
     pulls: int
     is_quarantined: bool
 
@@ -61,7 +61,7 @@ class RegimeStatus(BanditStatus):
     recoveries: int
     resets: int
     loads: dict[int, BanditStatus] = {}
-    """For each larger batch that has run: up to 2 requests, up to 4, up to 8 and so on."""
+    """The bandit of each larger batch that has run: up to 2 requests, up to 4, 8 and so on."""
 
 
 class CostStatus(BaseModel):
@@ -73,7 +73,7 @@ class CostStatus(BaseModel):
     draft: list[float] | None
     """`draft[n]` processes n + 1 tokens. None until the first drafter's model has been timed."""
     drafters: dict[str, list[float]] = {}
-    """The same for each that has been."""
+    """The same curve for each drafter that has been timed."""
 
 
 class PositionStatus(BaseModel):
@@ -88,17 +88,17 @@ class DrafterStatus(BaseModel):
     accepted_tokens: int
     seconds: float
     gain_share: float | None = None
-    """Of the target's passes that all drafters saved. None until one is saved."""
+    """Its share of the target's passes that all drafters saved. None until one is saved."""
     saved_seconds: float = 0.0
     """The time of those passes, less its own and that of verifying its tokens."""
 
 
 class HeadStatus(BaseModel):
-    """Of a learned head."""
+    """Describes a learned head."""
 
     taught_tokens: int
     acceptance: list[float]
-    """On held-out text, at each position of a draft, once those before were accepted."""
+    """The acceptance on held-out text at each draft position, once those before were accepted."""
 
 
 class Restored(BaseModel):
@@ -124,7 +124,7 @@ class Status(BaseModel):
     target: ModelStatus
     draft: ModelStatus | None
     kernels: KernelSet = KernelSet()
-    """The target's."""
+    """The kernels that the target runs on."""
     head: HeadStatus | None = None
     is_frozen: bool
     uptime_seconds: float
@@ -134,14 +134,14 @@ class Status(BaseModel):
     """None after a cold start or an operator's reset."""
     load: Load
     speed: Speed | None
-    """Over the long run, across restarts. None until a step is served."""
+    """The speed over the long run, across restarts. None until a step is served."""
     recent_speed: Speed | None
-    """Over the last few hundred steps."""
+    """The speed over the last few hundred steps."""
     regimes: dict[Regime, RegimeStatus]
     costs: CostStatus | None
     """None until the target has been timed."""
     positions: list[PositionStatus]
-    """From a draft's first position, for as far as any has reached."""
+    """The counts from a draft's first position, for as far as any has reached."""
     drafters: list[DrafterStatus]
     events: list[Event]
-    """The latest, oldest first."""
+    """The latest events, oldest first."""

@@ -10,19 +10,24 @@ from spectune.tuner.policy.costs.table import DRAFT_WIDTHS
 
 @dataclass
 class TimeSplit:
-    """After the first token. Requests that share a step each count all of it."""
+    """Holds a request's time after its first token.
+
+    Requests that share a step each count all of it.
+    """
 
     draft_seconds: float = 0.0
     draft_prefill_seconds: float = 0.0
-    """The part of that in which a drafter's model read text that it had not seen."""
+    """The part of `draft_seconds` in which a drafter's model read text that it had not seen."""
     verify_seconds: float = 0.0
-    """The target's passes alone, without sampling or rolling back."""
+    """The time of the target's passes alone, without sampling or rolling back."""
 
     def add(self, step: Step) -> None:
         self.draft_seconds += step.phase_seconds["draft"] + step.update_seconds
         self.verify_seconds += step.phase_seconds["verify"]
         self.draft_prefill_seconds += sum(
-            each.seconds for each in step.draft_passes if each.width > DRAFT_WIDTHS
+            draft_pass.seconds
+            for draft_pass in step.draft_passes
+            if draft_pass.width > DRAFT_WIDTHS
         )
 
 
@@ -31,8 +36,12 @@ class TimeSplits:
         self._splits = WeakValueDictionary[Request, TimeSplit]()
 
     def follow(self, request: Request) -> TimeSplit:
-        """Call it before the request is queued. It is followed while the result is held."""
-        split = self._splits[request] = TimeSplit()
+        """Returns a split that is kept up to date for as long as the caller holds it.
+
+        Call this before the request is queued.
+        """
+        split = TimeSplit()
+        self._splits[request] = split
         return split
 
     def observe(self, step: Step) -> None:

@@ -35,13 +35,14 @@ class Usage:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """From the first token on, which comes with the prompt."""
+        """Returns the speed from the first token on, since that token comes with the prompt."""
         seconds = self.last_token_at - self.first_token_at
         return (self.generated_tokens - 1) / seconds if seconds > 0 else None
 
     def skip(self, seconds: float, until: float) -> None:
         """Leaves out a pause that was over by the time `until`."""
-        seconds = max(0.0, min(seconds, until - (self.first_token_at or self.started_at)))
+        phase_started_at = self.first_token_at or self.started_at
+        seconds = max(0.0, min(seconds, until - phase_started_at))
         self.queued_at += seconds
         self.started_at += seconds
         if self.first_token_at:

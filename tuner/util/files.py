@@ -23,9 +23,12 @@ def default_cache_dir() -> Path:
 
 
 def credential(name: str) -> Path | None:
-    """The file that systemd's `LoadCredential` made, if it did."""
+    """Returns the file that systemd's `LoadCredential` made, if it did."""
     folder = _from_systemd("CREDENTIALS_DIRECTORY")
-    return folder / name if folder and (folder / name).exists() else None
+    if not folder:
+        return None
+    path = folder / name
+    return path if path.exists() else None
 
 
 def _from_systemd(variable: str) -> Path | None:
@@ -35,7 +38,10 @@ def _from_systemd(variable: str) -> Path | None:
 
 @contextmanager
 def scratch_beside(path: Path, *, is_private: bool = True) -> Iterator[Path]:
-    """An empty file that is gone when the block ends, or after a kill, when the next one begins."""
+    """Yields an empty scratch file in the path's folder.
+
+    It is removed when the block ends or, after a kill, when the next such block begins.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     _discard_abandoned(path)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
@@ -53,7 +59,10 @@ def scratch_beside(path: Path, *, is_private: bool = True) -> Iterator[Path]:
 
 
 def _discard_abandoned(path: Path) -> None:
-    """A lock ends with its process, so a scratch file that can be locked has no writer."""
+    """Removes the path's scratch files that have no writer.
+
+    A lock ends with its process, so those are the ones that can be locked.
+    """
     for scratch in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.part"):
         with suppress(OSError), scratch.open("r+b") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,7 +70,7 @@ def _discard_abandoned(path: Path) -> None:
 
 
 def discard_scratch_files() -> None:
-    """For a process that is about to exit without unwinding its other threads."""
+    """Removes the scratch files of a process that will exit without unwinding its threads."""
     for scratch in list(_scratch_files):
         scratch.unlink(missing_ok=True)
 
@@ -84,8 +93,10 @@ def replacing(path: Path, *, is_private: bool = True) -> Iterator[Path]:
 
 def _copy_permissions(old: os.stat_result, path: Path) -> None:
     mode = stat.S_IMODE(old.st_mode)
+    is_root = os.geteuid() == 0
+    owner = old.st_uid if is_root else -1  # -1 leaves the owner as it is.
     try:
-        os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+        os.chown(path, owner, old.st_gid)
     except OSError:  # What was meant for the old group is not given to another.
         mode &= ~stat.S_IRWXG
     with suppress(PermissionError):  # Some file systems have no modes.

@@ -15,6 +15,8 @@ from structlog.typing import Processor
 
 from spectune.runtime.errors import ConfigError
 
+_STDERR_DESCRIPTOR = 2
+
 
 class _Stderr(io.StringIO):
     """Drops what cannot be written at once. A full disk or an unread pipe must hold up nobody."""
@@ -31,12 +33,19 @@ class _Stderr(io.StringIO):
             if self.copy:
                 with suppress(OSError):
                     self.copy.write(data)
-            # Unbuffered, or a failure would come back at exit. A pipe with any room takes so much.
+            # Unbuffered, or a failure would come back at exit. A pipe with any room takes PIPE_BUF.
             with suppress(OSError):
-                while data and select.select([], [2], [], 0)[1]:
-                    data = data[os.write(2, data[: select.PIPE_BUF]) :]
-            self.dropped_lines += bool(data)
+                while data and _stderr_has_room():
+                    written_bytes = os.write(_STDERR_DESCRIPTOR, data[: select.PIPE_BUF])
+                    data = data[written_bytes:]
+            if data:
+                self.dropped_lines += 1
         return len(text)
+
+
+def _stderr_has_room() -> bool:
+    _, writable, _ = select.select([], [_STDERR_DESCRIPTOR], [], 0)
+    return bool(writable)
 
 
 _stderr = _Stderr()
@@ -47,17 +56,18 @@ def dropped_lines() -> int:
 
 
 def copy_to(path: Path) -> None:
-    """From now on, each line is added to that file too. As on stderr, no write waits."""
+    """Appends each later log line to that file too. As on stderr, no write waits."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
     try:
-        _stderr.copy = os.fdopen(os.open(path, flags, 0o644), "ab", buffering=0)
+        descriptor = os.open(path, flags, 0o644)
+        _stderr.copy = os.fdopen(descriptor, "ab", buffering=0)
     except OSError as error:
         raise ConfigError(f"Cannot write the log to {path}: {error.strerror}.") from error
 
 
 def configure(level: str = "info", style: str = "auto") -> None:
     is_console = style == "console" or (style == "auto" and sys.stderr.isatty())
-    shared: list[Processor] = [
+    shared_processors: list[Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if is_console else "iso", utc=not is_console),
         # Plain tracebacks: the richer ones print local variables, which can hold a prompt.
@@ -71,12 +81,12 @@ def configure(level: str = "info", style: str = "auto") -> None:
             exception_formatter=structlog.dev.plain_traceback,
         )
     structlog.configure(
-        processors=[*shared, renderer],
+        processors=[*shared_processors, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(_stderr),
     )
-    libraries = logging.StreamHandler(_stderr)
-    libraries.setFormatter(
-        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
+    library_handler = logging.StreamHandler(_stderr)
+    library_handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared_processors)
     )
-    logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)
+    logging.basicConfig(handlers=[library_handler], level=logging.WARNING, force=True)

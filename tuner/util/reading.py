@@ -15,7 +15,7 @@ _MAX_QUOTED_CHARACTERS = 60
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 as Windows saves it. Lines end in a bare \\n."""
+    """Reads UTF-8, or UTF-16 as Windows saves it. The returned lines end in a bare \\n."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -30,8 +30,11 @@ def read_text(path: Path) -> str:
 
 
 def parse_json_lines(model: type[Model], text: str, path: Path) -> list[Model]:
-    lines = enumerate(text.split("\n"), start=1)
-    return [parse_json(model, line, f"{path}, line {at}") for at, line in lines if line.strip()]
+    return [
+        parse_json(model, line, f"{path}, line {line_number}")
+        for line_number, line in enumerate(text.split("\n"), start=1)
+        if line.strip()
+    ]
 
 
 def parse_json(model: type[Model], text: str, source: str) -> Model:
@@ -42,15 +45,16 @@ def parse_json(model: type[Model], text: str, source: str) -> Model:
 
 
 def describe(error: ValidationError) -> str:
-    """The first fault."""
+    """Returns the error's first fault in words."""
     return describe_fault(error.errors()[0])
 
 
 def describe_fault(fault: ErrorDetails, *, quotes_value: bool = True) -> str:
-    """Where it is, what is wrong, and the value if it is short."""
+    """Returns where the fault is, what is wrong, and the value if it is short."""
     place = ".".join(map(str, fault["loc"]))
     message = fault["msg"].removeprefix("Value error, ").replace(" at line 1 column", " at column")
     if quotes_value and isinstance(fault["input"], str | int | float):
         value = repr(fault["input"])
-        message += f" (got {value})" if len(value) <= _MAX_QUOTED_CHARACTERS else ""
+        if len(value) <= _MAX_QUOTED_CHARACTERS:
+            message += f" (got {value})"
     return f"{place}: {message}" if place else message
