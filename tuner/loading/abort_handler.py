@@ -12,8 +12,9 @@ _log = structlog.get_logger()
 
 
 def exit_on_losing(workers: tuple[str, ...]) -> None:
-    """With a line that names the worker and a code that systemd retries, instead of a core dump.
+    """Makes an abort in llama.cpp exit the process instead of dumping core.
 
+    It logs a line that names the lost worker, and exits with a code that systemd retries.
     The call that failed cannot return, so nothing is unwound. The kernel closes each client's
     stream, and saved state is only ever replaced whole.
     """

@@ -34,7 +34,7 @@ _log = structlog.get_logger()
 class Trial(BaseModel):
     kernels: Kernels
     speedup: float
-    """Over the best kernels before it: the median of the rounds, in which the two took turns."""
+    """The median speedup over the best kernels so far, from rounds in which the two took turns."""
     slowest: float
     fastest: float
 
@@ -49,65 +49,89 @@ class Calibration(BaseModel):
 def read_calibration(state_dir: Path, setup: ModelSetup) -> Kernels | None:
     path = _path(state_dir, setup)
     try:
-        return (
-            parse_json(Calibration, read_text(path), str(path)).kernels if path.exists() else None
-        )
+        if not path.exists():
+            return None
+        return parse_json(Calibration, read_text(path), str(path)).kernels
     except (ConfigError, OSError) as error:
         _log.warning("ignoring calibration; run `spectune calibrate` again", reason=str(error))
         return None
 
 
 def save_calibration(state_dir: Path, setup: ModelSetup, calibration: Calibration) -> None:
-    write_atomically(
-        _path(state_dir, setup), calibration.model_dump_json(indent=2), is_private=False
-    )
+    path = _path(state_dir, setup)
+    write_atomically(path, calibration.model_dump_json(indent=2), is_private=False)
+
+
+class _PassTimer:
+    """Times a model's passes on any kernels. What it loads stays open until `stack` closes."""
+
+    def __init__(self, setup: ModelSetup, depth: int, stack: ExitStack) -> None:
+        self._setup = setup
+        self._depth = depth
+        self._stack = stack
+        self._weights_by_repack: dict[bool, Weights] = {}
+        self._contexts: dict[tuple[bool, str], LlamaContext] = {}
+
+    def speedup(self, best: Kernels, candidate: Kernels, widths: tuple[int, ...]) -> float:
+        """Returns the geometric mean, over the widths, of the candidate's speedup over the best."""
+        ratios = []
+        for width in widths:
+            best_seconds = self._seconds(best, width, fill_threads=best.threads)
+            candidate_seconds = self._seconds(candidate, width, fill_threads=best.threads)
+            ratios.append(best_seconds / candidate_seconds)
+        return math.pow(math.prod(ratios), 1 / len(widths))
+
+    def _seconds(self, kernels: Kernels, width: int, *, fill_threads: int) -> float:
+        key = (kernels.repack, kernels.flash_attn)
+        if key not in self._contexts:
+            self._contexts[key] = self._filled_context(kernels, fill_threads)
+        context = self._contexts[key]
+        context.set_threads(kernels.threads)
+        return time_pass(context, width)
+
+    def _filled_context(self, kernels: Kernels, threads: int) -> LlamaContext:
+        context = LlamaContext(
+            self._weights(kernels.repack),
+            size=self._depth + 64,
+            threads=threads,
+            flash_attention=kernels.flash_attn,
+            cache_types=self._setup.cache_types,
+            snapshots=self._setup.snapshots,
+            extra_params=self._setup.context_params,
+        )
+        self._stack.enter_context(closing(context))
+        fill(context, self._depth)
+        return context
+
+    def _weights(self, repack: bool) -> Weights:
+        if repack not in self._weights_by_repack:
+            weights = self._setup.with_kernels({"repack": repack}).load()
+            self._weights_by_repack[repack] = self._stack.enter_context(closing(weights))
+        return self._weights_by_repack[repack]
 
 
 def calibrate(
     setup: ModelSetup, chosen: set[str], widths: tuple[int, ...], depth: int, rounds: int
 ) -> Calibration:
     """Changes one setting at a time, other than those in `chosen`, and keeps it if it wins."""
-    best, trials = setup.kernels, []
+    best = setup.kernels
+    trials = []
     if setup.needs_flash_attn:
         chosen = chosen | {"flash_attn"}
     if setup.kernel_set.instructions:  # Without either, they would not be our kernels.
         chosen = chosen | {"flash_attn", "repack"}
     with ExitStack() as stack:
-        loaded: dict[tuple[bool, str], LlamaContext] = {}
-        weights: dict[bool, Weights] = {}
-
-        def seconds(kernels: Kernels, width: int) -> float:
-            if kernels.repack not in weights:
-                fresh = setup.with_kernels({"repack": kernels.repack}).load()
-                weights[kernels.repack] = stack.enter_context(closing(fresh))
-            if (key := (kernels.repack, kernels.flash_attn)) not in loaded:
-                context = LlamaContext(
-                    weights[kernels.repack],
-                    size=depth + 64,
-                    threads=best.threads,
-                    flash_attention=kernels.flash_attn,
-                    cache_types=setup.cache_types,
-                    snapshots=setup.snapshots,
-                    extra_params=setup.context_params,
-                )
-                loaded[key] = stack.enter_context(closing(context))
-                fill(context, depth)
-            loaded[key].set_threads(kernels.threads)
-            return time_pass(loaded[key], width)
-
+        timer = _PassTimer(setup, depth, stack)
         changes = [change for change in _changes(best) if not change.keys() & chosen]
         for change in tqdm(changes, desc=f"Calibrating {setup.path.name}", unit="trial"):
             candidate = best.model_copy(update=change)
-            ratios = [
-                math.prod(seconds(best, width) / seconds(candidate, width) for width in widths)
-                ** (1 / len(widths))
-                for _ in range(rounds)
-            ]
+            ratios = [timer.speedup(best, candidate, widths) for _ in range(rounds)]
             speedup = statistics.median(ratios)
             trials.append(
                 Trial(kernels=candidate, speedup=speedup, slowest=min(ratios), fastest=max(ratios))
             )
-            best = candidate if speedup > _MIN_GAIN else best
+            if speedup > _MIN_GAIN:
+                best = candidate
     return Calibration(model=setup.path.name, kernels=best, trials=trials)
 
 
@@ -119,27 +143,31 @@ def fill(context: Context, depth: int) -> None:
 
 
 def time_pass(context: LlamaContext, width: int, rows: int | None = None) -> float:
-    before = list(context.cached[0])
-    saved = context.save(0) if context.weights.is_recurrent and before else None
-    started = time.perf_counter()
+    """Returns the seconds of one pass of that width on slot 0, which is then rolled back."""
+    cached_tokens = list(context.cached[0])
+    saved_state = None
+    if context.weights.is_recurrent and cached_tokens:
+        saved_state = context.save(0)
+    started_at = time.perf_counter()
     context.decode([Feed(0, _filler(width), min(rows or width, context.max_rows))])
-    seconds = time.perf_counter() - started
-    if saved:
-        context.load(0, before, saved)
+    seconds = time.perf_counter() - started_at
+    if saved_state:
+        context.load(0, cached_tokens, saved_state)
     else:
-        context.keep(0, len(before))
+        context.keep(0, len(cached_tokens))
     return seconds
 
 
 def _filler(count: int) -> list[int]:
-    """Varied, so that a mixture of experts is routed as it would be by text."""
+    """Returns varied tokens, so that a mixture of experts is routed as it would be by text."""
     return [32 + 37 * index % 211 for index in range(count)]
 
 
 def _changes(kernels: Kernels) -> Iterator[Mapping[str, object]]:
     cores = usable_cores()
-    counts = {cores, cores * 3 // 4, cores // 2, cores // 4} - {0, kernels.threads}
-    yield from ({"threads": count} for count in sorted(counts, reverse=True))
+    thread_counts = {cores, cores * 3 // 4, cores // 2, cores // 4} - {0, kernels.threads}
+    for threads in sorted(thread_counts, reverse=True):
+        yield {"threads": threads}
     yield {"flash_attn": "on" if kernels.flash_attn == "off" else "off"}
     yield {"repack": not kernels.repack}
 

@@ -10,19 +10,22 @@ from spectune.tuner.loading.setup import ModelSetup
 
 
 def open_target(config: ModelConfig, setup: ModelSetup, weights: Weights) -> LlamaContext:
-    chosen = config.ctx_size if setup.fitted_context is None else setup.fitted_context
-    return _open(config, setup, weights, _size(chosen, weights, DEFAULT_CONTEXT_TOKENS))
+    chosen_size = config.ctx_size if setup.fitted_context is None else setup.fitted_context
+    size = _size(chosen_size, weights, DEFAULT_CONTEXT_TOKENS)
+    return _open(config, setup, weights, size=size)
 
 
 def open_draft(
     config: ModelConfig, setup: ModelSetup, weights: Weights, target: LlamaContext
 ) -> LlamaContext:
     size = _size(config.ctx_size_draft, weights, target.size)
-    return _open(config, setup, weights, size, target.weights.vocabulary.size)
+    return _open(config, setup, weights, size=size, shared_tokens=target.weights.vocabulary.size)
 
 
 def open_own_head(target: LlamaContext) -> AutoregressiveHead | None:
-    return open_chain("mtp", target, target.weights, None) if target.weights.with_head else None
+    if not target.weights.with_head:
+        return None
+    return open_chain("mtp", target, target.weights, threads=None)
 
 
 def open_head(
@@ -31,7 +34,7 @@ def open_head(
     check_fit(kind, weights, target.weights)
     if kind == "dflash":
         return BlockHead(target, weights, threads)
-    return open_chain(kind, target, weights, threads)
+    return open_chain(kind, target, weights, threads=threads)
 
 
 def _size(chosen: int | None, weights: Weights, default: int) -> int:
@@ -41,11 +44,20 @@ def _size(chosen: int | None, weights: Weights, default: int) -> int:
 
 
 def _open(
-    config: ModelConfig, setup: ModelSetup, weights: Weights, size: int, shared: int | None = None
+    config: ModelConfig,
+    setup: ModelSetup,
+    weights: Weights,
+    *,
+    size: int,
+    shared_tokens: int | None = None,
 ) -> LlamaContext:
-    chosen = config.backend_sampling
+    """Opens a context. A draft model's has `shared_tokens`, the target's vocabulary size."""
+    is_target = shared_tokens is None
+    backend_sampling = config.backend_sampling
     if weights.placement.split_mode == "tensor":  # llama.cpp has no sampler for such a model.
-        chosen = False
+        backend_sampling = False
+    elif backend_sampling is None:
+        backend_sampling = weights.is_on_gpu
     return LlamaContext(
         weights,
         size=size,
@@ -53,11 +65,11 @@ def _open(
         flash_attention=setup.kernels.flash_attn,
         batch_size=config.pass_tokens,
         slots=config.parallel,
-        shared_tokens=shared,
-        trees=shared is None,
+        shared_tokens=shared_tokens,
+        trees=is_target,
         cache_types=setup.cache_types,
-        snapshots=setup.snapshots if shared is None else 0,
-        backend_sampling=weights.is_on_gpu if chosen is None else chosen,
+        snapshots=setup.snapshots if is_target else 0,
+        backend_sampling=backend_sampling,
         retention=config.retention,
         extra_params=setup.context_params,
     )

@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # Replay needs no llama.cpp.
 
 @dataclass(frozen=True, slots=True)
 class Parts:
-    """What drafters are made from."""
+    """Holds what drafters are made from."""
 
     config: TunerConfig
     clock: Callable[[], float] = time.perf_counter
@@ -46,11 +46,13 @@ def _model(parts: Parts) -> Drafter | None:
 
 
 def _autoregressive(kind: str, parts: Parts) -> Drafter | None:
-    if not (head := parts.head) or head.kind == "dflash" or head.kind != kind:
+    head = parts.head
+    if not head or head.kind == "dflash" or head.kind != kind:
         return None
     drafter = AutoregressiveDrafter(head, parts.clock, parts.config.probe_tokens)
     if not parts.draft and head.weights is head.target.weights:
-        drafter.name = ModelDrafter.name  # Metrics and saved state know a lone inner head so.
+        # Metrics and saved state use this name for the target's own head when it drafts alone.
+        drafter.name = ModelDrafter.name
     return drafter
 
 
@@ -68,8 +70,12 @@ def _datastore(parts: Parts) -> Drafter | None:
     if not parts.store:
         return None
     config = parts.config
-    limits = config.datastore_max_matches, config.datastore_continuation_tokens
-    return DatastoreDrafter(parts.store, *limits, config.datastore_max_draft_tokens)
+    return DatastoreDrafter(
+        parts.store,
+        max_matches=config.datastore_max_matches,
+        continuation_tokens=config.datastore_continuation_tokens,
+        max_draft_tokens=config.datastore_max_draft_tokens,
+    )
 
 
 DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
@@ -86,11 +92,15 @@ DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
 
 
 def make_drafters(parts: Parts) -> list[Drafter]:
-    """Only the adaptive arm can use one that runs no model."""
+    """Returns the drafters to load. Only the adaptive arm can use one that runs no model."""
     if sizes := parts.config.pinned_lookahead:
         return [LookaheadDrafter(sizes)]
-    drafters = filter(None, (make(parts) for make in DRAFTERS.values()))
-    return [each for each in drafters if each.traits.runs_model or parts.config.is_adaptive]
+    drafters = []
+    for make_drafter in DRAFTERS.values():
+        drafter = make_drafter(parts)
+        if drafter and (drafter.traits.runs_model or parts.config.is_adaptive):
+            drafters.append(drafter)
+    return drafters
 
 
 def open_datastore(config: TunerConfig) -> Datastore | None:

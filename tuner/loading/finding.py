@@ -16,34 +16,44 @@ class _Access(TypedDict):
 
 
 def find_target(config: ModelConfig) -> Path:
+    if config.model:
+        return config.model
     reference = DEFAULT_TARGET if config.hf_repo is None else config.hf_repo
-    return config.model or pull(reference, config.cache_dir, file=config.hf_file, **_access(config))
+    return pull(reference, config.cache_dir, file=config.hf_file, **_access(config))
 
 
 def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
-    """The target's file and the draft's."""
+    """Returns the target's file, and the draft model's or head's if there is one."""
     draft = config.model_draft or config.hf_repo_draft
-    cache, kinds = config.cache_dir, config.head_kinds
     if not config.model and config.hf_repo is None:
         draft = draft or DEFAULT_DRAFT
     for local in config.model, draft:
         if isinstance(local, Path):  # Before any long download.
             check_gguf(local)
 
-    path, access = find_target(config), _access(config)
-    if kind := kind_of(path):
-        raise ConfigError(f"{path} is a head ({kind}). Name it with -md, and its model with -m.")
+    target = find_target(config)
+    if kind := kind_of(target):
+        raise ConfigError(f"{target} is a head ({kind}). Name it with -md, and its model with -m.")
     if isinstance(draft, str):
-        head = pull_head(draft, cache, kinds, **access) if kinds else None
-        return path, head or pull(draft, cache, **access)
-    return path, draft or find_head_beside(config, path)
+        return target, _pull_draft(config, draft)
+    return target, draft or find_head_beside(config, target)
+
+
+def _pull_draft(config: ModelConfig, reference: str) -> Path:
+    """Fetches the repository's head of a kind that the settings name, or else its model."""
+    access = _access(config)
+    if kinds := config.head_kinds:
+        head = pull_head(reference, config.cache_dir, kinds, **access)
+        if head:
+            return head
+    return pull(reference, config.cache_dir, **access)
 
 
 def find_head_beside(config: ModelConfig, target: Path) -> Path | None:
-    """The head in the target's repository, unless the target's own file has one."""
+    """Returns the head in the target's repository, unless the target's own file has one."""
     kinds = config.head_kinds
-    has_own = has_head(target) and set(kinds) <= {"mtp"}
-    if not config.hf_repo or not config.mtp or has_own:
+    has_own_head = has_head(target) and set(kinds) <= {"mtp"}
+    if not config.hf_repo or not config.mtp or has_own_head:
         return None
     return pull_head(config.hf_repo, config.cache_dir, kinds, **_access(config))
 

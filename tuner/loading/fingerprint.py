@@ -13,7 +13,7 @@ def digest(*parts: str) -> str:
 
 
 def fingerprint(path: Path) -> str:
-    """Reads a megabyte and not the whole file, which can take minutes."""
+    """Returns a hash of a megabyte of the file, since reading all of it can take minutes."""
     size = path.stat().st_size
     hashed = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

@@ -30,69 +30,92 @@ class Budget:
         return self.free_bytes - self.needed_bytes
 
     def __str__(self) -> str:
-        needed, free = self.needed_bytes // MIB, self.free_bytes // MIB
-        return f"{self.device} needs {needed} MiB and has {free} MiB free"
+        needed_mib = self.needed_bytes // MIB
+        free_mib = self.free_bytes // MIB
+        return f"{self.device} needs {needed_mib} MiB and has {free_mib} MiB free"
 
 
 def fitted(config: ModelConfig, setup: Setup) -> Setup:
-    """Before loading, because a worker that is given too much is killed, and says nothing."""
+    """Returns the setup with a placement and a context size that fit the devices.
+
+    Call it before loading, because a worker that is given too much is killed, and says nothing.
+    """
     if config.split_mode == "tensor":  # llama.cpp can neither fit nor measure such a model.
         return setup
-    is_on = config.fit != "off"
-    if not any(each.placement.is_offloaded for each in setup.models) or not (is_on or config.rpc):
+    if not any(model.placement.is_offloaded for model in setup.models):
         return setup
-    fits = is_on and setup.target.placement.is_offloaded
-    if fits and config.ctx_size is None:
-        setup = _with_fit(setup, setup.target.placement, 0)
+    is_fit_on = config.fit != "off"
+    if not (is_fit_on or config.rpc):
+        return setup
+    may_refit = is_fit_on and setup.target.placement.is_offloaded
+    if may_refit and config.ctx_size is None:
+        setup = _with_fit(setup, setup.target.placement, context_size=0)
     with _dry_run(config, setup) as layouts:
-        found = _budgets(layouts)
-        spare = {each.device: each.spare_bytes for each in found}
+        device_budgets = _budgets(layouts)
         margins = _margins(config, layouts[0])
-        if fits and any(spare.get(device, margin) < margin for device, margin in margins.items()):
+        if may_refit and _lacks_margin(device_budgets, margins):
             placement, size = _search(config, layouts, setup.target.placement)
-            setup = _with_fit(setup, placement, size if size and config.ctx_size is None else None)
-            found = budgets(config, setup)
-        if short := [each for each in found if each.spare_bytes < 0]:
-            # Memory that another program holds may be free again by the next start.
-            is_hopeless = any(each.needed_bytes > each.total_bytes for each in short)
-            raise (ConfigError if is_hopeless else SpectuneError)(
-                f"{' with '.join(model.path.name for model in setup.models)} does not fit: "
-                f"{'; '.join(map(str, short))}. {_advice(config, setup, layouts)} "
-                "A smaller -c, or -ctk q8_0 -ctv q8_0, would leave room for more layers."
-            )
+            context_size = size if size and config.ctx_size is None else None
+            setup = _with_fit(setup, placement, context_size)
+            device_budgets = budgets(config, setup)
+        exceeded = [budget for budget in device_budgets if budget.spare_bytes < 0]
+        if exceeded:
+            raise _does_not_fit(setup, exceeded, _advice(config, setup, layouts))
     return setup
 
 
+def _lacks_margin(device_budgets: list[Budget], margins: dict[str, int]) -> bool:
+    spare_bytes = {budget.device: budget.spare_bytes for budget in device_budgets}
+    return any(spare_bytes.get(device, margin) < margin for device, margin in margins.items())
+
+
+def _does_not_fit(setup: Setup, exceeded: list[Budget], advice: str) -> SpectuneError:
+    # Memory that another program holds may be free again by the next start.
+    is_hopeless = any(budget.needed_bytes > budget.total_bytes for budget in exceeded)
+    error_class = ConfigError if is_hopeless else SpectuneError
+    model_names = " with ".join(model.path.name for model in setup.models)
+    shortages = "; ".join(map(str, exceeded))
+    return error_class(
+        f"{model_names} does not fit: {shortages}. {advice} "
+        "A smaller -c, or -ctk q8_0 -ctv q8_0, would leave room for more layers."
+    )
+
+
 def needs(config: ModelConfig, setup: Setup) -> Counter[str]:
-    """Bytes by device."""
+    """Returns the bytes that the models need on each device."""
     with _dry_run(config, setup) as layouts:
         return _needs(layouts)
 
 
 def budgets(config: ModelConfig, setup: Setup) -> list[Budget]:
-    """For each GPU and worker that would hold something."""
+    """Returns a budget for each GPU and worker that would hold something."""
     with _dry_run(config, setup) as layouts:
         return _budgets(layouts)
 
 
 @contextmanager
 def _dry_run(config: ModelConfig, setup: Setup) -> Iterator[list[Layout]]:
-    """Every context that a start would make, the target's first. No tensor is allocated or read."""
+    """Yields the layout of every context that a start would make, the target's first.
+
+    No tensor is allocated or read.
+    """
     with library.without_warnings(), ExitStack() as stack:
 
-        def of_head(head: AutoregressiveHead | BlockHead) -> list[Layout]:
+        def head_layouts(head: AutoregressiveHead | BlockHead) -> list[Layout]:
             stack.enter_context(closing(head))
-            return [Layout(head.weights, each.params, each.handle) for each in head.contexts]
+            return [
+                Layout(head.weights, context.params, context.handle) for context in head.contexts
+            ]
 
         weights = stack.enter_context(closing(setup.target.load(dry_run=True)))
         target = stack.enter_context(closing(open_target(config, setup.target, weights)))
         layouts = [Layout(weights, target.params, target.handle)]
         if head := open_own_head(target):
-            layouts += of_head(head)
+            layouts += head_layouts(head)
         if draft := setup.draft:
             weights = stack.enter_context(closing(draft.load(dry_run=True)))
             if draft.head_kind:
-                layouts += of_head(open_head(draft.head_kind, weights, target, 1))
+                layouts += head_layouts(open_head(draft.head_kind, weights, target, threads=1))
             else:
                 context = stack.enter_context(closing(open_draft(config, draft, weights, target)))
                 layouts.append(Layout(weights, context.params, context.handle))
@@ -100,54 +123,76 @@ def _dry_run(config: ModelConfig, setup: Setup) -> Iterator[list[Layout]]:
 
 
 def _needs(layouts: list[Layout]) -> Counter[str]:
-    total, counted = Counter[str](), set()
+    bytes_by_device = Counter[str]()
+    counted_weights = set()
     for layout in layouts:
         for use in layout.uses():
-            total[use.device] += use.context_bytes
-            total[use.device] += use.weight_bytes * (layout.weights not in counted)
-        counted.add(layout.weights)
-    return total
+            bytes_by_device[use.device] += use.context_bytes
+            if layout.weights not in counted_weights:
+                bytes_by_device[use.device] += use.weight_bytes
+        counted_weights.add(layout.weights)
+    return bytes_by_device
 
 
 def _budgets(layouts: list[Layout]) -> list[Budget]:
-    needed = _needs(layouts)
-    devices = {use.device: use for each in layouts for use in each.uses() if use.total_bytes}
+    needed_bytes = _needs(layouts)
+    uses = [use for layout in layouts for use in layout.uses()]
+    use_by_device = {use.device: use for use in uses if use.total_bytes}
     return [
-        Budget(name, needed[name], use.free_bytes, use.total_bytes)
-        for name, use in devices.items()
-        if needed[name]
+        Budget(
+            device=device,
+            needed_bytes=needed_bytes[device],
+            free_bytes=use.free_bytes,
+            total_bytes=use.total_bytes,
+        )
+        for device, use in use_by_device.items()
+        if needed_bytes[device]
     ]
 
 
 def _margins(config: ModelConfig, target: Layout) -> dict[str, int]:
-    """For the target's devices, in llama.cpp's order. The last one given goes for the rest."""
-    devices, given = [use.device for use in target.uses() if use.device != HOST], config.fit_target
-    return {name: given[min(at, len(given) - 1)] * MIB for at, name in enumerate(devices)}
+    """Returns the bytes to leave free on each of the target's devices, in llama.cpp's order.
+
+    The last margin that is given applies to the remaining devices.
+    """
+    devices = [use.device for use in target.uses() if use.device != HOST]
+    margins_mib = config.fit_target
+    last = len(margins_mib) - 1
+    return {device: margins_mib[min(index, last)] * MIB for index, device in enumerate(devices)}
 
 
 def _search(
     config: ModelConfig, layouts: list[Layout], placement: Placement
 ) -> tuple[Placement, int]:
-    """llama.cpp fits one drafter, whose context follows the target's. Room is kept for the rest."""
+    """Returns the placement and the context size that llama.cpp's fitting finds.
+
+    llama.cpp fits one drafter, whose context follows the target's. Room is kept for the rest.
+    """
     target, *drafters = layouts
-    follows = drafters and config.ctx_size_draft is None
-    drafter = drafters[-1] if follows else None
-    kept = _needs(layouts) - _needs([target, drafter] if drafter else [target])
-    margins = [margin + kept[device] for device, margin in _margins(config, target).items()]
-    least_context = config.fit_ctx if config.ctx_size is None and config.fit != "off" else None
-    return fitting.fit(target, drafter, placement, margins, least_context)
+    follows_target = drafters and config.ctx_size_draft is None
+    drafter = drafters[-1] if follows_target else None
+    fitted_layouts = [target, drafter] if drafter else [target]
+    reserved_bytes = _needs(layouts) - _needs(fitted_layouts)
+    margin_bytes = [
+        margin + reserved_bytes[device] for device, margin in _margins(config, target).items()
+    ]
+    may_shrink_context = config.ctx_size is None and config.fit != "off"
+    least_context = config.fit_ctx if may_shrink_context else None
+    return fitting.fit(
+        target, drafter, placement, margin_bytes=margin_bytes, least_context=least_context
+    )
 
 
 def _advice(config: ModelConfig, setup: Setup, layouts: list[Layout]) -> str:
-    if setup.draft and any(
-        each.spare_bytes < 0
-        for each in _budgets([each for each in layouts if each.weights is not layouts[0].weights])
-    ):
-        return "The draft alone does not: keep it on the CPU with -ngld 0."
+    if setup.draft:
+        target_weights = layouts[0].weights
+        draft_layouts = [layout for layout in layouts if layout.weights is not target_weights]
+        if any(budget.spare_bytes < 0 for budget in _budgets(draft_layouts)):
+            return "The draft alone does not: keep it on the CPU with -ngld 0."
     placement, _ = _search(config, layouts, setup.target.placement.left_open())
     if placement.gpu_layers is None:
         return "With -sm layer and --fit on, and without -ngl, -ts and -ot, it is fitted."
-    experts = " and some experts on the CPU" * bool(placement.overrides)
+    experts = " and some experts on the CPU" if placement.overrides else ""
     return (
         "With --fit on, and without -ngl, -ts, -ot and --n-cpu-moe, it would get "
         f"-ngl {placement.gpu_layers}{experts}."
@@ -156,4 +201,5 @@ def _advice(config: ModelConfig, setup: Setup, layouts: list[Layout]) -> str:
 
 def _with_fit(setup: Setup, placement: Placement, context_size: int | None) -> Setup:
     changes = {"fitted_placement": placement, "fitted_context": context_size}
-    return setup.model_copy(update={"target": setup.target.model_copy(update=changes)})
+    target = setup.target.model_copy(update=changes)
+    return setup.model_copy(update={"target": target})

@@ -20,14 +20,14 @@ _VECTOR_FEATURES = {
     "asimddp": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
-"""Linux's names, and llama.cpp's."""
+"""Maps Linux's name for each feature to llama.cpp's."""
 _GPU_VENDORS = {"0x10de": "an NVIDIA GPU", "0x1002": "an AMD GPU", "0x8086": "an Intel GPU"}
-"""By PCI id. Where there are several, the first is the likeliest to be worth using."""
+"""The keys are PCI ids. Of several GPUs, the first here is the likeliest to be worth using."""
 _DISPLAY_CLASS = "0x03"
 
 
 def usable_cores(cgroups: Path = CGROUPS) -> int:
-    """Physical cores, within the affinity mask and any cgroup quota.
+    """Returns the number of physical cores, within the affinity mask and any cgroup quota.
 
     llama.cpp's threads spin while they wait for each other, so one too many is very slow. So is
     one on an efficiency core.
@@ -45,18 +45,27 @@ def vector_features(cpuinfo: Path = Path("/proc/cpuinfo")) -> list[str]:
 
 
 def installed_gpu(bus: Path = Path("/sys/bus/pci/devices")) -> str | None:
-    """One that `make install` can build for."""
+    """Describes this machine's GPU, if it has one that `make install` can build for."""
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return "an Apple GPU"
-    cards = [e for e in bus.glob("*") if read_or_empty(e / "class").startswith(_DISPLAY_CLASS)]
+    cards = [
+        device
+        for device in bus.glob("*")
+        if read_or_empty(device / "class").startswith(_DISPLAY_CLASS)
+    ]
     vendors = {read_or_empty(card / "vendor") for card in cards}
     return next((name for vendor, name in _GPU_VENDORS.items() if vendor in vendors), None)
 
 
 def _quotas(root: Path) -> list[float]:
+    """Returns each CPU quota that a cgroup sets, in cores."""
     limits = [read_or_empty(folder / "cpu.max") for folder in own_cgroups(root)]
-    limits.append(
-        " ".join(read_or_empty(root / f"cpu/cpu.cfs_{part}_us") for part in ("quota", "period"))
-    )
-    pairs = [limit.split() for limit in limits]
-    return [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
+    v1_quota = read_or_empty(root / "cpu/cpu.cfs_quota_us")
+    v1_period = read_or_empty(root / "cpu/cpu.cfs_period_us")
+    limits.append(f"{v1_quota} {v1_period}")
+    quotas = []
+    for limit in limits:
+        match limit.split():
+            case [quota, period] if quota.isdigit():
+                quotas.append(int(quota) / int(period))
+    return quotas

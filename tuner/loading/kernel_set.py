@@ -33,18 +33,22 @@ def choose_kernel_set(
 
 
 def fits_in_memory(path: Path, placement: Placement) -> bool:
-    """Whether the weights could all be held at once. If not, some must be paged from the file."""
+    """Returns whether all weights can be held at once. If not, some are paged from the file."""
     devices = placement.devices() if placement.is_offloaded else []
-    room = usable_memory_bytes() + sum(each.memory_bytes()[1] for each in devices)
-    return sum(tensor_bytes(path).values()) <= room
+    room_bytes = usable_memory_bytes()
+    for device in devices:
+        _, total_bytes = device.memory_bytes()
+        room_bytes += total_bytes
+    return sum(tensor_bytes(path).values()) <= room_bytes
 
 
 def _check_suits(path: Path | None, placement: Placement) -> None:
     if placement.is_offloaded:
         raise KernelsError("the model's layers are on a GPU or a worker")
-    needed, free = sum(tensor_bytes(path).values()) if path else 0, usable_memory_bytes()
-    if needed > free:
+    needed_bytes = sum(tensor_bytes(path).values()) if path else 0
+    free_bytes = usable_memory_bytes()
+    if needed_bytes > free_bytes:
         raise KernelsError(
-            f"they hold all {needed // MIB} MiB of weights in RAM, where {free // MIB} MiB are "
-            "free, and stock pages them from the file"
+            f"they hold all {needed_bytes // MIB} MiB of weights in RAM, where "
+            f"{free_bytes // MIB} MiB are free, and stock pages them from the file"
         )

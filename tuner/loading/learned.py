@@ -27,15 +27,18 @@ def origin_of(target: Weights) -> Origin:
 
 def read_for(path: Path, target: Weights) -> HeadFile:
     head = read_head(path)
-    header, network = head.header, head.network
+    header = head.header
+    network = head.network
     if header.fingerprint != fingerprint(target.path):
         raise ConfigError(
             f"The head {path} was learned for {header.model!r}, and {target.path} is another "
             f"model or quantisation. `spectune head train -m {target.path}` makes one for it."
         )
-    fits = [header.taps[-1] == FINAL, *(can_tap(target, each) for each in header.taps)]
-    fits += [network.width == target.width == len(network.embedding_mean)]
-    if not all(fits) or network.vocabulary[-1] >= target.vocabulary.size:
+    ends_with_final = header.taps[-1] == FINAL
+    tappable = [can_tap(target, layer) for layer in header.taps]
+    has_same_width = network.width == target.width == len(network.embedding_mean)
+    fits_target = ends_with_final and all(tappable) and has_same_width
+    if not fits_target or network.vocabulary[-1] >= target.vocabulary.size:
         raise ConfigError(f"The head {path} is damaged: its sizes are not those of {target.path}.")
     return head
 
@@ -43,7 +46,7 @@ def read_for(path: Path, target: Weights) -> HeadFile:
 def open_learned_head(
     path: Path | None, target: LlamaContext, *, is_named: bool
 ) -> LearnedHead | None:
-    """A head that nobody named is no reason not to serve."""
+    """Opens the head at `path`. A bad head stops the start only if the user named it."""
     if not path:
         return None
     try:

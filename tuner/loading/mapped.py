@@ -14,16 +14,18 @@ from spectune.tuner.util.files import discard_scratch_files
 _log = structlog.get_logger()
 
 
-class _Mapped:
-    """It follows the file that was opened. Another that takes its name does no harm."""
+class _MappedFile:
+    """Watches the file that was opened. Another file that takes its name does no harm."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
-        self._stamp, self._fingerprint = self._read_stamp(), self._read_fingerprint()
+        self._stamp = self._read_stamp()
+        self._fingerprint = self._read_fingerprint()
 
     def has_changed(self) -> bool:
-        if (stamp := self._read_stamp()) == self._stamp:
+        stamp = self._read_stamp()
+        if stamp == self._stamp:
             return False
         if self._read_fingerprint() != self._fingerprint:
             return True
@@ -40,22 +42,22 @@ class _Mapped:
 
 class MappedFiles:
     def __init__(self, paths: list[Path]) -> None:
-        self._files = list(map(_Mapped, paths))
+        self._files = [_MappedFile(path) for path in paths]
         if paths:
             library.on_bus_error(self._exit)
 
     def observe(self, step: Step) -> None:
-        for each in self._files:
-            if each.has_changed():
+        for file in self._files:
+            if file.has_changed():
                 self._exit()
 
     def _exit(self) -> NoReturn:
         try:
-            changed = [each for each in self._files if each.has_changed()] or self._files
+            changed = [file for file in self._files if file.has_changed()] or self._files
             _log.error(
                 "a file was written over while it was served, or can no longer be read: "
                 "replace it with mv, and not with cp",
-                path=" or ".join(str(each.path) for each in changed),
+                path=" or ".join(str(file.path) for file in changed),
             )
             discard_scratch_files()
         finally:

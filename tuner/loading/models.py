@@ -52,18 +52,25 @@ class Models:
 
     @property
     def by_role(self) -> dict[str, LlamaContext]:
-        return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
+        contexts = {"target": self.target}
+        if self.draft:
+            contexts["draft"] = self.draft
+        return contexts
 
     def mapped_files(self, config: Config) -> list[Path]:
-        """Those that are read while it serves. A learned head reads rows from the target's."""
-        loaded = [each.weights for each in (self.target, self.draft, self.head) if each]
-        paths = [each.path for each in loaded if each.is_mapped]
-        paths += [self.target.weights.path] * bool(self.learned)
-        parts = [part for each in dict.fromkeys(paths) for part in parts_of(each)]
-        return [*parts, config.datastore] if config.datastore else parts
+        """Returns the files that are read while the daemon serves."""
+        loaded = [model.weights for model in (self.target, self.draft, self.head) if model]
+        paths = [weights.path for weights in loaded if weights.is_mapped]
+        if self.learned:  # A learned head reads rows from the target's file.
+            paths.append(self.target.weights.path)
+        files = [part for path in dict.fromkeys(paths) for part in parts_of(path)]
+        if config.datastore:
+            files.append(config.datastore)
+        return files
 
     def engine(self, config: Config) -> Engine:
-        target, vocabulary = self.target, self.target.weights.vocabulary
+        target = self.target
+        vocabulary = target.weights.vocabulary
         if store := open_datastore(config):
             store.check_vocabulary(vocabulary)
         ram_bytes = math.inf if config.cache_ram < 0 else config.cache_ram * 2**20
@@ -79,33 +86,37 @@ class Models:
             store=store,
         )
         drafters = make_drafters(parts) if target.can_roll_back else []
-        return Engine(target, vocabulary, drafters, parts.clock, ram_bytes)
+        return Engine(target, vocabulary, drafters, clock=parts.clock, ram_bytes=ram_bytes)
 
 
 def settle(config: ModelConfig) -> Setup:
-    """The user's own settings come first, then calibration, then the defaults."""
-    target, draft = find_models(config)
+    """Finds the models, and decides how each will run."""
+    target_path, draft_path = find_models(config)
     if config.rpc:
         exit_on_losing(config.rpc)
     if config.numa:
         library.use_numa(config.numa)
 
-    def settled(setup: ModelSetup, for_draft: bool) -> ModelSetup:
-        kernels = read_calibration(config.state_dir, setup) or setup.kernels
-        if config.expects_concurrency and kernels.flash_attn == "off" and not for_draft:
-            # Without it, each request's attention runs over the others' tokens too.
-            kernels = kernels.model_copy(update={"flash_attn": "on"})
-        if not setup.kernel_set.instructions and not fits_in_memory(setup.path, setup.placement):
-            # Repacked weights are held in RAM, and the others are paged from the file.
-            kernels = kernels.model_copy(update={"repack": False})
-        return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
-
-    setup = Setup(
-        target=settled(target_setup(config, target, has_draft=draft is not None), False),
-        draft=settled(draft_setup(config, draft), True) if draft else None,
-    )
+    target = target_setup(config, target_path, has_draft=draft_path is not None)
+    target = _settle_kernels(config, target, for_draft=False)
+    draft = None
+    if draft_path:
+        draft = _settle_kernels(config, draft_setup(config, draft_path), for_draft=True)
+    setup = Setup(target=target, draft=draft)
     check_kinds(config, setup)
     return setup.model_copy(update={"learned_head": find_learned_head(config, setup)})
+
+
+def _settle_kernels(config: ModelConfig, setup: ModelSetup, *, for_draft: bool) -> ModelSetup:
+    """Chooses the kernels: the user's settings come first, then calibration, then the defaults."""
+    kernels = read_calibration(config.state_dir, setup) or setup.kernels
+    if config.expects_concurrency and kernels.flash_attn == "off" and not for_draft:
+        # Without it, each request's attention runs over the others' tokens too.
+        kernels = kernels.model_copy(update={"flash_attn": "on"})
+    if not setup.kernel_set.instructions and not fits_in_memory(setup.path, setup.placement):
+        # Repacked weights are held in RAM, and the others are paged from the file.
+        kernels = kernels.model_copy(update={"repack": False})
+    return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
 
 
 def load(config: ModelConfig) -> Models:
@@ -114,28 +125,43 @@ def load(config: ModelConfig) -> Models:
     draft_weights = setup.draft.load() if setup.draft else None
     if draft_weights and setup.draft:
         check_pair(weights, draft_weights, setup.draft.head_kind)
-    target, draft = open_target(config, setup.target, weights), None
+
+    target = open_target(config, setup.target, weights)
     _announce("target loaded", target, setup.target)
     if not target.can_roll_back:
         _log.warning("serving target-only: this model cannot take back a rejected draft")
-        return Models(setup, target, None)
+        return Models(setup, target, draft=None)
+
+    draft = None
     head: AutoregressiveHead | BlockHead | None = None
-    if draft_weights and setup.draft and (kind := setup.draft.head_kind):
-        head = open_head(kind, draft_weights, target, setup.draft.kernels.threads)
-        _log.info(
-            "head loaded", kind=kind, path=str(draft_weights.path), device=draft_weights.device
-        )
-    elif draft_weights and setup.draft:
-        draft = open_draft(config, setup.draft, draft_weights, target)
-        _announce("draft model loaded", draft, setup.draft)
-        if not draft.can_roll_back:
-            _log.warning("not using the draft model: it cannot take back a rejected draft")
-            draft = None
-    if not head and (head := open_own_head(target)):
-        _log.info("drafting with the target's MTP head", device=weights.layer_devices[-2])
-    if not (learned := open_learned_head(setup.learned_head, target, is_named=bool(config.head))):
+    if draft_weights and setup.draft:
+        if kind := setup.draft.head_kind:
+            head = open_head(kind, draft_weights, target, threads=setup.draft.kernels.threads)
+            _log.info(
+                "head loaded", kind=kind, path=str(draft_weights.path), device=draft_weights.device
+            )
+        else:
+            draft = _open_draft_model(config, setup.draft, weights=draft_weights, target=target)
+    if not head:
+        head = open_own_head(target)
+        if head:
+            _log.info("drafting with the target's MTP head", device=weights.layer_devices[-2])
+
+    learned = open_learned_head(setup.learned_head, target, is_named=bool(config.head))
+    if not learned:
         setup = setup.model_copy(update={"learned_head": None})
-    return Models(setup, target, draft, head, learned)
+    return Models(setup=setup, target=target, draft=draft, head=head, learned=learned)
+
+
+def _open_draft_model(
+    config: ModelConfig, setup: ModelSetup, *, weights: Weights, target: LlamaContext
+) -> LlamaContext | None:
+    draft = open_draft(config, setup, weights, target)
+    _announce("draft model loaded", draft, setup)
+    if not draft.can_roll_back:
+        _log.warning("not using the draft model: it cannot take back a rejected draft")
+        return None
+    return draft
 
 
 def check_pair(target: Weights, draft: Weights, kind: Kind | None = None) -> None:
@@ -161,8 +187,8 @@ def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
     )
     if setup.placement.lacks_gpu:
         _log.warning(NO_GPU, path=str(weights.path))
-    is_stretched = setup.context_params.keys() & {"rope_freq_scale", "rope_freq_base"}
-    if context.size > weights.trained_context > 0 and not is_stretched:
+    has_rope_scaling = setup.context_params.keys() & {"rope_freq_scale", "rope_freq_base"}
+    if context.size > weights.trained_context > 0 and not has_rope_scaling:
         _log.warning(
             "the context is longer than the model was trained on, and text gets worse past that",
             path=str(weights.path),

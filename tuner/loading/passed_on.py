@@ -5,21 +5,29 @@ from spectune.tuner.config import ModelConfig
 
 _ROPE_SCALINGS = ("none", "linear", "yarn")
 _LAZY_MODES = {"off": 0, "on": 2}
-_NAMED_ALIKE = {"rope_freq_base", "rope_freq_scale", "moe_cache_cpu_share", "yarn_orig_ctx"}
-_NAMED_ALIKE |= {"yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"}
+_NAMED_ALIKE = {
+    "rope_freq_base",
+    "rope_freq_scale",
+    "moe_cache_cpu_share",
+    "yarn_orig_ctx",
+    "yarn_ext_factor",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+}
 
 
 def model_params(config: ModelConfig) -> dict[str, int]:
     params = {
         "lazy_mode": _LAZY_MODES.get(config.lazy_mode),
         "check_tensors": config.check_tensors or None,
-        "no_host": not config.host_buffers or None,
+        "no_host": None if config.host_buffers else True,
     }
     return {name: value for name, value in params.items() if value is not None}
 
 
 def context_params(config: ModelConfig, *, for_draft: bool) -> dict[str, int | float]:
-    """A head takes the target's."""
+    """Returns the context parameters that are set. A head takes the target's."""
     params: dict[str, float | None] = {
         "offload_kqv": None if config.kv_offload else False,
         "op_offload": None if config.op_offload else False,

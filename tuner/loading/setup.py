@@ -38,17 +38,17 @@ class Kernels(BaseModel):
 class ModelSetup(BaseModel):
     path: Path
     placement: Placement
-    """As it was asked for. Saved state is kept under this, since free memory varies."""
+    """The requested placement. Saved state is kept under this, since free memory varies."""
     fitted_placement: Placement | None = None
     fitted_context: int | None = None
     kernels: Kernels
     kernel_set: KernelSet = KernelSet()
     cache_types: tuple[str, str] = _PLAIN_CACHE
-    """Of the keys, and of the values."""
+    """The KV cache's type for keys, and its type for values."""
     load_mode: str = "auto"
     with_head: bool = False
     head_kind: Kind | None = None
-    """If the file is used for its head alone."""
+    """The head's kind, if the file is used for its head alone."""
     snapshots: int = DEFAULT_SNAPSHOTS
     kv_overrides: tuple[str, ...] = ()
     model_params: dict[str, int] = {}
@@ -78,7 +78,8 @@ class ModelSetup(BaseModel):
         )
 
     def with_kernels(self, changes: Mapping[str, object]) -> "ModelSetup":
-        return self.model_copy(update={"kernels": self.kernels.model_copy(update=changes)})
+        kernels = self.kernels.model_copy(update=changes)
+        return self.model_copy(update={"kernels": kernels})
 
     def key(self, *, with_kernels: bool = True) -> str:
         """Names the model's contents on this machine and build, wherever the file is kept."""
@@ -115,17 +116,25 @@ class Setup(BaseModel):
         return [self.target, self.draft] if self.draft else [self.target]
 
     def key(self) -> str:
-        learned = ["learned"] * bool(self.learned_head)
-        return digest(self.target.key(), self.draft.key() if self.draft else "", *learned)
+        parts = [self.target.key(), self.draft.key() if self.draft else ""]
+        if self.learned_head:
+            parts.append("learned")
+        return digest(*parts)
 
 
 def check_kinds(config: ModelConfig, setup: Setup) -> None:
-    """That each head which --spec-type names is at hand."""
-    found = {setup.draft.head_kind if setup.draft else None, "mtp" * setup.target.with_head}
+    """Checks that each head which --spec-type names is at hand."""
+    found_kinds: set[str] = set()
+    if setup.draft and setup.draft.head_kind:
+        found_kinds.add(setup.draft.head_kind)
+    if setup.target.with_head:
+        found_kinds.add("mtp")
     path = setup.draft.path if setup.draft else setup.target.path
     for kind in config.head_kinds:
-        if (kind if kind in ("mtp", "eagle3") else "dflash") not in found:
-            path = setup.target.path if config.names_draft_model else path
+        needed_kind = kind if kind in ("mtp", "eagle3") else "dflash"
+        if needed_kind not in found_kinds:
+            if config.names_draft_model:
+                path = setup.target.path
             raise ConfigError(
                 f"{path} has no {kind.upper()} head. Leave out --spec-type draft-{kind}."
             )
@@ -134,14 +143,14 @@ def check_kinds(config: ModelConfig, setup: Setup) -> None:
 
 
 def learned_head_path(state_dir: Path, target: Path) -> Path:
-    """Where `head train` puts it, and `serve` looks."""
+    """Returns where `head train` puts the target's learned head, and where `serve` looks."""
     return state_dir / f"head-{digest(fingerprint(target))}.npz"
 
 
 def find_learned_head(config: ModelConfig, setup: Setup) -> Path | None:
-    """It is looked for only if the target has no better head."""
-    has_other = setup.target.with_head or (setup.draft and setup.draft.head_kind)
-    if config.head or has_other or not config.mtp:
+    """Returns the learned head's file. It is looked for only if the target has no better head."""
+    has_other_head = setup.target.with_head or (setup.draft and setup.draft.head_kind)
+    if config.head or has_other_head or not config.mtp:
         return config.head
     path = learned_head_path(config.state_dir, setup.target.path)
     return path if os.path.exists(path) else None  # noqa: PTH110  The folder may be unreadable.
@@ -149,7 +158,7 @@ def find_learned_head(config: ModelConfig, setup: Setup) -> Path | None:
 
 def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSetup:
     placement = target_placement(config)
-    kernel_set = choose_kernel_set(config.kernels, path, placement, config.repack)
+    kernel_set = choose_kernel_set(config.kernels, path, placement, repack=config.repack)
     setup = ModelSetup(
         path=path,
         placement=placement,
@@ -169,7 +178,8 @@ def target_setup(config: ModelConfig, path: Path, *, has_draft: bool) -> ModelSe
 def draft_setup(config: ModelConfig, path: Path) -> ModelSetup:
     placement = draft_placement(config)
     repack = config.repack if config.repack_draft is None else config.repack_draft
-    kernel_set, kind = choose_kernel_set(config.kernels, path, placement, repack), kind_of(path)
+    kernel_set = choose_kernel_set(config.kernels, path, placement, repack=repack)
+    kind = kind_of(path)
     if "mtp" in config.head_kinds and not config.names_draft_model and has_head(path):
         kind = "mtp"
     setup = ModelSetup(
@@ -193,14 +203,17 @@ def _with_needed_attention(
     if not setup.needs_flash_attn:
         return setup
     if chosen_kernels(config, for_draft=for_draft).get("flash_attn") == "off":
-        cause = f"{'-ctvd' if for_draft else '-ctv'} {setup.cache_types[1]}"
-        cause = "-sm tensor" if setup.placement.split_mode == "tensor" else cause
+        if setup.placement.split_mode == "tensor":
+            cause = "-sm tensor"
+        else:
+            flag = "-ctvd" if for_draft else "-ctv"
+            cause = f"{flag} {setup.cache_types[1]}"
         raise ConfigError(f"{cause} needs flash attention. Leave out either that or -fa off.")
     return setup.with_kernels({"flash_attn": "on"})
 
 
 def default_kernels(placement: Placement, kernel_set: KernelSet) -> Kernels:
-    """Until calibration says otherwise.
+    """Returns the kernels to use until calibration says otherwise.
 
     On a CPU, stock flash attention works through a narrow batch one row at a time, which makes it
     the slower choice for exactly the passes that decoding and verifying are made of. Our own
@@ -213,11 +226,16 @@ def default_kernels(placement: Placement, kernel_set: KernelSet) -> Kernels:
 
 
 def chosen_kernels(config: ModelConfig, *, for_draft: bool) -> dict[str, object]:
-    """The fields of `Kernels` that the user has set."""
-    threads, flash_attn, repack = config.threads, config.flash_attn, config.repack
+    """Returns the fields of `Kernels` that the user has set."""
+    threads = config.threads
+    flash_attn = config.flash_attn
+    repack = config.repack
     if for_draft:
-        threads = config.threads_draft or threads
-        flash_attn = flash_attn if config.flash_attn_draft == "auto" else config.flash_attn_draft
-        repack = repack if config.repack_draft is None else config.repack_draft
+        if config.threads_draft:
+            threads = config.threads_draft
+        if config.flash_attn_draft != "auto":
+            flash_attn = config.flash_attn_draft
+        if config.repack_draft is not None:
+            repack = config.repack_draft
     chosen = {"threads": threads, "flash_attn": flash_attn, "repack": repack}
     return {name: value for name, value in chosen.items() if value not in (None, "auto")}

@@ -14,37 +14,49 @@ _PREFERRED = ("Q4_K_M", "Q8_0")
 
 
 def choose_model(files: Sequence[str], quantisation: str, repo: str) -> str | None:
-    """The file, or the first part of it. None where there is no GGUF at all."""
-    whole = [name for name in files if name.endswith(".gguf") and parts_of(name)[0] == name]
-    # A repository of nothing but heads may be named as a draft.
-    models = [each for each in whole if not _NOT_MODELS.search(PurePosixPath(each).name)] or whole
-    tags = [quantisation] if quantisation else _PREFERRED
-    patterns = [rf"(^|[-./]){re.escape(tag)}[-.]" for tag in tags]
-    patterns.append(rf"(^|[-._/]){re.escape(quantisation)}[-./]" if quantisation else "")
-    for pattern in patterns:
-        if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
-            return found[0]
+    """Returns the model's file, or its first part. Returns None if there is no GGUF at all."""
+    ggufs = [name for name in files if name.endswith(".gguf") and parts_of(name)[0] == name]
+    models = [name for name in ggufs if not _NOT_MODELS.search(PurePosixPath(name).name)]
+    if not models:  # A repository of nothing but heads may be named as a draft.
+        models = ggufs
+    for pattern in _name_patterns(quantisation):
+        for name in models:
+            if re.search(pattern, name, re.IGNORECASE):
+                return name
     if models:
         raise ConfigError(f"{repo} has no {quantisation} file. It has: {', '.join(models)}.")
     return None
 
 
+def _name_patterns(quantisation: str) -> list[str]:
+    """Returns the patterns to try on a file's name, best first. An empty one matches any name."""
+    tags = [quantisation] if quantisation else _PREFERRED
+    patterns = [rf"(^|[-./]){re.escape(tag)}[-.]" for tag in tags]
+    fallback = rf"(^|[-._/]){re.escape(quantisation)}[-./]" if quantisation else ""
+    return [*patterns, fallback]
+
+
 def choose_head(files: Sequence[str], quantisation: str, kinds: Sequence[str]) -> str | None:
-    """Of one of those kinds, or with none of any kind."""
-    for kind in [each if each in _HEADS else "dflash" for each in kinds] or _HEADS:
-        ggufs = sorted(name for name in files if name.endswith(".gguf"))
-        if names := [name for name in ggufs if f"{kind}-" in PurePosixPath(name).name]:
-            tags = [f"-{each}." for each in (quantisation, "Q8_0")]
-            return max(names, key=lambda name: [tag in name.upper() for tag in tags])
+    """Returns the file of a head of one of those kinds, or of any kind if none is given."""
+    wanted_kinds = [kind if kind in _HEADS else "dflash" for kind in kinds]
+    ggufs = sorted(name for name in files if name.endswith(".gguf"))
+    preferred_tags = [f"-{quantisation}.", "-Q8_0."]
+    for kind in wanted_kinds or _HEADS:
+        heads = [name for name in ggufs if f"{kind}-" in PurePosixPath(name).name]
+        if heads:
+            return max(heads, key=lambda name: [tag in name.upper() for tag in preferred_tags])
     return None
 
 
 def parts_of(name: str) -> list[str]:
-    """
+    """Returns the names of all parts of the model that the file belongs to.
+
     >>> parts_of("m-00002-of-00002.gguf"), parts_of("m.gguf")
     (['m-00001-of-00002.gguf', 'm-00002-of-00002.gguf'], ['m.gguf'])
     """
-    if not (part := _PART.search(name)):
+    part = _PART.search(name)
+    if not part:
         return [name]
-    stem, count = name[: part.start()], max(1, int(part["count"]))
+    stem = name[: part.start()]
+    count = max(1, int(part["count"]))
     return [f"{stem}-{number:05}-of-{part['count']}.gguf" for number in range(1, count + 1)]

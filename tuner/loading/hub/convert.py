@@ -19,7 +19,7 @@ DIRECT_TYPES = {
     "F16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
     "BF16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
 }
-"""Written here. llama.cpp makes the other types from BF16."""
+"""This file writes these types itself. llama.cpp makes the other types from BF16."""
 
 _SAFETENSORS_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _LLAMA3_WORDS = (
@@ -33,7 +33,7 @@ class _Family(NamedTuple):
     splitter: dict[str, Any]
     """What its tokenizer does before it maps bytes."""
     pre_tokenizer: str
-    """llama.cpp's name for that."""
+    """llama.cpp's name for that splitter."""
 
 
 _FAMILIES = {
@@ -63,23 +63,25 @@ class _Tensor:
 
 
 def check_supported(folder: Path, repo: str) -> None:
-    """Needs only the JSON files, so that an unsupported model is refused before its weights come.
+    """Refuses a checkpoint that cannot be converted.
 
+    It needs only the JSON files, so that an unsupported model is refused before its weights come.
     A wrong conversion loads and then talks nonsense, so only what the tests cover gets through.
     """
     config = _read_json(folder / "config.json")
-    splitters = (_read_json(folder / "tokenizer.json").get("pre_tokenizer") or {}).get(
-        "pretokenizers", []
-    )
-    steps = [each["type"] for each in splitters[1:]]
-    unrotated = [at for at, rotates in enumerate(config.get("no_rope_layers", [])) if not rotates]
-    if not (family := _family(config)):
+    pre_tokenizer = _read_json(folder / "tokenizer.json").get("pre_tokenizer") or {}
+    splitters = pre_tokenizer.get("pretokenizers", [])
+    later_steps = [splitter["type"] for splitter in splitters[1:]]
+    rope_flags = config.get("no_rope_layers", [])
+    unrotated = [layer for layer, has_rope in enumerate(rope_flags) if not has_rope]
+    family = _family(config)
+    if not family:
         reason = f"its architecture is {config.get('architectures')}"
     elif config.get("rope_scaling") or config.get("quantization_config"):
         reason = "it has scaled RoPE or quantised weights"
     elif "no_rope_layers" in config and unrotated != [*range(3, config["num_hidden_layers"], 4)]:
         reason = "the layers without RoPE are not every fourth"
-    elif steps != ["ByteLevel"] or splitters[0] | family.splitter != splitters[0]:
+    elif later_steps != ["ByteLevel"] or splitters[0] | family.splitter != splitters[0]:
         reason = "its tokenizer is not SmolLM's"
     else:
         return
@@ -107,19 +109,22 @@ def convert(folder: Path, destination: Path, name: str, quantisation: str) -> No
     _add_tokenizer(writer, folder, config["vocab_size"], family.pre_tokenizer)
 
     names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
-    tied = config.get("tie_word_embeddings", False)
-    tensors = [each for each in _tensors(folder) if not (tied and each.name == "lm_head.weight")]
-    types = [
-        matrix_type if len(each.shape) > 1 else gguf.GGMLQuantizationType.F32 for each in tensors
-    ]
+    tensors = list(_tensors(folder))
+    if config.get("tie_word_embeddings", False):
+        tensors = [tensor for tensor in tensors if tensor.name != "lm_head.weight"]
+    vector_type = gguf.GGMLQuantizationType.F32
+    types = [matrix_type if len(tensor.shape) > 1 else vector_type for tensor in tensors]
     for tensor, kind in zip(tensors, types, strict=True):
         renamed = names.get_name(tensor.name, try_suffixes=(".weight", ".bias"))
         if renamed is None or tensor.dtype not in _SAFETENSORS_TYPES:
             raise ConfigError(
                 f"Cannot convert {name}: unknown {tensor.dtype} tensor {tensor.name}."
             )
-        stored = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor_info(renamed, stored, np.dtype(np.uint8), int(np.prod(stored)), kind)
+        byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        size_bytes = int(np.prod(byte_shape))
+        writer.add_tensor_info(
+            renamed, byte_shape, np.dtype(np.uint8), tensor_nbytes=size_bytes, raw_dtype=kind
+        )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -141,16 +146,25 @@ def _tensors(folder: Path) -> Iterator[_Tensor]:
     # The safetensors package's numpy reader refuses BF16, which nearly every checkpoint uses.
     for file in sorted(folder.glob("model*.safetensors")):
         with file.open("rb") as stream:
-            header_size = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(header_size))
+            header_bytes = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(header_bytes))
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            offset = 8 + header_size + entry["data_offsets"][0]
-            yield _Tensor(name, entry["dtype"], tuple(entry["shape"]), file, offset)
+            offset = 8 + header_bytes + entry["data_offsets"][0]
+            yield _Tensor(
+                name=name,
+                dtype=entry["dtype"],
+                shape=tuple(entry["shape"]),
+                file=file,
+                offset=offset,
+            )
 
 
 def _laid_out(tensor: _Tensor, config: dict[str, Any]) -> NDArray[np.float32]:
-    """llama.cpp rotates neighbouring rows of a head, where the checkpoint pairs its two halves."""
+    """Returns the tensor's values in llama.cpp's order.
+
+    llama.cpp rotates neighbouring rows of a head, where the checkpoint pairs its two halves.
+    """
     values = tensor.read()
     if ".q_proj." in tensor.name:
         heads = config["num_attention_heads"]
@@ -158,7 +172,8 @@ def _laid_out(tensor: _Tensor, config: dict[str, Any]) -> NDArray[np.float32]:
         heads = config["num_key_value_heads"]
     else:
         return values
-    return values.reshape(heads, 2, -1, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+    halves = values.reshape(heads, 2, -1, *tensor.shape[1:])
+    return halves.swapaxes(1, 2).reshape(tensor.shape)
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -183,10 +198,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int, pre_tokeniz
     spellings = [f"[PAD{token}]" for token in range(size)]
     types = [gguf.TokenType.UNUSED] * size
     for spelling, token in tokenizer["model"]["vocab"].items():
-        spellings[token], types[token] = spelling, gguf.TokenType.NORMAL
+        spellings[token] = spelling
+        types[token] = gguf.TokenType.NORMAL
     for added in tokenizer.get("added_tokens", []):
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        spellings[added["id"]], types[added["id"]] = added["content"], kind
+        spellings[added["id"]] = added["content"]
+        types[added["id"]] = kind
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(spellings)

@@ -15,7 +15,7 @@ from spectune.tuner.loading.hub.repository import Repository
 from spectune.tuner.util.files import replacing, scratch_beside, write_atomically
 
 _DEFAULT_CONVERSION = "Q8_0"
-_SETTINGS = (
+_CONFIG_FILES = (
     r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map)\.json|chat_template\.jinja"
 )
 
@@ -30,25 +30,30 @@ def pull(
     token: str | None = None,
     offline: bool = False,
 ) -> Path:
-    """Touches the network only the first time. `file` overrides the choice by quantisation."""
-    repo = Repository(reference, cache_dir, token, offline)
+    """Returns the model's local file. It touches the network only the first time.
+
+    `file` overrides the choice by quantisation.
+    """
+    repo = Repository(reference, cache_dir, token=token, offline=offline)
     if file:
-        return _named(repo, file)
+        return _pull_named(repo, file)
     # Written last, so it only ever names a model that is whole, with every part of it.
     pointer = repo.folder / f"{repo.quantisation or 'default'}.ref"
     if cached := _follow(pointer):
         return cached
-    if (converted := _converted_path(repo)).exists():
+    converted = _converted_path(repo)
+    if converted.exists():
         return converted
     try:
         with repo.fetching():
             path = _follow(pointer) or _fetch(repo)
             is_ours = path.is_relative_to(repo.folder)
-            place = path.relative_to(repo.folder) if is_ours else path
-            write_atomically(pointer, str(place), is_private=False)
+            stored_path = path.relative_to(repo.folder) if is_ours else path
+            write_atomically(pointer, str(stored_path), is_private=False)
             return path
     except SpectuneError as error:
-        if not (shared := _from_shared_cache(repo)):
+        shared = _from_shared_cache(repo)
+        if not shared:
             raise
         _log.info("using the Hugging Face cache", path=str(shared), reason=str(error))
         return shared
@@ -62,11 +67,11 @@ def pull_head(
     token: str | None = None,
     offline: bool = False,
 ) -> Path | None:
-    """The repository's head of one of those kinds, or with none of any kind.
+    """Returns the repository's head of one of those kinds, or of any kind if none is given.
 
-    With none, it goes by the files that were there when the model was fetched.
+    If none is given, it goes by the files that were there when the model was fetched.
     """
-    repo = Repository(reference, cache_dir, token, offline)
+    repo = Repository(reference, cache_dir, token=token, offline=offline)
     name = choose_head(repo.known_files(), repo.quantisation, kinds)
     if name and (cached := repo.cached([name])):
         return cached
@@ -77,11 +82,12 @@ def pull_head(
         return repo.download([name])[0] if name else None
 
 
-def _named(repo: Repository, file: str) -> Path:
+def _pull_named(repo: Repository, file: str) -> Path:
     if cached := repo.cached(parts_of(file)):
         return cached
     with repo.fetching():
-        if file not in (files := repo.files()):
+        files = repo.files()
+        if file not in files:
             ggufs = ", ".join(name for name in files if name.endswith(".gguf")) or "no GGUF"
             raise ConfigError(f"{repo.name} has no file {file}. It has: {ggufs}.")
         return repo.download(parts_of(file))[0]
@@ -89,7 +95,8 @@ def _named(repo: Repository, file: str) -> Path:
 
 def _from_shared_cache(repo: Repository) -> Path | None:
     with suppress(ConfigError):
-        if name := choose_model(sorted(repo.shared_files()), repo.quantisation, repo.name):
+        files = sorted(repo.shared_files())
+        if name := choose_model(files, repo.quantisation, repo.name):
             return repo.cached(parts_of(name))
     return None
 
@@ -127,16 +134,17 @@ def _convert(repo: Repository, files: list[str], path: Path) -> None:
     weights = [name for name in files if re.fullmatch(r"model[^/]*\.safetensors", name)]
     if not weights:
         raise ConfigError(f"{repo.name} has neither GGUF nor safetensors weights.")
-    source, name = path.parent / "checkpoint", repo.name.partition("/")[2]
-    repo.download([file for file in files if re.fullmatch(_SETTINGS, file)], source)
+    source = path.parent / "checkpoint"
+    name = repo.name.partition("/")[2]
+    repo.download([file for file in files if re.fullmatch(_CONFIG_FILES, file)], source)
     check_supported(source, repo.name)
     repo.download(weights, source)
     with replacing(path, is_private=False) as scratch:
         if quantisation in DIRECT_TYPES:
-            convert(source, scratch, name, quantisation)
+            convert(source, scratch, name=name, quantisation=quantisation)
         else:
             with scratch_beside(path) as unquantised:
-                convert(source, unquantised, name, "BF16")
+                convert(source, unquantised, name=name, quantisation="BF16")
                 _log.info("quantising, which can take minutes", model=name, to=quantisation)
                 library.quantise(unquantised, scratch, quantisation)
     shutil.rmtree(source)

@@ -19,11 +19,13 @@ _REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quantisation>\w[\w-
 
 class Repository:
     def __init__(self, reference: str, cache_dir: Path, token: str | None, offline: bool) -> None:
-        if not (parsed := _REFERENCE.fullmatch(reference)):
+        parsed = _REFERENCE.fullmatch(reference)
+        if not parsed:
             raise ConfigError(f"{reference!r} is not a model reference: write OWNER/NAME[:QUANT].")
-        self.name, self.quantisation = parsed["repo"], (parsed["quantisation"] or "").upper()
+        self.name = parsed["repo"]
+        self.quantisation = (parsed["quantisation"] or "").upper()
         self.folder = (cache_dir / "models" / self.name.replace("/", "--")).absolute()
-        """Ours: conversions, and notes of what was chosen."""
+        """spectune's own folder, which holds conversions and notes of what was chosen."""
         self.is_offline = offline or constants.HF_HUB_OFFLINE
         self._token = token
         self._endpoint = (os.environ.get("MODEL_ENDPOINT") or constants.ENDPOINT).rstrip("/")
@@ -35,7 +37,7 @@ class Repository:
         self._downloads_to = None if cache_dir == default_cache_dir() else self.folder
 
     def files(self) -> list[str]:
-        """Asks the hub."""
+        """Asks the hub for the repository's file names, and keeps the list for `known_files`."""
         if self.is_offline:
             raise ConfigError(f"What is asked of {self.name} is not cached, and this is offline.")
         hub = huggingface_hub.HfApi(self._endpoint, token=self._token)
@@ -44,21 +46,23 @@ class Repository:
         return files
 
     def known_files(self) -> list[str]:
-        """What the hub last listed, or else what the shared cache holds."""
+        """Returns the files that the hub last listed, or else those that the shared cache holds."""
         if self._listing.exists():
             return self._listing.read_text(encoding="utf-8").splitlines()
         return sorted(self.shared_files())
 
     def shared_files(self) -> dict[str, Path]:
-        """The GGUF files of the main branch in the Hugging Face cache."""
-        if not (main := self._shared_home / "refs/main").is_file():
+        """Returns the GGUF files of the main branch in the Hugging Face cache."""
+        main_ref = self._shared_home / "refs/main"
+        if not main_ref.is_file():
             return {}
-        snapshot = self._shared_home / "snapshots" / main.read_text(encoding="utf-8").strip()
-        found = filter(Path.is_file, snapshot.rglob("*.gguf"))
-        return {each.relative_to(snapshot).as_posix(): each for each in found}
+        revision = main_ref.read_text(encoding="utf-8").strip()
+        snapshot = self._shared_home / "snapshots" / revision
+        paths = [path for path in snapshot.rglob("*.gguf") if path.is_file()]
+        return {path.relative_to(snapshot).as_posix(): path for path in paths}
 
     def cached(self, names: Sequence[str]) -> Path | None:
-        """The first, if all are in one place."""
+        """Returns the first file's path, if all the files are cached in one place."""
         shared = self.shared_files()
         if all(name in shared for name in names):
             return shared[names[0]]
@@ -66,7 +70,7 @@ class Repository:
         return self.folder / names[0] if is_ours else None
 
     def download(self, names: Sequence[str], folder: Path | None = None) -> list[Path]:
-        """Into the shared cache, unless the user has named another.
+        """Downloads the files into the shared cache, unless the user has named another.
 
         All that this object downloads is of one revision, even if the repository changes meanwhile.
         """
@@ -94,7 +98,7 @@ class Repository:
         return Path(path)
 
     def _discard_abandoned_downloads(self, folder: Path | None) -> None:
-        """A killed download leaves its part, and the hub's client never resumes one."""
+        """Removes what killed downloads left, since the hub's client never resumes one."""
         if folder:
             for part in folder.glob(".cache/huggingface/**/*.incomplete"):
                 part.unlink()
@@ -102,13 +106,14 @@ class Repository:
         for part in self._shared_home.glob("blobs/*.incomplete"):
             blob = part.name.partition(".")[0]
             # Another program that is downloading the blob holds this.
-            lock = FileLock(self._shared / ".locks" / self._shared_home.name / f"{blob}.lock", 0)
+            lock_path = self._shared / ".locks" / self._shared_home.name / f"{blob}.lock"
+            lock = FileLock(lock_path, timeout=0)
             with suppress(Timeout), lock:
                 part.unlink(missing_ok=True)
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
-        """One process at a time, with the hub's errors in plain words."""
+        """Lets one process fetch at a time, and puts the hub's errors in plain words."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):

@@ -18,8 +18,9 @@ _WHOLE_MESSAGE = r"""
 
 
 def with_past_calls(template: str) -> str:
-    """SmolLM3's asks for Hermes calls, but leaves them and its thoughts out of earlier turns.
+    """Returns the template, made to write tool calls and thoughts in earlier turns.
 
+    SmolLM3's template asks for Hermes calls, but leaves them and its thoughts out of earlier turns.
     llama.cpp finds a format by having a template write such a turn, and so would find none.
     White space that a template writes beside a marker becomes required, and any other is allowed.
     The model writes its calls both ways, so this writes none.
