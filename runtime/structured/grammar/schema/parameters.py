@@ -22,33 +22,36 @@ class Parameter:
 
 
 def parameters_of(document: Document) -> dict[str, Parameter]:
-    """Those that any branch of the schema lists. A required one is required by every branch."""
+    """Returns the parameters that any branch lists. A required one is required by every branch."""
     objects = document.choices([OBJECT, document.root])
-    branches = [Keys(document, each) for each in objects if document.types(each)]
+    branches = [Keys(document, choice) for choice in objects if document.types(choice)]
     choices: dict[str, list[Choice]] = {}
     for keys in branches:
         for name in keys.listed | keys.required:
             choices.setdefault(name, []).extend(document.choices(keys.value_of(name)))
     parameters = {}
     for name, options in choices.items():
-        types = {kind for each in options for kind in document.types(each)}
+        types = {kind for choice in options for kind in document.types(choice)}
         is_required = all(name in keys.required for keys in branches)
         if types:
-            parameters[name] = Parameter(options, [t for t in TYPES if t in types], is_required)
+            ordered_types = [kind for kind in TYPES if kind in types]
+            parameters[name] = Parameter(options, ordered_types, is_required)
     return parameters
 
 
 def is_safe_bare(document: Document, parameter: Parameter) -> bool:
-    """Whether it is a string that cannot be taken for the tag after it, when it has no quotes."""
+    """Says whether it is a string parameter that, unquoted, cannot be taken for the next tag."""
     is_string = parameter.types == ["string"]
-    return is_string and all(_is_safe_bare(document, each) for each in parameter.choices)
+    return is_string and all(_is_safe_bare(document, choice) for choice in parameter.choices)
 
 
 def _is_safe_bare(document: Document, choice: Choice) -> bool:
-    if (values := document.values(choice)) is not None:
-        return not any(re.search(_UNSAFE, str(each)) for each in values.values())
+    values = document.values(choice)
+    if values is not None:
+        return not any(re.search(_UNSAFE, str(value)) for value in values.values())
     for part in choice:
-        if (pattern := document.get(part, "pattern", str)) is not None:
+        pattern = document.get(part, "pattern", str)
+        if pattern is not None:
             if _matches_only_safe_text(pattern):
                 return True
         elif document.get(part, "format", str) in _SAFE_FORMATS:

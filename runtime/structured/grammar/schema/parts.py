@@ -13,9 +13,9 @@ from spectune.runtime.structured.grammar.source import unusable
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 """Here "number" is one with a fraction, so that no value has two types."""
 MAX_CHOICES = 256
-"""Of unions that are multiplied out. A single union may have any number."""
+"""The most choices from unions that are multiplied out. A single union may have any number."""
 MAX_PARTS = 64
-"""Of one choice."""
+"""The most parts of one choice."""
 
 _NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _KEYWORDS = {
@@ -47,7 +47,7 @@ class Part:
 
 
 Choice = tuple[Part, ...]
-"""What a value must obey all of."""
+"""A value obeys a choice if it obeys all of its parts."""
 
 OBJECT = Part({"type": "object"}, None)
 _LEFT_OUT = Part({"additionalProperties": True}, None)
@@ -67,7 +67,8 @@ class Document:
         self._parts: dict[int, tuple[Any, Part]] = {}
         self._choices: dict[Part, list[Choice]] = {}
         # A registry without a way to retrieve fetches nothing.
-        resource, registry = self._draft.create_resource(root), Registry[Any]()
+        registry = Registry[Any]()
+        resource = self._draft.create_resource(root)
         try:
             resolver = registry.resolver_with_root(resource)
         except (AttributeError, TypeError):  # Its id is no address.
@@ -75,21 +76,24 @@ class Document:
         self.root = self.part(root, Part({}, resolver), "$schema", is_placed=True)
 
     def part(self, schema: Any, outer: Part, keyword: str, is_placed: bool = False) -> Part:
-        """The same object for the same place, so that recursion comes to an end."""
+        """Returns the same object for the same place, so that recursion comes to an end."""
         if id(schema) not in self._parts:
-            keywords = (
-                schema if isinstance(schema, dict) else {"not": {}} if schema is False else {}
-            )
+            keywords = _keywords_of(schema)
             resolver = outer.resolver if is_placed else self._scope(keywords, outer.resolver)
             # Generators write null for a keyword that is not set.
-            keywords = {k: v for k, v in keywords.items() if v is not None or k == "const"}
+            keywords = {
+                name: value
+                for name, value in keywords.items()
+                if value is not None or name == "const"
+            }
             self._parts[id(schema)] = schema, Part(keywords, resolver)
         if not isinstance(schema, dict | bool | None):
             self.loosened.add(keyword)
-        return self._parts[id(schema)][1]
+        _, part = self._parts[id(schema)]
+        return part
 
     def get(self, part: Part, keyword: str, kind: Any) -> Any:
-        """A keyword's value, or None if it is absent or makes no sense."""
+        """Returns a keyword's value, or None if it is absent or makes no sense."""
         value = part.keywords.get(keyword)
         if value is None or isinstance(value, kind):
             return value
@@ -109,65 +113,73 @@ class Document:
         types = set(TYPES)
         for part in choice:
             if names := self.get(part, "type", str | list):
-                types &= _types_named(names) | (
-                    {"null"} if part.keywords.get("nullable") else set()
-                )
-            if (banned := self.get(part, "not", dict | bool)) is not None:
-                types -= self._banned(self.part(banned, part, "not"))
-        return [each for each in TYPES if each in types]
+                named = _types_named(names)
+                if part.keywords.get("nullable"):
+                    named.add("null")
+                types &= named
+            negated = self.get(part, "not", dict | bool)
+            if negated is not None:
+                types -= self._banned(self.part(negated, part, "not"))
+        return [kind for kind in TYPES if kind in types]
 
     def values(self, choice: Choice) -> dict[str, Any] | None:
-        """The only values allowed, by a text that equal ones share. None if there is no list."""
+        """Returns the only values allowed, or None if there is no list of them.
+
+        Each is keyed by a text that equal values share.
+        """
         lists = [[part.keywords["const"]] for part in choice if "const" in part.keywords]
         for part in choice:
-            if (listed := self.get(part, "enum", list)) is not None:
+            listed = self.get(part, "enum", list)
+            if listed is not None:
                 lists.append([*listed, None] if part.keywords.get("nullable") else listed)
         if not lists:
             return None
-        first, *others = [
-            {json.dumps(value, sort_keys=True): value for value in map(_normal, each)}
-            for each in lists
-        ]
-        return {text: value for text, value in first.items() if all(text in o for o in others)}
+        shared = _by_text(lists[0])
+        for listed in lists[1:]:
+            others = _by_text(listed)
+            shared = {text: value for text, value in shared.items() if text in others}
+        return shared
 
     def _banned(self, part: Part) -> set[str]:
-        """The types of which `part` takes every value. Any more would ban too much."""
-        if part.keywords.keys() == {"$ref"} and (reference := self.get(part, "$ref", str)):
-            part = self._target(reference, part)
+        """Returns the types of which `part` takes every value. Any more would ban too much."""
+        if part.keywords.keys() == {"$ref"}:
+            reference = self.get(part, "$ref", str)
+            if reference:
+                part = self._target(reference, part)
         keywords = part.keywords.keys()
         if part.keywords.get("not") in ({}, True):
             return set()
         named = _types_named(part.keywords.get("type") or "any")
-        whole = {each for each in named if keywords.isdisjoint(_KEYWORDS.get(each, ()))}
-        types = set() if keywords & (_GENERAL | _COMBINING) else whole
-        self.loosened.update(["not"] * (types != named))
+        types = set()
+        if not keywords & (_GENERAL | _COMBINING):
+            types = {kind for kind in named if keywords.isdisjoint(_KEYWORDS.get(kind, ()))}
+        if types != named:
+            self.loosened.add("not")
         return types
 
     def _expanded(self, part: Part) -> list[Choice]:
-        product: list[Choice] = [(part,) if part.keywords.keys() & _BINDING else ()]
+        keywords = part.keywords.keys()
+        product: list[Choice] = [(part,)] if keywords & _BINDING else [()]
         if reference := self.get(part, "$ref", str):
             target = self.choices([self._target(reference, part)])
-            is_alone = any(self._draft is each for each in _OLD_DRAFTS)
-            product = target if is_alone else self._multiplied(target, product)
-        for each in self.get(part, "allOf", list) or ():
-            product = self._multiplied(product, self.choices([self.part(each, part, "allOf")]))
+            ignores_siblings = any(self._draft is draft for draft in _OLD_DRAFTS)
+            product = target if ignores_siblings else self._multiplied(target, product)
+        for schema in self.get(part, "allOf", list) or ():
+            member = self.part(schema, part, "allOf")
+            product = self._multiplied(product, self.choices([member]))
         for keyword in "anyOf", "oneOf":
-            branches = [
-                self.part(each, part, keyword) for each in self.get(part, keyword, list) or ()
-            ]
-            if branches:
-                union = [choice for each in branches for choice in self.choices([each])]
-                product = self._multiplied(product, list(dict.fromkeys(union)))
-            if branches and keyword == "oneOf":
+            schemas = self.get(part, keyword, list)
+            if not schemas:
+                continue
+            branches = [self.part(schema, part, keyword) for schema in schemas]
+            union = [choice for branch in branches for choice in self.choices([branch])]
+            product = self._multiplied(product, list(dict.fromkeys(union)))
+            if keyword == "oneOf":
                 self.unions.append(branches)
-        self.loosened |= part.keywords.keys() & {"$dynamicRef", "$recursiveRef"}
-        if "if" in part.keywords and part.keywords.keys() & {"then", "else"}:
+        self.loosened |= keywords & {"$dynamicRef", "$recursiveRef"}
+        if "if" in keywords and keywords & {"then", "else"}:
             self.loosened.add("if")
-        if part.keywords.get("nullable") is True and part.keywords.keys() & {
-            "allOf",
-            "anyOf",
-            "$ref",
-        }:
+        if part.keywords.get("nullable") is True and keywords & {"allOf", "anyOf", "$ref"}:
             product = [*product, (_NULL,)]
         return product
 
@@ -176,7 +188,7 @@ class Document:
         is_long = bool(left and right) and len(left[0]) + len(right[0]) > MAX_PARTS and left != [()]
         if is_wide or is_long:
             self.loosened.add("anyOf" if is_wide else "allOf")
-            return [each if _LEFT_OUT in each else (*each, _LEFT_OUT) for each in left]
+            return [choice if _LEFT_OUT in choice else (*choice, _LEFT_OUT) for choice in left]
         return [tuple(dict.fromkeys(one + other)) for one in left for other in right]
 
     def _scope(self, keywords: Mapping[str, Any], resolver: Any) -> Any:
@@ -198,24 +210,45 @@ class Document:
 
 
 def type_of(value: Any) -> str:
+    if value is None:
+        return "null"
     kinds = {dict: "object", list: "array", str: "string", float: "number", int: "integer"}
-    return kinds.get(type(value), "null" if value is None else "boolean")
+    return kinds.get(type(value), "boolean")
+
+
+def _keywords_of(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, dict):
+        return schema
+    if schema is False:
+        return {"not": {}}
+    return {}
 
 
 def _types_named(names: Any) -> set[str]:
-    types = set()
+    types: set[str] = set()
     for written in names if isinstance(names, list) else [names]:
         name = "null" if written is None else str(written).lower()
         if name != "any" and name not in TYPES:
             raise unusable(f"{str(written)[:100]!r} is not a type. Use one of {', '.join(TYPES)}.")
-        types |= {"any": set(TYPES), "number": {"number", "integer"}}.get(name, {name})
+        if name == "any":
+            types.update(TYPES)
+        elif name == "number":
+            types.update(("number", "integer"))
+        else:
+            types.add(name)
     return types
 
 
+def _by_text(values: list[Any]) -> dict[str, Any]:
+    return {json.dumps(value, sort_keys=True): value for value in map(_normal, values)}
+
+
 def _normal(value: Any) -> Any:
-    """1.0 is 1."""
+    """Turns each whole float into an integer, since JSON Schema takes 1.0 to be 1."""
     if isinstance(value, dict):
-        return {key: _normal(each) for key, each in value.items()}
+        return {key: _normal(member) for key, member in value.items()}
     if isinstance(value, list):
-        return [_normal(each) for each in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return [_normal(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

@@ -14,19 +14,19 @@ MAX_PATTERN_CHARACTERS = 4096
 """zod's longest, for IPv6, has under a thousand."""
 
 _Ranges = list[tuple[int, int]]
-_LAST = 0x10FFFF
+_MAX_CODE_POINT = 0x10FFFF
 _ANY = "(?s:.)"
 _SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
 _CLASSES: dict[str, _Ranges] = {
     "d": [(48, 57)],
     "w": [(48, 57), (65, 90), (95, 95), (97, 122)],
-    "s": sorted([(0x2000, 0x200A), *((ord(each), ord(each)) for each in _SPACES)]),
+    "s": sorted([(0x2000, 0x200A), *((ord(space), ord(space)) for space in _SPACES)]),
 }
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 
 
 class UnenforceableError(Exception):
-    """It looks around, refers back, or means different things in different dialects."""
+    """A pattern looks around, refers back, or means different things in different dialects."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class _Group:
 
 @cache
 def whole_match(pattern: str) -> str:
-    """An expression that matches the whole of each text in which `pattern` is found."""
+    """Returns an expression that matches the whole of each text in which `pattern` is found."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         raise UnenforceableError
     flag = "(?i)" if pattern.startswith("(?i)") else ""
@@ -58,32 +58,38 @@ def whole_match(pattern: str) -> str:
 
 def _spelled(item: str | _Group, at_start: bool = False, at_end: bool = False) -> str:
     if isinstance(item, _Group):
-        return f"(?:{'|'.join(_branch(each, at_start, at_end) for each in item.branches)})"
+        alternatives = "|".join(_branch(branch, at_start, at_end) for branch in item.branches)
+        return f"(?:{alternatives})"
     if item in ("^", "$"):
         raise UnenforceableError
-    return f"{_ANY}*" * at_start + item + f"{_ANY}*" * at_end
+    before = f"{_ANY}*" if at_start else ""
+    after = f"{_ANY}*" if at_end else ""
+    return before + item + after
 
 
 def _branch(items: list[str | _Group], at_start: bool, at_end: bool) -> str:
     if at_start and items[:1] == ["^"]:
-        items, at_start = items[1:], False
+        items = items[1:]
+        at_start = False
     if at_end and items[-1:] == ["$"]:
-        items, at_end = items[:-1], False
+        items = items[:-1]
+        at_end = False
     items = items or [""]
+    last = len(items) - 1
     return "".join(
-        _spelled(each, at_start and at == 0, at_end and at == len(items) - 1)
-        for at, each in enumerate(items)
+        _spelled(item, at_start and index == 0, at_end and index == last)
+        for index, item in enumerate(items)
     )
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._at = 0
+        self._offset = 0
 
     def take(self, expression: str) -> re.Match[str] | None:
-        if found := _compiled(expression).match(self._text, self._at):
-            self._at = found.end()
+        if found := _compiled(expression).match(self._text, self._offset):
+            self._offset = found.end()
         return found
 
     def group(self) -> _Group:
@@ -128,17 +134,19 @@ class _Parser:
                 members.append(first)
             elif not self.take(r"-(?!\]|\\[dwsDWSpP])"):
                 members.append(_character(first))
-            elif isinstance(last := self._member(), int) and first <= last:
-                members.append(f"{_character(first)}-{_character(last)}")
             else:
-                raise ValueError("a range is out of order")
+                last = self._member()
+                if not isinstance(last, int) or last < first:
+                    raise ValueError("a range is out of order")
+                members.append(f"{_character(first)}-{_character(last)}")
         return "".join(members)
 
     def _member(self) -> int | str:
-        """A character, or the members of a class such as `\\d`."""
+        """Returns a character's code, or the members of a class such as `\\d`."""
         if found := self.take(r"\\([dwsDWS])"):
             ranges = _CLASSES[found[1].lower()]
-            ranges = _complement(ranges) if found[1].isupper() else ranges
+            if found[1].isupper():
+                ranges = _complement(ranges)
             return "".join(f"{_character(low)}-{_character(high)}" for low, high in ranges)
         if found := self.take(r"\\[pP](\{[\w=]+\}|[LMNPSZC])"):
             return found[0]
@@ -164,11 +172,11 @@ def _compiled(expression: str) -> re.Pattern[str]:
 
 def _complement(ranges: _Ranges) -> _Ranges:
     starts = [0, *(high + 1 for _, high in ranges)]
-    ends = [*(low - 1 for low, _ in ranges), _LAST]
+    ends = [*(low - 1 for low, _ in ranges), _MAX_CODE_POINT]
     return [(low, high) for low, high in zip(starts, ends, strict=True) if low <= high]
 
 
 def _character(code: int) -> str:
-    if code > _LAST or 0xD800 <= code <= 0xDFFF:
+    if code > _MAX_CODE_POINT or 0xD800 <= code <= 0xDFFF:
         raise UnenforceableError
     return chr(code) if code < 128 and chr(code).isalnum() else f"\\U{code:08x}"

@@ -14,7 +14,7 @@ from spectune.runtime.structured.grammar.source import literal
 MAX_BOUND = 2**53
 """llguidance holds a bound as a double, which is exact up to here."""
 MAX_COUNT = 2**20
-"""Of characters, items or keys."""
+"""The largest bound on a number of characters, items or keys."""
 
 _Term = tuple[str, Any]
 _BYTES = LLTokenizer("byte", slices=[])
@@ -33,59 +33,84 @@ _FORMAT_PATTERNS = {
 
 
 def count(document: Document, choice: Choice, keyword: str) -> int | None:
-    """The tightest of the parts' `minItems`, `maxLength` or the like."""
+    """Returns the tightest of the parts' `minItems`, `maxLength` or the like."""
     counts = []
     for part in choice:
         value = document.get(part, keyword, int | float)
-        if value is not None and 0 <= value <= MAX_COUNT:
+        if value is None:
+            continue
+        if 0 <= value <= MAX_COUNT:
             counts.append(int(value))
-        elif value is not None:
+        else:
             document.loosened.add(keyword)
-    return (min if keyword.startswith("max") else max)(counts, default=None)
+    if keyword.startswith("max"):
+        return min(counts, default=None)
+    return max(counts, default=None)
 
 
 def spelled(value: Any) -> str:
-    """A constant, as a Lark string."""
+    """Returns a constant as a Lark string."""
     text = json.dumps(value, ensure_ascii=False)
     return literal(text.encode(errors="backslashreplace").decode())  # Half a surrogate pair.
 
 
 def scalar(document: Document, choice: Choice, kind: str, values: list[Any] | None) -> str | None:
-    """A Lark expression for the values of one type, or None if there are none."""
-    terms = _string_terms(document, choice) if kind == "string" else []
-    terms += _number_terms(document, choice) if kind in ("number", "integer") else []
+    """Returns a Lark expression for the values of one type, or None if there are none."""
+    terms = []
+    if kind == "string":
+        terms = _string_terms(document, choice)
+    elif kind in ("number", "integer"):
+        terms = _number_terms(document, choice)
     if values is not None:
-        values = [each for each in values if all(_obeys(document, each, *term) for term in terms)]
-        return f"({' | '.join(map(spelled, values))})" if values else None
+        return _constants(document, values, terms)
     if document.is_plain:
         document.loosened.update(keyword for keyword, _ in terms)
         terms = []
-    while fault := _fault(text := _text(kind, terms)):
+    while True:
+        text = _schema_text(kind, terms)
+        fault = _fault(text)
+        if not fault:
+            return f"%json {text}"
         if "Unsatisfiable" in fault and all(keyword != "format" for keyword, _ in terms):
             return None
-        # The one that fails alone, or else the most intricate.
-        worst = next((each for each in terms if _fault(_text(kind, [each]))), terms[-1])
-        terms.remove(worst)
-        document.loosened.add(worst[0])
-    return f"%json {text}"
+        # Drop the term that fails alone, or else the most intricate.
+        failing_alone = (term for term in terms if _fault(_schema_text(kind, [term])))
+        keyword, value = next(failing_alone, terms[-1])
+        terms.remove((keyword, value))
+        document.loosened.add(keyword)
 
 
 @cache
 def has_text(lexeme: str) -> bool:
-    """Whether some text matches it. One that is too costly to tell fails later, with the rest."""
+    """Says whether some text matches a lexeme.
+
+    One that is too costly to tell fails later, with the rest.
+    """
     matcher = LLMatcher(_BYTES, f"start: WHOLE\nWHOLE: {lexeme}", log_level=0)
     matcher.compute_bitmask()
     return not matcher.get_error().startswith("NoExtension")
 
 
-def _text(kind: str, terms: list[_Term]) -> str:
+def _constants(document: Document, values: list[Any], terms: list[_Term]) -> str | None:
+    """Returns a Lark expression for the values that obey every term, or None if none does."""
+    kept = []
+    for value in values:
+        if all(_obeys(document, value, keyword, limit) for keyword, limit in terms):
+            kept.append(value)
+    if not kept:
+        return None
+    return f"({' | '.join(map(spelled, kept))})"
+
+
+def _schema_text(kind: str, terms: list[_Term]) -> str:
     formats = [value for keyword, value in terms if keyword == "format"]
-    terms = terms + [
-        ("pattern", each) for name in formats for each in _FORMAT_PATTERNS.get(name, ())
-    ]
-    parts = [{"type": kind, keyword: value} for keyword, value in terms]
-    whole = {"allOf": parts} if len(dict(terms)) < len(terms) else dict(terms)
-    return json.dumps({"type": kind, **whole, "x-guidance": _OPTIONS})
+    terms = list(terms)
+    for name in formats:
+        terms += [("pattern", pattern) for pattern in _FORMAT_PATTERNS.get(name, ())]
+    keywords = dict(terms)
+    if len(keywords) < len(terms):  # A keyword is repeated.
+        keywords = {"allOf": [{"type": kind, keyword: value} for keyword, value in terms]}
+    return json.dumps({"type": kind, **keywords, "x-guidance": _OPTIONS})
 
 
 @cache
@@ -94,8 +119,11 @@ def _fault(schema: str) -> str:
 
 
 def _string_terms(document: Document, choice: Choice) -> list[_Term]:
-    lengths = [(each, count(document, choice, each)) for each in ("minLength", "maxLength")]
-    terms: list[_Term] = [each for each in lengths if each[1] is not None]
+    terms: list[_Term] = []
+    for keyword in "minLength", "maxLength":
+        length = count(document, choice, keyword)
+        if length is not None:
+            terms.append((keyword, length))
     for part in choice:
         pattern = document.get(part, "pattern", str)
         if pattern is not None and document.is_plain:
@@ -115,30 +143,40 @@ def _number_terms(document: Document, choice: Choice) -> list[_Term]:
     terms: list[_Term] = []
     for part in choice:
         for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
-            flag = document.get(part, exclusive, int | float)
-            terms.append(
-                (exclusive if flag is True else bound, document.get(part, bound, int | float))
-            )
-            terms.append((exclusive, None if isinstance(flag, bool) else flag))
+            # In draft 4, the exclusive keyword is a flag on the bound, and not a number.
+            exclusive_value = document.get(part, exclusive, int | float)
+            keyword = exclusive if exclusive_value is True else bound
+            terms.append((keyword, document.get(part, bound, int | float)))
+            if not isinstance(exclusive_value, bool):
+                terms.append((exclusive, exclusive_value))
     terms += [("multipleOf", document.get(part, "multipleOf", int | float)) for part in choice]
     kept = []
     for keyword, value in terms:
-        if value is not None and abs(value) < MAX_BOUND and (value > 0 or keyword != "multipleOf"):
+        if value is None:
+            continue
+        if abs(value) < MAX_BOUND and (value > 0 or keyword != "multipleOf"):
             kept.append((keyword, value))
-        elif value is not None:
+        else:
             document.loosened.add(keyword)
     return kept
 
 
 def _obeys(document: Document, value: Any, keyword: str, limit: Any) -> bool:
     match keyword:
-        case "minLength" | "maxLength":
-            return bool(len(value) >= limit if keyword == "minLength" else len(value) <= limit)
-        case "minimum" | "maximum":
-            return bool(value >= limit if keyword == "minimum" else value <= limit)
-        case "exclusiveMinimum" | "exclusiveMaximum":
-            return bool(value > limit if keyword == "exclusiveMinimum" else value < limit)
+        case "minLength":
+            return bool(len(value) >= limit)
+        case "maxLength":
+            return bool(len(value) <= limit)
+        case "minimum":
+            return bool(value >= limit)
+        case "maximum":
+            return bool(value <= limit)
+        case "exclusiveMinimum":
+            return bool(value > limit)
+        case "exclusiveMaximum":
+            return bool(value < limit)
         case "multipleOf" if abs(value) < MAX_BOUND:
             return bool(abs(math.remainder(value, limit)) <= limit * 1e-6)
-    document.loosened.update({keyword} - {"format"})
+    if keyword != "format":
+        document.loosened.add(keyword)
     return True

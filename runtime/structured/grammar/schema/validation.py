@@ -78,7 +78,7 @@ def _pointer(path: list[str | int]) -> str:
 
 def _standard(schema: Any, draft: str | None) -> Any:
     if isinstance(schema, list):
-        return [_standard(each, draft) for each in schema]
+        return [_standard(item, draft) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
     keywords = {}
@@ -86,15 +86,18 @@ def _standard(schema: Any, draft: str | None) -> Any:
         if _says_nothing(name, value):
             continue
         if name in _SCHEMA_MAPS and isinstance(value, Mapping):
-            value = {key: _standard_member(each, draft) for key, each in value.items()}
+            value = {key: _standard_member(member, draft) for key, member in value.items()}
         elif name == "patternProperties" and isinstance(value, Mapping):
-            value = {_pattern(key): _standard_member(each, draft) for key, each in value.items()}
+            value = {
+                _pattern(key): _standard_member(member, draft) for key, member in value.items()
+            }
         elif name in _SCHEMAS or name in _SCHEMA_LISTS:
             value = _standard(value, draft)
         keywords[name] = value
     _mend_strings(keywords)
     _mend_types(keywords)
-    if isinstance(required := keywords.get("required"), list):
+    required = keywords.get("required")
+    if isinstance(required, list):
         keywords["required"] = list(dict.fromkeys(map(str, required)))
     if draft != "draft-04":
         _mend_exclusive_bounds(keywords)
@@ -119,7 +122,8 @@ def _says_nothing(keyword: str, value: Any) -> bool:
 
 
 def _mend_strings(keywords: dict[str, Any]) -> None:
-    if isinstance(pattern := keywords.get("pattern"), str):
+    pattern = keywords.get("pattern")
+    if isinstance(pattern, str):
         keywords["pattern"] = _pattern(pattern)
         if keywords.get("format") in _FORMATS_UNDER_PATTERNS:
             del keywords["format"]
@@ -142,7 +146,7 @@ def _mend_types(keywords: dict[str, Any]) -> None:
     is_nullable = keywords.pop("nullable", False) is True
     if written := keywords.pop("type", None):
         listed = written if isinstance(written, list) else [written]
-        names = {"null" if each is None else str(each).lower() for each in listed}
+        names = {"null" if name is None else str(name).lower() for name in listed}
         if is_nullable:
             names.add("null")
         if "any" not in names:
@@ -152,9 +156,13 @@ def _mend_types(keywords: dict[str, Any]) -> None:
         keywords["not"] = {}
     if not is_nullable:
         return
-    if isinstance(values := keywords.get("enum"), list) and None not in values:
+    values = keywords.get("enum")
+    if isinstance(values, list) and None not in values:
         keywords["enum"] = [*values, None]
-    combined = {name: keywords.pop(name) for name in ("$ref", "allOf", "anyOf") if name in keywords}
+    combined = {}
+    for keyword in "$ref", "allOf", "anyOf":
+        if keyword in keywords:
+            combined[keyword] = keywords.pop(keyword)
     if combined:
         keywords["anyOf"] = [{"type": "null"}, combined]
 
