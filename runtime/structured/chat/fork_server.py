@@ -34,8 +34,9 @@ class _Chats:
         rendering, session = self._renderer.render(pickle.loads(job))
 
         def parse(question: tuple[bytes, bytes, bool]) -> object:
+            text, tokens, is_partial = question
             try:
-                return session.parse(*question)
+                return session.parse(text, tokens, is_partial)
             except LlamaError as error:  # Other answers to the same prompt may yet parse.
                 return str(error)
 

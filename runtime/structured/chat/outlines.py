@@ -37,7 +37,7 @@ class CallStyle(Enum):
 
     JSON = auto()
     TAGS = auto()
-    """Each in tags of its own: a string bare, and any other value as JSON."""
+    """Each argument has its own tags. A string is bare, and any other value is JSON."""
     NESTED_TAGS = auto()
     """The same, but an object or an array is tags again."""
     OTHER = auto()
@@ -52,33 +52,45 @@ class Outliner:
     holes: list[Hole] = field(default_factory=list)
 
     def constant_for(self, hole: Hole) -> dict[str, Any]:
-        """A schema that only the hole's constant obeys. Some templates must find a type in it."""
+        """Returns a schema that only the hole's constant obeys.
+
+        Some templates must find a type in it.
+        """
         self.holes.append(hole)
         return {"type": "object", "properties": {}, "const": ["hole", len(self.holes) - 1]}
 
     def outlines(self, schema: Json) -> tuple[Json, Json]:
-        """One for the parser, and one for the grammar. They differ in strings that are bound."""
+        """Returns an outline for the parser, and one for the grammar.
+
+        They differ in the strings that the grammar binds.
+        """
         schema = schema or NO_PARAMETERS
         if self.style is CallStyle.JSON:
             whole = self.constant_for(Hole(schema, "arguments"))
             return whole, whole
         document, parameters = _parameters(schema)
-        parsed, bound = {}, {}
+        for_parser = {}
+        for_grammar = {}
         for name, parameter in parameters.items():
-            parsed[name] = bound[name] = _typed(parameter)
-            is_nested = not {"object", "array"}.isdisjoint(parameter.types)
-            if "string" in parameter.types:
-                if document and is_safe_bare(document, parameter):
-                    bound[name] = self.constant_for(Hole(schema, "bare string", name))
-            elif is_nested and self.style is CallStyle.NESTED_TAGS:
-                parsed[name] = bound[name] = _listed(schema).get(name, parsed[name])
-            else:
-                parsed[name] = bound[name] = self.constant_for(Hole(schema, "parameter", name))
-        required = [name for name, each in parameters.items() if each.is_required]
+            outline = self._parameter_outline(schema, name, parameter)
+            for_parser[name] = outline
+            if "string" in parameter.types and document and is_safe_bare(document, parameter):
+                outline = self.constant_for(Hole(schema, "bare string", name))
+            for_grammar[name] = outline
+        required = [name for name, parameter in parameters.items() if parameter.is_required]
         shared: dict[str, Any] = {"type": "object", "required": required}
         if self.style is CallStyle.NESTED_TAGS:
             shared |= {name: schema[name] for name in ("$defs", "definitions") if name in schema}
-        return shared | {"properties": parsed}, shared | {"properties": bound}
+        return shared | {"properties": for_parser}, shared | {"properties": for_grammar}
+
+    def _parameter_outline(self, schema: Json, name: str, parameter: Parameter) -> Any:
+        """Returns what the parser is told of one parameter, in a format that writes tags."""
+        if "string" in parameter.types:
+            return _typed(parameter)
+        is_nested = "object" in parameter.types or "array" in parameter.types
+        if is_nested and self.style is CallStyle.NESTED_TAGS:
+            return _listed(schema).get(name, _typed(parameter))
+        return self.constant_for(Hole(schema, "parameter", name))
 
     def with_holes(self, gbnf: str, marker: int, tools: list[Json]) -> str:
         """Puts a hole in place of each constant. `tools` have their outlines."""
@@ -92,19 +104,19 @@ class Outliner:
 
 
 def has_hole(gbnf: str) -> bool:
-    """Whether a grammar that was made from outlines has a place for any of their holes."""
+    """Says whether a grammar that was made from outlines has a place for any of their holes."""
     return bool(_CONSTANT.search(gbnf) or _UNBOUND_CALL.search(gbnf))
 
 
 def types_only(schema: Json) -> Json:
-    """For a template or a format that fails on the schema itself."""
-    parameters = _parameters(schema)[1]
+    """Cuts a schema down to its parameters' types, for a template or format that fails on it."""
+    _, parameters = _parameters(schema)
     properties = {}
     for name, parameter in parameters.items():
         listed = _listed(schema).get(name)
-        about = listed.get("description") if isinstance(listed, Mapping) else None
-        properties[name] = _typed(parameter) | {"description": about or ""}
-    required = [name for name, each in parameters.items() if each.is_required]
+        description = listed.get("description") if isinstance(listed, Mapping) else None
+        properties[name] = _typed(parameter) | {"description": description or ""}
+    required = [name for name, parameter in parameters.items() if parameter.is_required]
     return {"type": "object", "properties": with_items(properties), "required": required}
 
 
@@ -114,9 +126,12 @@ def with_items(schema: Any) -> Any:
         return [*map(with_items, schema)]
     if not isinstance(schema, Mapping):
         return schema
-    inner = {k: v if k in ("const", "enum") else with_items(v) for k, v in schema.items()}
-    lacks = inner.get("type") == "array" and not isinstance(inner.get("items"), Mapping)
-    return inner | {"items": {}} if lacks else inner
+    keywords = {}
+    for name, value in schema.items():
+        keywords[name] = value if name in ("const", "enum") else with_items(value)
+    if keywords.get("type") == "array" and not isinstance(keywords.get("items"), Mapping):
+        keywords["items"] = {}
+    return keywords
 
 
 def _parameters(schema: Json) -> tuple[Document | None, dict[str, Parameter]]:
@@ -125,7 +140,8 @@ def _parameters(schema: Json) -> tuple[Document | None, dict[str, Parameter]]:
         document = Document(schema, is_plain=False)
         return document, parameters_of(document)
     except (RequestError, RecursionError):
-        return None, {name: Parameter([], list(TYPES), False) for name in _listed(schema)}
+        unbound = {name: Parameter([], list(TYPES), is_required=False) for name in _listed(schema)}
+        return None, unbound
 
 
 def _listed(schema: Json) -> Json:
@@ -136,14 +152,15 @@ def _listed(schema: Json) -> Json:
 def _typed(parameter: Parameter) -> dict[str, Any]:
     types = parameter.types
     if "number" in types:
-        types = [each for each in types if each != "integer"]
+        types = [kind for kind in types if kind != "integer"]
     return {"type": types[0] if len(types) == 1 else types}
 
 
 def _named_calls(tools: list[Json], between: str) -> str:
-    """GBNF for each tool's name, then `between`, and then the constant of its outline."""
+    """Returns GBNF for each tool's name, then `between`, and then the constant of its outline."""
     calls = []
-    for function in (each["function"] for each in tools):
+    for tool in tools:
+        function = tool["function"]
         name = json.dumps(function["name"], ensure_ascii=False)
         constant = json.dumps(function["parameters"]["const"], separators=(",", ":"))
         calls.append(json.dumps(name, ensure_ascii=False) + between + json.dumps(constant))

@@ -48,39 +48,52 @@ class Renderer:
         self._style = style
 
     def render(self, chat: Chat) -> tuple[Rendering, Session]:
-        """Also gives the session whose parser reads the answer."""
+        """Returns the rendering, and the session whose parser reads the answer."""
         try:
-            return self._render(replace(chat, messages=[*map(_readable, chat.messages)]))
+            messages = [_with_readable_calls(message) for message in chat.messages]
+            return self._render(replace(chat, messages=messages))
         except LlamaError as error:
             cause = str(error).rpartition("Jinja Exception: ")[2]
             raise RequestError(f"The chat template refused these messages: {cause}") from error
 
     def _render(self, chat: Chat) -> tuple[Rendering, Session]:
         may_call = bool(chat.tools) and chat.tool_choice != "none"
-        if may_call and chat.tool_choice == "required":
+        must_call = may_call and chat.tool_choice == "required"
+        if must_call:
             chat = replace(chat, schema=None)
-        free = replace(chat, schema=None)
-        shown = self._showing(free)
-        reader, calls = self._calling(free) if may_call else _Bound(shown, None)
-        framed, lead = None, None
-        if may_call and chat.tool_choice == "required":
-            calls = self._at_once(free) or calls
+        without_schema = replace(chat, schema=None)
+        prompt_session = self._prompt_session(without_schema)
+
+        reader = prompt_session
+        calls = None
+        if may_call:
+            reader, calls = self._bind_calls(without_schema)
+        if must_call:
+            calls = self._immediate_calls(without_schema) or calls
+
+        framed = None
+        lead = None
         if chat.schema is not None or chat.has_grammar:
             lead = self._lead(reader, chat)
         if chat.schema is not None:
             if calls:
-                required = replace(free, tool_choice="required")
-                calls = self._at_once(free) or self._calling(required).grammar
+                required = replace(without_schema, tool_choice="required")
+                calls = self._immediate_calls(without_schema) or self._bind_calls(required).grammar
             with suppress(LlamaError):  # A few templates show the model the schema.
-                shown = self._session(replace(chat, tool_choice="none"))
-            if (heading := Samples(self._session, chat, _tags(reader)).heading()) or not lead:
-                framing, framed = self._framing(chat, chat.schema)
+                prompt_session = self._session(replace(chat, tool_choice="none"))
+            heading = Samples(self._session, chat, _thought_tags(reader)).heading()
+            if heading or not lead:
+                framing, framed = self._bind_answer(chat, chat.schema)
                 if framed:
-                    lead, reader = None, reader if calls else framing
+                    lead = None
+                    if not calls:
+                        reader = framing
                 else:  # llama.cpp has no grammar for a schema in this format.
                     lead = self._lead(reader, chat, heading) or lead
+
         facts = reader.facts
-        if len(prompt := shown.facts["prompt"]) > _MAX_CHARACTERS:
+        prompt = prompt_session.facts["prompt"]
+        if len(prompt) > _MAX_CHARACTERS:
             raise RequestError(f"The chat template writes more than {_MAX_CHARACTERS} characters.")
         is_plain = not may_call and not facts["preserved"] and _is_all_content(reader)
         rendering = Rendering(
@@ -89,7 +102,7 @@ class Renderer:
             calls=calls,
             framed=framed,
             lead=lead,
-            tags=_tags(reader),
+            tags=_thought_tags(reader),
             markers=tuple(facts["preserved"]),
             stops=tuple(facts["stops"]),
             said=facts["said"],
@@ -98,7 +111,7 @@ class Renderer:
         )
         return rendering, reader
 
-    def _showing(self, chat: Chat) -> Session:
+    def _prompt_session(self, chat: Chat) -> Session:
         """The model is shown each schema whole, unless the template itself fails on it."""
         if not chat.tools:
             return self._session(chat)
@@ -107,35 +120,40 @@ class Renderer:
             return self._session(chat)
         with suppress(LlamaError):
             return self._session(replace(chat, tools=with_items(list(chat.tools))))
-        return self._session(replace(chat, tools=[self._usable(e, chat) for e in chat.tools]))
+        usable_tools = [self._usable(tool, chat) for tool in chat.tools]
+        return self._session(replace(chat, tools=usable_tools))
 
-    def _calling(self, chat: Chat) -> _Bound:
-        by_name = {each["function"]["name"]: each for each in chat.tools}
-        tools = [each for name, each in by_name.items() if chat.named_tool in (None, name)]
+    def _bind_calls(self, chat: Chat) -> _Bound:
+        by_name = {tool["function"]["name"]: tool for tool in chat.tools}
+        tools = [tool for name, tool in by_name.items() if chat.named_tool in (None, name)]
         if self._style is not CallStyle.OTHER:
             with suppress(LlamaError):
                 return self._outlined(replace(chat, tools=tools))
         with suppress(LlamaError):
             return self._checked(replace(chat, tools=tools))
-        return self._checked(replace(chat, tools=[self._usable(each, chat) for each in tools]))
+        return self._checked(replace(chat, tools=[self._usable(tool, chat) for tool in tools]))
 
     def _outlined(self, chat: Chat) -> _Bound:
         outliner = Outliner(self._style)
-        parsed, bound = [], []
+        parser_tools = []
+        grammar_tools = []
         for tool in chat.tools:
             for_parser, for_grammar = outliner.outlines(tool["function"]["parameters"])
-            parsed.append(_with_parameters(tool, for_parser))
-            bound.append(_with_parameters(tool, for_grammar))
-        reader = self._session(replace(chat, tools=parsed))
-        session = reader if bound == parsed else self._session(replace(chat, tools=bound))
-        return _Bound(reader, self._with_holes(self._grammar(session), outliner, bound))
+            parser_tools.append(_with_parameters(tool, for_parser))
+            grammar_tools.append(_with_parameters(tool, for_grammar))
+        reader = self._session(replace(chat, tools=parser_tools))
+        grammar_session = reader
+        if grammar_tools != parser_tools:
+            grammar_session = self._session(replace(chat, tools=grammar_tools))
+        grammar = self._grammar(grammar_session)
+        return _Bound(reader, self._with_holes(grammar, outliner, grammar_tools))
 
-    def _framing(self, chat: Chat, schema: Json) -> _Bound:
+    def _bind_answer(self, chat: Chat, schema: Json) -> _Bound:
         outliner = Outliner(self._style)
         outline = outliner.constant_for(Hole(schema, "answer"))
         if not _can_have_holes(self._alphabet):
             outline = {"type": "object"}
-        session = self._showing(replace(chat, schema=outline))
+        session = self._prompt_session(replace(chat, schema=outline))
         return _Bound(session, self._with_holes(self._grammar(session), outliner, []))
 
     def _with_holes(
@@ -146,19 +164,25 @@ class Renderer:
         text = outliner.with_holes(grammar.text, self._alphabet.control_bytes[0], tools)
         return replace(grammar, text=text, holes=tuple(outliner.holes))
 
-    def _at_once(self, chat: Chat) -> TokenGrammar | None:
-        """A required call may follow any text. A lazy grammar that does not wait allows none."""
-        session, lazy = self._calling(replace(chat, tool_choice="auto"))
+    def _immediate_calls(self, chat: Chat) -> TokenGrammar | None:
+        """Returns a grammar of calls that allows only a thought before them, if the format has one.
+
+        llama.cpp lets a required call follow any text. A lazy grammar that does not wait for its
+        trigger allows none.
+        """
+        session, lazy = self._bind_calls(replace(chat, tool_choice="auto"))
         lead = self._lead(session, chat)
         if not (lazy and lazy.triggers and lead):
             return None
-        pieces = (self._alphabet.pieces[each] for each in lazy.triggers.tokens)
-        patterns = [*lazy.triggers.patterns, *(re.escape(each.decode()) for each in pieces)]
-        if not Samples(self._session, chat, _tags(session)).opens_call_with(patterns):
+        patterns = list(lazy.triggers.patterns)
+        for token in lazy.triggers.tokens:
+            patterns.append(re.escape(self._alphabet.pieces[token].decode()))
+        if not Samples(self._session, chat, _thought_tags(session)).opens_call_with(patterns):
             return None
         if not lead.closing:
             return replace(lazy, triggers=None)
-        opening, closing = map(self._alphabet.opening, (lead.opening, lead.closing))
+        opening = self._alphabet.opening(lead.opening)
+        closing = self._alphabet.opening(lead.closing)
         if len(opening) > 1 or len(closing) != 1:
             return None
         # It may end anywhere outside a call, as a lazy grammar may. `calls` then forbids that.
@@ -169,7 +193,7 @@ class Renderer:
         return replace(lazy, text=f"root ::= {root}\n{rules}", triggers=None)
 
     def _usable(self, tool: Json, chat: Chat) -> Json:
-        """The tool with as much of its schema as the template and llama.cpp both take."""
+        """Returns the tool with as much of its schema as the template and llama.cpp both take."""
         schema = tool["function"]["parameters"]
         alone = replace(chat, messages=QUESTION, continues=False, adds_generation_prompt=True)
         for parameters in schema, with_items(schema), types_only(schema):
@@ -180,9 +204,12 @@ class Renderer:
         return _with_parameters(tool, NO_PARAMETERS)
 
     def _lead(self, session: Session, chat: Chat, heading: str = "") -> Lead | None:
-        """Found by showing the parser sample answers. None if content needs markers."""
+        """Finds what comes before the content, by showing the parser sample answers.
 
-        def is_read(start: str) -> bool:
+        Returns None if content needs markers.
+        """
+
+        def parses_after(start: str) -> bool:
             with suppress(LlamaError):
                 content = session.parse((start + heading + CONTENT).encode())["content"]
                 said = session.facts["said"]["content"]
@@ -190,17 +217,18 @@ class Renderer:
             return False
 
         if not chat.splits_thinking:
-            session = self._showing(replace(chat, schema=None, splits_thinking=True))
-        if tags := _tags(session):
-            opening, closing = tags.opening.strip(), tags.closings[0].strip()
+            session = self._prompt_session(replace(chat, schema=None, splits_thinking=True))
+        if tags := _thought_tags(session):
+            opening = tags.opening.strip()
+            closing = tags.closings[0].strip()
             prompt = session.facts["generation_prompt"]
-            is_open = (opening and prompt.rstrip().endswith(opening)) or not is_read("")
-            if is_open and is_read(f"Hm.{closing}"):
+            is_open = (opening and prompt.rstrip().endswith(opening)) or not parses_after("")
+            if is_open and parses_after(f"Hm.{closing}"):
                 return Lead("", closing, heading)
             may_open = opening and closing not in prompt and chat.splits_thinking
-            if may_open and is_read("") and is_read(f"{tags.opening}Hm.{closing}"):
+            if may_open and parses_after("") and parses_after(f"{tags.opening}Hm.{closing}"):
                 return Lead(opening, closing, heading)
-        return Lead(heading=heading) if is_read("") else None
+        return Lead(heading=heading) if parses_after("") else None
 
     def _session(self, chat: Chat) -> Session:
         return Session(self._templates, chat)
@@ -221,11 +249,11 @@ class Renderer:
             triggers = Triggers(tuple(lazy["patterns"]), tuple(lazy["tokens"]))
             return TokenGrammar(facts["grammar"], triggers, markers=markers)
         read = self._alphabet.opening(facts["generation_prompt"])
-        return TokenGrammar(facts["grammar"], None, read, markers)
+        return TokenGrammar(facts["grammar"], read=read, markers=markers)
 
 
 def call_style(templates: Templates, alphabet: Alphabet) -> CallStyle:
-    """Finds it from the grammars that llama.cpp makes for sample schemas."""
+    """Finds how a template writes arguments, from llama.cpp's grammars for sample schemas."""
 
     def grammar_for(parameters: Json) -> str:
         function = {"name": "sample", "description": "One.", "parameters": parameters}
@@ -240,13 +268,15 @@ def call_style(templates: Templates, alphabet: Alphabet) -> CallStyle:
     if not _can_have_holes(alphabet):
         return CallStyle.OTHER
     constant = Outliner(CallStyle.JSON).constant_for(Hole({}, "arguments"))
-    if has_hole(gbnf := grammar_for(constant)):
+    gbnf = grammar_for(constant)
+    if has_hole(gbnf):
         # Arguments that come before the tool's name could be any tool's.
         is_name_last = re.search(r"^(?:(?!sample).)* tool-0-schema .*sample", gbnf, re.MULTILINE)
         return CallStyle.OTHER if is_name_last else CallStyle.JSON
     if not has_hole(grammar_for(holding("outer", constant))):
         return CallStyle.OTHER
-    is_json_inside = r'"\"inner\""' in grammar_for(holding("outer", holding("inner", constant)))
+    nested_gbnf = grammar_for(holding("outer", holding("inner", constant)))
+    is_json_inside = r'"\"inner\""' in nested_gbnf
     return CallStyle.TAGS if is_json_inside else CallStyle.NESTED_TAGS
 
 
@@ -258,13 +288,14 @@ def _with_parameters(tool: Json, parameters: Json) -> Json:
     return {**tool, "function": {**tool["function"], "parameters": parameters}}
 
 
-def _tags(session: Session) -> Tags | None:
+def _thought_tags(session: Session) -> Tags | None:
     closings = tuple(filter(None, session.facts["thinking_ends"]))
     return Tags(session.facts["thinking_start"], closings) if closings else None
 
 
 def _is_all_content(session: Session) -> bool:
-    if not (parser := session.parser()):
+    parser = session.parser()
+    if not parser:
         return True
     with suppress(LlamaError):  # One of the literals that it skips may be the answer's.
         if _ALL_CONTENT.fullmatch(parser):
@@ -272,19 +303,22 @@ def _is_all_content(session: Session) -> bool:
     return False
 
 
-def _readable(message: Json) -> Json:
+def _with_readable_calls(message: Json) -> Json:
     """llama.cpp refuses a past call that was cut short, or that has half of a character."""
-    if not (calls := message.get("tool_calls")):
+    calls = message.get("tool_calls")
+    if not calls:
         return message
-    return {**message, "tool_calls": [{**c, "function": _whole(c["function"])} for c in calls]}
+    readable = [{**call, "function": _with_readable_arguments(call["function"])} for call in calls]
+    return {**message, "tool_calls": readable}
 
 
-def _whole(function: Json) -> Json:
+def _with_readable_arguments(function: Json) -> Json:
     arguments: Any = function.get("arguments") or {}
     try:
         if isinstance(arguments, str):
             value = json.loads(arguments)
-            arguments = value if _SURROGATE.search(arguments) else arguments
+            if _SURROGATE.search(arguments):
+                arguments = value
     except ValueError:
         arguments = {"arguments": arguments}
     return {**function, "arguments": arguments}

@@ -23,33 +23,41 @@ class Samples:
         self._tags = [tags.opening.strip(), tags.closings[0].strip()] if tags else []
 
     def heading(self) -> str:
-        """What it writes before the content, apart from a thought."""
-        prompts = self._prompts(self._chat, {"content": CONTENT})
-        shared = commonprefix(prompts)  # noqa: RUF071
-        between: str = prompts[1][len(shared) :].partition(CONTENT)[0]
-        if "".join(self._tags).endswith("".join(between.split())):
+        """Returns what the template writes before the content, apart from a thought."""
+        asking, answered = self._prompts(self._chat, {"content": CONTENT})
+        shared = commonprefix([asking, answered])  # noqa: RUF071
+        between = answered[len(shared) :].partition(CONTENT)[0]
+        empty_thought = "".join(self._tags)
+        if empty_thought.endswith("".join(between.split())):
             return ""
-        return between.rpartition(self._tags[1])[2] if self._tags else between
+        if not self._tags:
+            return between
+        _, closing = self._tags
+        return between.rpartition(closing)[2]
 
     def opens_call_with(self, patterns: Iterable[str]) -> bool:
-        """Whether nothing but a thought comes before one of them."""
+        """Says whether, in a tool call, nothing but a thought comes before one of the patterns."""
         chat = replace(self._chat, tools=[{"type": "function", "function": _FUNCTION}])
         asking, answered = self._prompts(chat, {"content": "", "tool_calls": [_CALL]})
-        starts = (found.start() for each in patterns for found in re.finditer(each, answered))
-        turn = self._bare(asking[asking.rfind(QUESTION[0]["content"]) :])
-        return any(self._bare(answered[:at]).endswith(turn) for at in starts)
+        question_start = asking.rfind(QUESTION[0]["content"])
+        turn = self._without_tags_or_space(asking[question_start:])
+        for pattern in patterns:
+            for found in re.finditer(pattern, answered):
+                if self._without_tags_or_space(answered[: found.start()]).endswith(turn):
+                    return True
+        return False
 
     def _prompts(self, chat: Chat, answer: Json) -> list[str]:
-        """The question's, and the same with its answer. They are empty if it refuses."""
+        """Renders the question without and with an answer. If that is refused, both are empty."""
         messages = [*QUESTION, {"role": "assistant", **answer}]
         asking = replace(chat, messages=QUESTION, adds_generation_prompt=True)
         answered = replace(chat, messages=messages, adds_generation_prompt=False)
         try:
-            return [self._session(each).facts["prompt"] for each in (asking, answered)]
+            return [self._session(sample).facts["prompt"] for sample in (asking, answered)]
         except LlamaError:
             return ["", ""]
 
-    def _bare(self, text: str) -> str:
+    def _without_tags_or_space(self, text: str) -> str:
         for tag in self._tags:
             text = text.replace(tag, "")
         return "".join(text.split())

@@ -20,12 +20,12 @@ class Templates:
 
 
 class Session:
-    """One conversation, as `common_chat_session` takes it."""
+    """Holds one conversation, as `common_chat_session` takes it."""
 
     _handle = None
 
     def __init__(self, templates: Templates, chat: Chat) -> None:
-        inputs = {each.name: getattr(chat, each.name) for each in fields(chat)}
+        inputs = {field.name: getattr(chat, field.name) for field in fields(chat)}
         text = json.dumps(inputs, ensure_ascii=False).encode(errors="replace")
         self._handle = call("chat_session", templates.handle, text)
         self.facts = json.loads(call("chat_session_describe", self._handle))

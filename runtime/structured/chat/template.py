@@ -17,16 +17,18 @@ from spectune.runtime.sandbox.channel import MEMORY_BYTES, HelperError, Limits
 from spectune.runtime.sandbox.parent import ForkServer, Process
 from spectune.runtime.structured.chat.values import Chat, Description, Json, Rendering, Setup
 
-RENDER_SECONDS, RENDER_SECONDS_PER_MIB, MAX_RENDER_SECONDS = 2.0, 8.0, 10.0
-"""CPU time."""
-_PARSE_PACE = 2.0, 0.05
-"""Seconds at once, and for each token."""
+# These limits are in CPU time.
+RENDER_SECONDS = 2.0
+RENDER_SECONDS_PER_MIB = 8.0
+MAX_RENDER_SECONDS = 10.0
+_PARSE_STEP_SECONDS = 2.0
+_PARSE_SECONDS_PER_TOKEN = 0.05
 _COPIES = 64
 """Rendering holds the conversation many times over."""
 
 
 class ChatTemplate:
-    """Any thread may use it. One that does not compile leaves plain completions usable."""
+    """Any thread may use a template. One that does not compile leaves plain completions usable."""
 
     def __init__(self, weights: Weights, source: str = "", is_jinja: bool = True) -> None:
         """`source` may also name one of llama.cpp's built-in templates, which are not Jinja."""
@@ -37,7 +39,7 @@ class ChatTemplate:
         threading.Thread(target=self._warm_up, name="template", daemon=True).start()
 
     def describe(self) -> Description:
-        """At first it waits for the template's analysis."""
+        """Returns what the template can do. The first call waits for the template's analysis."""
         try:
             description: Description = self.fork_server.prepared()
         except RequestError as error:
@@ -45,7 +47,7 @@ class ChatTemplate:
         return description
 
     def render(self, chat: Chat) -> tuple[Rendering, "Reader | None"]:
-        """Without a reader, an answer is all content."""
+        """Returns the prompt and a reader of its answers. Without one, an answer is all content."""
         if fault := self.describe().fault:
             raise RequestError(f"This model's chat template does not compile: {fault}")
         try:
@@ -53,13 +55,18 @@ class ChatTemplate:
         except RecursionError as error:
             raise RequestError("The request is nested too deeply.") from error
         seconds = RENDER_SECONDS + RENDER_SECONDS_PER_MIB * len(job) / 2**20
-        memory_bytes = MEMORY_BYTES + _COPIES * len(job)
-        limits = Limits(min(seconds, MAX_RENDER_SECONDS), *_PARSE_PACE, memory_bytes)
+        limits = Limits(
+            start_seconds=min(seconds, MAX_RENDER_SECONDS),
+            step_seconds=_PARSE_STEP_SECONDS,
+            token_seconds=_PARSE_SECONDS_PER_TOKEN,
+            memory_bytes=MEMORY_BYTES + _COPIES * len(job),
+        )
         start = partial(
             self.fork_server.start, job, limits, "The chat template, with these messages,"
         )
         rendering, process = start()
-        return rendering, Reader(process, start) if rendering.needs_parser else None
+        reader = Reader(process, start) if rendering.needs_parser else None
+        return rendering, reader
 
     def tokenize(self, text: str, limit: int = sys.maxsize) -> list[int]:
         """llama.cpp takes a template's own BOS token out, if the tokenizer adds one."""
@@ -83,17 +90,19 @@ class Reader:
         self._process = None
 
     def parse(self, text: bytes, tokens: bytes, new_tokens: int, is_partial: bool) -> Json | str:
-        """The whole message so far, in OpenAI's shape, or else why the text is not one."""
+        """Returns the whole message so far, in OpenAI's shape, or else why the text is not one."""
         question = text, tokens, is_partial
         with self._lock:
             if process := self._process:
                 with suppress(RequestError):  # It may have been killed, so another gets a try.
                     return cast(Json | str, process.step(question, new_tokens))
-            self._process = process = self._restart()[1]
+            _, process = self._restart()
+            self._process = process
             return cast(Json | str, process.step(question, new_tokens))
 
 
 def _built_in() -> list[str]:
-    names = (ctypes.c_char_p * llama_cpp.llama_chat_builtin_templates(None, 0))()
+    count = llama_cpp.llama_chat_builtin_templates(None, 0)
+    names = (ctypes.c_char_p * count)()
     llama_cpp.llama_chat_builtin_templates(names, len(names))
-    return [each.decode() for each in names]
+    return [name.decode() for name in names]

@@ -26,11 +26,11 @@ class Description:
     """As llama-server's `/props` lists them."""
     can_think: bool = False
     fault: str = ""
-    """Why it takes no conversation."""
+    """Why the template takes no conversation."""
 
     @property
     def reveals_tools(self) -> bool:
-        """Whether it shows a deferred tool at the place where a message refers to it."""
+        """Says whether the template shows a deferred tool where a message refers to it."""
         return "tool_reference" in self.source
 
 
@@ -66,18 +66,18 @@ class Lead:
     """What comes before an answer whose content needs no marker after it: a thought, if any."""
 
     opening: str = ""
-    """Empty if the prompt has opened it."""
+    """The thought's opening tag. It is empty if the prompt has opened the thought."""
     closing: str = ""
-    """Empty if there can be none."""
+    """The thought's closing tag. It is empty if there can be no thought."""
     heading: str = ""
-    """Markers between that and the content."""
+    """The markers between the thought and the content."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
     prompt: str
     read: tuple[int, ...]
-    """The tokens at its end that open the answer."""
+    """The tokens at the prompt's end that open the answer."""
     calls: TokenGrammar | None
     framed: TokenGrammar | None
     """The schema within the format's markers, where there is no `lead`."""

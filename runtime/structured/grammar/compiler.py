@@ -38,9 +38,11 @@ COMPILE_SECONDS_PER_MIB = 8.0
 """CPU time, on top of the first. Generated schemas take about 4 s a MiB."""
 MAX_SCHEMA_BYTES = 2**20
 """All of a request's schemas together. A coding agent's tools take about 100 kB."""
-_TEXT_PACE = 0.25, 0.05
-"""Seconds at once and for each token. A mask of 150,000 tokens for a recursive GBNF takes 10 ms."""
-_TOKEN_PACE = 1.0, 0.25
+_TEXT_STEP_SECONDS = 0.25
+_TEXT_SECONDS_PER_TOKEN = 0.05
+"""A mask of 150,000 tokens for a recursive GBNF takes 10 ms."""
+_TOKEN_GRAMMAR_STEP_SECONDS = 1.0
+_TOKEN_GRAMMAR_SECONDS_PER_TOKEN = 0.25
 """llama.cpp walks every token that it masks."""
 _MISFIT = "The last assistant message does not fit the grammar or schema."
 _REMEMBERED_SCHEMAS = 4096
@@ -49,7 +51,7 @@ log = structlog.get_logger()
 
 
 class Compiler:
-    """Any thread may use it."""
+    """Compiles grammars into constraints. Any thread may use it."""
 
     def __init__(self, weights: Weights) -> None:
         self._vocabulary = weights.vocabulary
@@ -64,10 +66,8 @@ class Compiler:
         self, grammar: Grammar, begun: str = "", cancelled: threading.Event | None = None
     ) -> Constraint:
         """`begun` is the start of the text, if the prompt holds it."""
-        vocabulary, inner = (
-            self._vocabulary,
-            partial(self.compile, begun=begun, cancelled=cancelled),
-        )
+        vocabulary = self._vocabulary
+        compile_part = partial(self.compile, begun=begun, cancelled=cancelled)
 
         def check() -> None:
             if cancelled and cancelled.is_set():
@@ -75,19 +75,19 @@ class Compiler:
 
         match grammar:
             case Thoughts():
-                within = inner(grammar.grammar) if grammar.grammar else None
-                return Staged(Thinking.at_start(grammar, vocabulary), within, vocabulary.size)
+                inner = compile_part(grammar.grammar) if grammar.grammar else None
+                return Staged(Thinking.at_start(grammar, vocabulary), inner, vocabulary.size)
             case Either(first, second):
-                return EitherConstraint([inner(first), inner(second)])
+                return EitherConstraint([compile_part(first), compile_part(second)])
             case TokenGrammar():
-                return self._of_tokens(grammar, check)
+                return self._compile_token_grammar(grammar, check)
             case Gbnf(text) if grammar.names_tokens:
                 read = vocabulary.tokenize(begun, add_special=False)
-                return self._of_tokens(TokenGrammar(text, read=tuple(read)), check)
-        return self._of_text(grammar, begun.encode(errors="replace"), check)
+                return self._compile_token_grammar(TokenGrammar(text, read=tuple(read)), check)
+        return self._compile_text_grammar(grammar, begun.encode(errors="replace"), check)
 
     def check_schemas(self, schemas: Mapping[str, Schema]) -> None:
-        """Refuses one that no answer could be checked against. Each is named as errors call it."""
+        """Refuses a schema that no answer could be checked against. Errors call each by its key."""
         self._validate(schemas, None)
 
     def violation(self, subject: str, schema: Schema, text: str) -> str:
@@ -95,19 +95,23 @@ class Compiler:
         return self._validate({subject: schema}, text)
 
     def _validate(self, schemas: Mapping[str, Schema], text: str | None) -> str:
-        size_bytes = len(text or "") + sum(map(len, schema_texts(schemas).values()))
-        job = Validation({name: each.document for name, each in schemas.items()}, text)
-        violation: str = self.fork_server.start(job, Limits(_seconds(size_bytes), 0.0, 0.0))[0]
+        schema_bytes = sum(map(len, schema_texts(schemas).values()))
+        size_bytes = len(text or "") + schema_bytes
+        job = Validation({name: schema.document for name, schema in schemas.items()}, text)
+        limits = Limits(_compile_seconds(size_bytes), step_seconds=0.0, token_seconds=0.0)
+        violation: str = self.fork_server.start(job, limits)[0]
         return violation
 
-    def _of_tokens(self, grammar: TokenGrammar, check: Callable[[], None]) -> Constraint:
+    def _compile_token_grammar(
+        self, grammar: TokenGrammar, check: Callable[[], None]
+    ) -> Constraint:
         vocabulary = self._vocabulary
-        process = self._follow(grammar, check)
+        process = self._start_follower(grammar, check)
         start_fallback = None
         if grammar.holes:  # Their schemas are compiled in mid-answer, and may be too costly.
-            loosest = replace(grammar, holes=tuple(each.loosest() for each in grammar.holes))
-            start_fallback = partial(self._follow, loosest, lambda: None)
-        bound = GrammarConstraint(
+            loosest = replace(grammar, holes=tuple(hole.loosest() for hole in grammar.holes))
+            start_fallback = partial(self._start_follower, loosest, lambda: None)
+        constraint = GrammarConstraint(
             process,
             vocabulary.size,
             vocabulary.end_tokens,
@@ -115,21 +119,29 @@ class Compiler:
             start_fallback=start_fallback,
         )
         if not grammar.triggers:
-            return bound
-        return Staged(Waiting.at_start(grammar.triggers, vocabulary), bound, vocabulary.size)
+            return constraint
+        return Staged(Waiting.at_start(grammar.triggers, vocabulary), constraint, vocabulary.size)
 
-    def _follow(self, grammar: TokenGrammar, check: Callable[[], None]) -> Process:
-        answers = [json.dumps(each.schema) for each in grammar.holes if each.kind == "answer"]
-        limits = Limits(_seconds(len(grammar.text) + sum(map(len, answers))), *_TOKEN_PACE)
+    def _start_follower(self, grammar: TokenGrammar, check: Callable[[], None]) -> Process:
+        answers = [json.dumps(hole.schema) for hole in grammar.holes if hole.kind == "answer"]
+        size_bytes = len(grammar.text) + sum(map(len, answers))
+        limits = Limits(
+            _compile_seconds(size_bytes),
+            _TOKEN_GRAMMAR_STEP_SECONDS,
+            _TOKEN_GRAMMAR_SECONDS_PER_TOKEN,
+        )
         fits, process = self.fork_server.start(grammar, limits, check=check)
         if not fits:
             raise RequestError(_MISFIT)
         return process
 
-    def _of_text(self, grammar: TextGrammar, begun: bytes, check: Callable[[], None]) -> Constraint:
-        schemas = {name: each for name, each in named_parts(grammar) if isinstance(each, Schema)}
+    def _compile_text_grammar(
+        self, grammar: TextGrammar, begun: bytes, check: Callable[[], None]
+    ) -> Constraint:
+        schemas = {name: part for name, part in named_parts(grammar) if isinstance(part, Schema)}
         texts = schema_texts(schemas)
-        limits = Limits(_seconds(len(begun) + sum(map(len, texts.values()))), *_TEXT_PACE)
+        size_bytes = len(begun) + sum(map(len, texts.values()))
+        limits = Limits(_compile_seconds(size_bytes), _TEXT_STEP_SECONDS, _TEXT_SECONDS_PER_TOKEN)
         for is_plain in False, True:  # The second try keeps only the schemas' structure.
             job = TextJob(grammar, begun, is_plain)
             try:
@@ -142,27 +154,31 @@ class Compiler:
             raise RequestError(_MISFIT)
         for name, keywords in loosened.items():
             if not schemas[name].is_strict:
-                self._note_loosened(texts[name], keywords)
+                self._log_loosened(texts[name], keywords)
         vocabulary = self._vocabulary
         return GrammarConstraint(process, vocabulary.size, vocabulary.end_tokens, is_canonical=True)
 
-    def _note_loosened(self, schema_text: str, keywords: list[str]) -> None:
+    def _log_loosened(self, schema_text: str, keywords: list[str]) -> None:
         if keywords and self._is_new(schema_text):
             log.info("schema loosened", keywords=keywords)
 
     def _is_new(self, text: str) -> bool:
-        """A client sends the same schema with every request."""
+        """Remembers the most recent schemas, since a client sends the same with every request."""
+        key = hash(text)
         with self._lock:
-            is_new = self._logged.pop(key := hash(text), True) is not None
+            is_new = key not in self._logged
+            self._logged.pop(key, None)
             self._logged[key] = None
             if len(self._logged) > _REMEMBERED_SCHEMAS:
-                del self._logged[next(iter(self._logged))]
+                oldest = next(iter(self._logged))
+                del self._logged[oldest]
             return is_new
 
 
 def schema_texts(schemas: Mapping[str, Schema]) -> dict[str, str]:
-    """Refuses those that are too large."""
-    texts, size_bytes = {}, 0
+    """Returns each schema as JSON, and refuses them if together they are too large."""
+    texts = {}
+    size_bytes = 0
     for name, schema in schemas.items():
         try:
             texts[name] = json.dumps(schema.document)
@@ -173,5 +189,5 @@ def schema_texts(schemas: Mapping[str, Schema]) -> dict[str, str]:
     return texts
 
 
-def _seconds(size_bytes: int) -> float:
+def _compile_seconds(size_bytes: int) -> float:
     return COMPILE_SECONDS + COMPILE_SECONDS_PER_MIB * min(size_bytes, MAX_SCHEMA_BYTES) / 2**20

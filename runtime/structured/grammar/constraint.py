@@ -11,7 +11,7 @@ from spectune.runtime.sandbox.parent import Process
 
 
 class GrammarConstraint:
-    """Asks the grammar's process, and keeps the answers: drafting and verifying ask the same."""
+    """Queries the grammar's process, and caches the replies: drafting and verifying ask alike."""
 
     def __init__(
         self,
@@ -24,34 +24,36 @@ class GrammarConstraint:
     ) -> None:
         """A canonical grammar allows a text that it forces only in its usual tokens.
 
-        If the process fails, the answer goes on in the one that `start_fallback` gives.
+        If the process fails, the answer goes on in the one that `start_fallback` returns.
         """
         self._start_fallback = start_fallback
         self._is_canonical = is_canonical
         self._process = process
-        self._size = size
+        self._vocabulary_size = size
         self._end_tokens = end_tokens
         self._accepted: list[int] = []
-        self._told = 0
-        """How many of those the process knows. The rest go along with the next question."""
+        self._sent_count = 0
+        """How many accepted tokens the process knows. The rest go along with the next query."""
         self._walks: dict[tuple[int, ...], tuple[bool, int | None]] = {}
+        """For each draft: whether the grammar allows it, and the token that must follow it."""
 
     def allows(self, tokens: list[int]) -> bool:
         if not tokens:
             return True
-        is_open, forced = self._walks.get(tuple(tokens[:-1]), (True, None))
+        is_prefix_allowed, forced = self._walks.get(tuple(tokens[:-1]), (True, None))
         if forced is not None and self._is_canonical:
             return tokens[-1] == forced
-        return is_open and (tokens[-1] == forced or self._walk(tokens)[0])
+        return is_prefix_allowed and (tokens[-1] == forced or self._walk(tokens)[0])
 
     def forced(self, after: list[int]) -> int | None:
         return self._walk(after)[1]
 
     def mask(self) -> NDArray[np.bool_]:
         bits, may_end = self._ask(None)
-        packed = np.frombuffer(bits.to_bytes(bits.bit_length() // 8 + 1, "little"), np.uint8)
-        ones = np.unpackbits(packed, count=self._size, bitorder="little")
-        mask = ones.view(np.bool_)
+        size_bytes = bits.bit_length() // 8 + 1
+        packed = np.frombuffer(bits.to_bytes(size_bytes, "little"), np.uint8)
+        unpacked = np.unpackbits(packed, count=self._vocabulary_size, bitorder="little")
+        mask = unpacked.view(np.bool_)
         mask[list(self._end_tokens)] = may_end
         return mask
 
@@ -61,22 +63,25 @@ class GrammarConstraint:
         if not self.allows([token]):
             raise RequestError(f"The grammar does not allow token {token} here.")
         self._accepted.append(token)
-        self._walks = {path[1:]: each for path, each in self._walks.items() if path[:1] == (token,)}
+        self._walks = {path[1:]: walk for path, walk in self._walks.items() if path[:1] == (token,)}
 
     def _walk(self, tokens: list[int]) -> tuple[bool, int | None]:
-        if (path := tuple(tokens)) not in self._walks:
+        path = tuple(tokens)
+        if path not in self._walks:
             self._walks[path] = self._ask(tokens)
         return self._walks[path]
 
     def _ask(self, path: list[int] | None) -> Any:
-        untold = self._accepted[self._told :]
-        self._told = len(self._accepted)
+        """Returns the process's walk of `path`, or its mask if there is no path."""
+        unsent = self._accepted[self._sent_count :]
+        self._sent_count = len(self._accepted)
         try:
-            return self._process.step((untold, path), len(untold))
+            return self._process.step((unsent, path), len(unsent))
         except RequestError:
             if not self._start_fallback:
                 raise
-        start, self._start_fallback = self._start_fallback, None
-        self._process = start()
-        self._told = 0
+        start_fallback = self._start_fallback
+        self._start_fallback = None
+        self._process = start_fallback()
+        self._sent_count = 0
         return self._ask(path)

@@ -13,16 +13,18 @@ class EitherConstraint:
         self._choices = choices
 
     def allows(self, tokens: list[int]) -> bool:
-        return any(each.allows(tokens) for each in self._choices)
+        return any(choice.allows(tokens) for choice in self._choices)
 
     def forced(self, after: list[int]) -> int | None:
-        tokens = {each.forced(after) for each in self._choices if each.allows(after)}
+        tokens = {choice.forced(after) for choice in self._choices if choice.allows(after)}
         return tokens.pop() if len(tokens) == 1 else None
 
     def mask(self) -> NDArray[np.bool_]:
-        return reduce(np.logical_or, (each.mask() for each in self._choices))
+        return reduce(np.logical_or, (choice.mask() for choice in self._choices))
 
     def accept(self, token: int) -> None:
-        self._choices = [each for each in self._choices if each.allows([token])] or self._choices
-        for each in self._choices:
-            each.accept(token)
+        remaining = [choice for choice in self._choices if choice.allows([token])]
+        if remaining:
+            self._choices = remaining
+        for choice in self._choices:
+            choice.accept(token)

@@ -42,14 +42,21 @@ class _Grammars:
         if isinstance(job, TokenGrammar):
             follower = Follower(self._index, job)
             return follower.fits, partial(_step, follower)
-        larks, loosened = {}, {}
+        return self._start_text(job)
+
+    def _start_text(self, job: TextJob) -> tuple[object, Step]:
+        larks = {}
+        loosened = {}
         for name, part in named_parts(job.grammar):
             if isinstance(part, Schema):
                 larks[name], loosened[name] = to_lark(part.document, job.is_plain)
+            elif isinstance(part, Gbnf):
+                larks[name] = gbnf.to_lark(part.text)
             else:
-                larks[name] = gbnf.to_lark(part.text) if isinstance(part, Gbnf) else part.lark
+                larks[name] = part.lark
         matcher = Matcher(self._index.tokenizer, larks, is_json=bool(loosened), is_canonical=True)
-        if fits := matcher.begin(job.begun):
+        fits = matcher.begin(job.begun)
+        if fits:
             matcher.mask()  # A grammar that no text can match fails here, not in the loop.
         return (fits, loosened), partial(_step, matcher)
 

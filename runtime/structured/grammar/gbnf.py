@@ -38,25 +38,30 @@ class _Parser(syntax.GrammarParser):
         self, pos: syntax.Position, is_nested: bool
     ) -> tuple[syntax.SequenceNode, syntax.Position]:
         sequence, pos = super()._parse_sequence(pos, is_nested)
-        optional = sum(isinstance(each, syntax.RepetitionNode) for each in sequence.nodes)
+        optional = sum(isinstance(node, syntax.RepetitionNode) for node in sequence.nodes)
         check_limit("The number of repeated items in one sequence", optional, MAX_OPTIONAL)
         # No rule's name starts with a bar, so a line that does goes on with the rule above.
         following = self._skip_space(pos, allow_newlines=True)
-        return sequence, following if following.current() == "|" else pos
+        if following.current() == "|":
+            return sequence, following
+        return sequence, pos
 
     def _parse_repetition(
         self, pos: syntax.Position, nodes: list[syntax.ASTNode]
     ) -> syntax.Position:
         """Operators may be stacked, as in `"a"{2}?`."""
-        while (after := super()._parse_repetition(pos, nodes)).pos > pos.pos:
-            if isinstance(node := nodes[-1], syntax.RepetitionNode):
+        while True:
+            after = super()._parse_repetition(pos, nodes)
+            if after.pos <= pos.pos:
+                return pos
+            node = nodes[-1]
+            if isinstance(node, syntax.RepetitionNode):
                 check_limit("The least number of repetitions", node.min_times, MAX_REPETITIONS)
                 if node.max_times is not None and node.max_times < node.min_times:
                     raise syntax.GbnfToLarkError(pos, "The bounds are out of order")
                 if (node.max_times or 0) > MAX_REPETITIONS:
                     node.max_times = None
             pos = self._skip_space(after, allow_newlines=False)
-        return pos
 
     def _parse_char_class(self, pos: syntax.Position) -> tuple[syntax.ASTNode, syntax.Position]:
         if pos.peek(2) == "[]" or pos.peek(3) == "[^]":
@@ -69,12 +74,15 @@ class _Parser(syntax.GrammarParser):
         _, after = super()._parse_char(pos)
         written = pos.text[pos.pos : after.pos]
         if len(written) > 2:
-            if (code := int(written[2:], 16)) > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
+            code = int(written[2:], 16)
+            if code > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
                 raise syntax.GbnfToLarkError(pos, f"{written} is not a character")
             return _spelled(chr(code)), after
         if len(written) == 2:
             return _spelled(_ESCAPED.get(written[1], written[1])), after
-        return written if written in '"]^-' else _spelled(written), after
+        if written in '"]^-':
+            return written, after
+        return _spelled(written), after
 
 
 def from_gbnf(text: str) -> Gbnf:
@@ -98,7 +106,8 @@ def to_lark(text: str) -> str:
 def _lark(rules: Mapping[str, syntax.ASTNode]) -> str:
     check_limit("The depth of the grammar's rules", sum(map(_depth, rules.values())), MAX_DEPTH)
     uses = {name: set(_references(node)) for name, node in rules.items()}
-    if missing := {"root"}.union(*uses.values()) - rules.keys():
+    needed = {"root"}.union(*uses.values())
+    if missing := needed - rules.keys():
         raise ValueError(f"it has no rule named {min(missing)}")
     try:
         graphlib.TopologicalSorter(uses).prepare()
@@ -109,11 +118,14 @@ def _lark(rules: Mapping[str, syntax.ASTNode]) -> str:
     lines = [f"start: {names['root']}"]
 
     def spell(node: syntax.ASTNode, level: int) -> str:
-        text = _expression(node, [spell(each, level + 1) for each in node.children()], names)
-        if level % _MAX_NESTING or not level or not node.children():
+        children = [spell(child, level + 1) for child in node.children()]
+        text = _expression(node, children, names)
+        is_too_deep = level > 0 and level % _MAX_NESTING == 0
+        if not is_too_deep or not children:
             return text
-        lines.append(f"{prefix}_0_{len(lines)}: {text}")
-        return lines[-1].partition(":")[0]
+        group_name = f"{prefix}_0_{len(lines)}"
+        lines.append(f"{group_name}: {text}")
+        return group_name
 
     for name, node in rules.items():
         lines.append(f"{names[name]}: {spell(node, 0)}")
@@ -132,14 +144,16 @@ def _references(node: syntax.ASTNode) -> Iterator[str]:
         yield from _references(child)
 
 
-def _expression(node: syntax.ASTNode, inner: list[str], names: Mapping[str, str]) -> str:
+def _expression(node: syntax.ASTNode, children: list[str], names: Mapping[str, str]) -> str:
     match node:
         case syntax.RuleRefNode(name):
             return names[name]
         case syntax.LiteralNode(value):
             spelled = _CHARACTER.findall(value)
-            characters = [_spelled(each) if len(each) == 1 else each for each in spelled]
-            return " ".join(f"/{each}/" for each in characters) or '""'
+            characters = [
+                _spelled(character) if len(character) == 1 else character for character in spelled
+            ]
+            return " ".join(f"/{character}/" for character in characters) or '""'
         case syntax.RegexNode("."):
             return "/(?s:.)/"
         case syntax.RegexNode(members):
@@ -148,10 +162,11 @@ def _expression(node: syntax.ASTNode, inner: list[str], names: Mapping[str, str]
             return '""'
         case syntax.RepetitionNode(repeated, least, most):
             is_grouped = isinstance(repeated, syntax.AlternativeNode)
-            return f"{inner[0] if is_grouped else f'({inner[0]})'}{{{least},{most or ''}}}"
+            group = children[0] if is_grouped else f"({children[0]})"
+            return f"{group}{{{least},{most or ''}}}"
         case syntax.AlternativeNode():
-            return f"({' | '.join(inner)})"
-    return " ".join(inner) or '""'
+            return f"({' | '.join(children)})"
+    return " ".join(children) or '""'
 
 
 def _spelled(character: str) -> str:

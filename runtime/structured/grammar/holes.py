@@ -22,7 +22,7 @@ _QUOTE = b'"'
 
 
 class HoleIndex:
-    """What holes need to know of a vocabulary. It is made once, for all grammars."""
+    """Holds what holes need to know of a vocabulary. It is made once, for all grammars."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         alphabet = tokenizer.alphabet
@@ -49,7 +49,7 @@ class Value(NamedTuple):
         return self._replace(path=path) if self.matcher.allows(list(path)) else None
 
     def accepted(self) -> "Value":
-        """The same place, from which the text will not go back."""
+        """Accepts the path and returns the same place, from which the text will not go back."""
         self.matcher.accept(list(self.path))
         return self._replace(path=())
 
@@ -63,15 +63,18 @@ class Value(NamedTuple):
         return self.matcher.must_end(list(self.path))
 
     def forced(self) -> int | None:
-        token = self.matcher.walk(list(self.path))[1]
-        if token is None or not (value := self.after(token)):
+        _, token = self.matcher.walk(list(self.path))
+        if token is None:
+            return None
+        value = self.after(token)
+        if not value:
             return None
         # The last token may be part of a longer one, with the text after the hole.
         return None if value.must_end else token
 
     def mask(self) -> int:
-        """Only for a place that has been accepted."""
-        bits = self.matcher.mask()[0]
+        """Returns a bit for each token that may come next. The path must have been accepted."""
+        bits, _ = self.matcher.mask()
         if not self.is_bare:
             return bits
         # Where llguidance forces text, its one token may run into the closing quote.
@@ -95,7 +98,10 @@ class Holes:
         return bool(self._holes)
 
     def is_at(self, place: Place) -> bool:
-        """Free text would allow the marker too, but also the next control character."""
+        """Says whether a hole begins at `place`.
+
+        Free text would allow the marker too, but also the next control character.
+        """
         probes = self._index.control_tokens
         return bool(self._holes) and place.allowed(probes) == probes[:1]
 
@@ -114,13 +120,19 @@ class Holes:
         hole = self._holes[number]
         if number not in self._matchers:
             self._matchers[number] = self._strongest(hole)
-        return place, Value(tokenizer, self._matchers[number].copy(), hole.kind == "bare string")
+        matcher = self._matchers[number].copy()
+        return place, Value(tokenizer, matcher, is_bare=hole.kind == "bare string")
 
     def _strongest(self, hole: Hole) -> Matcher:
-        """A tool's schema that cannot be used fails no request. A strict one is checked later."""
-        for is_plain in (False,) if hole.kind == "bare string" else (False, True):
+        """Compiles as much of a tool's schema as can be used.
+
+        One that cannot be used fails no request. A strict one is checked later.
+        """
+        with suppress(RequestError):
+            return self._compile(hole, is_plain=False)
+        if hole.kind != "bare string":
             with suppress(RequestError):
-                return self._compile(hole, is_plain)
+                return self._compile(hole, is_plain=True)
         return self._compile(hole.loosest(), is_plain=False)
 
     def _compile(self, hole: Hole, is_plain: bool) -> Matcher:

@@ -34,7 +34,7 @@ _TAIL_TOKENS = 2 * _NUMBER_BYTES
 
 
 class Tokenizer:
-    """What llguidance asks for: each token's bytes, and the usual tokens of a stretch of text."""
+    """Gives llguidance what it asks for: each token's bytes, and the usual tokens of a text."""
 
     def __init__(self, alphabet: Alphabet) -> None:
         self.alphabet = alphabet
@@ -56,13 +56,13 @@ class Tokenizer:
         return tokens + self.spelled_out(text[len(start) :])
 
     def spelled_out(self, text: bytes) -> list[int]:
-        """A token for each byte that has one."""
+        """Returns a token for each byte that has one."""
         byte_tokens = self.alphabet.byte_tokens
         return [byte_tokens[byte] for byte in text if byte in byte_tokens]
 
 
 class Matcher:
-    """One text's place in a Lark grammar. A path is the tokens that a draft adds to that text."""
+    """Tracks a text through a Lark grammar. A path is the tokens that a draft adds to the text."""
 
     def __init__(
         self, tokenizer: Tokenizer, larks: Mapping[str, str], *, is_json: bool, is_canonical: bool
@@ -79,40 +79,42 @@ class Matcher:
         self._is_json = is_json
         self._is_canonical = is_canonical
         self._matcher = LLMatcher(tokenizer.index, source, log_level=0, limits=_LIMITS)
-        self._check()
+        self._raise_if_failed()
         self._tail: list[int] = []
         """The text's last tokens."""
         # Draft tokens that the matcher has consumed past the text. Drafting and then verifying walk
         # the same tokens, so they stay until a question is about others.
-        self._ahead: list[int] = []
+        self._draft: list[int] = []
         self._forced: dict[tuple[int, ...], int | None] = {}
 
     def copy(self) -> Self:
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
-        other._ahead = list(self._ahead)
+        other._draft = list(self._draft)
         other._forced = {}
         return other
 
     def begin(self, text: bytes) -> bool:
-        """Whether the text may start so."""
+        """Consumes the start of the text, and returns whether the grammar allows it."""
         tokens = self._tokenizer(text)
         self._tail = tokens[-_TAIL_TOKENS:]
         return self._matcher.consume_tokens(tokens) if tokens else True
 
     def accept(self, tokens: list[int]) -> None:
-        """`allows` has allowed these."""
-        if self._ahead[: len(tokens)] != tokens:
+        """Adds tokens to the text. `allows` must have allowed them."""
+        if self._draft[: len(tokens)] != tokens:
             self.allows(tokens)
-        del self._ahead[: len(tokens)]
+        del self._draft[: len(tokens)]
         self._tail = (self._tail + tokens)[-_TAIL_TOKENS:]
         self._forced.clear()
 
     def walk(self, path: list[int]) -> tuple[bool, int | None]:
-        """Whether the text may go on with `path`, and the token that must then follow."""
+        """Returns whether the text may go on with `path`, and the token that must then follow."""
         if path and path[-1] in self._end_tokens:
             return self.may_end(path[:-1]), None
-        return (True, self._next_forced()) if self.allows(path) else (False, None)
+        if not self.allows(path):
+            return False, None
+        return True, self._next_forced()
 
     def may_end(self, path: list[int]) -> bool:
         return self.allows(path) and self._matcher.is_accepting()
@@ -121,10 +123,10 @@ class Matcher:
         return self.may_end(path) and self._matcher.is_stopped()
 
     def mask(self) -> tuple[int, bool]:
-        """A bit for each token that may come next, and whether the text may end."""
+        """Returns a bit for each token that may come next, and whether the text may end."""
         self.allows([])
         bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
-        self._check()
+        self._raise_if_failed()
         if self._number_must_end():
             bits &= ~self._tokenizer.digit_bits
         return bits, self._matcher.is_accepting()
@@ -132,59 +134,68 @@ class Matcher:
     def allows(self, path: list[int]) -> bool:
         """Moves the matcher to the end of `path`, or as far as the grammar allows."""
         shared = 0
-        while shared < min(len(path), len(self._ahead)) and path[shared] == self._ahead[shared]:
+        max_shared = min(len(path), len(self._draft))
+        while shared < max_shared and path[shared] == self._draft[shared]:
             shared += 1
-        if surplus := len(self._ahead) - shared:
+        surplus = len(self._draft) - shared
+        if surplus:
             self._matcher.rollback(surplus)
-            del self._ahead[shared:]
+            del self._draft[shared:]
         for token in path[shared:]:
             if token in self._end_tokens or not self._admits(token):
                 return False
             self._matcher.consume_token(token)
-            self._ahead.append(token)
-        self._check()
+            self._draft.append(token)
+        self._raise_if_failed()
         return True
 
     def _admits(self, token: int) -> bool:
-        if self._is_canonical and (forced := self._next_forced()) is not None:
-            return token == forced
+        if self._is_canonical:
+            forced = self._next_forced()
+            if forced is not None:
+                return token == forced
         if self._tokenizer.tokens[token][:1].isdigit() and self._number_must_end():
             return False
-        return self._takes(token)
+        return self._is_valid_next(token)
 
-    def _takes(self, token: int) -> bool:
+    def _is_valid_next(self, token: int) -> bool:
         is_valid = not self._matcher.is_stopped() and self._matcher.validate_tokens([token]) == 1
-        self._check()
+        self._raise_if_failed()
         return is_valid
 
     def _number_must_end(self) -> bool:
         if not self._is_json:
             return False
         tokenizer = self._tokenizer
-        tail = (self._tail + self._ahead)[-_TAIL_TOKENS:]
-        if not _LONG_NUMBER.search(b"".join([tokenizer.tokens[each] for each in tail])):
+        tail = (self._tail + self._draft)[-_TAIL_TOKENS:]
+        tail_text = b"".join([tokenizer.tokens[token] for token in tail])
+        if not _LONG_NUMBER.search(tail_text):
             return False
-        if any(map(self._takes, tokenizer.spelled_out(b'x"'))):  # It is in a string or a thought.
+        is_in_string_or_thought = any(map(self._is_valid_next, tokenizer.spelled_out(b'x"')))
+        if is_in_string_or_thought:
             return False
-        return self._matcher.is_accepting() or any(map(self._takes, tokenizer.spelled_out(b",]}")))
+        if self._matcher.is_accepting():
+            return True
+        return any(map(self._is_valid_next, tokenizer.spelled_out(b",]}")))
 
     def _next_forced(self) -> int | None:
-        place = tuple(self._ahead)
-        if place not in self._forced:
-            self._forced[place] = next(iter(self._matcher.compute_ff_tokens()), None)
-        return self._forced[place]
+        path = tuple(self._draft)
+        if path not in self._forced:
+            self._forced[path] = next(iter(self._matcher.compute_ff_tokens()), None)
+        return self._forced[path]
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             raise self._fault()
 
     def _fault(self) -> RequestError:
-        """The first line: the others quote rules that the user did not write."""
-        whole = self._matcher.get_error()
-        fault = whole.partition("\n")[0]
+        """Keeps only the error's first line: the others quote rules that the user did not write."""
+        message = self._matcher.get_error()
+        fault = message.partition("\n")[0]
         if fault.endswith("regex parse error:"):
-            cause = whole.rpartition("error: ")[2].partition("\n")[0]
+            cause = message.rpartition("error: ")[2].partition("\n")[0]
             return unusable(f"a pattern is not valid: {cause[:100]}")
         if fault == "NoExtensionBias":
             return unusable("no text matches it.")
-        return TooCostlyError(*unusable(fault[:_MAX_FAULT_CHARACTERS]).args)
+        error = unusable(fault[:_MAX_FAULT_CHARACTERS])
+        return TooCostlyError(*error.args)

@@ -30,16 +30,16 @@ _SIGNATURES: dict[str, list[Any]] = {
     "grammar_tokenize": [c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32],
     "grammar_pieces": [c_void_p, c_void_p, c_void_p],
 }
-"""The result comes first."""
+"""Each shim's result type, and then the types of its arguments."""
 _MAX_FAULT_CHARACTERS = 1000
 _PIECE_HEADER = struct.Struct("<BH")
 
 functions: dict[str, Any] = {}
-"""By name, once the process has its `Model`."""
+"""The shims by name. It is filled once the process has its `Model`."""
 
 
 class Kind(Enum):
-    """Of a token, in the order of the shim's numbers."""
+    """The kinds of token, in the order of the shim's numbers."""
 
     TEXT = auto()
     USER_DEFINED = auto()
@@ -49,11 +49,12 @@ class Kind(Enum):
 
 
 class LlamaError(RequestError):
-    """What llama.cpp threw."""
+    """llama.cpp threw an exception."""
 
 
 def call(name: str, *arguments: object) -> Any:
-    if not (result := functions[name](*arguments)):
+    result = functions[name](*arguments)
+    if not result:
         raise _failure()
     return result
 
@@ -74,9 +75,11 @@ class Model:
     """A model's vocabulary and metadata. A process has one."""
 
     def __init__(self, source: ModelSource) -> None:
-        *_, shims = (ctypes.CDLL(each, ctypes.RTLD_GLOBAL) for each in source.libraries)
+        libraries = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in source.libraries]
+        shims = libraries[-1]
         for name, types in _SIGNATURES.items():
-            functions[name] = ctypes.CFUNCTYPE(*types)((f"spectune_{name}", shims))
+            prototype = ctypes.CFUNCTYPE(*types)
+            functions[name] = prototype((f"spectune_{name}", shims))
         self._source = source  # llama.cpp keeps the address of the overrides.
         self.handle = call("chat_model", source.metadata, len(source.metadata), source.kv_overrides)
 
@@ -86,11 +89,13 @@ class Model:
         return list(tokens[: max(0, count)])
 
     def pieces(self) -> tuple[list[bytes], list[Kind]]:
-        """Each token's bytes, as a prompt spells it, and each token's kind."""
+        """Returns each token's bytes, as a prompt spells it, and each token's kind."""
         size = c_size_t()
         address = call("grammar_pieces", self.handle, ctypes.byref(size))
         table = ctypes.string_at(address, size.value)
-        pieces, kinds, all_kinds = [], [], list(Kind)
+        all_kinds = list(Kind)
+        pieces = []
+        kinds = []
         end = 0
         while end < len(table):
             kind, length = _PIECE_HEADER.unpack_from(table, end)
@@ -103,12 +108,16 @@ class Model:
     def grammar(self, text: str, triggers: Triggers | None) -> "Place":
         triggers = triggers or Triggers()
         patterns = (c_char_p * len(triggers.patterns))(*map(str.encode, triggers.patterns))
-        lazy = patterns, len(patterns), _packed(triggers.tokens), len(triggers.tokens)
-        return Place(call("grammar", self.handle, text.encode(errors="replace"), *lazy))
+        tokens = _packed(triggers.tokens)
+        gbnf = text.encode(errors="replace")
+        handle = call(
+            "grammar", self.handle, gbnf, patterns, len(patterns), tokens, len(triggers.tokens)
+        )
+        return Place(handle)
 
 
 class Place:
-    """One place in a grammar. It never moves."""
+    """One place in a grammar. It is immutable."""
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -117,16 +126,18 @@ class Place:
         functions["grammar_free"](self._handle)
 
     def after(self, tokens: Sequence[int]) -> "Place | None":
-        """None of them may be an end token."""
+        """Returns the place after `tokens`, if they are allowed. They must hold no end token."""
         handle = functions["grammar_after"](self._handle, _packed(tokens), len(tokens))
         return Place(handle) if handle else None
 
     def allowed(self, tokens: Sequence[int]) -> list[int]:
         bits = int.from_bytes(self._filter(tokens, len(tokens), by_id=False), "little")
-        return [each for at, each in enumerate(tokens) if bits >> at & 1] if bits else []
+        if not bits:
+            return []
+        return [token for index, token in enumerate(tokens) if bits >> index & 1]
 
     def mask(self, tokens: Sequence[int], size: int) -> bytes:
-        """A bit for each token of the vocabulary. Only `tokens` are tried."""
+        """Returns a bit for each token of the vocabulary. Only `tokens` are tried."""
         return self._filter(tokens, size, by_id=True)
 
     def _filter(self, tokens: Sequence[int], size: int, by_id: bool) -> bytes:

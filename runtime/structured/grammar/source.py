@@ -67,7 +67,7 @@ class Hole:
     parameter: str = ""
 
     def loosest(self) -> "Hole":
-        """The same hole, for any value that the format can have there."""
+        """Returns the same hole, for any value that the format can have there."""
         if self.kind in ("answer", "arguments"):
             return replace(self, schema={})
         is_bare = self.kind == "bare string"
@@ -76,7 +76,7 @@ class Hole:
 
 
 def hole_rule(number: int, marker: int) -> str:
-    """The GBNF that stands for a hole: a control character, and then the hole's number."""
+    """Returns the GBNF that stands for a hole: a control character, and then the hole's number."""
     return f'"\\x{marker:02x}{number};"'
 
 
@@ -108,7 +108,7 @@ class Thoughts:
     opening: tuple[int, ...]
     closings: tuple[tuple[int, ...], ...]
     read: tuple[int, ...]
-    """The end of the prompt, which may have opened one."""
+    """The end of the prompt, which may have opened a thought."""
     budget: int | None
     ending: tuple[int, ...]
     """What is forced once the budget is spent."""
@@ -124,21 +124,21 @@ class Validation:
     """Asks whether a JSON text obeys a schema. With no text, whether the schemas are valid."""
 
     schemas: Mapping[str, Mapping[str, Any]]
-    """By what an error calls each."""
+    """Each schema, under the name that an error gives it."""
     text: str | None = None
 
 
 def literal(text: str) -> str:
-    """`text` as a Lark string."""
+    """Returns `text` as a Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def named_parts(grammar: TextGrammar, name: str = "whole") -> Iterator[tuple[str, TextGrammar]]:
-    """The whole comes first."""
+    """Yields the grammar, and then every grammar inside it, each with its name."""
     yield name, grammar
     if isinstance(grammar, Rules):
-        for inner, part in grammar.parts.items():
-            yield from named_parts(part, inner)
+        for part_name, part in grammar.parts.items():
+            yield from named_parts(part, part_name)
 
 
 def check_limit(subject: str, amount: int, limit: int) -> None:

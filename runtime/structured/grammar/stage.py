@@ -10,74 +10,85 @@ from spectune.runtime.request import Constraint
 
 
 class Stage(Protocol):
-    """One place in an answer. It never changes, so a draft can be tried from it."""
+    """A stage is one position in an answer. It is immutable, so a draft can be tried from it."""
 
     @property
     def forced(self) -> int | None: ...
 
     @property
     def binds(self) -> bool:
-        """Whether the constraint behind it has a say in the next token."""
+        """Says whether the inner constraint restricts the next token."""
 
     def after(self, token: int) -> tuple[Self, tuple[int, ...]]:
-        """The next place, and the tokens that the constraint is shown on the way."""
+        """Returns the next stage, and the tokens that the inner constraint is shown on the way."""
 
 
-_Place = tuple[Stage, tuple[int, ...]]
+_State = tuple[Stage, tuple[int, ...]]
+"""The stage after a draft, and the tokens that the draft has shown to the inner constraint."""
 
 
 class Staged:
     def __init__(self, stage: Stage, inner: Constraint | None, size: int) -> None:
         self._inner = inner
-        self._size = size
-        self._places: dict[tuple[int, ...], _Place | None] = {(): (stage, ())}
+        self._vocabulary_size = size
+        self._states: dict[tuple[int, ...], _State | None] = {(): (stage, ())}
         self._stage = stage
-        self._tried: list[int] = []
+        self._refused: list[int] = []
 
     def allows(self, tokens: list[int]) -> bool:
-        place = self._place(tuple(tokens))
-        is_allowed = place is not None and (not self._inner or self._inner.allows([*place[1]]))
-        self._tried = [] if is_allowed or len(tokens) > 1 else tokens[:]
+        state = self._state_after(tuple(tokens))
+        is_allowed = state is not None
+        if state and self._inner:
+            _, shown = state
+            is_allowed = self._inner.allows([*shown])
+        self._refused = [] if is_allowed or len(tokens) > 1 else tokens[:]
         return is_allowed
 
     def forced(self, after: list[int]) -> int | None:
-        if not (place := self._place(tuple(after))):
+        state = self._state_after(tuple(after))
+        if not state:
             return None
-        stage, shown = place
+        stage, shown = state
         if stage.forced is None and stage.binds and self._inner:
             return self._inner.forced([*shown])
         return stage.forced
 
     def mask(self) -> NDArray[np.bool_]:
-        if (forced := self._stage.forced) is not None:
-            return np.equal(np.arange(self._size), forced)
+        forced = self._stage.forced
+        if forced is not None:
+            return np.equal(np.arange(self._vocabulary_size), forced)
         if self._stage.binds and self._inner:
             return self._inner.mask()
-        mask = np.ones(self._size, np.bool_)
+        mask = np.ones(self._vocabulary_size, np.bool_)
         # A token may complete a trigger and break the grammar at once. The last that was tried is
         # the sampler's own, so the mask does not depend on the draft.
-        mask[self._tried] = False
+        mask[self._refused] = False
         return mask
 
     def accept(self, token: int) -> None:
-        if not (place := self._place((token,))):
+        state = self._state_after((token,))
+        if not state:
             raise RequestError(f"The grammar does not allow token {token} here.")
-        self._stage, shown = place
-        self._places, self._tried = {(): (self._stage, ())}, []
+        self._stage, shown = state
+        self._states = {(): (self._stage, ())}
+        self._refused = []
         if self._inner:
-            for each in shown:
-                self._inner.accept(each)
+            for shown_token in shown:
+                self._inner.accept(shown_token)
 
-    def _place(self, path: tuple[int, ...]) -> _Place | None:
-        known = len(path)
-        while path[:known] not in self._places:
-            known -= 1
-        place = self._places[path[:known]]
-        for at in range(known, len(path)):
-            if place and place[0].forced in (None, path[at]):
-                stage, shown = place[0].after(path[at])
-                place = stage, place[1] + shown
-            else:
-                place = None
-            self._places[path[: at + 1]] = place
-        return place
+    def _state_after(self, path: tuple[int, ...]) -> _State | None:
+        """Walks on from the longest cached prefix. Returns None if a stage forces another token."""
+        cached_length = len(path)
+        while path[:cached_length] not in self._states:
+            cached_length -= 1
+        state = self._states[path[:cached_length]]
+        for index in range(cached_length, len(path)):
+            if state:
+                stage, shown = state
+                if stage.forced in (None, path[index]):
+                    stage, newly_shown = stage.after(path[index])
+                    state = stage, shown + newly_shown
+                else:
+                    state = None
+            self._states[path[: index + 1]] = state
+        return state

@@ -13,22 +13,22 @@ class Thinking(NamedTuple):
 
     thoughts: Thoughts
     piece: Callable[[int], bytes]
-    hides: bool
+    hides_thoughts: bool
     """Whether the grammar is kept from the thoughts."""
     recent: tuple[int, ...] = ()
-    """Enough tokens to hold a tag."""
+    """The last tokens, enough to hold a tag."""
     spent: int | None = None
-    """None outside a thought."""
+    """How many tokens this thought has so far, or None outside a thought."""
     ending: tuple[int, ...] = ()
-    """What is left to force."""
+    """The tokens that are left to force."""
 
     @staticmethod
     def at_start(thoughts: Thoughts, vocabulary: LlamaVocabulary) -> "Thinking":
-        hides = isinstance(thoughts.grammar, TokenGrammar) and bool(thoughts.grammar.triggers)
-        place = Thinking(thoughts, vocabulary.piece, hides)
+        is_lazy = isinstance(thoughts.grammar, TokenGrammar) and bool(thoughts.grammar.triggers)
+        stage = Thinking(thoughts, vocabulary.piece, hides_thoughts=is_lazy)
         for token in thoughts.read:
-            place = place.after(token)[0]
-        return place
+            stage, _ = stage.after(token)
+        return stage
 
     @property
     def forced(self) -> int | None:
@@ -36,13 +36,16 @@ class Thinking(NamedTuple):
 
     @property
     def binds(self) -> bool:
-        return not self.hides or self.spent is None
+        return not self.hides_thoughts or self.spent is None
 
     def after(self, token: int) -> tuple["Thinking", tuple[int, ...]]:
-        thoughts, shown = self.thoughts, (token,) if self.binds else ()
+        thoughts = self.thoughts
+        shown = (token,) if self.binds else ()
         tags = (thoughts.opening,) if self.spent is None else thoughts.closings
-        recent = (*self.recent, token)[-max(map(len, tags)) :]
-        tag = max((each for each in tags if recent[-len(each) :] == each), key=len, default=())
+        max_tag_length = max(map(len, tags))
+        recent = (*self.recent, token)[-max_tag_length:]
+        completed_tags = (tag for tag in tags if recent[-len(tag) :] == tag)
+        tag = max(completed_tags, key=len, default=())
         if self.spent is None:
             if not tag:
                 return self._replace(recent=recent), shown
@@ -50,15 +53,22 @@ class Thinking(NamedTuple):
             return self._replace(recent=(), spent=0, ending=ending), shown
         if tag:  # It may be a trigger too.
             return self._replace(recent=(), spent=None, ending=()), shown or tag
-        spent, ending = self.spent + 1, self.ending
+        spent = self.spent + 1
+        ending = self.ending
         if ending:
-            ending = ending[token == ending[0] :]  # Only the prompt's tokens can differ.
+            if token == ending[0]:  # Only the prompt's tokens can differ.
+                ending = ending[1:]
         elif thoughts.budget is not None and spent >= thoughts.budget and self._is_whole(token):
             ending = thoughts.ending
         return self._replace(recent=recent, spent=spent, ending=ending), shown
 
     def _is_whole(self, token: int) -> bool:
-        """Whether the token's bytes end with a whole character."""
+        """Says whether the token's bytes end with a whole character."""
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         piece = self.piece(token)
-        return not piece or (bool(decoder.decode(piece)) and not decoder.getstate()[0])
+        if not piece:
+            return True
+        if not decoder.decode(piece):
+            return False
+        pending_bytes, _ = decoder.getstate()
+        return not pending_bytes

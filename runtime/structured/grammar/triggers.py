@@ -27,13 +27,13 @@ class Waiting(NamedTuple):
     watch: _Watch
     window: tuple[int, ...] = ()
     text: bytes = b""
-    """The window's, after one more byte once that has left the answer's start."""
+    """The window's bytes. One more byte leads them once the window has left the answer's start."""
     binds: bool = False
     forced: None = None
 
     @staticmethod
     def at_start(triggers: Triggers, vocabulary: LlamaVocabulary) -> "Waiting":
-        patterns = [re.compile(each.encode()) for each in triggers.patterns]
+        patterns = [re.compile(pattern.encode()) for pattern in triggers.patterns]
         return Waiting(_Watch(patterns, triggers.tokens, vocabulary.special_piece))
 
     def after(self, token: int) -> tuple["Waiting", tuple[int, ...]]:
@@ -42,11 +42,18 @@ class Waiting(NamedTuple):
             return Waiting(watch, binds=True), (token,)
         if not watch.patterns:
             return self, ()
-        window, text = (*self.window, token), self.text + watch.piece(token)
-        if starts := [found.start() for each in watch.patterns if (found := each.search(text))]:
-            sizes = [len(watch.piece(each)) for each in window]
-            ends = list(accumulate(sizes, initial=len(text) - sum(sizes)))[1:]
-            return Waiting(watch, binds=True), window[bisect_right(ends, min(starts)) :]
+        window = (*self.window, token)
+        text = self.text + watch.piece(token)
+        match_starts = []
+        for pattern in watch.patterns:
+            if found := pattern.search(text):
+                match_starts.append(found.start())
+        if match_starts:
+            sizes = [len(watch.piece(recent)) for recent in window]
+            window_start = len(text) - sum(sizes)
+            token_ends = list(accumulate(sizes, initial=window_start))[1:]
+            first_shown = bisect_right(token_ends, min(match_starts))
+            return Waiting(watch, binds=True), window[first_shown:]
         if len(window) == 2 * _WINDOW_TOKENS:
             window = window[_WINDOW_TOKENS:]
             text = b"\0" + b"".join(map(watch.piece, window))
