@@ -30,9 +30,11 @@ class StrictSchemas:
         return bool(self.answer or self.tools)
 
     def by_subject(self) -> dict[str, Schema]:
-        """Each under the words that an error has for it."""
+        """Returns the schemas, each under the name that an error gives it."""
         schemas = {_tool_subject(name): schema for name, schema in self.tools.items()}
-        return schemas | ({_ANSWER: self.answer} if self.answer else {})
+        if self.answer:
+            schemas[_ANSWER] = self.answer
+        return schemas
 
 
 class SchemaCheck:
@@ -45,8 +47,9 @@ class SchemaCheck:
 
     async def follow(self, message: Json, *, has_stopped: bool, is_cut: bool) -> None:
         """Takes the whole message so far. `is_cut` says that a stop string has stopped it."""
-        calls = [each["function"] for each in message.get("tool_calls", [])]
-        for number, call in enumerate(calls[self._checked_calls :], self._checked_calls):
+        calls = [call["function"] for call in message.get("tool_calls", [])]
+        for number in range(self._checked_calls, len(calls)):
+            call = calls[number]
             is_over = number < len(calls) - 1 or (has_stopped and not is_cut)
             if not (is_over or is_whole_object(call["arguments"])):
                 return
@@ -57,7 +60,8 @@ class SchemaCheck:
             await self._check(_ANSWER, self._schemas.answer, self._json_in(message))
 
     async def _check(self, subject: str, schema: Schema, text: str) -> None:
-        if violation := await asyncio.to_thread(self._compiler.violation, subject, schema, text):
+        violation = await asyncio.to_thread(self._compiler.violation, subject, schema, text)
+        if violation:
             raise SchemaViolationError(violation)
 
     def _json_in(self, message: Json) -> str:

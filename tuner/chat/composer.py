@@ -38,7 +38,7 @@ class Composition:
     said: Sequence[Part] = ()
     """What the prompt holds of the answer."""
     stops: Sequence[str] = ()
-    """Those that the template adds to the request's own."""
+    """The stop strings that the template adds to the request's."""
     shown_tokens: Mapping[int, bytes] = field(default_factory=dict)
     """Control tokens that the parser must see."""
     strict: StrictSchemas = field(default_factory=StrictSchemas)
@@ -67,41 +67,57 @@ class Composer:
         return self.template.tokenize(self.text(Conversation(messages)), limit)
 
     def text(self, conversation: Conversation) -> str:
-        return self._render(conversation)[0].prompt
+        rendering, _ = self._render(conversation)
+        return rendering.prompt
 
     def compose(self, conversation: Conversation, limit: int = sys.maxsize) -> Composition:
         """`limit` is how many tokens of the prompt are worth reading."""
         rendering, reader = self._render(conversation)
-        vocabulary = self.vocabulary
         tokens = self.template.tokenize(rendering.prompt, limit)
-        shown = {each: vocabulary.special_piece(each) for each in rendering.markers if reader}
-        last = {token: piece for token, piece in shown.items() if vocabulary.is_end(token)}
-
-        def piece(token: int) -> bytes:
-            return b"" if vocabulary.is_end(token) else shown.get(token) or vocabulary.piece(token)
-
-        is_continued = conversation.continuation(self._config.prefill_assistant)
-        messages = conversation.messages_to_render(bool(is_continued))
+        shown_tokens = {}
+        reading = None
+        if reader:
+            shown_tokens = {
+                token: self.vocabulary.special_piece(token) for token in rendering.markers
+            }
+            reading = self._reading(reader, shown_tokens, rendering)
+        is_continued = bool(conversation.continuation(self._config.prefill_assistant))
+        messages = conversation.messages_to_render(is_continued)
         return Composition(
             tokens=tokens,
             grammar=self._grammar(conversation, rendering, limit),
             begun=text_of(messages[-1]) if is_continued else "",
-            parser=OutputParser(Reading(reader, piece, last, rendering.said) if reader else None),
-            said=[*parts_of(rendering.said, {})],
+            parser=OutputParser(reading),
+            said=list(parts_of(rendering.said, {})),
             stops=rendering.stops,
-            shown_tokens=shown,
+            shown_tokens=shown_tokens,
             strict=_strict_schemas(conversation, rendering),
         )
 
     def stop_tokens(self, stops: Sequence[str]) -> dict[int, str]:
-        """The control tokens that these stop strings spell out. An end token stops by itself."""
+        """Returns the control tokens that the stop strings spell. An end token stops by itself."""
         vocabulary = self.vocabulary
-        return {
-            token: vocabulary.special_piece(token).decode(errors="replace")
-            for stop in checked(stops)
-            for token in vocabulary.tokenize(stop, add_special=False)
-            if not (vocabulary.piece(token) or vocabulary.is_end(token))
+        texts = {}
+        for stop in checked(stops):
+            for token in vocabulary.tokenize(stop, add_special=False):
+                if not vocabulary.piece(token) and not vocabulary.is_end(token):
+                    texts[token] = vocabulary.special_piece(token).decode(errors="replace")
+        return texts
+
+    def _reading(
+        self, reader: Reader, shown_tokens: Mapping[int, bytes], rendering: Rendering
+    ) -> Reading:
+        vocabulary = self.vocabulary
+        last_pieces = {
+            token: piece for token, piece in shown_tokens.items() if vocabulary.is_end(token)
         }
+
+        def piece(token: int) -> bytes:
+            if vocabulary.is_end(token):
+                return b""
+            return shown_tokens.get(token) or vocabulary.piece(token)
+
+        return Reading(reader=reader, piece=piece, last_pieces=last_pieces, said=rendering.said)
 
     def _render(self, conversation: Conversation) -> tuple[Rendering, Reader | None]:
         schemas = conversation.callable()
@@ -113,15 +129,22 @@ class Composer:
     def _grammar(
         self, conversation: Conversation, rendering: Rendering, limit: int
     ) -> Grammar | None:
-        config, vocabulary = self._config, self.vocabulary
+        vocabulary = self.vocabulary
         if conversation.tools and conversation.tool_choice != "none" and not rendering.calls:
             self._check_without_calls(conversation)
-        budget, message = conversation.thinking_budget, conversation.budget_message
-        budget = config.reasoning_budget if budget is None else budget
-        message = config.reasoning_budget_message if message is None else message
-        said = vocabulary.tokenize(message, add_special=False, limit=limit) if message else []
+        budget = conversation.thinking_budget
+        if budget is None:
+            budget = self._config.reasoning_budget
+        message = conversation.budget_message
+        if message is None:
+            message = self._config.reasoning_budget_message
+        message_tokens = []
+        if message:
+            message_tokens = vocabulary.tokenize(message, add_special=False, limit=limit)
         grammar = answer_grammar(conversation, rendering, vocabulary)
-        return with_thoughts(grammar, rendering, budget, tuple(said), vocabulary)
+        return with_thoughts(
+            grammar, rendering, budget=budget, message=tuple(message_tokens), vocabulary=vocabulary
+        )
 
     def _check_without_calls(self, conversation: Conversation) -> None:
         advice = "Start the daemon with a --chat-template-file that writes tool calls."
@@ -140,7 +163,9 @@ def _strict_schemas(conversation: Conversation, rendering: Rendering) -> StrictS
     lead = rendering.lead or Lead()
     return StrictSchemas(
         answer=_if_strict(conversation.grammar),
-        tools={name: each for name, each in conversation.callable().items() if each.is_strict},
+        tools={
+            name: schema for name, schema in conversation.callable().items() if schema.is_strict
+        },
         begun="" if rendering.needs_parser else rendering.said.get("content", ""),
         lead_end=lead.heading or lead.closing,
     )

@@ -23,9 +23,13 @@ class Tool:
     """The model is shown it only where a `tool_reference` part names it."""
 
     def for_template(self) -> dict[str, Any]:
-        function = {"name": self.name, "description": self.description}
-        rest = {"parameters": self.parameters, "defer_loading": self.is_deferred}
-        return {"type": "function", "function": function | rest}
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.parameters,
+            "defer_loading": self.is_deferred,
+        }
+        return {"type": "function", "function": function}
 
     def schema(self) -> Schema:
         if self.is_strict and "object" not in str(self.parameters.get("type", "object")).lower():
@@ -35,7 +39,7 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Whatever is None is as the daemon's flags or the template say."""
+    """A field that is None takes its value from the daemon's flags or from the template."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -45,18 +49,18 @@ class Conversation:
     parallel_calls: bool | None = None
     grammar: Grammar | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the template."""
+    """The variables that the template is given."""
     continues: Continuation | None = None
     """Whether a last message from the assistant is the start of the answer, or which part is."""
     splits_thinking: bool | None = None
     thinking_budget: int | None = None
     """The most tokens of one thought; -1 is no limit."""
     budget_message: str | None = None
-    """What ends a thought that has spent them."""
+    """The text that ends a thought that has spent its budget."""
 
     def callable(self) -> dict[str, Schema]:
         offered = () if self.tool_choice == "none" else self.tools
-        tools = {each.name: each for each in offered if self.named_tool in (None, each.name)}
+        tools = {tool.name: tool for tool in offered if self.named_tool in (None, tool.name)}
         if self.named_tool is not None and not tools:
             raise RequestError(f"tool_choice names {self.named_tool!r}, which is not in tools.")
         if self.tool_choice == "required" and not tools:
@@ -75,14 +79,18 @@ class Conversation:
         return continues
 
     def messages_to_render(self, is_continued: bool) -> Sequence[Message]:
-        """Several from the assistant at the end become one, since many templates refuse those."""
+        """Joins several assistant messages at the end into one: many templates refuse several."""
         if not is_continued or self.continues is not None:
             return self.messages
-        ending = [*takewhile(_is_assistants_text, reversed(self.messages))][::-1]
+        ending = list(takewhile(_is_assistants_text, reversed(self.messages)))
+        ending.reverse()
         if len(ending) < 2:
             return self.messages
-        joined = {**ending[-1], "content": "\n\n".join(filter(None, map(text_of, ending)))}
-        thoughts = [each["reasoning_content"] for each in ending if each.get("reasoning_content")]
+        texts = [text_of(message) for message in ending]
+        joined = {**ending[-1], "content": "\n\n".join(filter(None, texts))}
+        thoughts = [
+            message["reasoning_content"] for message in ending if message.get("reasoning_content")
+        ]
         if thoughts:
             joined["reasoning_content"] = "\n\n".join(thoughts)
         return [*self.messages[: -len(ending)], joined]
@@ -90,7 +98,9 @@ class Conversation:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n\n".join(e.get("text", "") for e in content)
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(part.get("text", "") for part in content)
 
 
 def _is_assistants_text(message: Message) -> bool:

@@ -13,35 +13,44 @@ from spectune.tuner.util.reading import read_text
 
 
 def template_of(config: ChatConfig, weights: Weights) -> ChatTemplate:
-    """A fault in one that the user names stops the start."""
+    """Loads the chat template. A fault in one that the user names stops the daemon's start."""
     path = config.chat_template_file
     if path and config.chat_template is not None:
         raise ConfigError("Give --chat-template or --chat-template-file, not both.")
     source = read_text(path) if path else config.chat_template
     template = ChatTemplate(weights, source or "", config.jinja)
-    if source is not None and (fault := template.describe().fault if source.strip() else "empty"):
+    if source is None:
+        return template
+    fault = template.describe().fault if source.strip() else "empty"
+    if fault:
         raise ConfigError(f"{path or '--chat-template'} is not a Jinja chat template: {fault}")
     return template
 
 
 def chat_of(conversation: Conversation, config: ChatConfig, template: ChatTemplate) -> Chat:
-    description, grammar = template.describe(), conversation.grammar
+    description = template.describe()
+    grammar = conversation.grammar
     if conversation.tools and not template.is_jinja:
         raise RequestError("tools needs a Jinja chat template, and the daemon runs without one.")
     variables = _default_variables(config) | dict(conversation.variables)
     adds_generation_prompt = bool(variables.pop("add_generation_prompt", True))
     variables.pop("messages", None)
-    if isinstance(thinks := variables.get("enable_thinking", description.can_think), str):
+    thinks = variables.get("enable_thinking", description.can_think)
+    if isinstance(thinks, str):
         raise RequestError(f"enable_thinking must be true or false, not {thinks[:20]!r}.")
     if _is_effortless(variables, description.caps):
-        thinks = variables["enable_thinking"] = False
+        thinks = False
+        variables["enable_thinking"] = False
     continues = conversation.continuation(config.prefill_assistant)
-    splits, parallel = conversation.splits_thinking, conversation.parallel_calls
+    splits_thinking = conversation.splits_thinking
+    if splits_thinking is None:
+        splits_thinking = config.reasoning_format != "none"
+    parallel = conversation.parallel_calls
     if parallel is None:
         parallel = bool(description.caps.get("supports_parallel_tool_calls"))
     return Chat(
         messages=conversation.messages_to_render(bool(continues)),
-        tools=[each.for_template() for each in conversation.tools],
+        tools=[tool.for_template() for tool in conversation.tools],
         tool_choice="required" if conversation.named_tool else conversation.tool_choice,
         named_tool=conversation.named_tool,
         parallel_calls=parallel and not conversation.named_tool,
@@ -51,7 +60,7 @@ def chat_of(conversation: Conversation, config: ChatConfig, template: ChatTempla
         adds_generation_prompt=adds_generation_prompt and not continues,
         continues=continues,
         thinks=bool(thinks),
-        splits_thinking=config.reasoning_format != "none" if splits is None else splits,
+        splits_thinking=splits_thinking,
         skips_parsing=config.skip_chat_parsing,
         is_jinja=template.is_jinja,
     )
@@ -68,7 +77,8 @@ def _default_variables(config: ChatConfig) -> dict[str, Any]:
 
 def _is_effortless(variables: dict[str, Any], caps: Json) -> bool:
     """An effort of none turns thinking off. Only a template that knows that level is told it."""
-    effort, levels = variables.get("reasoning_effort"), caps.get("reasoning_effort_levels", [])
+    effort = variables.get("reasoning_effort")
+    levels = caps.get("reasoning_effort_levels", [])
     if effort == "none":
         if effort not in levels:
             del variables["reasoning_effort"]

@@ -47,47 +47,65 @@ class OutputParser:
         self._opening: list[Part] = []
         self._sent: Json = reading.said if reading else {}
         self._input = _Input()
-        self._parsed_bytes = self._new_tokens = 0
+        self._parsed_bytes = 0
+        self._new_tokens = 0
         self._texts: list[str] = []
 
     @property
     def message(self) -> Json:
-        """All that has been parsed, in OpenAI's shape."""
+        """Returns all that has been parsed, in OpenAI's shape."""
         return self._sent if self._reading else {"content": "".join(self._texts)}
 
     def release(self) -> None:
-        """Lets go of its process until there is an answer to parse."""
+        """Lets go of the parser's process until there is an answer to parse."""
         if self._reading:
             self._reading.reader.release()
 
     def begin_with(self, parts: Sequence[Part]) -> None:
         """Puts what the prompt holds of the answer ahead of what is generated."""
-        self._opening, self._sent = [] if self._reading else list(parts), {}
+        self._opening = [] if self._reading else list(parts)
+        self._sent = {}
 
     def another(self) -> "OutputParser":
-        """For one answer to the same prompt. This one must not have been fed."""
+        """Returns a parser for one answer to the same prompt. This one must not have been fed."""
         other = OutputParser(self._reading)
-        other.is_streamed, other._opening, other._sent = self.is_streamed, self._opening, self._sent
+        other.is_streamed = self.is_streamed
+        other._opening = self._opening
+        other._sent = self._sent
         return other
 
     async def feed(self, text: str, tokens: Sequence[int], *, is_last: bool) -> list[Part]:
         """The text may lag behind the tokens, while it could be the start of a stop string."""
-        if not (reading := self._reading):
+        reading = self._reading
+        if not reading:
             self._texts.append(text)
-            parts, self._opening = self._opening, []
+            parts = self._opening
+            self._opening = []
             return [*parts, Content(text)] if text else parts
-        given = self._input
-        given.add(text, [(each, reading.piece(each)) for each in tokens], is_last)
-        if is_last and tokens and (piece := reading.last_pieces.get(tokens[-1])):
-            given.append(tokens[-1], piece)
+
+        answer = self._input
+        answer.add(text, [(token, reading.piece(token)) for token in tokens], is_last)
+        if is_last and tokens:
+            last_piece = reading.last_pieces.get(tokens[-1])
+            if last_piece:
+                answer.append(tokens[-1], last_piece)
         self._new_tokens += len(tokens)
-        has_grown = (len(given.text) - self._parsed_bytes) * _GROWTH > self._parsed_bytes
+        has_grown = (len(answer.text) - self._parsed_bytes) * _GROWTH > self._parsed_bytes
         if not is_last and not (self.is_streamed and has_grown):
             return []
-        question = bytes(given.text), given.tokens.tobytes(), self._new_tokens, not is_last
-        self._parsed_bytes, self._new_tokens = len(given.text), 0
+
+        new_tokens = self._new_tokens
+        self._new_tokens = 0
+        self._parsed_bytes = len(answer.text)
+        is_partial = not is_last
         try:
-            message = await asyncio.to_thread(reading.reader.parse, *question)
+            message = await asyncio.to_thread(
+                reading.reader.parse,
+                bytes(answer.text),
+                answer.tokens.tobytes(),
+                new_tokens,
+                is_partial,
+            )
         except RequestError as error:
             raise UnreadableError(f"The answer could not be parsed. {error}") from error
         if isinstance(message, str):
@@ -97,7 +115,7 @@ class OutputParser:
         return self._advance(message, is_last)
 
     def _advance(self, message: Json, is_last: bool) -> list[Part]:
-        calls = [each for each in message.get("tool_calls", []) if each["function"]["name"]]
+        calls = [call for call in message.get("tool_calls", []) if call["function"]["name"]]
         if calls and not is_last and not calls[-1]["function"]["arguments"]:
             calls.pop()  # Its name may still grow.
         message = {**message, "tool_calls": calls}
@@ -105,13 +123,16 @@ class OutputParser:
             if is_last and not _extends(self._sent, message):
                 raise UnreadableError("The end of the answer changed how its start is parsed.")
             return []
-        sent, self._sent = self._sent, message
+        sent = self._sent
+        self._sent = message
         return list(parts_of(message, sent))
 
 
 class _Input:
-    """The text, and for each of its bytes the token that starts there. Formats tell a special token
-    from the same letters."""
+    """Holds the text, and for each of its bytes the token that starts there.
+
+    Formats tell a special token from the same letters.
+    """
 
     def __init__(self) -> None:
         self.text = bytearray()
@@ -122,14 +143,15 @@ class _Input:
 
     def add(self, text: str, pieces: list[tuple[int, bytes]], is_last: bool) -> None:
         self._waiting += ((token, self._decoder.decode(piece)) for token, piece in pieces)
-        text, at = self._released + text, 0
-        while self._waiting and text.startswith(self._waiting[0][1], at):
+        text = self._released + text
+        offset = 0
+        while self._waiting and text.startswith(self._waiting[0][1], offset):
             token, piece = self._waiting.popleft()
             self.append(token, piece.encode())
-            at += len(piece)
-        self._released = "" if is_last else text[at:]
+            offset += len(piece)
+        self._released = "" if is_last else text[offset:]
         if is_last:
-            self.append(-1, text[at:].encode())
+            self.append(-1, text[offset:].encode())
 
     def append(self, token: int, piece: bytes) -> None:
         if piece:
@@ -138,16 +160,19 @@ class _Input:
 
 
 def parts_of(message: Json, after: Json) -> Iterator[Part]:
-    """What a message holds beyond an earlier state of itself."""
-    if thought := message.get("reasoning_content", "")[len(after.get("reasoning_content", "")) :]:
+    """Yields what a message holds beyond `after`, which is an earlier state of it."""
+    earlier_thought = after.get("reasoning_content", "")
+    if thought := message.get("reasoning_content", "")[len(earlier_thought) :]:
         yield Thought(thought)
-    if content := message.get("content", "")[len(after.get("content", "")) :]:
+    earlier_content = after.get("content", "")
+    if content := message.get("content", "")[len(earlier_content) :]:
         yield Content(content)
-    earlier = after.get("tool_calls", [])
-    for at, call in enumerate(message.get("tool_calls", [])):
+    earlier_calls = after.get("tool_calls", [])
+    for index, call in enumerate(message.get("tool_calls", [])):
         arguments = call["function"]["arguments"]
-        if at < len(earlier):
-            arguments = arguments[len(earlier[at]["function"]["arguments"]) :]
+        if index < len(earlier_calls):
+            earlier_arguments = earlier_calls[index]["function"]["arguments"]
+            arguments = arguments[len(earlier_arguments) :]
         else:
             yield Call(call["function"]["name"], call.get("id", ""))
         if arguments:
@@ -155,8 +180,9 @@ def parts_of(message: Json, after: Json) -> Iterator[Part]:
 
 
 def _extends(message: Json, start: Json) -> bool:
-    """Whether it only adds to the texts and to the last call, or adds calls."""
-    calls, earlier = ([e["function"] for e in m.get("tool_calls", [])] for m in (message, start))
+    """Says whether `message` only adds to the texts and the last call of `start`, or adds calls."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    earlier = [call["function"] for call in start.get("tool_calls", [])]
     texts = [(message.get(key, ""), start.get(key, "")) for key in ("reasoning_content", "content")]
     if earlier:
         last = len(earlier) - 1

@@ -19,7 +19,7 @@ class Call:
 
     name: str
     id: str = ""
-    """The model's own, in a format that has one."""
+    """The id that the model wrote, in a format that has one."""
 
 
 @dataclass(frozen=True, slots=True)

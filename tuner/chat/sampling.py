@@ -17,7 +17,7 @@ _KEYS = {name: name for name in _SAME_KEYS.split()} | {
     "repeat_last_n": "penalty_last_n",
     "repeat_penalty": "penalty_repeat",
 }
-"""Under `general.sampling`, by setting."""
+"""Each setting's key in a GGUF, under `general.sampling`."""
 
 _log = structlog.get_logger()
 
@@ -28,14 +28,15 @@ def default_sampling(config: SamplingConfig, weights: Weights) -> Sampling:
     chosen["seed"] = None if config.seed in RANDOM_SEEDS else config.seed
     if config.dry_sequence_breaker is not None:
         escaped = config.dry_sequence_breaker
-        chosen["dry_sequence_breakers"] = tuple(each.replace("\\n", "\n") for each in escaped)
+        chosen["dry_sequence_breakers"] = tuple(breaker.replace("\\n", "\n") for breaker in escaped)
     vocabulary = weights.vocabulary
+    requested_biases = config.logit_bias or {}
     try:
-        bias = {vocabulary.check(token): by for token, by in (config.logit_bias or {}).items()}
+        biases = {vocabulary.check(token): bias for token, bias in requested_biases.items()}
     except RequestError as error:
         raise ConfigError(f"Bad setting --logit-bias: {error}") from None
     bans = dict.fromkeys(vocabulary.end_tokens if config.ignore_eos else (), BANNED)
-    chosen["logit_bias"] = bias | bans
+    chosen["logit_bias"] = biases | bans
     return Sampling(**chosen)
 
 
