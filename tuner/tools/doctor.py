@@ -51,14 +51,18 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
 
 
 def _build() -> Iterator[Finding]:
-    built, cores = library.cpu_features(), hardware.usable_cores()
+    built = library.cpu_features()
+    cores = hardware.usable_cores()
     backends = ", ".join(library.backends())
     yield _ok("build", f"llama-cpp-python {library.version()}, with backends {backends}")
     yield _ok("cpu", f"{cores} usable cores; built with {' '.join(built)}")
-    if unused := [each for each in hardware.vector_features() if each not in built]:
+    unused = [feature for feature in hardware.vector_features() if feature not in built]
+    if unused:
         text = f"This CPU has {', '.join(unused)}, which the build does not use. {_REBUILD}."
         yield _warning("cpu", text)
-    if not local_gpus() and (gpu := hardware.installed_gpu()):
+    if local_gpus():
+        return
+    if gpu := hardware.installed_gpu():
         yield _warning(
             "gpu",
             f"This machine has {gpu}, which llama.cpp does not see. Check the driver, and that "
@@ -70,8 +74,9 @@ def _build() -> Iterator[Finding]:
 def _kernels(config: ModelConfig, placement: Placement, kernels: KernelSet) -> Finding:
     if kernels.instructions:
         return _ok("kernels", f"{kernels}, which passed the self-test against stock")
-    is_meant = config.kernels == "stock" or config.repack is False or placement.is_offloaded
-    return (_ok if is_meant else _warning)("kernels", str(kernels))
+    if config.kernels == "stock" or config.repack is False or placement.is_offloaded:
+        return _ok("kernels", str(kernels))
+    return _warning("kernels", str(kernels))
 
 
 def _device(device: Device) -> Finding:
@@ -79,9 +84,17 @@ def _device(device: Device) -> Finding:
 
 
 def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
+    yield from _dry_run(setup)
+    for role, model in zip(("target", "draft"), setup.models, strict=False):
+        yield from _idle_resources(role, model)
+    yield from _memory(config, setup)
+
+
+def _dry_run(setup: Setup) -> Iterator[Finding]:
     with closing(setup.target.load(dry_run=True)) as target:
         yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
-        if (size := setup.target.fitted_context) is not None:
+        size = setup.target.fitted_context
+        if size is not None:
             yield _ok("target", f"a context of {size or target.trained_context} tokens fits")
         if setup.target.with_head:
             yield _ok("draft", "the target's own MTP head")
@@ -93,9 +106,11 @@ def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
         if setup.learned_head:
             header = read_for(setup.learned_head, target).header
             yield _ok("draft", f"a head that was learned from {header.taught_tokens:,} tokens")
-    for role, model in zip(("target", "draft"), setup.models, strict=False):
-        yield from _idle_resources(role, model)
-    yield from (_ok("memory", str(each)) for each in fit.budgets(config, setup))
+
+
+def _memory(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
+    for budget in fit.budgets(config, setup):
+        yield _ok("memory", str(budget))
     memory = psutil.virtual_memory()
     host = fit.Budget(HOST, fit.needs(config, setup)[HOST], memory.available, memory.total)
     if host.needed_bytes > host.free_bytes:
@@ -108,7 +123,8 @@ def _idle_resources(role: str, model: ModelSetup) -> Iterator[Finding]:
     if local_gpus() and not model.placement.is_offloaded:
         flags = "-ngl and --device" if role == "target" else "-ngld and --device-draft"
         yield _warning(role, f"It is on the CPU, though there is a GPU. Leave out {flags}.")
-    if model.kernels.threads > (cores := hardware.usable_cores()):
+    cores = hardware.usable_cores()
+    if model.kernels.threads > cores:
         text = f"{model.kernels.threads} threads on {cores} cores wait for each other. Lower -t."
         yield _warning(role, text)
 

@@ -38,28 +38,33 @@ def as_flags(report: Report, winner: Entry) -> str:
 
 
 def as_json(report: Report, winner: Entry) -> str:
-    flags = {"flags": _flags(report, winner)}
-    return json.dumps(winner.model_dump() | flags | report.model_dump(exclude={"winner"}), indent=2)
+    fields = winner.model_dump()
+    fields["flags"] = _flags(report, winner)
+    fields |= report.model_dump(exclude={"winner"})
+    return json.dumps(fields, indent=2)
 
 
 def as_environment(report: Report, winner: Entry) -> str:
-    settings = _llama_server_settings(report, winner)
-    lines = [
-        f"{_VARIABLES[flag]}={_quoted(v)}" for flag, v in settings.items() if flag in _VARIABLES
-    ]
-    if rest := [f"{flag} {value}" for flag, value in settings.items() if flag not in _VARIABLES]:
-        lines += [f"# {NO_NGRAM_VARIABLES}", f"NGRAM_FLAGS={_quoted(' '.join(rest))}"]
+    lines = []
+    ngram_flags = []
+    for flag, value in _llama_server_settings(report, winner).items():
+        if flag in _VARIABLES:
+            lines.append(f"{_VARIABLES[flag]}={_quoted(value)}")
+        else:
+            ngram_flags.append(f"{flag} {value}")
+    if ngram_flags:
+        lines += [f"# {NO_NGRAM_VARIABLES}", f"NGRAM_FLAGS={_quoted(' '.join(ngram_flags))}"]
     return "\n".join(lines)
 
 
 def as_ik_flags(report: Report, winner: Entry) -> str:
-    """ik_llama.cpp takes one --spec-type for each stage, and tries them in order.
+    """Returns flags for ik_llama.cpp, which takes a --spec-type for each stage, tried in order.
 
-    It is given no head from a file of its own, but the best setting that needs none.
+    If the winner needs a head from a file of its own, the best setting that needs none stands in.
     """
     flags: list[str] = []
     if _draft_file(report, winner) and winner.spec_type != "draft-simple":  # A head's file.
-        winner = next(each for each in report.others if not _draft_file(report, each))
+        winner = next(entry for entry in report.others if not _draft_file(report, entry))
     if ngram := winner.ngram:
         sizes = f"n_max={ngram.size_m},ngram_size_n={ngram.size_n},ngram_size_m={ngram.size_m}"
         flags += ["--spec-type", f"{ngram.type}:{sizes}"]
@@ -73,7 +78,10 @@ def as_ik_flags(report: Report, winner: Entry) -> str:
 
 
 def as_toml(report: Report, winner: Entry) -> str:
-    """The set-up that was served. A fixed setting is slower than the tuner, so it is a comment."""
+    """Returns the set-up that was served, as a TOML file.
+
+    The best fixed setting is only a comment there, because it is slower than the tuner.
+    """
     winner = report.own_winner or winner
     settings: dict[str, object] = {"model": report.target_model}
     if report.draft_model:
@@ -95,18 +103,23 @@ TEXT_FORMS = {
 
 
 def as_table(report: Report, winner: Entry) -> RenderableType:
+    table = _settings_table(winner, report.others)
+    # Text, and not markup, because a file name can hold brackets.
+    return Group(
+        Text(f"{Path(report.target_model).name}, {describe_traffic(report)}", style="dim"),
+        Text(f"Best fixed setting: {_describe(winner)}", style="bold"),
+        Text(_verdict(winner)),
+        *_on_own_kernels(report),
+        Text(f"spectune itself ran at {report.tuned_speedup or 1:.2f}× target-only."),
+        table,
+    )
+
+
+def _settings_table(winner: Entry, others: list[Entry]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for heading in "length", "threshold", "ngram", "tokens/s", "speed-up", "95% range", "steps":
         table.add_column(heading, justify="right")
-    others = report.others
-    # Each length and threshold once, with whichever ngram setting suits it best.
-    distinct = {
-        (each.spec_type, each.n_max, each.p_min): each
-        for each in reversed(others)
-        if each.name != "off"
-    }
-    shown = sorted(distinct.values(), key=lambda each: -each.speedup)[:_OTHERS_SHOWN]
-    shown += [each for each in others if each.name == "off"]
+    shown = _shown_settings(others)
     for entry in winner, *shown:
         table.add_row(
             f"{_HEADS.get(entry.spec_type, '')} {entry.n_max or 'off'}".strip(),
@@ -120,15 +133,21 @@ def as_table(report: Report, winner: Entry) -> RenderableType:
         )
     if len(others) > len(shown):
         table.caption = f"{len(others) - len(shown)} more settings are in --format json."
-    # Text, and not markup, because a file name can hold brackets.
-    return Group(
-        Text(f"{Path(report.target_model).name}, {describe_traffic(report)}", style="dim"),
-        Text(f"Best fixed setting: {_describe(winner)}", style="bold"),
-        Text(_verdict(winner)),
-        *_on_own_kernels(report),
-        Text(f"spectune itself ran at {report.tuned_speedup or 1:.2f}× target-only."),
-        table,
-    )
+    return table
+
+
+def _shown_settings(others: list[Entry]) -> list[Entry]:
+    """Returns the fastest few settings, and then target-only.
+
+    Each length and threshold appears once, with whichever ngram setting suits it best.
+    """
+    distinct = {
+        (entry.spec_type, entry.n_max, entry.p_min): entry
+        for entry in reversed(others)
+        if entry.name != "off"
+    }
+    fastest = sorted(distinct.values(), key=lambda entry: -entry.speedup)[:_OTHERS_SHOWN]
+    return fastest + [entry for entry in others if entry.name == "off"]
 
 
 def describe_traffic(report: Report) -> str:
@@ -136,13 +155,14 @@ def describe_traffic(report: Report) -> str:
 
 
 def _on_own_kernels(report: Report) -> list[Text]:
-    if not (own := report.own_winner):
+    winner = report.own_winner
+    if not winner:
         return []
     return [
         Text(
             "That is for llama.cpp's stock kernels, where width costs more than on spectune's own."
         ),
-        Text(f"Best on spectune's own: {_describe(own)}, at {own.speedup:.2f}× target-only."),
+        Text(f"Best on spectune's own: {_describe(winner)}, at {winner.speedup:.2f}× target-only."),
     ]
 
 
@@ -188,7 +208,7 @@ def _flags(report: Report, entry: Entry) -> list[str]:
 
 
 def _quoted(value: str) -> str:
-    """Double quotes are the one kind that a shell and every systemd read alike."""
+    """Puts a value in double quotes if it needs any: a shell and every systemd read them alike."""
     if shlex.quote(value) == value:
         return value
     return '"' + re.sub(r'[\\"$`]', r"\\\g<0>", value) + '"'

@@ -37,7 +37,7 @@ FIXED_CANDIDATES = [
 @dataclass(slots=True)
 class _Tally:
     seconds: float = 0.0
-    """Modelled, without the timing noise that the tuner saw."""
+    """This is modelled time, without the timing noise that the tuner saw."""
     target_only_seconds: float = 0.0
     steps: int = 0
     tokens: int = 0
@@ -49,7 +49,8 @@ class Score:
         self.by_task: defaultdict[str, _Tally] = defaultdict(_Tally)
 
     def add(self, task: str, round_: Round, seconds: float, token_seconds: float) -> None:
-        for tally in (self.by_task[each] for each in {ALL, task}):
+        for name in {ALL, task}:
+            tally = self.by_task[name]
             tally.seconds += seconds
             tally.target_only_seconds += len(round_.tokens) * token_seconds
             tally.steps += 1
@@ -57,13 +58,15 @@ class Score:
             tally.steps_accepting_nothing += not round_.accepted
 
     def speedups(self) -> dict[str, float]:
-        return {task: each.target_only_seconds / each.seconds for task, each in self._tallies()}
+        return {task: tally.target_only_seconds / tally.seconds for task, tally in self._tallies()}
 
     def tokens_a_step(self) -> dict[str, float]:
-        return {task: each.tokens / each.steps for task, each in self._tallies()}
+        return {task: tally.tokens / tally.steps for task, tally in self._tallies()}
 
     def shares_accepting_nothing(self) -> dict[str, float]:
-        return {task: each.steps_accepting_nothing / each.steps for task, each in self._tallies()}
+        return {
+            task: tally.steps_accepting_nothing / tally.steps for task, tally in self._tallies()
+        }
 
     def _tallies(self) -> list[tuple[str, _Tally]]:
         return sorted(self.by_task.items(), key=lambda item: (item[0] != ALL, item[0]))
@@ -98,9 +101,8 @@ class Replay:
         )
         draft.recordings = self.target.recordings
         config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
-        parts = Parts(
-            config, self.clock, draft if costs.draft_ms else None, store=open_datastore(config)
-        )
+        draft_model = draft if costs.draft_ms else None
+        parts = Parts(config, self.clock, draft_model, store=open_datastore(config))
         self.engine = Engine(self.target, RecordedVocabulary(), make_drafters(parts), self.clock)
         self.tuner = Tuner(config, self.engine.traits)
         self._fixed_plan = None
@@ -114,10 +116,12 @@ class Replay:
         return self.score
 
     def steps(self, traces: list[Trace]) -> Iterator[Step]:
-        longest, waiting = max(len(trace.output_tokens) for trace in traces), deque(traces)
+        longest = max(len(trace.output_tokens) for trace in traces)
+        waiting = deque(traces)
         tasks: dict[Request, str] = {}
         # A step may be observed a turn after the one that it ran in.
-        steps, turn_seconds = deque[Step](), deque[float]()
+        steps: deque[Step] = deque()
+        turn_seconds: deque[float] = deque()
 
         def observe(step: Step) -> None:
             step.raise_failure()
@@ -130,22 +134,31 @@ class Replay:
             while waiting and self.engine.has_free_slot:
                 pipeline.flush()
                 trace = waiting.popleft()
-                tasks[self._add(trace, trace.max_tokens or longest)] = trace.task
+                request = self._add(trace, trace.max_tokens or longest)
+                tasks[request] = trace.task
             started = self.clock.true_seconds
             pipeline.step()
             turn_seconds.append(self.clock.true_seconds - started)
             while steps:
-                step, seconds = steps.popleft(), turn_seconds.popleft()
-                load = len(step.rounds)
-                token_seconds = self._verify_seconds(load) / load
-                for round_ in () if step.is_prefill else step.rounds:  # Nobody pays for a prefill.
-                    self.score.add(tasks[round_.request], round_, seconds / load, token_seconds)
+                step = steps.popleft()
+                seconds = turn_seconds.popleft()
+                requests = len(step.rounds)
+                token_seconds = self._verify_seconds(requests) / requests
+                if not step.is_prefill:  # Nobody pays for a prefill.
+                    for round_ in step.rounds:
+                        self.score.add(
+                            tasks[round_.request],
+                            round_,
+                            seconds=seconds / requests,
+                            token_seconds=token_seconds,
+                        )
                 yield step
 
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
         self.engine.add(request, self.tuner.backoff.resting)
-        self.target.recordings[self.engine.sequences[request].slot] = _recording(trace, limit)
+        slot = self.engine.sequences[request].slot
+        self.target.recordings[slot] = _recording(trace, limit)
         return request
 
     def _choose(self, views: list[RequestView]) -> Plan:
@@ -155,9 +168,11 @@ class Replay:
 def best_fixed(
     traces: list[Trace], costs: CostTable, clients: int = 1, own_time: bool = False
 ) -> tuple[Setting, Score]:
-    """The one setting that is fastest over all the traces, in hindsight."""
+    """Returns the one setting that is fastest over all the traces in hindsight, and its score."""
     replay = partial(Replay, costs, TunerConfig(), noise=0, clients=clients, own_time=own_time)
-    settings = [Setting(), *(FIXED_CANDIDATES if costs.draft_ms else [])]
+    settings = [Setting()]
+    if costs.draft_ms:
+        settings += FIXED_CANDIDATES
     scores = {setting: replay(fixed=setting).run(traces) for setting in settings}
     return max(scores.items(), key=lambda item: item[1].speedups()[ALL])
 
@@ -165,13 +180,22 @@ def best_fixed(
 def _recording(trace: Trace, limit: int) -> Recording:
     output = list(trace.output_tokens)
     favourites = zip(trace.draft_tokens, trace.draft_confidence, strict=True)
-    others = [each[1:] for each in trace.draft_choices] or [[]] * len(trace.draft_tokens)
-    plain = [[best, *rest] for best, rest in zip(favourites, others, strict=True)]
+    alternatives = [choices[1:] for choices in trace.draft_choices]
+    if not alternatives:
+        alternatives = [[]] * len(trace.draft_tokens)
+    plain = [[best, *rest] for best, rest in zip(favourites, alternatives, strict=True)]
     coupled = list(trace.coupled_choices)
     if len(output) < limit:  # So it ended in an end token, whatever its id.
         for choices in filter(None, (plain, coupled)):
-            choices[-1] = [(END_TOKEN if t == output[-1] else t, p) for t, p in choices[-1]]
+            choices[-1] = [
+                (END_TOKEN if token == output[-1] else token, probability)
+                for token, probability in choices[-1]
+            ]
         output[-1] = END_TOKEN
     return Recording(
-        tuple(trace.prompt_tokens), tuple(output), plain, coupled, trace.target_choices
+        prompt=tuple(trace.prompt_tokens),
+        output=tuple(output),
+        draft_choices=plain,
+        coupled_choices=coupled,
+        target_choices=trace.target_choices,
     )

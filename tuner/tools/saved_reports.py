@@ -8,9 +8,10 @@ from spectune.tuner.state.file import saved_states
 
 
 def current_reports(state_dir: Path, model: Path | None) -> list[Report]:
-    """The newest for each model, newest first. With `model`, only one for that file's contents.
+    """Returns the newest report for each model, newest first.
 
-    One whose model has since been replaced by another at the same path is left out.
+    With `model`, only a report for that file's contents counts. A report whose model has since been
+    replaced by another at the same path is left out.
     """
     by_model: dict[str, Report] = {}
     for path, state in saved_states(state_dir):

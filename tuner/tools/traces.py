@@ -59,7 +59,7 @@ class CostTable(BaseModel):
     verify_ms: Curve
     draft_ms: Curve | None = None
     draft_prefill_ms_per_token: Annotated[float, Field(ge=0)] = 0.0
-    """For more tokens at once than `draft_ms` lists."""
+    """This applies to more tokens at once than `draft_ms` lists."""
     verify_change_ms: Change = (0.0, 0.0)
     draft_change_ms: Change = (0.0, 0.0)
     """What a change of shape adds to its first pass, and to its second."""
@@ -67,10 +67,12 @@ class CostTable(BaseModel):
     """Whether the host is free while a pass runs."""
 
     def verify_seconds(self, width: int, repeats: int = SETTLED) -> float:
-        return (_interpolate(self.verify_ms, width) + (*self.verify_change_ms, 0)[repeats]) / 1000
+        change_ms = (*self.verify_change_ms, 0)[repeats]
+        return (_interpolate(self.verify_ms, width) + change_ms) / 1000
 
     def draft_seconds(self, width: int, repeats: int = SETTLED) -> float:
-        curve, change_ms = self.draft_ms or {1: 0.0}, (*self.draft_change_ms, 0)[repeats]
+        curve = self.draft_ms or {1: 0.0}
+        change_ms = (*self.draft_change_ms, 0)[repeats]
         if width > max(curve) and self.draft_prefill_ms_per_token:
             return (width * self.draft_prefill_ms_per_token + change_ms) / 1000
         return (_interpolate(curve, width) + change_ms) / 1000
@@ -78,13 +80,15 @@ class CostTable(BaseModel):
 
 def _interpolate(curve: dict[int, float], width: int) -> float:
     widths = sorted(curve)
-    first, last = widths[0], widths[-1]
-    if width > last:
-        slope = (
-            (curve[last] - curve[first]) / (last - first) if last > first else curve[last] / last
-        )
-        return curve[last] + max(slope, 0.0) * (width - last)
-    return float(np.interp(width, widths, [curve[each] for each in widths]))
+    narrowest = widths[0]
+    widest = widths[-1]
+    if width <= widest:
+        return float(np.interp(width, widths, [curve[listed] for listed in widths]))
+    if widest > narrowest:
+        slope = (curve[widest] - curve[narrowest]) / (widest - narrowest)
+    else:
+        slope = curve[widest] / widest
+    return curve[widest] + max(slope, 0.0) * (width - widest)
 
 
 def read_traces(path: Path) -> list[Trace]:

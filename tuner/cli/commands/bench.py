@@ -16,17 +16,23 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pa
 def _settings(
     _: click.Context, __: click.Parameter, values: tuple[str, ...]
 ) -> list[Setting] | None:
+    if not values:
+        return None
     settings = []
-    for value in (each for each in values if each != "none"):
+    for value in values:
+        if value == "none":
+            continue
         length, _comma, threshold = value.partition(",")
         n_max = click.IntRange(1, MAX_DRAFT_TOKENS)(length)
-        settings.append(Setting(n_max, click.FloatRange(0, 1)(threshold or 0)))
-    return settings if values else None
+        p_min = click.FloatRange(0, 1)(threshold or 0)
+        settings.append(Setting(n_max, p_min))
+    return settings
 
 
 def _whole_rounds(prompts: list[Prompt], clients: int) -> list[Prompt]:
-    """A short last round would be measured at another load."""
-    if not (count := len(prompts) // clients * clients):
+    """Returns the prompts that fill whole rounds. A short round would run at another load."""
+    count = len(prompts) // clients * clients
+    if not count:
         raise ConfigError(f"{clients} clients need as many prompts, and there are {len(prompts)}.")
     if count < len(prompts):
         click.echo(
@@ -122,31 +128,37 @@ def bench(
             "bench cannot use --rpc: its contenders are all loaded at once, "
             "and a worker serves one daemon at a time."
         )
-    asked = _whole_rounds(read_prompts(prompts), clients)
+    raced_prompts = _whole_rounds(read_prompts(prompts), clients)
     if "parallel" not in config.model_fields_set:
         config = config.model_copy(update={"parallel": clients})
     folder = (output or Path(time.strftime("spectune-bench-%Y%m%d-%H%M%S"))).absolute()
     setup = settle(contenders.on_stock(config) if race.began_on_stock(folder) else config)
-    entered = contenders.own_contenders(config, setup, fixed, alone, folder / "state")
+    state_dir = folder / "state"
+
+    entered = contenders.own_contenders(
+        config, setup, fixed=fixed, alone=alone, state_dir=state_dir
+    )
     if stock:
-        entered += contenders.stock_contenders(config, folder / "state")
+        entered += contenders.stock_contenders(config, state_dir)
     if peer:
-        entered += contenders.peers(config, setup, peer, list(peer_flags) or [""])
+        entered += contenders.peers(config, setup, program=peer, flag_sets=list(peer_flags) or [""])
     if ik_llama_server:
-        entered += ik.contenders(config, setup, ik_llama_server, fixed)
+        entered += ik.contenders(config, setup, program=ik_llama_server, fixed=fixed)
     entered = contenders.with_extra_flags(entered, list(extra_flags))
-    entered = contenders.picked(entered, [n.strip() for each in only for n in each.split(",")])
+    patterns = [pattern.strip() for listed in only for pattern in listed.split(",")]
+    entered = contenders.picked(entered, patterns)
     baseline = contenders.baseline(entered, baseline)
+
     click.echo(f"Saving to {folder}. To resume, run this again with that --output.", err=True)
     planned = race.Race(
         contenders=entered,
-        prompts=asked,
+        prompts=raced_prompts,
         max_tokens=max_tokens,
         temperature=temperature,
         clients=clients,
     )
-    result = runner.run(planned, folder, baseline)
+    results = runner.run(planned, folder, baseline)
     if as_json:
-        click.echo(result.model_dump_json(indent=2))
+        click.echo(results.model_dump_json(indent=2))
     else:
-        rich.print(display.render(result))
+        rich.print(display.render(results))

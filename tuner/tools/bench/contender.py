@@ -30,7 +30,7 @@ _MAX_QUIET_WAITS = 20
 class Contender(BaseModel):
     name: str
     command: list[str]
-    """Without --host and --port."""
+    """The command line lacks --host and --port, which are added when the server starts."""
     has_draft_model: bool
     is_ik: bool = False
     """Whether it is ik_llama.cpp's server, which has kernels of its own."""
@@ -62,7 +62,7 @@ class Result(BaseModel):
     accepted_tokens: int
     peak_memory_bytes: int
     prompt_tokens: int | None = None
-    """As the server counted them, with the template's and any that it had cached."""
+    """This is the server's count, which includes the template's tokens and any cached ones."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,17 +72,19 @@ class Server:
     client: httpx.Client
     log: Path
     load_seconds: float
-    """From the start of the process until /health succeeded."""
+    """The time from the start of the process until /health succeeded."""
 
     def answer(self, number: int, task: str, request: dict[str, object]) -> Result:
         body = request | {"stream": True, "stream_options": {"include_usage": True}}
         timings: dict[str, int] = {}
         usage: dict[str, int] = {}
-        text, first_token_at, started = "", 0.0, time.perf_counter()
+        text = ""
+        first_token_at = 0.0
+        started = time.perf_counter()
         try:
             for chunk in self._chunks(body):
                 first_token_at = first_token_at or time.perf_counter()
-                text += "".join(_text_of(each["delta"]) for each in chunk["choices"])
+                text += "".join(_text_of(choice["delta"]) for choice in chunk["choices"])
                 timings = chunk.get("timings", timings)
                 usage = chunk.get("usage") or usage
             return Result(
@@ -107,7 +109,7 @@ class Server:
         return int(psutil.Process(self.process.pid).memory_info().rss)
 
     def suspend(self) -> None:
-        """First lets it finish tidying up, which would otherwise delay its next answer."""
+        """Suspends the server once it is idle. Unfinished clean-up would delay its next answer."""
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.process.pid)
             for _ in range(_MAX_QUIET_WAITS):
@@ -132,9 +134,9 @@ class Server:
 
 
 def _text_of(delta: dict[str, Any]) -> str:
-    calls = (each.get("function", {}) for each in delta.get("tool_calls") or ())
-    called = [each.get("name", "") + each.get("arguments", "") for each in calls]
-    return "".join([delta.get("content") or "", *called])
+    functions = (call.get("function", {}) for call in delta.get("tool_calls") or ())
+    calls = [function.get("name", "") + function.get("arguments", "") for function in functions]
+    return "".join([delta.get("content") or "", *calls])
 
 
 @contextmanager
@@ -145,7 +147,11 @@ def running(
         port = vacant.getsockname()[1]
     command = [*contender.command, "--host", "127.0.0.1", "--port", str(port)]
     # The command says everything, so that it can be saved with the results and run again.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SPECTUNE_", "LLAMA_"))}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SPECTUNE_", "LLAMA_"))
+    }
     # A resumed server may close an old connection just as a request arrives on it.
     limits = httpx.Limits(max_keepalive_connections=0)
     url = f"http://127.0.0.1:{port}"
@@ -166,15 +172,25 @@ def running(
             raise SpectuneError(f"Could not run {command[0]}: {error.strerror}.") from error
         try:
             if not _becomes_healthy(process, client):
-                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise SpectuneError(f"{contender.name} did not start: {last} (see {log})")
-            yield Server(contender.name, process, client, log, time.perf_counter() - started)
+                last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise SpectuneError(f"{contender.name} did not start: {last_line} (see {log})")
+            yield Server(
+                name=contender.name,
+                process=process,
+                client=client,
+                log=log,
+                load_seconds=time.perf_counter() - started,
+            )
         finally:
-            process.terminate()
-            _resume(process)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-            process.kill()
+            _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    _resume(process)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    process.kill()
 
 
 def _becomes_healthy(process: subprocess.Popen[bytes], client: httpx.Client) -> bool:
@@ -193,8 +209,9 @@ def _resume(process: subprocess.Popen[bytes]) -> None:
 
 
 def _peak_memory_bytes(pid: int) -> int:
-    """Linux keeps the high-water mark. Elsewhere this is the size at the end of the answer."""
+    """Returns the process's peak resident size on Linux, and its present size elsewhere."""
     with suppress(OSError):
-        if peak := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+        status = Path(f"/proc/{pid}/status").read_text()
+        if peak := re.search(r"VmHWM:\s*(\d+) kB", status):
             return int(peak[1]) * 1024
     return int(psutil.Process(pid).memory_info().rss)

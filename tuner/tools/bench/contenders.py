@@ -42,34 +42,39 @@ _FOR_TARGET = _PASSED_ON - _FOR_DRAFT
 
 
 def own_contenders(
-    config: Config, setup: Setup, fixed: list[Setting] | None, alone: bool, state_dir: Path
+    config: Config, setup: Setup, *, fixed: list[Setting] | None, alone: bool, state_dir: Path
 ) -> list[Contender]:
-    """Each starts cold, in a state folder of its own, on the kernels that `serve` would use."""
+    """Returns spectune's contenders: target-only, the fixed settings and the tuner.
+
+    Each starts cold, in a state folder of its own, on the kernels that `serve` would use.
+    """
     has_draft = bool(setup.draft or setup.target.with_head or setup.learned_head)
     if fixed is None:
         fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
     if fixed and not has_draft:
         raise ConfigError("--fixed needs a draft model: name one with -md or -hfd.")
-    target = [*SERVE, *_shared_flags(config, setup.target), *as_flags(config, _FOR_TARGET)]
-    kernels = setup.target.kernels
-    target += ["-fa", kernels.flash_attn, "--repack" if kernels.repack else "--no-repack"]
-    draft = _draft_flags(config, setup.draft) if setup.draft else []
-    draft += ["--head", str(setup.learned_head)] if setup.learned_head else []
-    tuner = as_flags(config, TunerConfig.model_fields)
-    entries = {TARGET_ONLY: ["--no-tune", "--no-mtp"]}
-    for each in fixed:
-        pinned = ["--spec-draft-n-max", str(each.n_max), "--spec-draft-p-min", str(each.p_min)]
-        entries[each.name] = [*draft, "--no-tune", *pinned]
+
+    target_flags = _target_flags(config, setup.target)
+    draft_flags = _draft_flags(config, setup.draft) if setup.draft else []
+    if setup.learned_head:
+        draft_flags += ["--head", str(setup.learned_head)]
+    tuner_flags = as_flags(config, TunerConfig.model_fields)
+
+    flags_by_name = {TARGET_ONLY: ["--no-tune", "--no-mtp"]}
+    for setting in fixed:
+        length_flags = ["--spec-draft-n-max", str(setting.n_max)]
+        threshold_flags = ["--spec-draft-p-min", str(setting.p_min)]
+        flags_by_name[setting.name] = [*draft_flags, "--no-tune", *length_flags, *threshold_flags]
     if alone and has_draft:
-        entries["tuned-alone"] = [*tuner, "--no-mtp"]
-    entries[TUNED] = draft + tuner
+        flags_by_name["tuned-alone"] = [*tuner_flags, "--no-mtp"]
+    flags_by_name[TUNED] = draft_flags + tuner_flags
     return [
         Contender(
             name=name,
-            command=[*target, *flags, "--state-dir", str(state_dir / name)],
+            command=[*SERVE, *target_flags, *flags, "--state-dir", str(state_dir / name)],
             has_draft_model=has_draft and "--no-mtp" not in flags,
         )
-        for name, flags in entries.items()
+        for name, flags in flags_by_name.items()
     ]
 
 
@@ -78,65 +83,83 @@ def on_stock(config: Config) -> Config:
 
 
 def stock_contenders(config: Config, state_dir: Path) -> list[Contender]:
-    """Target-only and the tuner, resolved afresh: other settings suit llama.cpp's kernels."""
+    """Returns target-only and the tuner on llama.cpp's kernels.
+
+    Their settings are resolved afresh, because other values suit those kernels.
+    """
     config = on_stock(config)
-    contenders = own_contenders(config, settle(config), [], False, state_dir / STOCK)
-    return [each.model_copy(update={"name": f"{each.name}-{STOCK}"}) for each in contenders]
+    setup = settle(config)
+    contenders = own_contenders(config, setup, fixed=[], alone=False, state_dir=state_dir / STOCK)
+    return [
+        contender.model_copy(update={"name": f"{contender.name}-{STOCK}"})
+        for contender in contenders
+    ]
 
 
-def peers(config: Config, setup: Setup, program: Path, flag_sets: list[str]) -> list[Contender]:
-    """Given each model setting that llama-server has too. The user's flags come last, and win."""
+def peers(config: Config, setup: Setup, *, program: Path, flag_sets: list[str]) -> list[Contender]:
+    """Returns a llama-server contender for each set of the user's flags.
+
+    Each gets every model setting that llama-server has too. The user's flags come last, and win.
+    """
     shared = [str(program.absolute()), *_shared_flags(config, setup.target)]
-    # Otherwise it splits the context evenly among its slots.
-    shared += ["--kv-unified"] if config.parallel > 1 else []
+    if config.parallel > 1:
+        shared.append("--kv-unified")  # Otherwise it splits the context evenly among its slots.
     shared += _peer_flags(config, _FOR_TARGET)
     contenders = []
     for number, text in enumerate(flag_sets, start=1):
         flags = _split(text, "--peer-flags")
-        kinds = set(re.findall(r"(?<!spec-)\bdraft-(\w+)", text))
-        drafts = bool(kinds)
-        if setup.draft and ("simple" in kinds or (drafts and setup.draft.head_kind)):
-            placed = _layers("-ngld", setup.draft) + _peer_flags(config, _FOR_DRAFT)
-            flags = ["-md", str(setup.draft.path), *placed, *flags]
+        draft_kinds = set(re.findall(r"(?<!spec-)\bdraft-(\w+)", text))
+        has_draft = bool(draft_kinds)
+        if setup.draft and ("simple" in draft_kinds or (has_draft and setup.draft.head_kind)):
+            draft_flags = _layers("-ngld", setup.draft) + _peer_flags(config, _FOR_DRAFT)
+            flags = ["-md", str(setup.draft.path), *draft_flags, *flags]
         name = f"peer-{number}" if len(flag_sets) > 1 else "peer"
-        contenders.append(Contender(name=name, command=shared + flags, has_draft_model=drafts))
+        contenders.append(Contender(name=name, command=shared + flags, has_draft_model=has_draft))
     return contenders
 
 
 def with_extra_flags(contenders: list[Contender], additions: list[str]) -> list[Contender]:
-    """Each addition is PATTERN=FLAGS. The flags come last, and win."""
-    commands = {each.name: list(each.command) for each in contenders}
+    """Returns the contenders with each PATTERN=FLAGS applied. The flags come last, and win."""
+    commands = {contender.name: list(contender.command) for contender in contenders}
     for addition in additions:
         pattern, equals, text = addition.partition("=")
         if not equals:
             raise ConfigError(f"--extra-flags takes NAME=FLAGS, and {addition!r} has no '='.")
         for name in _matching(contenders, pattern, "--extra-flags"):
             commands[name] += _split(text, "--extra-flags")
-    return [each.model_copy(update={"command": commands[each.name]}) for each in contenders]
+    return [
+        contender.model_copy(update={"command": commands[contender.name]})
+        for contender in contenders
+    ]
 
 
 def picked(contenders: list[Contender], patterns: list[str]) -> list[Contender]:
-    """In their own order. With no patterns, all."""
-    names = {name for each in patterns for name in _matching(contenders, each, "--only")}
-    return [each for each in contenders if each.name in names or not patterns]
+    """Returns the contenders that match a pattern, in their own order. No patterns means all."""
+    if not patterns:
+        return list(contenders)
+    names: set[str] = set()
+    for pattern in patterns:
+        names.update(_matching(contenders, pattern, "--only"))
+    return [contender for contender in contenders if contender.name in names]
 
 
 def baseline(contenders: list[Contender], name: str | None) -> str:
-    """By default the first, which is target-only unless that was left out."""
-    names = [each.name for each in contenders]
+    """Returns `name`, or else the first contender's: target-only, unless that was left out."""
+    names = [contender.name for contender in contenders]
     if name is not None and name not in names:
         raise _no_such_contender(contenders, name, "--baseline")
     return name or names[0]
 
 
 def _matching(contenders: list[Contender], pattern: str, option: str) -> list[str]:
-    if names := [each.name for each in contenders if fnmatchcase(each.name, pattern)]:
-        return names
-    raise _no_such_contender(contenders, pattern, option)
+    names = [contender.name for contender in contenders if fnmatchcase(contender.name, pattern)]
+    if not names:
+        raise _no_such_contender(contenders, pattern, option)
+    return names
 
 
 def _no_such_contender(contenders: list[Contender], name: str, option: str) -> ConfigError:
-    names = ", ".join(each.name for each in contenders)
+    names = ", ".join(contender.name for contender in contenders)
     return ConfigError(f"{option} {name!r} names no contender. This race has {names}.")
 
 
@@ -148,16 +171,19 @@ def _split(text: str, option: str) -> list[str]:
 
 
 def _peer_flags(config: Config, names: set[str]) -> list[str]:
-    """llama-server has no way to turn off a switch that is off by default."""
+    """Returns llama-server's flags for those of the named settings that the user has set."""
+    # llama-server has no way to turn off a switch that is off by default.
     off = {name for name in names - _ON_BY_DEFAULT if getattr(config, name) is False}
     flags = as_flags(config, (names & SHARED) - off - {"mmap", "mlock"})
     if "load_mode" in names and config.reading_mode != config.load_mode:
         flags += ["--load-mode", config.reading_mode]
-    return flags + ["--no-host"] * ("host_buffers" in names and not config.host_buffers)
+    if "host_buffers" in names and not config.host_buffers:
+        flags.append("--no-host")
+    return flags
 
 
 def common_flags(config: Config, target: ModelSetup) -> list[str]:
-    """Those that every kind of server spells alike."""
+    """Returns the target's flags that every kind of server spells alike."""
     size = DEFAULT_CONTEXT_TOKENS if config.ctx_size is None else config.ctx_size
     flags = ["-m", str(target.path), "-c", str(size), "-t", str(target.kernels.threads)]
     return [*flags, "-ub", str(config.ubatch_size)]
@@ -167,14 +193,24 @@ def _shared_flags(config: Config, target: ModelSetup) -> list[str]:
     return [*common_flags(config, target), *_layers("-ngl", target), "-np", str(config.parallel)]
 
 
+def _target_flags(config: Config, target: ModelSetup) -> list[str]:
+    flags = _shared_flags(config, target) + as_flags(config, _FOR_TARGET)
+    flags += ["-fa", target.kernels.flash_attn]
+    flags.append("--repack" if target.kernels.repack else "--no-repack")
+    return flags
+
+
 def _draft_flags(config: Config, draft: ModelSetup) -> list[str]:
     kernels = draft.kernels
     flags = ["-md", str(draft.path), "-td", str(kernels.threads), "-fad", kernels.flash_attn]
-    flags += ["--repack-draft" if kernels.repack else "--no-repack-draft"]
-    flags += [] if config.ctx_size_draft is None else ["-cd", str(config.ctx_size_draft)]
+    flags.append("--repack-draft" if kernels.repack else "--no-repack-draft")
+    if config.ctx_size_draft is not None:
+        flags += ["-cd", str(config.ctx_size_draft)]
     return flags + _layers("-ngld", draft) + as_flags(config, _FOR_DRAFT)
 
 
 def _layers(flag: str, model: ModelSetup) -> list[str]:
     count = model.gpu_layers
-    return [] if count is None else [flag, {-1: "auto", -2: "all"}.get(count, str(count))]
+    if count is None:
+        return []
+    return [flag, {-1: "auto", -2: "all"}.get(count, str(count))]

@@ -20,31 +20,65 @@ _NONE = "-"
 
 
 def render(results: Results) -> RenderableType:
-    contenders, baseline = results.contenders, results.baseline
-    is_mixed = len({each.kernels.name for each in contenders.values()}) > 1
-    clock: Clock = (
-        "from_first_token" if is_mixed or not contenders[baseline].reference else "decode"
-    )
-    title = f"Speed over {baseline}, with a 90% interval over the prompts"
-    if results.clients > 1:
-        clock, rounds = "with_prefill", results.prompts // results.clients
-        title = f"Total speed of {results.clients} clients over {baseline}, "
-        title += (
-            f"with a 90% interval over {rounds} rounds" if rounds > 1 else "from a single round"
-        )
-    tables = [_ratios(results, title, lambda speed: speed.speedup, lambda _: baseline)]
-    if is_mixed:
-        title = "What drafting gives: speed over no draft on the same kernels"
-        tables.append(
-            _ratios(results, title, lambda speed: speed.over_reference, lambda own: own.reference)
-        )
-    if TUNED in contenders:
-        title = f"Speed of {TUNED} over each"
-        tables.append(_ratios(results, title, lambda speed: speed.tuned_over_it, lambda _: TUNED))
-    tables += [_tasks(results, clock), _chart(results, clock), _servers(results)]
-    tables += [_latencies(results), _drafters(results)]
-    parts = [part for each in tables if each.rows for part in (each, Text())]
+    has_mixed_kernels = len({result.kernels.name for result in results.contenders.values()}) > 1
+    clock = _main_clock(results, has_mixed_kernels)
+    tables = [
+        *_ratio_tables(results, has_mixed_kernels),
+        _tasks(results, clock),
+        _chart(results, clock),
+        _servers(results),
+        _latencies(results),
+        _drafters(results),
+    ]
+    parts: list[RenderableType] = []
+    for table in tables:
+        if table.rows:
+            parts += [table, Text()]
     return Group(*parts, *_warnings(results))
+
+
+def _main_clock(results: Results, has_mixed_kernels: bool) -> Clock:
+    """Returns the clock for the tables that show only one."""
+    if results.clients > 1:
+        return "with_prefill"
+    if has_mixed_kernels or not results.contenders[results.baseline].reference:
+        return "from_first_token"
+    return "decode"
+
+
+def _ratio_tables(results: Results, has_mixed_kernels: bool) -> list[Table]:
+    over_baseline = _ratios(
+        results,
+        title=_speedup_title(results),
+        ratio_of=lambda speed: speed.speedup,
+        compared_with=lambda _: results.baseline,
+    )
+    tables = [over_baseline]
+    if has_mixed_kernels:
+        over_reference = _ratios(
+            results,
+            title="What drafting gives: speed over no draft on the same kernels",
+            ratio_of=lambda speed: speed.over_reference,
+            compared_with=lambda result: result.reference,
+        )
+        tables.append(over_reference)
+    if TUNED in results.contenders:
+        tuned_over_others = _ratios(
+            results,
+            title=f"Speed of {TUNED} over each",
+            ratio_of=lambda speed: speed.tuned_over_it,
+            compared_with=lambda _: TUNED,
+        )
+        tables.append(tuned_over_others)
+    return tables
+
+
+def _speedup_title(results: Results) -> str:
+    if results.clients <= 1:
+        return f"Speed over {results.baseline}, with a 90% interval over the prompts"
+    rounds = results.prompts // results.clients
+    basis = f"with a 90% interval over {rounds} rounds" if rounds > 1 else "from a single round"
+    return f"Total speed of {results.clients} clients over {results.baseline}, {basis}"
 
 
 def _table(title: str, headings: Iterable[str]) -> Table:
@@ -65,50 +99,57 @@ def _table(title: str, headings: Iterable[str]) -> Table:
 
 def _ratios(
     results: Results,
+    *,
     title: str,
-    pick: Callable[[Speed], Ratio],
-    other_of: Callable[[ContenderResult], str | None],
+    ratio_of: Callable[[Speed], Ratio],
+    compared_with: Callable[[ContenderResult], str | None],
 ) -> Table:
-    clocks = [each for each in _ORDER if each in results.contenders[results.baseline].clocks]
-    table = _table(title, (each.replace("_", " ") for each in clocks))
-    for name, own in results.contenders.items():
-        if other := other_of(own):
-            shares_clock = own.reference and own.reference == results.contenders[other].reference
-            missing = "too noisy" if shares_clock else _NONE
-            table.add_row(name, *(_spread(pick(own.clocks[c][ALL]), missing) for c in clocks))
+    clocks = [clock for clock in _ORDER if clock in results.contenders[results.baseline].clocks]
+    table = _table(title, (clock.replace("_", " ") for clock in clocks))
+    for name, result in results.contenders.items():
+        other = compared_with(result)
+        if not other:
+            continue
+        shares_clock = result.reference and result.reference == results.contenders[other].reference
+        missing = "too noisy" if shares_clock else _NONE
+        ratios = [ratio_of(result.clocks[clock][ALL]) for clock in clocks]
+        table.add_row(name, *(_spread(ratio, missing) for ratio in ratios))
     return table
 
 
 def _tasks(results: Results, clock: Clock) -> Table:
     tasks = list(results.contenders[results.baseline].clocks[clock])[1:]
     table = _table(f"Speed over {results.baseline} by task: {clock.replace('_', ' ')}", tasks)
-    for name, own in results.contenders.items() if len(tasks) > 1 else ():
-        values = (own.clocks[clock][task].speedup.value for task in tasks)
-        table.add_row(name, *(_NONE if math.isnan(each) else f"{each:.2f}" for each in values))
+    if len(tasks) <= 1:
+        return table
+    for name, result in results.contenders.items():
+        speedups = [result.clocks[clock][task].speedup.value for task in tasks]
+        cells = [_NONE if math.isnan(speedup) else f"{speedup:.2f}" for speedup in speedups]
+        table.add_row(name, *cells)
     return table
 
 
 def _servers(results: Results) -> Table:
     title = "Texts that match no draft on the same kernels, loading and memory"
     table = _table(title, ["kernels", "same text", "load", "resident", "peak"])
-    for name, own in results.contenders.items():
-        same = own.same_text_as_reference
+    for name, result in results.contenders.items():
+        same_texts = result.same_text_as_reference
         table.add_row(
             name,
-            " ".join(filter(None, [own.kernels.name, own.kernels.instructions])),
-            _NONE if same is None else f"{same} of {results.prompts}",
-            _NONE if own.load_seconds is None else f"{own.load_seconds:.1f} s",
-            _mebibytes(own.resident_memory_bytes),
-            _mebibytes(own.peak_memory_bytes),
+            " ".join(filter(None, [result.kernels.name, result.kernels.instructions])),
+            _NONE if same_texts is None else f"{same_texts} of {results.prompts}",
+            _NONE if result.load_seconds is None else f"{result.load_seconds:.1f} s",
+            _mebibytes(result.resident_memory_bytes),
+            _mebibytes(result.peak_memory_bytes),
         )
     return table
 
 
 def _latencies(results: Results) -> Table:
     table = _table("Latency", ["first token", *(f"worst {route}" for route in WATCHED_ROUTES)])
-    for name, own in results.contenders.items():
-        seconds = own.first_token_seconds, *map(own.worst_latency_seconds.get, WATCHED_ROUTES)
-        table.add_row(name, *map(_milliseconds, seconds))
+    for name, result in results.contenders.items():
+        worst = [_milliseconds(result.worst_latency_seconds.get(route)) for route in WATCHED_ROUTES]
+        table.add_row(name, _milliseconds(result.first_token_seconds), *worst)
     return table
 
 
@@ -129,10 +170,11 @@ def _drafters(results: Results) -> Table:
 
 
 def _chart(results: Results, clock: Clock) -> Table:
-    speeds = {
-        name: each.clocks[clock][ALL].tokens_per_second for name, each in results.contenders.items()
-    }
-    speeds = {name: speed for name, speed in speeds.items() if not math.isnan(speed)}
+    speeds: dict[str, float] = {}
+    for name, result in results.contenders.items():
+        speed = result.clocks[clock][ALL].tokens_per_second
+        if not math.isnan(speed):
+            speeds[name] = speed
     chart = _table(f"Speed: {clock.replace('_', ' ')}", ["", "tokens/s"])
     for name, speed in speeds.items():
         colour = "green" if name == TUNED else "default"
@@ -144,12 +186,12 @@ def _chart(results: Results, clock: Clock) -> Table:
 def _warnings(results: Results) -> list[Text]:
     return [
         Text(
-            f"{name} tokenized {own.other_prompts} of {results.prompts} prompts to another "
+            f"{name} tokenized {result.other_prompts} of {results.prompts} prompts to another "
             f"length than {results.baseline}, so its figures do not compare.",
             style="red",
         )
-        for name, own in results.contenders.items()
-        if own.other_prompts
+        for name, result in results.contenders.items()
+        if result.other_prompts
     ]
 
 

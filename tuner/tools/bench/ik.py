@@ -18,31 +18,36 @@ _SPELLED_ALIKE |= {"threads_batch", "rope_scaling", "rope_freq_base", "rope_freq
 
 
 def contenders(
-    config: Config, setup: Setup, program: Path, fixed: list[Setting] | None
+    config: Config, setup: Setup, *, program: Path, fixed: list[Setting] | None
 ) -> list[Contender]:
-    """Its draft model takes the first of the fixed settings that the user has named."""
+    """Returns ik_llama.cpp's contenders. Their draft model runs the user's first fixed setting."""
     shared = [str(program.absolute()), *_target_flags(config, setup.target)]
     drafters = {"suffix": ["--spec-type", _SUFFIX]}
     if setup.draft and not setup.draft.head_kind:
-        drafters["draft"] = _draft_flags(config, setup.draft, fixed[0] if fixed else _DRAFT)
-    entries = {"ik": ["-np", str(config.parallel)]}
+        setting = fixed[0] if fixed else _DRAFT
+        drafters["draft"] = _draft_flags(config, setup.draft, setting)
+    flags_by_name = {"ik": ["-np", str(config.parallel)]}
     for name, flags in drafters.items():
         # It refuses to draft with more than one slot, so further clients queue.
-        entries[f"ik-{name}"] = ["-np", "1", *flags]
-        entries[f"ik-{name}-tuned"] = ["-np", "1", *flags, "--spec-autotune"]
+        flags_by_name[f"ik-{name}"] = ["-np", "1", *flags]
+        flags_by_name[f"ik-{name}-tuned"] = ["-np", "1", *flags, "--spec-autotune"]
     return [
         Contender(name=name, command=shared + flags, has_draft_model="-md" in flags, is_ik=True)
-        for name, flags in entries.items()
+        for name, flags in flags_by_name.items()
     ]
 
 
 def _target_flags(config: Config, target: ModelSetup) -> list[str]:
     flags = [*common_flags(config, target), *_layers("-ngl", target)]
-    flags += as_flags(config, _SPELLED_ALIKE) + (["--cpu-moe"] if config.cpu_moe else [])
+    flags += as_flags(config, _SPELLED_ALIKE)
+    if config.cpu_moe:
+        flags.append("--cpu-moe")
     # Without these it applies a template of its own, and cuts a long prompt short in silence.
     flags += ["--jinja", "--no-context-shift", "-fa", "on"]
     # What it has repacked, only its CPU kernels can read.
-    return flags if target.placement.is_offloaded else [*flags, "-rtr"]
+    if not target.placement.is_offloaded:
+        flags.append("-rtr")
+    return flags
 
 
 def _draft_flags(config: Config, draft: ModelSetup, setting: Setting) -> list[str]:
@@ -53,7 +58,7 @@ def _draft_flags(config: Config, draft: ModelSetup, setting: Setting) -> list[st
 
 
 def _layers(flag: str, model: ModelSetup) -> list[str]:
-    """It knows neither "all" nor "auto"."""
+    """Returns the flag with a number of GPU layers, since ik_llama.cpp has no "all" or "auto"."""
     if not model.placement.is_offloaded:
         return [flag, "0"]
     count = model.gpu_layers

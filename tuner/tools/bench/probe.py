@@ -32,23 +32,23 @@ class KernelSet(BaseModel):
 
 
 class Work(BaseModel):
-    """One drafter's."""
+    """What one drafter has drafted, how much of that was accepted, and how long it took."""
 
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     seconds: float = 0.0
 
     def __add__(self, other: Self) -> Self:
-        return self.model_validate({name: own + getattr(other, name) for name, own in self})
+        return self.model_validate({name: value + getattr(other, name) for name, value in self})
 
     def __sub__(self, other: Self) -> Self:
-        return self.model_validate({name: own - getattr(other, name) for name, own in self})
+        return self.model_validate({name: value - getattr(other, name) for name, value in self})
 
 
 class Findings(BaseModel):
     drafters: dict[str, Work] = {}
     worst_latency_seconds: dict[str, float] = {}
-    """By route."""
+    """The keys are routes."""
 
 
 def kernels_in_use(client: httpx.Client) -> KernelSet:
@@ -58,8 +58,10 @@ def kernels_in_use(client: httpx.Client) -> KernelSet:
 
 @contextmanager
 def probing(client: httpx.Client) -> Iterator[Findings]:
-    """The findings are filled in when the block ends, and cover only the block."""
-    findings, before, is_over = Findings(), _work(client), threading.Event()
+    """Yields findings that are filled in when the block ends, and cover only the block."""
+    findings = Findings()
+    before = _work(client)
+    is_over = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         polling = pool.submit(_poll, client, is_over)
         try:
@@ -83,9 +85,11 @@ def _poll(client: httpx.Client, is_over: threading.Event) -> dict[str, float]:
 
 
 def _work(client: httpx.Client) -> dict[str, Work]:
-    counts: dict[str, dict[str, float]] = {}
-    for family in text_string_to_metric_families(client.get("/metrics").raise_for_status().text):
+    metrics = client.get("/metrics").raise_for_status().text
+    by_drafter: dict[str, dict[str, float]] = {}
+    for family in text_string_to_metric_families(metrics):
         for sample in family.samples:
             if field := _SERIES.get(sample.name):
-                counts.setdefault(sample.labels["drafter"], {})[field] = sample.value
-    return {name: Work.model_validate(each) for name, each in counts.items()}
+                counters = by_drafter.setdefault(sample.labels["drafter"], {})
+                counters[field] = sample.value
+    return {name: Work.model_validate(counters) for name, counters in by_drafter.items()}

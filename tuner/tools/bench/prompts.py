@@ -15,7 +15,7 @@ BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r'[\s\[]*\{\s*"')
 _NOT_SENT = {"source", "id", "name", "model", "stream", "stream_options"}
-"""Labels, and what the race itself decides."""
+"""These fields are labels, or are decided by the race itself."""
 _NOT_RECORDED = {"tools", "response_format", "json_schema", "grammar", "stop", "logit_bias"}
 
 
@@ -23,7 +23,7 @@ class Prompt(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     prompt: Annotated[str, Field(min_length=1)]
-    """The user's message. Beside `messages`, the last of those."""
+    """The user's message. If the line has `messages`, this is the text of the last."""
     task: Annotated[str, Field(min_length=1)] = "default"
     request: dict[str, Any] = {}
     """The line's own fields of a chat request, which override the command's."""
@@ -33,20 +33,20 @@ class Prompt(BaseModel):
     def _gathers_the_request(cls, line: Any) -> Any:
         if not isinstance(line, dict):
             return line
-        own = {name: value for name, value in line.items() if name in cls.model_fields}
+        fields = {name: value for name, value in line.items() if name in cls.model_fields}
         request = {
             name: value
             for name, value in line.items()
-            if name not in own and name not in _NOT_SENT and value is not None
+            if name not in fields and name not in _NOT_SENT and value is not None
         }
         if "messages" in request:
-            if "prompt" in own:
+            if "prompt" in fields:
                 raise ValueError("give prompt or messages, not both")
-            own["prompt"] = _last_text(request["messages"])
+            fields["prompt"] = _last_text(request["messages"])
         if system := request.pop("system", None):
-            asked = request.get("messages") or [{"role": "user", "content": own.get("prompt")}]
-            request["messages"] = [{"role": "system", "content": system}, *asked]
-        return {"request": request} | own
+            turns = request.get("messages") or [{"role": "user", "content": fields.get("prompt")}]
+            request["messages"] = [{"role": "system", "content": system}, *turns]
+        return {"request": request} | fields
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -54,7 +54,7 @@ class Prompt(BaseModel):
 
 
 class Conversation(Prompt):
-    """What `spectune record` takes besides."""
+    """A prompt with the further fields that `spectune record` takes."""
 
     follow_ups: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
@@ -68,7 +68,8 @@ class Conversation(Prompt):
 
 
 def _last_text(messages: Any) -> str:
-    if not (isinstance(messages, list) and messages and all(isinstance(e, dict) for e in messages)):
+    is_filled_list = isinstance(messages, list) and messages
+    if not is_filled_list or not all(isinstance(message, dict) for message in messages):
         raise ValueError("messages must be a list of objects")
     content = messages[-1].get("content")
     return content if content and isinstance(content, str) else json.dumps(content)
@@ -90,7 +91,7 @@ def read_conversations(path: Path | None) -> list[Conversation]:
 
 
 def _read(entry: type[_Entry], path: Path | None) -> list[_Entry]:
-    """Without repeats: a contender that met a prompt again could copy its own answer."""
+    """Returns the file's prompts without repeats, on which a contender could copy its answer."""
     path = path or BUILT_IN
     text = read_text(path)
     is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_OPENING.match(text)
@@ -103,4 +104,5 @@ def _read(entry: type[_Entry], path: Path | None) -> list[_Entry]:
         prompts = [entry(prompt=line.strip()) for line in text.split("\n") if line.strip()]
     if not prompts:
         raise ConfigError(f"{path} holds no prompts.")
-    return list({json.dumps(each.messages): each for each in prompts}.values())
+    by_messages = {json.dumps(prompt.messages): prompt for prompt in prompts}
+    return list(by_messages.values())

@@ -21,23 +21,27 @@ class RaceRound(Findings):
     first_prompt: int
     tokens: int
     seconds: float
-    """Until the last client has its whole answer."""
+    """The time until the last client has its whole answer."""
 
 
 class Process(BaseModel):
-    """A contender's server. The defaults stand for one of a race that was saved without these."""
+    """A contender's server. The defaults apply to a race that was saved without these fields."""
 
     kernels: KernelSet = KernelSet()
     load_seconds: float | None = None
     resident_memory_bytes: int | None = None
-    """After its latest turn."""
+    """It is measured after the contender's latest round."""
 
 
 class Race(BaseModel):
-    """The file of a finished race has `standings` too. They are derived, and never read back."""
+    """The contents of race.json.
+
+    A finished race's file also has its results under `standings`. Those are derived, and are never
+    read back.
+    """
 
     version: Literal[1, 2] = 2
-    """Format 1 had one client, and no heats."""
+    """Format 1 had one client, and no rounds."""
     contenders: list[Contender]
     prompts: list[Prompt]
     max_tokens: int
@@ -45,38 +49,42 @@ class Race(BaseModel):
     clients: int = 1
     results: list[Result] = []
     heats: list[RaceRound] = []
+    """The rounds that have run, under the key that race.json has for them."""
     processes: dict[str, Process] = {}
-    """By contender."""
+    """The keys are contenders' names."""
 
     def process(self, contender: str) -> Process:
         return self.processes.get(contender, Process())
 
     def results_of(self, contender: str | None) -> list[Result]:
-        own = (each for each in self.results if each.contender == contender)
-        return sorted(own, key=lambda each: each.prompt)
+        results = (result for result in self.results if result.contender == contender)
+        return sorted(results, key=lambda result: result.prompt)
 
     def rounds_of(self, contender: str) -> list[RaceRound]:
-        own = (each for each in self.heats if each.contender == contender)
-        return sorted(own, key=lambda each: each.first_prompt)
+        rounds = (race_round for race_round in self.heats if race_round.contender == contender)
+        return sorted(rounds, key=lambda race_round: race_round.first_prompt)
 
     def reference(self, contender: str) -> str | None:
-        """The first contender that drafts nothing, on the same kernels as this one."""
+        """Returns the first contender that drafts nothing, on the same kernels as this one."""
         kernels = self.process(contender).kernels
-        plain = (each.name for each in self.contenders if each.is_target_only)
-        return next((name for name in plain if self.process(name).kernels == kernels), None)
+        for other in self.contenders:
+            if other.is_target_only and self.process(other.name).kernels == kernels:
+                return other.name
+        return None
 
 
 def began_on_stock(folder: Path) -> bool:
-    """Whether the folder holds a race in which spectune has only llama.cpp's kernels."""
-    if not (path := folder / FILE_NAME).exists():
+    """Returns whether the folder holds a race in which spectune has only llama.cpp's kernels."""
+    path = folder / FILE_NAME
+    if not path.exists():
         return False
     saved = parse_json(Race, read_text(path), str(path))
-    own = (saved.process(each.name) for each in saved.contenders if each.is_own)
-    return {each.kernels.name for each in own} == {STOCK}
+    names = [contender.name for contender in saved.contenders if contender.is_own]
+    return {saved.process(name).kernels.name for name in names} == {STOCK}
 
 
 def resumed(race: Race, path: Path) -> Race:
-    """What `path` holds of that same race."""
+    """Returns the race that is saved at `path`, which must have been set up as `race` is."""
     saved = parse_json(Race, read_text(path), str(path))
     if saved.version == 1 and list(map(_as_format_1, race.contenders)) == saved.contenders:
         saved = saved.model_copy(update={"version": 2, "contenders": race.contenders})
@@ -87,8 +95,13 @@ def resumed(race: Race, path: Path) -> Race:
 
 
 def _as_format_1(contender: Contender) -> Contender:
-    """Our own servers had one slot and no MTP then, and no flags to say so."""
+    """Returns the contender as format 1 stores it, where spectune has one slot and no MTP.
+
+    That format has no flags to say so.
+    """
     command = [word for word in contender.command if word != "--no-mtp"]
-    if contender.is_own and command[(at := command.index("-np")) + 1] == "1":
-        del command[at : at + 2]
+    if contender.is_own:
+        index = command.index("-np")
+        if command[index + 1] == "1":
+            del command[index : index + 2]
     return contender.model_copy(update={"command": command})

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from spectune.tuner.tools.bench.contender import Result
+from spectune.tuner.tools.bench.contender import Contender, Result
 from spectune.tuner.tools.bench.contenders import TARGET_ONLY
 from spectune.tuner.tools.bench.probe import KernelSet, Work
 from spectune.tuner.tools.bench.race import Race, RaceRound
@@ -14,17 +14,17 @@ from spectune.tuner.tools.bench.speeds import Clock, Speed, speeds
 
 class DrafterResult(Work):
     time_share: float
-    """Of the contender's whole time. Verifying its draft tokens comes on top."""
+    """The drafter's share of the contender's time. Verifying its draft tokens comes on top."""
 
 
 class ContenderResult(BaseModel):
     clocks: dict[Clock, dict[str, Speed]]
-    """By clock and then by task. Several clients have only their total speed, `with_prefill`."""
+    """The inner keys are tasks. Several clients have only their total speed, `with_prefill`."""
     kernels: KernelSet
     reference: str | None
     """The contender that drafts nothing on the same kernels, if the race has one."""
     first_token_seconds: float
-    """The median."""
+    """This is the median over the prompts."""
     same_text: int | None
     """Prompts on which it wrote what target-only wrote, if that raced."""
     same_text_as_reference: int | None
@@ -37,7 +37,7 @@ class ContenderResult(BaseModel):
     peak_memory_bytes: int
     drafters: dict[str, DrafterResult]
     worst_latency_seconds: dict[str, float]
-    """By route. Like `drafters`, it is empty for a peer."""
+    """The keys are routes. Like `drafters`, it is empty for a peer."""
     command: list[str]
 
 
@@ -50,45 +50,65 @@ class Results(BaseModel):
 
 
 def tally(race: Race, baseline: str = TARGET_ONLY) -> Results:
-    clocks, results = speeds(race, baseline), {}
-    for contender in race.contenders:
-        name = contender.name
-        own, rounds, process = race.results_of(name), race.rounds_of(name), race.process(name)
-        reference = race.reference(name)
-        results[name] = ContenderResult(
-            clocks=clocks[name],
-            kernels=process.kernels,
-            reference=reference,
-            first_token_seconds=float(np.median([each.first_token_seconds for each in own])),
-            same_text=_same_texts(own, race.results_of(TARGET_ONLY)),
-            same_text_as_reference=_same_texts(own, race.results_of(reference)),
-            other_prompts=_other_prompts(own, race.results_of(baseline)),
-            drafted_tokens=sum(each.drafted_tokens for each in own),
-            accepted_tokens=sum(each.accepted_tokens for each in own),
-            load_seconds=process.load_seconds,
-            resident_memory_bytes=process.resident_memory_bytes,
-            peak_memory_bytes=max(each.peak_memory_bytes for each in own),
-            drafters=_drafters(rounds),
-            worst_latency_seconds=_worst_latencies(rounds),
-            command=contender.command,
+    clocks = speeds(race, baseline)
+    contenders = {
+        contender.name: _summarize(
+            race, contender, baseline=baseline, clocks=clocks[contender.name]
         )
+        for contender in race.contenders
+    }
     return Results(
-        prompts=len(race.prompts), clients=race.clients, baseline=baseline, contenders=results
+        prompts=len(race.prompts), clients=race.clients, baseline=baseline, contenders=contenders
     )
 
 
-def _same_texts(own: list[Result], other: list[Result]) -> int | None:
-    return sum(a.text == b.text for a, b in zip(own, other, strict=True)) if other else None
+def _summarize(
+    race: Race, contender: Contender, *, baseline: str, clocks: dict[Clock, dict[str, Speed]]
+) -> ContenderResult:
+    answers = race.results_of(contender.name)
+    rounds = race.rounds_of(contender.name)
+    process = race.process(contender.name)
+    reference = race.reference(contender.name)
+    return ContenderResult(
+        clocks=clocks,
+        kernels=process.kernels,
+        reference=reference,
+        first_token_seconds=float(np.median([answer.first_token_seconds for answer in answers])),
+        same_text=_same_texts(answers, race.results_of(TARGET_ONLY)),
+        same_text_as_reference=_same_texts(answers, race.results_of(reference)),
+        other_prompts=_other_prompts(answers, race.results_of(baseline)),
+        drafted_tokens=sum(answer.drafted_tokens for answer in answers),
+        accepted_tokens=sum(answer.accepted_tokens for answer in answers),
+        load_seconds=process.load_seconds,
+        resident_memory_bytes=process.resident_memory_bytes,
+        peak_memory_bytes=max(answer.peak_memory_bytes for answer in answers),
+        drafters=_drafters(rounds),
+        worst_latency_seconds=_worst_latencies(rounds),
+        command=contender.command,
+    )
 
 
-def _other_prompts(own: list[Result], other: list[Result]) -> int:
-    counts = ({a.prompt_tokens, b.prompt_tokens} for a, b in zip(own, other, strict=True))
-    return sum(len(each - {None}) > 1 for each in counts)
+def _same_texts(answers: list[Result], others: list[Result]) -> int | None:
+    if not others:
+        return None
+    return sum(answer.text == other.text for answer, other in zip(answers, others, strict=True))
+
+
+def _other_prompts(answers: list[Result], others: list[Result]) -> int:
+    """Returns how many prompts both servers counted the tokens of, with different results."""
+    mismatches = 0
+    for answer, other in zip(answers, others, strict=True):
+        lengths = {answer.prompt_tokens, other.prompt_tokens} - {None}
+        if len(lengths) > 1:
+            mismatches += 1
+    return mismatches
 
 
 def _drafters(rounds: list[RaceRound]) -> dict[str, DrafterResult]:
-    names = dict.fromkeys(name for race_round in rounds for name in race_round.drafters)
-    totals = {name: sum((h.drafters.get(name, Work()) for h in rounds), Work()) for name in names}
+    totals: dict[str, Work] = {}
+    for race_round in rounds:
+        for name, work in race_round.drafters.items():
+            totals[name] = totals.get(name, Work()) + work
     seconds = sum(race_round.seconds for race_round in rounds)
     return {
         name: DrafterResult(**dict(work), time_share=work.seconds / seconds)

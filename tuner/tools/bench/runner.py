@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 from tqdm import tqdm
@@ -24,6 +25,14 @@ _READ_BYTES = 2**22
 
 class _Finished(Race):
     standings: Results
+    """The results, under the key that race.json has for them."""
+
+
+class _Turn(NamedTuple):
+    """A round that is to be run."""
+
+    first_prompt: int
+    contender: Contender
 
 
 def run(race: Race, folder: Path, baseline: str) -> Results:
@@ -31,40 +40,64 @@ def run(race: Race, folder: Path, baseline: str) -> Results:
     path = folder / FILE_NAME
     if path.exists():
         race = resumed(race, path)
-    done = {(each.prompt, each.contender) for each in race.results}
-    # The order rotates, so that nobody always runs first or always follows the same contender.
-    turns = [
-        (first, race.contenders[(number + offset) % len(race.contenders)])
-        for number, first in enumerate(range(0, len(race.prompts), race.clients))
-        for offset in range(len(race.contenders))
-    ]
-    if waiting := [(first, each) for first, each in turns if (first, each.name) not in done]:
+    done = {(result.prompt, result.contender) for result in race.results}
+    turns = _schedule(race)
+    waiting = [turn for turn in turns if (turn.first_prompt, turn.contender.name) not in done]
+    if waiting:
         folder.mkdir(parents=True, exist_ok=True)
-        _take_turns(race, waiting, len(turns), path)
-    standings = tally(race, baseline)
-    write_atomically(path, _Finished(**dict(race), standings=standings).model_dump_json(indent=1))
-    return standings
+        _take_turns(race, waiting, total_turns=len(turns), path=path)
+    results = tally(race, baseline)
+    finished = _Finished(**dict(race), standings=results)
+    write_atomically(path, finished.model_dump_json(indent=1))
+    return results
 
 
-def _take_turns(race: Race, waiting: list[tuple[int, Contender]], total: int, path: Path) -> None:
-    """Every server but the one whose turn it is stays suspended, also while another loads."""
+def _schedule(race: Race) -> list[_Turn]:
+    """Returns every turn of the race, in order.
+
+    The order rotates, so that nobody always runs first or always follows the same contender.
+    """
+    turns = []
+    for rotation, first_prompt in enumerate(range(0, len(race.prompts), race.clients)):
+        for offset in range(len(race.contenders)):
+            contender = race.contenders[(rotation + offset) % len(race.contenders)]
+            turns.append(_Turn(first_prompt, contender))
+    return turns
+
+
+def _take_turns(race: Race, waiting: list[_Turn], *, total_turns: int, path: Path) -> None:
+    """Runs the waiting turns, and saves the race after each.
+
+    Every server but the one whose turn it is stays suspended, also while another loads.
+    """
     # The servers stop before the pool does, so an interrupted race waits for no answer.
     with ThreadPoolExecutor(race.clients) as clients, ExitStack() as stack:
-        servers = {each.name: _start(race, each, path.parent, stack) for each in race.contenders}
-        ran = total - len(waiting)
-        for first, each in tqdm(waiting, desc="Racing", unit="turn", total=total, initial=ran):
-            server = servers[each.name]
+        servers = {
+            contender.name: _start(race, contender, folder=path.parent, stack=stack)
+            for contender in race.contenders
+        }
+        done_turns = total_turns - len(waiting)
+        for first_prompt, contender in tqdm(
+            waiting, desc="Racing", unit="turn", total=total_turns, initial=done_turns
+        ):
+            server = servers[contender.name]
             server.resume()
-            _run_round(race, first, server, clients, is_probed=each.is_own)
-            race.processes[each.name].resident_memory_bytes = server.resident_memory_bytes()
+            _run_round(
+                race, server, first_prompt=first_prompt, clients=clients, is_probed=contender.is_own
+            )
+            race.processes[contender.name].resident_memory_bytes = server.resident_memory_bytes()
             server.suspend()
             write_atomically(path, race.model_dump_json(indent=1))
             _warn_of_other_prompts(race)
 
 
-def _start(race: Race, contender: Contender, folder: Path, stack: ExitStack) -> Server:
-    """In a race that has results already, it goes on with the kernels that it began with."""
-    name, before = contender.name, race.process(contender.name)
+def _start(race: Race, contender: Contender, *, folder: Path, stack: ExitStack) -> Server:
+    """Starts a contender's server, warms it up and suspends it.
+
+    In a race that has results already, the server goes on with the kernels that it began with.
+    """
+    name = contender.name
+    before = race.process(name)
     variables = {"SPECTUNE_KERNELS": before.kernels.name} if race.results else {}
     _cache_models(contender)
     server = stack.enter_context(running(contender, folder / f"{name}.log", variables))
@@ -85,7 +118,7 @@ def _start(race: Race, contender: Contender, folder: Path, stack: ExitStack) -> 
 
 
 def _cache_models(contender: Contender) -> None:
-    """Or the first to load would wait for the disk on behalf of all."""
+    """Reads the models into the page cache, so that the first to load does not pay for all."""
     for flag, path in pairwise(contender.command):
         if flag in ("-m", "-md"):
             # A file that cannot be read is for the server to report.
@@ -104,7 +137,7 @@ def _kernels(contender: Contender, server: Server) -> KernelSet:
 
 
 def _run_round(
-    race: Race, first: int, server: Server, clients: ThreadPoolExecutor, *, is_probed: bool
+    race: Race, server: Server, *, first_prompt: int, clients: ThreadPoolExecutor, is_probed: bool
 ) -> None:
     def ask(number: int) -> Result:
         prompt = race.prompts[number]
@@ -117,18 +150,19 @@ def _run_round(
         return server.answer(number, prompt.task, request | prompt.request)
 
     try:
-        with probing(server.client) if is_probed else nullcontext(Findings()) as findings:
+        probe = probing(server.client) if is_probed else nullcontext(Findings())
+        with probe as findings:
             started = time.perf_counter()
-            results = list(clients.map(ask, range(first, first + race.clients)))
+            results = list(clients.map(ask, range(first_prompt, first_prompt + race.clients)))
             seconds = time.perf_counter() - started
     except httpx.HTTPError as error:
         raise SpectuneError(f"{server.name} failed a poll: {error}. See {server.log}.") from error
-    tokens = sum(each.tokens for each in results)
+    tokens = sum(result.tokens for result in results)
     race.results += results
     race.heats.append(
         RaceRound(
             contender=server.name,
-            first_prompt=first,
+            first_prompt=first_prompt,
             tokens=tokens,
             seconds=seconds,
             **dict(findings),
@@ -137,13 +171,17 @@ def _run_round(
 
 
 def _warn_of_other_prompts(race: Race) -> None:
-    """Checks the latest round at once, so that a long race can be stopped early."""
-    for own in race.results[-race.clients :]:
-        counted = (each for each in race.results if each.prompt_tokens is not None)
-        first = next((each for each in counted if each.prompt == own.prompt), own)
-        if own.prompt_tokens not in (None, first.prompt_tokens):
+    """Warns of prompts in the latest round that another contender tokenized to another length.
+
+    This is checked at once, so that a long race can be stopped early.
+    """
+    counted = [result for result in race.results if result.prompt_tokens is not None]
+    for latest in race.results[-race.clients :]:
+        first = next((result for result in counted if result.prompt == latest.prompt), latest)
+        if latest.prompt_tokens not in (None, first.prompt_tokens):
             tqdm.write(
-                f"Prompt {own.prompt + 1} has {own.prompt_tokens} tokens for {own.contender}, and "
-                f"{first.prompt_tokens} for {first.contender}. Check their chat templates and -c.",
+                f"Prompt {latest.prompt + 1} has {latest.prompt_tokens} tokens for "
+                f"{latest.contender}, and {first.prompt_tokens} for {first.contender}. "
+                "Check their chat templates and -c.",
                 file=sys.stderr,
             )

@@ -27,27 +27,29 @@ class Ratio(BaseModel):
 class Speed(BaseModel):
     tokens_per_second: float
     speedup: Ratio
-    """Over the baseline."""
+    """The speed over the baseline's."""
     over_reference: Ratio
-    """Over the contender that drafts nothing on the same kernels: what drafting alone gives."""
+    """The speed over target-only on the same kernels, which is what drafting alone gives."""
     tuned_over_it: Ratio
 
 
 def speeds(race: Race, baseline: str) -> dict[str, dict[Clock, dict[str, Speed]]]:
-    """By contender, clock and task."""
+    """Returns the speeds by contender, then by clock, then by task."""
     clocks: tuple[Clock, ...] = CLOCKS if race.clients == 1 else ("with_prefill",)
     by_clock = {clock: _compare(race, clock, baseline) for clock in clocks}
     return {
-        each.name: {clock: by_clock[clock][each.name] for clock in clocks}
-        for each in race.contenders
+        contender.name: {clock: by_clock[clock][contender.name] for clock in clocks}
+        for contender in race.contenders
     }
 
 
 def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Speed]]:
     # With no draft model, each contender's own first token says the same with less noise.
-    if clock == "decode" and not any(each.has_draft_model for each in race.contenders):
+    if clock == "decode" and not any(contender.has_draft_model for contender in race.contenders):
         clock = "from_first_token"
-    measured = {each.name: _measure(race, each.name, clock) for each in race.contenders}
+    measured = {
+        contender.name: _measure(race, contender.name, clock) for contender in race.contenders
+    }
 
     def ratio(name: str, other: str | None, mask: Flags) -> Ratio:
         if name not in measured or other not in measured:
@@ -59,19 +61,19 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
     return {
         name: {
             task: Speed(
-                tokens_per_second=float(_speed(own[mask])),
+                tokens_per_second=float(_speed(rows[mask])),
                 speedup=ratio(name, baseline, mask),
                 over_reference=ratio(name, race.reference(name), mask),
                 tuned_over_it=ratio(TUNED, name, mask),
             )
-            for task, mask in _tasks(race, len(own)).items()
+            for task, mask in _tasks(race, len(rows)).items()
         }
-        for name, own in measured.items()
+        for name, rows in measured.items()
     }
 
 
 def _measure(race: Race, name: str, clock: Clock) -> Floats:
-    """Tokens and seconds, a row for each prompt or round.
+    """Returns a contender's tokens and seconds, with a row for each prompt or round.
 
     The decode clock leaves out the target's prefill, and no more: it takes the reference's time to
     first token off, so a draft model's prefill counts whether it comes before the first token or
@@ -79,31 +81,41 @@ def _measure(race: Race, name: str, clock: Clock) -> Floats:
     """
     if race.clients > 1:
         # One client's prefill overlaps another's decoding, so it cannot be taken off.
-        return np.array([(each.tokens, each.seconds) for each in race.rounds_of(name)])
-    measured = np.array([(each.tokens, each.seconds) for each in race.results_of(name)], float)
+        rounds = race.rounds_of(name)
+        return np.array([(race_round.tokens, race_round.seconds) for race_round in rounds])
+    answers = race.results_of(name)
+    measured = np.array([(answer.tokens, answer.seconds) for answer in answers], float)
     if clock != "with_prefill":
-        whose = race.reference(name) if clock == "decode" else name
-        measured[:, 1] -= [each.first_token_seconds for each in race.results_of(whose)] or np.nan
+        prefill_source = race.reference(name) if clock == "decode" else name
+        prefill_seconds = [answer.first_token_seconds for answer in race.results_of(prefill_source)]
+        measured[:, 1] -= prefill_seconds or np.nan
     return measured
 
 
 def _tasks(race: Race, rows: int) -> dict[str, Flags]:
-    """Each task's rows. A round mixes tasks."""
-    tasks = np.array([each.task for each in race.prompts])
-    names = sorted(set(tasks.tolist()) - {ALL}) if race.clients == 1 else []
-    return {ALL: np.ones(rows, dtype=bool)} | {name: tasks == name for name in names}
+    """Returns a mask of each task's rows. Several clients have only ALL, as a round mixes tasks."""
+    masks = {ALL: np.ones(rows, dtype=bool)}
+    if race.clients == 1:
+        tasks = np.array([prompt.task for prompt in race.prompts])
+        for name in sorted(set(tasks.tolist()) - {ALL}):
+            masks[name] = tasks == name
+    return masks
 
 
 def _speed(tokens_and_seconds: Floats) -> Floats:
-    """NaN where noise in a long prefill has swallowed a short answer."""
+    """Returns tokens a second, or NaN where noise in a long prefill swallowed a short answer."""
     totals = tokens_and_seconds.sum(axis=-2)
-    speed: Floats = totals[..., 0] / np.where(totals[..., 1] > 0, totals[..., 1], np.nan)
+    tokens = totals[..., 0]
+    seconds = totals[..., 1]
+    speed: Floats = tokens / np.where(seconds > 0, seconds, np.nan)
     return speed
 
 
-def _ratio(own: Floats, other: Floats) -> Ratio:
-    draws = np.random.default_rng(0).integers(len(own), size=(_RESAMPLES, len(own)))
-    ratios = _speed(own[draws]) / _speed(other[draws])
-    is_usable = np.isnan(ratios).mean() < 0.05
-    low, high = np.nanquantile(ratios, [0.05, 0.95]) if is_usable else (np.nan, np.nan)
-    return Ratio(value=float(_speed(own) / _speed(other)), low=low, high=high)
+def _ratio(rows: Floats, other_rows: Floats) -> Ratio:
+    """Returns the ratio of two speeds, with a 90% interval from a paired bootstrap."""
+    draws = np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))
+    ratios = _speed(rows[draws]) / _speed(other_rows[draws])
+    low = high = np.nan
+    if np.isnan(ratios).mean() < 0.05:
+        low, high = np.nanquantile(ratios, [0.05, 0.95])
+    return Ratio(value=float(_speed(rows) / _speed(other_rows)), low=low, high=high)

@@ -52,14 +52,16 @@ def build(
     threads: int = 1,
     append: bool = False,
 ) -> Built:
-    edition = _edition(path)
+    revision = _revision(path)
     with replacing(path) as scratch, scratch.open("w+b") as file, ExitStack() as stack:
-        if append and edition:
+        if append and revision:
             earlier = stack.enter_context(layout.open_file(path))
             writer = Writer.continuing(file, earlier, path, tokenizer.vocabulary)
         else:
-            writer = Writer(file, Stamp.of(tokenizer.vocabulary, _printable(tokenizer.path.name)))
-        tokens_before, documents_before = writer.tokens, writer.documents
+            stamp = Stamp.of(tokenizer.vocabulary, _printable(tokenizer.path.name))
+            writer = Writer(file, stamp)
+        tokens_before = writer.tokens
+        documents_before = writer.documents
         reader = _Reader(fields, skip)
         for tokens, starts_document in _tokenize(reader.blocks(sources), tokenizer, threads):
             if starts_document:
@@ -73,10 +75,14 @@ def build(
         summary = writer.finish(
             partial(tqdm, desc="Sorting", unit="chunk", mininterval=_redraw_seconds())
         )
-        if _edition(path) != edition:
+        if _revision(path) != revision:
             raise SpectuneError(f"Something else wrote {path} meanwhile, and was left alone.")
-    added = summary.tokens - tokens_before, summary.documents - documents_before
-    return Built(summary, *added, reader.binary_files)
+    return Built(
+        summary=summary,
+        added_tokens=summary.tokens - tokens_before,
+        added_documents=summary.documents - documents_before,
+        binary_files=reader.binary_files,
+    )
 
 
 class _Reader:
@@ -86,7 +92,8 @@ class _Reader:
         self.binary_files = 0
 
     def blocks(self, sources: Sequence[Source]) -> Iterator[Block]:
-        total_bytes, done_bytes = sum(source.size_bytes for source in sources), 0
+        total_bytes = sum(source.size_bytes for source in sources)
+        done_bytes = 0
         bar = tqdm(
             total=total_bytes,
             desc="Tokenizing",
@@ -115,27 +122,28 @@ class _Reader:
                 raise
             if isinstance(error, BinaryFileError):
                 self.binary_files += 1
+            elif has_begun:
+                self._skip(f"{error} What came before that was kept.")
             else:
-                self._skip(f"{error} What came before that was kept." if has_begun else str(error))
+                self._skip(str(error))
 
 
 def _tokenize(
     blocks: Iterable[Block], tokenizer: Tokenizer, threads: int
 ) -> Iterator[tuple[NDArray[np.int32], bool]]:
-    """In order, and never reading far ahead, as `Executor.map` would."""
+    """Yields each block's tokens in order. Unlike `Executor.map`, it never reads far ahead."""
 
-    def work(batch: list[Block]) -> Tokenized:
-        return [
-            (tokenizer.tokenize(block.text), True)
-            if block.starts_document
-            else (tokenizer.tokenize_within(block.text), False)
-            for block in batch
-        ]
+    def tokenize_batch(batch: list[Block]) -> Tokenized:
+        tokenized: Tokenized = []
+        for block in batch:
+            tokenize = tokenizer.tokenize if block.starts_document else tokenizer.tokenize_within
+            tokenized.append((tokenize(block.text), block.starts_document))
+        return tokenized
 
     waiting: deque[Future[Tokenized]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(blocks):
-            waiting.append(pool.submit(work, batch))
+            waiting.append(pool.submit(tokenize_batch, batch))
             if len(waiting) > 2 * threads:
                 yield from waiting.popleft().result()
         for future in waiting:
@@ -143,18 +151,23 @@ def _tokenize(
 
 
 def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for block in blocks:
         batch.append(block)
         characters += len(block.text)
         if characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     yield batch
 
 
-def _edition(path: Path) -> tuple[int, int] | None:
-    """Changes whenever the file does, so that two builds at once cannot lose one's additions."""
+def _revision(path: Path) -> tuple[int, int] | None:
+    """Returns a value that changes whenever the file does, or None if there is no file.
+
+    It is compared so that two builds at once cannot lose one's additions.
+    """
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -163,7 +176,7 @@ def _edition(path: Path) -> tuple[int, int] | None:
 
 
 def _redraw_seconds() -> float:
-    """A log keeps every drawing of a progress bar."""
+    """Returns how often to redraw a progress bar: seldom for a log, which keeps every drawing."""
     return 0.1 if sys.stderr.isatty() else 10
 
 

@@ -39,11 +39,13 @@ class Block:
 def read_blocks(
     source: Source, fields: tuple[str, ...], on_read: Callable[[int], object]
 ) -> Iterator[Block]:
-    """A text file is one document. In JSON lines, each string under one of `fields` is one.
+    """Yields the blocks of each document in a file.
 
+    A text file is one document. In JSON lines, each string under one of `fields` is one.
     `on_read` is told how many bytes of the file have been read so far.
     """
-    path, suffix = source.path, source.path.suffix.lower()
+    path = source.path
+    suffix = path.suffix.lower()
     # Data sets often call their lines .json, but in a folder of code such a file is source text.
     is_json_lines = suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and source.is_named)
     try:
@@ -65,24 +67,33 @@ def read_blocks(
 
 def into_blocks(parts: Iterable[str]) -> Iterator[Block]:
     """Cuts one document afresh, at places where a cut changes no token if there are any."""
-    pending, is_first = "", True
+    pending = ""
+    is_first = True
     for part in parts:
         pending += part
         while len(pending) > BLOCK_CHARACTERS:
-            cuts = (cut.match(pending, 0, BLOCK_CHARACTERS) for cut in _CUTS)
-            end = next((cut.end() for cut in cuts if cut), BLOCK_CHARACTERS)
+            end = _block_end(pending)
             yield Block(pending[:end], is_first)
-            pending, is_first = pending[end:], False
+            pending = pending[end:]
+            is_first = False
     if pending:
         yield Block(pending, is_first)
 
 
+def _block_end(text: str) -> int:
+    for pattern in _CUTS:
+        if match := pattern.match(text, 0, BLOCK_CHARACTERS):
+            return match.end()
+    return BLOCK_CHARACTERS
+
+
 def _slices(text: str) -> Iterator[str]:
-    return (text[at : at + BLOCK_CHARACTERS] for at in range(0, len(text), BLOCK_CHARACTERS))
+    for start in range(0, len(text), BLOCK_CHARACTERS):
+        yield text[start : start + BLOCK_CHARACTERS]
 
 
 def _decoding(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
-    """Lines come out ending in a bare \\n, as a model writes them."""
+    """Returns the file as text whose lines end in a bare \\n, as a model writes them."""
     start = raw.read(_SNIFFED_BYTES)
     raw.seek(0)
     encoding = json.detect_encoding(start)
@@ -93,7 +104,9 @@ def _decoding(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
 
 
 def _json_texts(lines: Iterable[str], path: Path, fields: tuple[str, ...]) -> Iterator[str]:
-    record, has_records, has_text = None, False, False
+    record = None
+    has_records = False
+    has_text = False
     for number, line in enumerate(lines, start=1):
         if line.isspace():
             continue
@@ -107,23 +120,26 @@ def _json_texts(lines: Iterable[str], path: Path, fields: tuple[str, ...]) -> It
                 f"{path}, line {number} is not JSON ({reason}). Each line must hold one whole "
                 "record, as `jq -c` writes them."
             ) from error
-        has_records, has_text = True, has_text or bool(texts)
+        has_records = True
+        if texts:
+            has_text = True
         yield from texts
     if has_records and not has_text:
         found = list(record)[:_LISTED_FIELDS] if isinstance(record, dict) else []
+        hint = f": its last record has {', '.join(map(repr, found))}" if found else ""
         raise ConfigError(
-            f"{path} has no text in a field named {' or '.join(fields)}. Name one with --field"
-            + (f": its last record has {', '.join(map(repr, found))}." if found else ".")
+            f"{path} has no text in a field named {' or '.join(fields)}. "
+            f"Name one with --field{hint}."
         )
 
 
 def _strings(value: object, fields: tuple[str, ...], is_wanted: bool) -> Iterator[str]:
-    """At any depth, which takes in the messages of a chat and the parts of a message."""
+    """Yields the strings under `fields` at any depth, such as a chat's messages and their parts."""
     if isinstance(value, str) and is_wanted:
         yield value.replace("\r\n", "\n")
     elif isinstance(value, list):
-        for each in value:
-            yield from _strings(each, fields, is_wanted)
+        for item in value:
+            yield from _strings(item, fields, is_wanted)
     elif isinstance(value, dict):
-        for name, each in value.items():
-            yield from _strings(each, fields, name in fields)
+        for name, item in value.items():
+            yield from _strings(item, fields, name in fields)

@@ -16,7 +16,7 @@ _END = "\0"
 """A last part for paths and patterns, which no file's name can hold."""
 
 Skip = Callable[[str], None]
-"""Is told why something in a folder was left out."""
+"""A callback that is told why something in a folder was left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +40,17 @@ class _Rules:
     patterns: GitIgnoreSpec
 
     def verdict(self, path: Path, is_folder: bool) -> bool | None:
-        """Whether the last pattern to match is a plain one, and not one that starts with `!`."""
+        """Returns whether the last pattern to match is a plain one, and not a negation (`!`).
+
+        It returns None if no pattern matches.
+        """
         relative = path.relative_to(self.folder).as_posix()
-        return self.patterns.check_file(f"{relative}/{_END}{'folder' * is_folder}").include
+        kind = "folder" if is_folder else ""
+        return self.patterns.check_file(f"{relative}/{_END}{kind}").include
 
 
 def find_sources(paths: Sequence[Path], selection: Selection, skip: Skip) -> list[Source]:
-    """Each file once, in an order that depends only on the names."""
+    """Returns each file once, in an order that depends only on the names."""
     sources: dict[Path, Source] = {}
     for path in paths:
         if path.is_dir():
@@ -72,12 +76,14 @@ class _Walk:
         return self._descend(self._root, self._inherited())
 
     def _inherited(self) -> list[_Rules]:
-        """The rules from further up the repository, unless they ignore the named folder itself."""
-        lineage, rules = [self._root, *self._root.parents], list[_Rules]()
-        top = next((at for at, folder in enumerate(lineage) if (folder / ".git").exists()), 0)
-        for at in range(top, 0, -1):
-            rules += self._rules_in(lineage[at])
-            if _is_ignored(rules, lineage[at - 1], is_folder=True):
+        """Returns the rules from further up the repository, unless they ignore the named folder."""
+        lineage = [self._root, *self._root.parents]
+        repositories = (level for level, folder in enumerate(lineage) if (folder / ".git").exists())
+        repository_level = next(repositories, 0)
+        rules: list[_Rules] = []
+        for level in range(repository_level, 0, -1):
+            rules += self._rules_in(lineage[level])
+            if _is_ignored(rules, lineage[level - 1], is_folder=True):
                 return []
         return rules
 
@@ -90,7 +96,8 @@ class _Walk:
             return
         rules = rules + self._rules_in(folder)
         for entry in entries:
-            path, is_folder = folder / entry.name, entry.is_dir(follow_symlinks=False)
+            path = folder / entry.name
+            is_folder = entry.is_dir(follow_symlinks=False)
             # Hidden files are where secrets are kept, and a datastore holds its text readably.
             if entry.name.startswith(".") or _is_ignored([*rules, self._exclude], path, is_folder):
                 continue
@@ -112,16 +119,23 @@ class _Walk:
 
 
 def _is_ignored(rules: list[_Rules], path: Path, is_folder: bool) -> bool:
-    verdicts = (each.verdict(path, is_folder) for each in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    for folder_rules in reversed(rules):
+        verdict = folder_rules.verdict(path, is_folder)
+        if verdict is not None:
+            return verdict
+    return False
 
 
 def _is_pattern(line: str) -> bool:
-    """git passes over a malformed line, where pathspec would refuse the whole file."""
+    """Returns whether the line is a well-formed pattern.
+
+    git passes over a malformed line, where pathspec would refuse the whole file.
+    """
     try:
-        return any(each.include is not None for each in GitIgnoreSpec.from_lines([line]).patterns)
+        patterns = GitIgnoreSpec.from_lines([line]).patterns
     except ValueError:
         return False
+    return any(pattern.include is not None for pattern in patterns)
 
 
 def _whole_path(pattern: str) -> str:
@@ -129,13 +143,17 @@ def _whole_path(pattern: str) -> str:
 
     So `!src/` would bring back every ignored file in `src`, and `data/**` would take `data` itself.
     """
-    negation = "!" * pattern.startswith("!")
+    negation = "!" if pattern.startswith("!") else ""
     glob = pattern.removeprefix("!")
-    glob = glob if glob.endswith("\\ ") else glob.rstrip()
+    if not glob.endswith("\\ "):
+        glob = glob.rstrip()
     kind = "folder" if glob.endswith("/") else "*"
     glob = glob.removesuffix("/")
-    glob = glob if "/" in glob else f"**/{glob}"
-    return f"{negation}{glob}{'/*' * glob.endswith('/**')}/{_END}{kind}"
+    if "/" not in glob:
+        glob = f"**/{glob}"
+    if glob.endswith("/**"):
+        glob += "/*"
+    return f"{negation}{glob}/{_END}{kind}"
 
 
 def _from_flag(flag: str, patterns: tuple[str, ...], root: Path) -> _Rules:
