@@ -24,13 +24,15 @@ from spectune.tuner.util import logs  # noqa: E402
 
 class _ServesByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own = {name for each in self.get_params(ctx) for name in each.opts}
+        group_flags = {name for parameter in self.get_params(ctx) for name in parameter.opts}
         if args:
-            is_serving = args[0].startswith("-") and args[0] not in own
+            is_serving = args[0].startswith("-") and args[0] not in group_flags
         else:  # A llama-server that is set up by its variables alone is started with no words.
             is_named = any(os.environ.get(VARIABLES[name]) for name in ("model", "hf_repo"))
             is_serving = is_named and not ctx.resilient_parsing
-        return super().parse_args(ctx, ["serve", *args] if is_serving else args)
+        if is_serving:
+            args = ["serve", *args]
+        return super().parse_args(ctx, args)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -18,19 +18,22 @@ _POSITIONS_SHOWN = 6
 
 def render(status: Status) -> RenderableType:
     parts: list[RenderableType] = [_summary(status)]
-    parts += [_arms(name, each) for name, each in status.regimes.items() if each.steps]
+    parts += [_arms(name, regime) for name, regime in status.regimes.items() if regime.steps]
     if status.drafters:
         parts.append(_drafters(status))
     return Group(*parts, *map(_event, status.events[-_EVENTS_SHOWN:]))
 
 
 def leaders(status: Status) -> str:
-    return ", ".join(f"{each.leader} for {name} requests" for name, each in status.regimes.items())
+    return ", ".join(
+        f"{regime.leader} for {name} requests" for name, regime in status.regimes.items()
+    )
 
 
 def _summary(status: Status) -> Table:
-    load, uptime = status.load, timedelta(seconds=int(status.uptime_seconds))
-    reached = [each for each in status.positions[:_POSITIONS_SHOWN] if each.reached]
+    load = status.load
+    uptime = timedelta(seconds=int(status.uptime_seconds))
+    positions = [position for position in status.positions[:_POSITIONS_SHOWN] if position.reached]
     rows = {
         "target": f"{status.target.name} on {status.target.device}",
         "draft": f"{status.draft.name} on {status.draft.device}" if status.draft else "no model",
@@ -44,8 +47,8 @@ def _summary(status: Status) -> Table:
         rows["restored"] = f"what was learned from {status.restored.tokens:,} tokens"
     if status.head:
         rows["head"] = _head(status.head)
-    if reached:
-        shares = (f"{each.accepted / each.reached:.0%}" for each in reached)
+    if positions:
+        shares = (f"{position.accepted / position.reached:.0%}" for position in positions)
         rows["accepted"] = f"{' '.join(shares)} by position, where it was reached"
     table = Table.grid(padding=(0, 2))
     for label, text in rows.items():
@@ -55,7 +58,7 @@ def _summary(status: Status) -> Table:
 
 
 def _head(head: HeadStatus) -> str:
-    shares = " ".join(f"{each:.0%}" for each in head.acceptance)
+    shares = " ".join(f"{share:.0%}" for share in head.acceptance)
     return f"taught on {head.taught_tokens:,} tokens; {shares} accepted on held-out text"
 
 
@@ -79,31 +82,43 @@ def _arms(name: str, regime: RegimeStatus) -> RenderableType:
     table.show_edge = False
     for arm in ranked[:_ARMS_SHOWN]:
         is_leader = arm.name == regime.leader
+        if is_leader:
+            state = "leads"
+        elif arm.is_quarantined:
+            state = "quarantined"
+        else:
+            state = ""
         table.add_row(
             Text(arm.name),
             f"{arm.speedup:.2f}×" if arm.speedup else "",
             str(arm.pulls),
-            "leads" if is_leader else "quarantined" if arm.is_quarantined else "",
+            state,
             style="bold" if is_leader else None,
         )
-    held = sum(arm.is_quarantined for arm in regime.arms)
-    tally = f" {held} of {len(regime.arms)} quarantined; changes of task: {regime.resets}"
+    quarantined = sum(arm.is_quarantined for arm in regime.arms)
+    tally = f" {quarantined} of {len(regime.arms)} quarantined; changes of task: {regime.resets}"
     return Group(Text(), table, Text(tally, style="dim"))
 
 
 def _drafters(status: Status) -> Table:
     table = _table("drafter", "drafted", "accepted", "share of gain", "seconds", "saved")
-    for each in status.drafters:
-        share = f"{each.accepted_tokens / each.drafted_tokens:.0%}" if each.drafted_tokens else ""
-        gain = "" if each.gain_share is None else f"{each.gain_share:.0%}"
-        seconds = f"{each.seconds:.1f}", f"{each.saved_seconds:+.1f}"
-        table.add_row(Text(each.name), str(each.drafted_tokens), share, gain, *seconds)
+    for drafter in status.drafters:
+        drafted = drafter.drafted_tokens
+        table.add_row(
+            Text(drafter.name),
+            str(drafted),
+            f"{drafter.accepted_tokens / drafted:.0%}" if drafted else "",
+            "" if drafter.gain_share is None else f"{drafter.gain_share:.0%}",
+            f"{drafter.seconds:.1f}",
+            f"{drafter.saved_seconds:+.1f}",
+        )
     return table
 
 
 def _event(event: Event) -> Text:
     clock = time.strftime("%H:%M:%S", time.localtime(event.unix_seconds))
     kind = {"reset": "change of task", "forget": "reset"}.get(event.kind, event.kind)
-    more = len(event.arms) - _NAMES_SHOWN
-    arms = ", ".join(event.arms[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    arms = ", ".join(event.arms[:_NAMES_SHOWN])
+    if len(event.arms) > _NAMES_SHOWN:
+        arms += f" and {len(event.arms) - _NAMES_SHOWN} more"
     return Text.assemble((clock, "dim"), f"  {kind} {arms}".rstrip())

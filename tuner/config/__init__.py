@@ -36,7 +36,7 @@ class Config(RequestConfig, ServerConfig, DraftingConfig):
     """All of them. A TOML file may hold any, whichever command reads it."""
 
     def speed_settings(self) -> dict[str, Any]:
-        """Those that the user has set of how the models run and draft, but not which they are."""
+        """Returns what the user has set of how the models run and draft, but not which they are."""
         naming = {"model", "model_draft", "hf_repo", "hf_repo_draft", *HubConfig.model_fields}
         names = self.model_fields_set & DraftingConfig.model_fields.keys() - naming
         settings = self.model_dump(mode="json", include=names, exclude_none=True)

@@ -22,11 +22,11 @@ class Repeated:
 
 
 def split_commas(value: Any) -> Any:
-    return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
 
 def expand_home(path: str | Path) -> Path:
-    """Unlike `Path.expanduser`, this leaves ~name alone where there is no such user."""
+    """Expands ~ in a path. Unlike `Path.expanduser`, it leaves an unknown user's ~name alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -38,7 +38,7 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
     "slots": "LLAMA_ARG_ENDPOINT_SLOTS",
     "ubatch_size": "LLAMA_ARG_UBATCH",
 }
-"""By setting."""
+"""llama-server's variable for each of our settings that has one."""
 
 SHARED = {*VARIABLES, "check_tensors", "device_draft", "op_offload", "override_kv"}
 SHARED |= {"override_tensor_draft", "threads_batch", "threads_batch_draft"}
@@ -63,13 +63,18 @@ class Flag:
         return [PREFIX + word[1:] for word in self.usage.split() if word.startswith("$")]
 
     def variable_in(self, environment: Mapping[str, str]) -> str | None:
-        """The variable that stands for this flag there. For a switch, X=0 says what NO_X=1 does."""
+        """Returns the variable that stands for this flag in the environment, if one does.
+
+        For a switch, X=0 says what NO_X=1 does.
+        """
         for name in self.variables:
-            value, opposite = environment.get(name), name.replace(f"{PREFIX}NO_", PREFIX)
-            if value and (self.arity or opposite != name or value.lower() not in OFF):
+            value = environment.get(name)
+            positive_name = name.replace(f"{PREFIX}NO_", PREFIX)
+            is_negation = positive_name != name
+            if value and (self.arity or is_negation or value.lower() not in OFF):
                 return name
-            if opposite != name and environment.get(opposite, "").lower() in OFF:
-                return opposite
+            if is_negation and environment.get(positive_name, "").lower() in OFF:
+                return positive_name
         return None
 
 
@@ -82,13 +87,17 @@ class Synonym(Flag):
 
     def meaning(self, value: str) -> dict[str, str | bool]:
         try:
-            return {name: to(value) if callable(to) else to for name, to in self.settings.items()}
+            return {
+                name: setting(value) if callable(setting) else setting
+                for name, setting in self.settings.items()
+            }
         except ValueError:  # The setting refuses it, along with any other bad value.
             return dict.fromkeys(self.settings, value)
 
 
 def _log_level(verbosity: str) -> str:
-    return ("error", "warning", "info", "debug")[min(max(int(verbosity), 1), 4) - 1]
+    level = min(max(int(verbosity), 1), 4)
+    return ("error", "warning", "info", "debug")[level - 1]
 
 
 def _reciprocal(factor: str) -> str:
@@ -96,8 +105,8 @@ def _reciprocal(factor: str) -> str:
 
 
 def _timeout(seconds: str) -> str:
-    day = 86400
-    return seconds if 0 < int(seconds) < day else str(day)
+    day_seconds = 86400
+    return seconds if 0 < int(seconds) < day_seconds else str(day_seconds)
 
 
 def _editor_preset(flag: str, model: str, *, drafts: bool = False) -> Synonym:

@@ -13,8 +13,14 @@ class Rule(Flag):
     """Whether the user would get something else than they asked for."""
 
     def refuses(self, value: str) -> bool:
-        """The usage gives, after =, any value that asks for nothing."""
-        return self.is_refused and "=" + re.sub(r"\.0*$", "", value) not in self.usage.split()
+        """Returns whether the flag is refused with this value.
+
+        The usage gives, after =, any value that asks for nothing.
+        """
+        if not self.is_refused:
+            return False
+        plain_value = re.sub(r"\.0*$", "", value)
+        return f"={plain_value}" not in self.usage.split()
 
 
 _NGRAM_SIZES = [f"mod-n-{size}" for size in ("min", "max", "match")] + [

@@ -31,8 +31,8 @@ class DraftingConfig(TunerConfig, ModelConfig):
 
     @property
     def head_kinds(self) -> tuple[str, ...]:
-        kinds = (each[len("draft-") :] for each in self.spec_type if each.startswith("draft-"))
-        return tuple(each for each in kinds if each != "simple")
+        draft_types = (name for name in self.spec_type if name.startswith("draft-"))
+        return tuple(name.removeprefix("draft-") for name in draft_types if name != "draft-simple")
 
     @property
     def names_draft_model(self) -> bool:

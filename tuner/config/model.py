@@ -116,18 +116,18 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
 
     @property
     def pass_tokens(self) -> int:
-        """A pass must have room for the longest draft."""
+        """The most tokens in one pass, which must have room for the longest draft."""
         asked = min(self.ubatch_size, self.batch_size or self.ubatch_size)
         return min(max(asked, MAX_DRAFT_TOKENS + 1), _MAX_PASS_TOKENS)
 
     @property
     def reading_mode(self) -> str:
-        """--load-mode, or else what the older flags come to."""
+        """The value of --load-mode, or else the mode that --mmap and --mlock come to."""
         if self.load_mode != "auto" or (self.mmap is None and not self.mlock):
             return self.load_mode
-        return (
-            "+".join(["mmap"] * (self.mmap is not False) + ["mlock"] * bool(self.mlock)) or "none"
-        )
+        if self.mmap is False:
+            return "mlock" if self.mlock else "none"
+        return "mmap+mlock" if self.mlock else "mmap"
 
     @property
     def expects_concurrency(self) -> bool:
@@ -136,7 +136,7 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
 
     @property
     def head_kinds(self) -> tuple[str, ...]:
-        """Those that the user asks for, as llama-server names them after "draft-"."""
+        """The kinds of head that the user asks for, as llama-server names them after "draft-"."""
         return ()
 
     @property
@@ -150,9 +150,9 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     @model_validator(mode="before")
     @classmethod
     def _moves_no_cache_over_a_network(cls, values: Any) -> Any:
-        return (
-            {"cache_ram": 0} | values if isinstance(values, dict) and values.get("rpc") else values
-        )
+        if isinstance(values, dict) and values.get("rpc"):
+            return {"cache_ram": 0} | values
+        return values
 
     @model_validator(mode="after")
     def _names_each_model_once(self) -> Self:

@@ -28,5 +28,6 @@ class RequestConfig(SamplingConfig, ChatConfig):
 
     @property
     def aliases(self) -> list[str]:
-        """As in llama-server, the first by the alphabet is the one in answers."""
-        return sorted({each.strip() for each in (self.alias or "").split(",")} - {""})
+        """The model's names, sorted. As in llama-server, the first is the one in answers."""
+        names = {name.strip() for name in (self.alias or "").split(",")}
+        return sorted(names - {""})

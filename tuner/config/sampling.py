@@ -14,31 +14,41 @@ _NICKNAMES |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typic
 
 
 def _stages(value: Any) -> Any:
-    """Names, or a letter for each. Front ends name samplers that llama.cpp no longer has."""
+    """Reads an order of samplers, given as names or as a letter for each.
+
+    Unknown names are dropped, because front ends name samplers that llama.cpp no longer has.
+    """
     if isinstance(value, str | list) and len(value) > _LONGEST_ORDER:
         raise ValueError("that is too long for an order of samplers")
     if isinstance(value, str):
-        is_letters = value.isalpha() and set(value) <= {*STAGES, "f"} and value not in _NICKNAMES
-        value = [STAGES.get(e, "") for e in value] if is_letters else re.split("[;,]", value)
-    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        value = _split_order(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
         return value
-    names = (re.sub(r"[-_\s]", "", each[:_LONGEST_ORDER].lower()) for each in value)
+    names = (re.sub(r"[-_\s]", "", name[:_LONGEST_ORDER].lower()) for name in value)
     stages = [_NICKNAMES[name] for name in names if name in _NICKNAMES]
     if stages.count("dry") > 1:  # Each would read the whole vocabulary.
         raise ValueError("name dry at most once")
     return stages
 
 
+def _split_order(text: str) -> list[str]:
+    is_letters = text.isalpha() and set(text) <= {*STAGES, "f"} and text not in _NICKNAMES
+    if is_letters:
+        return [STAGES.get(letter, "") for letter in text]
+    return re.split("[;,]", text)
+
+
 def _breakers(value: Any) -> Any:
-    value = [value] if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = [value]
     return [] if value in (["none"], ("none",)) else value
 
 
 def _biases(value: Any) -> Any:
     if not isinstance(value, str | list | tuple):
         return value
-    words = (value if isinstance(value, str) else ",".join(map(str, value))).split(",")
-    pairs = [re.fullmatch(r"\s*(\d+)([-+].+)", word) for word in words]
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    pairs = [re.fullmatch(r"\s*(\d+)([-+].+)", word) for word in text.split(",")]
     if not all(pairs):
         raise ValueError("write a token's id, a sign and a number, as in 15043+1")
     return {pair[1]: max(float(pair[2]), BANNED) for pair in pairs if pair}

@@ -20,10 +20,11 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
 
 
 def _split_keys(value: Any) -> list[SecretStr]:
-    """Wraps them before anything is checked, because an error message quotes a bare value."""
+    """Wraps the keys before anything is checked, because an error message quotes a bare value."""
     if not isinstance(value, list | tuple):
-        value = next(csv.reader([re.sub(r"[\r\n]", ",", str(value))]))
-    keys = (each.get_secret_value() if isinstance(each, SecretStr) else str(each) for each in value)
+        line = re.sub(r"[\r\n]", ",", str(value))
+        value = next(csv.reader([line]))
+    keys = (key.get_secret_value() if isinstance(key, SecretStr) else str(key) for key in value)
     return [SecretStr(key.strip()) for key in keys]
 
 
@@ -36,13 +37,17 @@ def _check_keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
 
 
 def _origins(values: tuple[str, ...]) -> tuple[str, ...]:
-    """As browsers spell them. To llama-server, `localhost` means no other origin."""
+    """Spells origins as browsers do. To llama-server, `localhost` means no other origin."""
     origins = [value.strip().lower().removesuffix("/") for value in values]
     origins = [origin for origin in origins if origin not in ("", "localhost")]
     for origin in origins:
         if origin != "*" and not _ORIGIN.fullmatch(origin):
             raise ValueError(f"{origin!r} is not an origin, such as http://localhost:3000, or *")
-    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in origins)
+    return tuple(_without_default_port(origin) for origin in origins)
+
+
+def _without_default_port(origin: str) -> str:
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 Keys = Annotated[tuple[SecretStr, ...], AfterValidator(_check_keys), BeforeValidator(_split_keys)]
@@ -53,7 +58,7 @@ PingSeconds = Annotated[float, Field(ge=-1, le=2**31)]
 
 
 def is_socket_path(host: str) -> bool:
-    """llama-server takes a name that ends in .sock for one."""
+    """Returns whether a host is a Unix socket. llama-server takes any *.sock name for one too."""
     return "/" in host or host.endswith(".sock")
 
 
@@ -101,22 +106,29 @@ class ServerConfig(Section):
 
     @property
     def hosts(self) -> list[str]:
-        return [*dict.fromkeys(filter(None, map(str.strip, self.host.split(","))))]
+        hosts = (host.strip() for host in self.host.split(","))
+        return list(dict.fromkeys(host for host in hosts if host))
 
     def api_keys(self) -> list[str]:
-        """Every key that opens the daemon: those given, the file's and systemd's credential's."""
+        """Returns every valid key: those given, those in the file, and systemd's credential's."""
         keys = [key.get_secret_value() for key in self.api_key or ()]
         if self.api_key_file:
-            if not (listed := _read_keys(self.api_key_file)):
+            file_keys = _read_keys(self.api_key_file)
+            if not file_keys:
                 raise ConfigError(f"{self.api_key_file} holds no API key: put one on each line.")
-            keys += listed
-        return keys + (_read_keys(path) if (path := credential("api-key")) else [])
+            keys += file_keys
+        if path := credential("api-key"):
+            keys += _read_keys(path)
+        return keys
 
 
 def _read_keys(path: Path) -> list[str]:
-    lines = enumerate(map(str.strip, read_text(path).split("\n")), start=1)
-    keys = {number: line for number, line in lines if line and not line.startswith("#")}
-    for number, key in keys.items():
+    keys = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        key = line.strip()
+        if not key or key.startswith("#"):
+            continue
         if not _KEY.fullmatch(key):
             raise ConfigError(f"{path}, line {number}: {_NOT_A_KEY}.")
-    return list(keys.values())
+        keys.append(key)
+    return keys

@@ -35,9 +35,11 @@ class SettingsError(ConfigError):
     """Everything that stands in the way of a start, in one message."""
 
     def __init__(self, obstacles: list[str]) -> None:
-        self.obstacles = obstacles = list(dict.fromkeys(obstacles))
-        heading = [f"{len(obstacles)} things stand in the way:"] * (len(obstacles) > 1)
-        super().__init__("\n  ".join([*heading, *obstacles]))
+        self.obstacles = list(dict.fromkeys(obstacles))
+        lines = list(self.obstacles)
+        if len(self.obstacles) > 1:
+            lines.insert(0, f"{len(self.obstacles)} things stand in the way:")
+        super().__init__("\n  ".join(lines))
 
 
 def flag(name: str) -> str:
@@ -49,9 +51,11 @@ def variable(name: str) -> str:
 
 
 def spellings(name: str, field: FieldInfo) -> list[str]:
-    others = [each.flags.split() for each in field.metadata if isinstance(each, Also)]
     main = f"{flag(name)}/{flag('no_' + name)}" if _is_switch(field) else flag(name)
-    return [main, *(others[0] if others else [])]
+    for marker in field.metadata:
+        if isinstance(marker, Also):
+            return [main, *marker.flags.split()]
+    return [main]
 
 
 def shown_default(field: FieldInfo) -> str:
@@ -64,7 +68,7 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def as_flags(config: Config, names: Iterable[str]) -> list[str]:
-    """The flags that give another process those of these settings that the user has set."""
+    """Returns the flags that give another process those named settings that the user has set."""
     values = config.model_dump(mode="json", include=config.model_fields_set & set(names))
     flags = []
     for name, value in sorted(values.items()):
@@ -76,10 +80,16 @@ def as_flags(config: Config, names: Iterable[str]) -> list[str]:
 
 
 def llama_variables(name: str) -> list[str]:
-    """A switch has a second, which turns it off by being set at all."""
-    if not (own := VARIABLES.get(name)):
+    """Returns llama-server's variables for a setting.
+
+    A switch has a second variable, which turns it off by being set at all.
+    """
+    main = VARIABLES.get(name)
+    if not main:
         return []
-    return [own, own.replace(PREFIX, f"{PREFIX}NO_")][: 1 + _is_switch(Config.model_fields[name])]
+    if _is_switch(Config.model_fields[name]):
+        return [main, main.replace(PREFIX, f"{PREFIX}NO_")]
+    return [main]
 
 
 def with_config(
@@ -103,32 +113,34 @@ def with_config(
             command(config=gather(config_file, given), **arguments)
 
         for name, field in reversed(fields.items()):
-            _option(name, field, about.get(name, field.description))(run)
-        return click.option(
+            add_option = _option(name, field, about.get(name, field.description))
+            add_option(run)
+        add_config_option = click.option(
             "--config",
             "config_file",
             type=click.Path(path_type=Path),
             envvar=variable("config"),
             help="A TOML file of settings, named as these flags are.",
-        )(run)
+        )
+        return add_config_option(run)
 
     return decorate
 
 
 def read_config(file: Path) -> Config:
-    """The file's settings alone."""
+    """Returns the settings of a TOML file alone, without variables or flags."""
     return _validated([_from_toml(file)])
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
-    """A type, and all that it is made of."""
+    """Yields a type, and every type that it is made of."""
     yield annotation
-    for each in get_args(annotation):
-        yield from _parts(each)
+    for argument in get_args(annotation):
+        yield from _parts(argument)
 
 
 def _holds(field: FieldInfo, kind: type) -> bool:
-    return any((get_origin(each) or each) is kind for each in _parts(field.annotation))
+    return any((get_origin(part) or part) is kind for part in _parts(field.annotation))
 
 
 def _is_switch(field: FieldInfo) -> bool:
@@ -149,78 +161,124 @@ def _as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
-def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command], Command]:
-    declared, default = spellings(name, field), "" if _is_switch(field) else shown_default(field)
-    literals = (each for each in _parts(field.annotation) if get_origin(each) is Literal)
-    choices = [str(choice) for each in literals for choice in get_args(each)]
-    place = ("dir" if name.endswith("_dir") else "file") if _holds(field, Path) else None
+def _choices(field: FieldInfo) -> list[str]:
+    literals = (part for part in _parts(field.annotation) if get_origin(part) is Literal)
+    return [str(choice) for literal in literals for choice in get_args(literal)]
 
-    def complete(_: click.Context, __: click.Parameter, begun: str) -> list[CompletionItem]:
-        if place:
-            return [CompletionItem(begun, type=place)]
-        return [CompletionItem(choice) for choice in choices if choice.startswith(begun)]
+
+def _path_kind(name: str, field: FieldInfo) -> str | None:
+    """Returns "dir" or "file" for a setting that is a path, and None for any other."""
+    if not _holds(field, Path):
+        return None
+    return "dir" if name.endswith("_dir") else "file"
+
+
+def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command], Command]:
+    is_switch = _is_switch(field)
+    default = "" if is_switch else shown_default(field)
+    choices = _choices(field)
+    path_kind = _path_kind(name, field)
+
+    def complete(_: click.Context, __: click.Parameter, prefix: str) -> list[CompletionItem]:
+        if path_kind:
+            return [CompletionItem(prefix, type=path_kind)]
+        return [CompletionItem(choice) for choice in choices if choice.startswith(prefix)]
 
     return click.option(
-        *declared,
+        *spellings(name, field),
         name,
         default=None,
         # llama-server adds a repeated list to the one before.
         multiple=_is_repeated(name) or (name in SHARED and _holds(field, tuple)),
-        metavar=None if _is_switch(field) else (place or "value").upper(),
+        metavar=None if is_switch else (path_kind or "value").upper(),
         help=f"{about}  [default: {default}]" if default else about,
         shell_complete=complete,
     )
 
 
 def gather(file: Path | None, given: dict[str, Any]) -> Config:
-    """`given` has each of a command's settings, as click has read it."""
-    own = {name: os.environ.get(variable(name)) for name in Config.model_fields}
-    if _SERVICE_LINK.match(own["port"] or ""):
-        del own["port"]
-    flags = {
-        name: ",".join(value) if isinstance(value, tuple) and not _is_repeated(name) else value
-        for name, value in given.items()
-        if value not in (None, ())
-    }
+    """Returns the settings from every source, merged and validated.
+
+    `given` has each of a command's settings, as click has read it.
+    """
     layers: list[Layer] = [
         _from_toml(file) if file else {},
         _from_llama_variables(given),
-        {name: (value, variable(name)) for name, value in own.items() if value},
-        {name: (value, flag(name)) for name, value in flags.items()},
+        _from_spectune_variables(),
+        _from_flags(given),
     ]
     return _validated(layers)
 
 
 def _validated(layers: list[Layer]) -> Config:
-    merged: Layer = {}
-    for layer in layers:
-        overridden = {name for pair in _SAME_MODEL if layer.keys() & pair for name in pair}
-        merged = {name: each for name, each in merged.items() if name not in overridden} | layer
+    merged = _merged(layers)
     try:
         return Config.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        faults: dict[str, str] = {}
-        for each in error.errors():
-            name = str(next(iter(each["loc"]), ""))
-            origin = f" from {merged[name][1]}" if name in merged else ""
-            fault = describe_fault(each, quotes_value=not (name and _is_secret(name)))
-            faults.setdefault(name, f"Bad setting{origin}: {fault}")
-        raise SettingsError(list(faults.values())) from None
+        raise SettingsError(_faults(error, merged)) from None
+
+
+def _merged(layers: list[Layer]) -> Layer:
+    """Returns one layer, in which a later layer's settings override an earlier one's."""
+    merged: Layer = {}
+    for layer in layers:
+        for pair in _SAME_MODEL:
+            if layer.keys() & pair:
+                for name in pair:
+                    merged.pop(name, None)
+        merged |= layer
+    return merged
+
+
+def _faults(error: ValidationError, merged: Layer) -> list[str]:
+    """Returns one message for each bad setting, which names the source of its value."""
+    faults: dict[str, str] = {}
+    for details in error.errors():
+        name = str(details["loc"][0]) if details["loc"] else ""
+        origin = f" from {merged[name][1]}" if name in merged else ""
+        is_secret = name and _is_secret(name)
+        fault = describe_fault(details, quotes_value=not is_secret)
+        faults.setdefault(name, f"Bad setting{origin}: {fault}")
+    return list(faults.values())
+
+
+def _from_flags(given: dict[str, Any]) -> Layer:
+    layer: Layer = {}
+    for name, value in given.items():
+        if value in (None, ()):
+            continue
+        if isinstance(value, tuple) and not _is_repeated(name):
+            value = ",".join(value)
+        layer[name] = (value, flag(name))
+    return layer
+
+
+def _from_spectune_variables() -> Layer:
+    layer: Layer = {}
+    for name in Config.model_fields:
+        value = os.environ.get(variable(name))
+        if not value or (name == "port" and _SERVICE_LINK.match(value)):
+            continue
+        layer[name] = (value, variable(name))
+    return layer
 
 
 def _from_llama_variables(names: Collection[str]) -> Layer:
-    """Only for the command's own settings: the rest may be meant for a llama-server."""
+    """Reads only the named settings' variables. The rest may be meant for a llama-server."""
     layer: Layer = {}
     for synonym in SYNONYMS:
-        if (source := synonym.variable_in(os.environ)) and synonym.settings.keys() <= {*names}:
+        source = synonym.variable_in(os.environ)
+        if source and synonym.settings.keys() <= set(names):
             meaning = synonym.meaning(os.environ[source])
             layer |= {name: (value, source) for name, value in meaning.items()}
     for name in names:
-        for is_negation, each in enumerate(llama_variables(name)):
-            if value := os.environ.get(each):
-                if _is_switch(Config.model_fields[name]):
-                    value = {"enabled": "on", "disabled": "off"}.get(value, value)
-                layer[name] = (False if is_negation else value, each)
+        for is_negation, source in enumerate(llama_variables(name)):
+            value = os.environ.get(source)
+            if not value:
+                continue
+            if _is_switch(Config.model_fields[name]):
+                value = {"enabled": "on", "disabled": "off"}.get(value, value)
+            layer[name] = (False if is_negation else value, source)
     return layer
 
 
@@ -233,20 +291,30 @@ def _from_toml(path: Path) -> Layer:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in Config.model_fields:
-            close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "See `spectune serve --help`."
-            if isinstance(value, dict):
-                hint = "Settings stand at the top level, under no [table]."
+            hint = _unknown_setting_hint(name, value)
             raise ConfigError(f"{path} has an unknown setting {key!r}. {hint}")
         if name in layer:
             raise ConfigError(f"{path} sets {name} twice.")
-        if _holds(field := Config.model_fields[name], Path):
-            value = _beside(path, split_commas(value) if _holds(field, tuple) else value)
+        field = Config.model_fields[name]
+        if _holds(field, Path):
+            if _holds(field, tuple):
+                value = split_commas(value)
+            value = _beside(path, value)
         layer[name] = (value, str(path))
     return layer
 
 
+def _unknown_setting_hint(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return "Settings stand at the top level, under no [table]."
+    close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
+    return f"Did you mean {close[0]}?" if close else "See `spectune serve --help`."
+
+
 def _beside(file: Path, value: Any) -> Any:
+    """Resolves a path, or each of a list of paths, against the folder that holds `file`."""
     if isinstance(value, list):
-        return [_beside(file, each) for each in value]
-    return file.parent / expand_home(value) if value and isinstance(value, str) else value
+        return [_beside(file, item) for item in value]
+    if value and isinstance(value, str):
+        return file.parent / expand_home(value)
+    return value

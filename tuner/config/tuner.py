@@ -25,16 +25,21 @@ It copies at least what it matches. Every other pair is also scored beside each 
 
 def _sizes(text: str) -> WindowSizes | None:
     found = re.fullmatch(r"(\d{1,3}) *, *(\d{1,3}) *, *(\d{1,3})", text.strip())
-    return WindowSizes(*map(int, found.groups())) if found else None
+    if not found:
+        return None
+    columns, ngram, guesses = map(int, found.groups())
+    return WindowSizes(columns, ngram, guesses)
 
 
 def _lookahead(text: str) -> str:
     if text in ("auto", "off"):
         return text
-    if not (sizes := _sizes(text)) or min(sizes) < 1 or sizes.ngram < 2:
+    sizes = _sizes(text)
+    if not sizes or min(sizes) < 1 or sizes.ngram < 2:
         raise ValueError("it is auto, off or W,N,G: from 1, 2 and 1 up, as in 5,4,5")
     if sizes.rows > MAX_DRAFT_TOKENS:
-        rows, most = sizes.rows + 1, MAX_DRAFT_TOKENS + 1
+        rows = sizes.rows + 1
+        most = MAX_DRAFT_TOKENS + 1
         raise ValueError(f"that takes (W + G) × (N − 1) = {rows} rows, and a batch has {most}")
     return text
 
@@ -124,5 +129,6 @@ class TunerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _pins_lookahead(cls, values: Any) -> Any:
-        is_pinned = isinstance(values, dict) and _sizes(str(values.get("lookahead")))
-        return values | {"tune": False, "spec_draft_n_max": 0} if is_pinned else values
+        if isinstance(values, dict) and _sizes(str(values.get("lookahead"))):
+            return values | {"tune": False, "spec_draft_n_max": 0}
+        return values

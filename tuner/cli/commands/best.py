@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     help="flags and env are for llama-server, ik for ik_llama.cpp, and toml for spectune.",
 )
 @with_daemon(
-    *("state_dir", "model", "hf_repo"),
+    "state_dir",
+    "model",
+    "hf_repo",
     model="The model whose saved state to read. By default, the one that was served last.",
     hf_repo="The same, as REPO[:QUANT].",
 )
@@ -38,8 +40,10 @@ def best(url: str | None, form: str, config: Config) -> None:
     from spectune.tuner.tools import export
 
     sources = map(click.get_current_context().get_parameter_source, ("url", "host", "port"))
-    report = _ask(url, config) if ParameterSource.COMMANDLINE in sources else _read(config)
-    if (winner := report.winner) is None:
+    names_daemon = ParameterSource.COMMANDLINE in sources
+    report = _ask(url, config) if names_daemon else _read(config)
+    winner = report.winner
+    if winner is None:
         raise SpectuneError("No evidence yet: send the daemon some requests first.")
     if form != "table":
         click.echo(f"For {report.target_model}, {export.describe_traffic(report)}.", err=True)
@@ -68,8 +72,10 @@ def _read(config: Config) -> "Report":
 
     is_hidden = _is_hidden(config.state_dir)
     model = _named_model(config)
-    if not is_hidden and (reports := current_reports(config.state_dir, model)):
-        if others := [each.target_model for each in reports[1:] if not model]:
+    reports = [] if is_hidden else current_reports(config.state_dir, model)
+    if reports:
+        if not model and len(reports) > 1:
+            others = [report.target_model for report in reports[1:]]
             click.echo(f"Also served: {', '.join(others)}. Choose one with -m.", err=True)
         return reports[0]
     if is_hidden or "state_dir" not in config.model_fields_set:

@@ -29,7 +29,7 @@ def calibrate(depth: int, rounds: int, config: Config) -> None:
         if model is None or model.head_kind:
             continue
         chosen = set(chosen_kernels(config, for_draft=model is setup.draft))
-        result = calibration.calibrate(model, chosen, widths, depth, rounds)
+        result = calibration.calibrate(model, chosen, widths, depth=depth, rounds=rounds)
         calibration.save_calibration(config.state_dir, model, result)
         click.echo(f"{result.model}: {result.kernels}")
         for trial in result.trials:

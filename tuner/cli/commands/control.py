@@ -18,7 +18,8 @@ def freeze(url: str | None, config: Config) -> None:
     """Hold the leading arm: no exploring, probes or resets."""
     from spectune.tuner.cli.status_display import leaders
 
-    click.echo(f"Frozen on {leaders(_post('/freeze', url, config))}.")
+    status = _post("/freeze", url, config)
+    click.echo(f"Frozen on {leaders(status)}.")
 
 
 @click.command()
@@ -36,8 +37,9 @@ def reset(yes: bool, url: str | None, config: Config) -> None:
     """Make the tuner forget all that it has learned."""
     if not yes and sys.stdin.isatty():
         click.confirm("Forget all that the tuner has learned?", abort=True, err=True)
-    still = " It is still frozen." if _post("/reset", url, config).is_frozen else ""
-    click.echo(f"The tuner has forgotten what it learned.{still}")
+    status = _post("/reset", url, config)
+    note = " It is still frozen." if status.is_frozen else ""
+    click.echo(f"The tuner has forgotten what it learned.{note}")
 
 
 def _post(route: str, url: str | None, config: Config) -> "Status":

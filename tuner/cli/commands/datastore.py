@@ -73,7 +73,8 @@ def build(
         tqdm.write(f"Skipped: {reason}", file=sys.stderr)
 
     _check_output(output, append, replace)
-    sources = find_sources(paths, Selection(include, exclude, not no_ignore), skip)
+    selection = Selection(include, exclude, obeys_ignore_files=not no_ignore)
+    sources = find_sources(paths, selection, skip)
     built = building.build(
         output.resolve(),  # A link stays a link.
         sources,
@@ -130,29 +131,23 @@ def search(path: Path, text: str, top: int, as_json: bool, config: Config) -> No
     """Show what follows the longest ending of TEXT that the datastore holds."""
     from spectune.runtime.drafters.datastore import Datastore
 
-    store, is_named = Datastore.open(path), config.model or config.hf_repo
-    try:  # The default target is not worth a download, unless it has been asked for.
-        tokenizer = _tokenizer(config if is_named else config.model_copy(update={"offline": True}))
-    except ConfigError:
-        if is_named:
-            raise
-        built_for = store.summary.vocabulary.model
-        raise ConfigError(f"{path} is for {built_for!r}. Name that model with -m or -hf.") from None
+    store = Datastore.open(path)
+    tokenizer = _search_tokenizer(config, path, built_for=store.summary.vocabulary.model)
     store.check_vocabulary(tokenizer.vocabulary)
 
     def detokenize(tokens: list[int]) -> str:
         return b"".join(map(tokenizer.vocabulary.piece, tokens)).decode(errors="replace")
 
     tokens = tokenizer.tokenize(text).tolist()
-    match, root = store.match(tokens), store.lookup(tokens, continuation_tokens=_SHOWN_TOKENS)
+    match = store.match(tokens)
+    root = store.lookup(tokens, continuation_tokens=_SHOWN_TOKENS)
     if not match or not root:
         raise SpectuneError(f"Nothing in {path} goes on from the end of {text!r}.")
     matched = detokenize(tokens[-match.tokens :])
-    rows = [
-        {"share": count / root.count, "text": detokenize(ids), "tokens": ids}
-        for first, count in root.likeliest(top)
-        for ids in [[first, *_likeliest_path(root.child(first))]]
-    ]
+    rows = []
+    for first_token, count in root.likeliest(top):
+        ids = [first_token, *_likeliest_path(root.child(first_token))]
+        rows.append({"share": count / root.count, "text": detokenize(ids), "tokens": ids})
     if as_json:
         found = {"match": matched, "match_tokens": match.tokens, "uses": match.uses}
         click.echo(json.dumps(found | {"continuations": rows}))
@@ -183,8 +178,17 @@ def _check_output(path: Path, append: bool, replace: bool) -> None:
         raise ConfigError(f"{path} exists already. Add to it with --append, or use --replace.")
 
 
+def _search_tokenizer(config: Config, path: Path, built_for: str) -> "Tokenizer":
+    if config.model or config.hf_repo:
+        return _tokenizer(config)
+    try:  # The default target is not worth a download, unless it has been asked for.
+        return _tokenizer(config.model_copy(update={"offline": True}))
+    except ConfigError:
+        raise ConfigError(f"{path} is for {built_for!r}. Name that model with -m or -hf.") from None
+
+
 def _tokenizer(config: Config) -> "Tokenizer":
-    """That of the target which `serve` would load."""
+    """Returns the tokenizer of the target that `serve` would load."""
     from spectune.runtime.backends.llama.model.tokenizer import Tokenizer
     from spectune.tuner.loading.finding import find_target
 

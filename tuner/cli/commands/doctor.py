@@ -20,9 +20,10 @@ def doctor(as_json: bool, config: Config) -> None:
 
     findings = list(examine(config))
     if as_json:
-        click.echo(json.dumps({"findings": [each.model_dump() for each in findings]}, indent=2))
+        report = {"findings": [finding.model_dump() for finding in findings]}
+        click.echo(json.dumps(report, indent=2))
     else:
-        for each in findings:
-            click.echo(f"{each.level:8}{each.topic:8}{each.text}")
-    if any(each.level == "error" for each in findings):
+        for finding in findings:
+            click.echo(f"{finding.level:8}{finding.topic:8}{finding.text}")
+    if any(finding.level == "error" for finding in findings):
         sys.exit(1)

@@ -60,12 +60,21 @@ def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, conf
     from spectune.tuner.loading.setup import learned_head_path
     from spectune.tuner.training.run import train
 
-    texts, model = _corpus(corpus) if corpus else None, find_target(config)
-    alone = {"model": model, "model_draft": None, "hf_repo_draft": None, "spec_type": ()}
-    by_itself = config.model_copy(update=alone | {"mtp": False})
-    setup = fitted(by_itself, settle(by_itself)).target
+    texts = _corpus(corpus) if corpus else None
+    target_only = config.model_copy(
+        update={
+            "model": find_target(config),
+            "model_draft": None,
+            "hf_repo_draft": None,
+            "spec_type": (),
+            "mtp": False,
+        }
+    )
+    setup = fitted(target_only, settle(target_only)).target
     path = config.head or learned_head_path(config.state_dir, setup.path)
-    trained = train(config, setup, path, 60 * minutes, texts, keeps_other_text=keeps_other_text)
+    trained = train(
+        config, setup, path, seconds=60 * minutes, corpus=texts, keeps_other_text=keeps_other_text
+    )
     verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"
     click.echo(f"{verdict} {click.format_filename(path)}")
     _show(trained.head.header)
@@ -93,7 +102,7 @@ def _show(header: "Header") -> None:
 
 
 def _corpus(paths: tuple[Path, ...]) -> "Corpus":
-    """The files are found at once, and read as they are needed."""
+    """Returns a corpus whose files are found at once, and read as they are needed."""
     import random
 
     from spectune.tuner.loading.fingerprint import digest
@@ -104,16 +113,18 @@ def _corpus(paths: tuple[Path, ...]) -> "Corpus":
     def skip(reason: str) -> None:
         print(f"Skipped: {reason}", file=sys.stderr)
 
-    sources = list(find_sources(paths, Selection((), (), True), skip))
-    stamps = [f"{e.path.resolve()!r} {e.size_bytes} {e.path.stat().st_mtime_ns}" for e in sources]
+    sources = list(find_sources(paths, Selection(), skip))
+    stamps = [
+        f"{source.path.resolve()!r} {source.size_bytes} {source.path.stat().st_mtime_ns}"
+        for source in sources
+    ]
     random.shuffle(sources)  # Time may run out before they are all read.
 
     def read() -> Iterator[str]:
         for source in sources:
             try:
-                for block in documents.read_blocks(
-                    source, documents.DEFAULT_FIELDS, lambda _: None
-                ):
+                blocks = documents.read_blocks(source, documents.DEFAULT_FIELDS, lambda _: None)
+                for block in blocks:
                     yield block.text
             except documents.BinaryFileError:
                 if source.is_named:

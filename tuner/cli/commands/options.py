@@ -8,7 +8,7 @@ import click
 from spectune.tuner.config import Config
 from spectune.tuner.config.settings import Command, with_config
 
-_REACHING = {
+_CONNECTION_HELP = {
     "host": "The daemon's host.",
     "port": "The daemon's port.",
     "api_key": "One of the daemon's keys.",
@@ -23,9 +23,9 @@ prompts_option = click.option(
 
 
 def with_daemon(*settings: str, **about: str) -> Callable[[Command], Command]:
-    """For a command that talks to a daemon. It is passed `url` and `config`."""
+    """Gives a command the flags that name a daemon, and passes it `url` and `config`."""
     url = click.option("--url", help="The daemon's address. By default, this machine's service.")
-    config = with_config(Config, only=(*_REACHING, *settings), **_REACHING, **about)
+    config = with_config(Config, only=(*_CONNECTION_HELP, *settings), **_CONNECTION_HELP, **about)
     return lambda command: url(config(command))
 
 

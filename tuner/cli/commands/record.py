@@ -52,13 +52,14 @@ def record(
     for path in traces, costs:
         if path and path.exists():
             raise ConfigError(f"{path} exists already. Remove it, or name another file.")
-    asked, loaded = read_conversations(prompts), models.load(config)
+    conversations = read_conversations(prompts)
+    loaded = models.load(config)
     if costs:
         table = recorder.measure_costs(loaded, depth, rounds)
         write_atomically(costs, table.model_dump_json(exclude_none=True) + "\n", is_private=False)
     if traces:
         lines = ""
-        for conversation in tqdm(asked, desc="Recording", unit="prompt"):
+        for conversation in tqdm(conversations, desc="Recording", unit="prompt"):
             for trace in recorder.record_traces(loaded, conversation, max_tokens):
                 lines += trace.model_dump_json() + "\n"
             write_atomically(traces, lines)

@@ -1,5 +1,6 @@
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 
 import click
@@ -47,32 +48,36 @@ def replay(
     from spectune.tuner.tools.replay import Replay, best_fixed
     from spectune.tuner.tools.traces import read_costs, read_traces
 
-    traces, table = read_traces(traces_file), read_costs(costs)
+    traces = read_traces(traces_file)
+    table = read_costs(costs)
     if not all(trace.draft_tokens for trace in traces):
         table = table.model_copy(update={"draft_ms": None})
-    scores = [
-        Replay(table, config, noise=noise, seed=seed + run, clients=clients, own_time=own_time).run(
-            traces
-        )
-        for run in range(runs)
-    ]
-    tuned = _means([each.speedups() for each in scores])
-    tokens = _means([each.tokens_a_step() for each in scores])
-    misses = _means([each.shares_accepting_nothing() for each in scores])
-    setting, score = best_fixed(traces, table, clients, own_time)
-    fixed = score.speedups()
+
+    cold_start = partial(Replay, table, config, noise=noise, clients=clients, own_time=own_time)
+    scores = [cold_start(seed=seed + run).run(traces) for run in range(runs)]
+    tuned = _means([score.speedups() for score in scores])
+    tokens_a_step = _means([score.tokens_a_step() for score in scores])
+    misses = _means([score.shares_accepting_nothing() for score in scores])
+    setting, fixed_score = best_fixed(traces, table, clients=clients, own_time=own_time)
+    fixed = fixed_score.speedups()
+
     if as_json:
-        chosen = {"n_max": setting.n_max, "p_min": setting.p_min}
-        speeds = {"tuned": tuned, "best_fixed": fixed, "best_setting": chosen}
-        click.echo(json.dumps(speeds | {"tokens_a_step": tokens, "accepting_nothing": misses}))
+        report = {
+            "tuned": tuned,
+            "best_fixed": fixed,
+            "best_setting": {"n_max": setting.n_max, "p_min": setting.p_min},
+            "tokens_a_step": tokens_a_step,
+            "accepting_nothing": misses,
+        }
+        click.echo(json.dumps(report))
         return
     click.echo(f"Modelled speed-up over target-only. The best fixed setting is {setting.name}.\n")
     width = max(map(len, ["task", *tuned]))
     click.echo(f"{'task':{width}}  tuned  best fixed  ratio  tokens a step  accepting nothing")
     for task, speedup in tuned.items():
-        row = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
-        click.echo(f"{task:{width}}  {row}  {tokens[task]:13.2f}  {misses[task]:17.0%}")
+        speeds = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
+        click.echo(f"{task:{width}}  {speeds}  {tokens_a_step[task]:13.2f}  {misses[task]:17.0%}")
 
 
 def _means(runs: list[dict[str, float]]) -> dict[str, float]:
-    return {task: statistics.fmean(each[task] for each in runs) for task in runs[0]}
+    return {task: statistics.fmean(run[task] for run in runs) for task in runs[0]}

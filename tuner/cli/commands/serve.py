@@ -24,7 +24,7 @@ def serve(config: Config, list_devices: bool) -> None:
         from spectune.runtime.backends.llama.devices.placement import Placement
 
         devices = Placement(workers=config.rpc).devices()
-        click.echo("\n".join(each.summary() for each in devices) or "There is only the CPU.")
+        click.echo("\n".join(device.summary() for device in devices) or "There is only the CPU.")
         return
     from spectune.tuner.server.daemon import Daemon
 

@@ -38,8 +38,9 @@ def status(watch: bool, interval: float, as_json: bool, url: str | None, config:
     client = Client.find(url, config)
     first = client.ask("GET", "/status", Status)
     if watch:
+        show = _print_lines if as_json else _show_live
         with contextlib.suppress(KeyboardInterrupt):
-            (_print_lines if as_json else _show_live)(_updates(client, first, interval))
+            show(_updates(client, first, interval))
     elif as_json:
         click.echo(first.model_dump_json(indent=2))
     else:
@@ -47,7 +48,7 @@ def status(watch: bool, interval: float, as_json: bool, url: str | None, config:
 
 
 def _updates(client: "Client", first: "Status", seconds: float) -> "Iterator[Status | str]":
-    """A status, or why there is none just now: a watch outlives the daemon's restart."""
+    """Yields each status, or why there is none just now: a watch outlives the daemon's restart."""
     yield first
     while True:
         time.sleep(seconds)

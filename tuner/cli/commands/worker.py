@@ -37,16 +37,18 @@ def worker(host: str, port: int, device: str, threads: int | None, cache: bool) 
     from spectune.tuner.loading.hardware import usable_cores
 
     address = _resolve(host)
-    devices = Placement(device_names=tuple(device.split(",")) if device else ()).devices()
-    devices = devices or [each for each in local_devices() if each.name == "CPU"]
+    device_names = tuple(device.split(",")) if device else ()
+    devices = Placement(device_names=device_names).devices()
+    if not devices:
+        devices = [local for local in local_devices() if local.name == "CPU"]
     if not ipaddress.ip_address(address).is_loopback:
         _log.warning("no authentication: whoever can reach this port can run code", host=address)
     # It has nothing to save, and unloading the library under a running pass would crash.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     folder = _tensor_cache() if cache else None
-    server = rpc.serve(address, port, devices, threads or usable_cores(), folder)
+    server = rpc.serve(address, port, devices, threads=threads or usable_cores(), cache_dir=folder)
     systemd.notify("READY=1")
-    names = ",".join(each.name for each in devices)
+    names = ",".join(offered.name for offered in devices)
     _log.info("ready", endpoint=f"{address}:{port}", device=names, llama_cpp=library.version())
     server.join()
     raise SpectuneError(f"The worker stopped listening: {library.take_error()}.")
