@@ -44,11 +44,11 @@ def confidence_features(proposal: DraftToken, is_alternative: bool) -> Features:
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    """All that the tuner, the saved state and the export know of a drafter."""
+    """Holds all that the tuner, the saved state and the export know of a drafter."""
 
     runs_model: bool = False
-    """One that does may fall behind the text, has its passes timed, and is asked only where that
-    pays. It also gets a grid of fixed arms. Any other drafter is asked at every position."""
+    """A drafter that runs a model may fall behind the text, has its passes timed, and is asked only
+    where that pays. It also gets a grid of fixed arms. Any other is asked at every position."""
     block_tokens: int = 1
     """How many tokens one pass of its model yields."""
     max_depth: int = MAX_DRAFT_TOKENS
@@ -81,10 +81,10 @@ class Query(NamedTuple):
 
 
 class Drafter(DrafterCache, ABC):
-    """One that keeps something of each conversation also overrides `DrafterCache`'s methods."""
+    """A drafter that keeps state for each conversation also overrides `DrafterCache`'s methods."""
 
     name: str
-    """On its tokens, in the metrics and in the saved state."""
+    """The name appears on its tokens, in the metrics and in the saved state."""
     traits: Traits = Traits()
 
     @abstractmethod

@@ -23,14 +23,16 @@ _ONE_PASS_TOKENS = 8
 
 @dataclass(slots=True)
 class _Progress:
-    true: list[int] = field(default_factory=list)
-    """Tokens of the text, each processed beside the target's own state."""
-    ahead: list[int] = field(default_factory=list)
-    """Draft tokens after those, beside the head's. Even a right one is processed again."""
-    own_states: list[State] = field(default_factory=list)
-    """The head's, after the last true token and after each draft token."""
+    true_tokens: list[int] = field(default_factory=list)
+    """The tokens of the text that the head has processed, each with the target's hidden state."""
+    draft_tokens: list[int] = field(default_factory=list)
+    """These follow, each with the head's hidden state. Even an accepted one is processed again."""
+    head_states: list[State] = field(default_factory=list)
+    """The head's hidden state after the last true token, and after each draft token."""
     proposals: dict[int, DraftToken] = field(default_factory=dict)
+    """The key is the position in the text."""
     reported_to: int = 0
+    """The first position whose outcome has not been returned."""
 
 
 class AutoregressiveDrafter(Drafter):
@@ -55,7 +57,8 @@ class AutoregressiveDrafter(Drafter):
         self._progress[sequence.slot].reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
-        start = max(len(self._progress[sequence.slot].true), self._first_with_state(sequence.slot))
+        processed_tokens = len(self._progress[sequence.slot].true_tokens)
+        start = max(processed_tokens, self._first_with_state(sequence.slot))
         return max(1, len(sequence.tokens) - start)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
@@ -64,25 +67,28 @@ class AutoregressiveDrafter(Drafter):
         count = min(count, self._rewind(sequence), self._target.batch_size)
         rows = count if count <= _ONE_PASS_TOKENS else 0
         if count:
-            self._advance(sequence, count, rows, passes)
+            self._advance(sequence, count, rows=rows, passes=passes)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(each.sequence, each.after, passes) for each in queries]
+        jobs = [self._answer(query.sequence, query.after, passes) for query in queries]
         return in_batches(jobs, partial(self._decode, passes), self._target.batch_size)
 
     def update(self, sequence: Sequence) -> list[Outcome]:
-        progress, true = self._progress[sequence.slot], sequence.tokens
+        progress = self._progress[sequence.slot]
         if not progress.proposals:
             return []
-        done, offset = len(progress.true), len(sequence.request.prompt)
-        last = min(done + shared_prefix(progress.ahead, true[done:]), len(true) - 1)
+        text = sequence.tokens
+        processed_tokens = len(progress.true_tokens)
+        accepted_tokens = shared_prefix(progress.draft_tokens, text[processed_tokens:])
+        last_position = min(processed_tokens + accepted_tokens, len(text) - 1)
+        prompt_tokens = len(sequence.request.prompt)
         outcomes = [
-            Outcome(at - offset, proposal, true[at])
-            for at, proposal in sorted(progress.proposals.items())
-            if progress.reported_to <= at <= last
+            Outcome(position - prompt_tokens, proposal, text[position])
+            for position, proposal in sorted(progress.proposals.items())
+            if progress.reported_to <= position <= last_position
         ]
-        progress.reported_to = max(progress.reported_to, last + 1)
-        self.keep(sequence.slot, done)
+        progress.reported_to = max(progress.reported_to, last_position + 1)
+        self.keep(sequence.slot, processed_tokens)
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
@@ -91,68 +97,93 @@ class AutoregressiveDrafter(Drafter):
     def keep(self, slot: int, count: int) -> None:
         """Goes back to at most `count` true tokens, with no draft token after them."""
         progress = self._progress[slot]
-        if progress.ahead or count < len(progress.true):
-            self._head.cut(slot, min(count, len(progress.true)))
-        del progress.true[count:]
-        progress.ahead.clear()
-        progress.own_states.clear()
+        if progress.draft_tokens or count < len(progress.true_tokens):
+            self._head.cut(slot, min(count, len(progress.true_tokens)))
+        del progress.true_tokens[count:]
+        progress.draft_tokens.clear()
+        progress.head_states.clear()
         progress.proposals.clear()
 
     def _answer(
         self, sequence: Sequence, after: list[int], passes: list[Pass]
     ) -> Generator[HeadFeed, HeadOutput, DraftToken | None]:
-        slot, progress, known = sequence.slot, self._progress[sequence.slot], len(sequence.tokens)
+        """Feeds the head what it lacks of the text and of `after`, and proposes the next token."""
         if len(after) >= self._head.max_depth or not self._has_room:
             return None
-        if not progress.own_states or len(progress.true) < known:
-            if not (last := self._catch_up_to_rows(sequence, passes)):
+        slot = sequence.slot
+        progress = self._progress[slot]
+        text_tokens = len(sequence.tokens)
+
+        if not progress.head_states or len(progress.true_tokens) < text_tokens:
+            rows = self._catch_up_to_rows(sequence, passes)
+            if not rows:
                 return None
-            feed = self._true_feed(sequence, last, last)
-            self._take(sequence, feed, (yield feed))
-            progress.true += feed.tokens
-        if (shared := shared_prefix(progress.ahead, after)) < len(after):
-            if shared < len(progress.ahead):
-                self._head.cut(slot, known + shared)
-                del progress.ahead[shared:], progress.own_states[shared + 1 :]
-            for at, token in enumerate(after[shared:], start=shared):
-                feed = HeadFeed(slot, known + at, [token], progress.own_states[-1:], 1, at + 1)
-                self._take(sequence, feed, (yield feed))
-                progress.ahead.append(token)
-        return progress.proposals[known + len(after)]
+            feed = self._text_feed(sequence, count=rows, rows=rows)
+            output = yield feed
+            self._record_output(sequence, feed, output)
+            progress.true_tokens += feed.tokens
+
+        shared_tokens = shared_prefix(progress.draft_tokens, after)
+        if shared_tokens < len(after):
+            if shared_tokens < len(progress.draft_tokens):
+                self._head.cut(slot, text_tokens + shared_tokens)
+                del progress.draft_tokens[shared_tokens:]
+                del progress.head_states[shared_tokens + 1 :]
+            for index, token in enumerate(after[shared_tokens:], start=shared_tokens):
+                states = progress.head_states[-1:]
+                feed = HeadFeed(slot, text_tokens + index, [token], states, rows=1, depth=index + 1)
+                output = yield feed
+                self._record_output(sequence, feed, output)
+                progress.draft_tokens.append(token)
+        return progress.proposals[text_tokens + len(after)]
 
     def _catch_up_to_rows(self, sequence: Sequence, passes: list[Pass]) -> int:
         """Processes the tokens that need no row, in passes of their own. Returns how many do.
 
-        None do if it has just come back from RAM, and the target has no state for it yet.
+        None do if the request has just been swapped in, and the target has no state for it yet.
         """
-        behind, reported_to = self._rewind(sequence), self._progress[sequence.slot].reported_to
-        wanted = min(len(sequence.tokens) - reported_to + 1, self._hindsight_tokens)
-        last = behind if behind <= _ONE_PASS_TOKENS else min(max(wanted, 1), behind)
-        for left in range(behind - last, 0, -self._target.batch_size):
+        tokens_behind = self._rewind(sequence)
+        if tokens_behind <= _ONE_PASS_TOKENS:
+            return tokens_behind
+        unreported_tokens = len(sequence.tokens) - self._progress[sequence.slot].reported_to + 1
+        wanted_rows = min(unreported_tokens, self._hindsight_tokens)
+        rows = min(max(wanted_rows, 1), tokens_behind)
+        batch_size = self._target.batch_size
+        for tokens_left in range(tokens_behind - rows, 0, -batch_size):
             if sequence.request.cancelled.is_set():
                 return 0
-            self._advance(sequence, min(left, self._target.batch_size), 0, passes)
-        return last
+            self._advance(sequence, min(tokens_left, batch_size), rows=0, passes=passes)
+        return rows
 
     def _rewind(self, sequence: Sequence) -> int:
-        """Returns how far behind it then is. The last true token is always processed again."""
-        slot, text = sequence.slot, sequence.tokens
-        for other, cached in enumerate(self._target.cached):
+        """Drops the draft, and returns how many tokens of the text the head must then process.
+
+        The last true token is always processed again.
+        """
+        slot = sequence.slot
+        text = sequence.tokens
+        for other_slot, cached in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.
-            if len(self._progress[other].true) > len(cached) + 1:
-                self.keep(other, len(cached))
+            if len(self._progress[other_slot].true_tokens) > len(cached) + 1:
+                self.keep(other_slot, len(cached))
         self.keep(slot, len(text) - 1)
-        true = self._progress[slot].true
-        if len(true) < (first := self._first_with_state(slot)):
+        true_tokens = self._progress[slot].true_tokens
+        first_position = self._first_with_state(slot)
+        if len(true_tokens) < first_position:
             self._head.cut(slot, 0)
-            true += text[len(true) : first]
-        return len(text) - len(true)
+            true_tokens += text[len(true_tokens) : first_position]
+        return len(text) - len(true_tokens)
 
     def _first_with_state(self, slot: int) -> int:
-        """The target keeps only so many states, and none from before a swap to RAM."""
-        cached, states = len(self._target.cached[slot]), len(self._head.hidden.slots[slot])
-        missing = cached - (min(states, 1) if self._head.shares_cache else states)
-        return missing + 1 if missing else self._head.first_position
+        """Returns the first position that the head can process with a hidden state of the target's.
+
+        The target keeps only so many states, and none from before a swap to RAM.
+        """
+        usable_states = len(self._head.hidden.slots[slot])
+        if self._head.shares_cache:
+            usable_states = min(usable_states, 1)
+        missing_states = len(self._target.cached[slot]) - usable_states
+        return missing_states + 1 if missing_states else self._head.first_position
 
     @property
     def _has_room(self) -> bool:
@@ -165,29 +196,34 @@ class AutoregressiveDrafter(Drafter):
             return target.cells.held() + len(target.cached) <= target.size
         return target.cells.fit_unshared(target.size)
 
-    def _advance(self, sequence: Sequence, count: int, rows: int, passes: list[Pass]) -> None:
-        feed = self._true_feed(sequence, count, rows)
+    def _advance(self, sequence: Sequence, count: int, *, rows: int, passes: list[Pass]) -> None:
+        feed = self._text_feed(sequence, count, rows)
         self._decode(passes, [feed])
-        self._progress[sequence.slot].true += feed.tokens
+        self._progress[sequence.slot].true_tokens += feed.tokens
 
-    def _true_feed(self, sequence: Sequence, count: int, rows: int) -> HeadFeed:
-        slot, done = sequence.slot, len(self._progress[sequence.slot].true)
-        behind = len(sequence.tokens) - done
-        states = list(islice(reversed(self._head.hidden.slots[slot]), behind))[::-1]
-        if not done:  # Nothing comes before the first token.
+    def _text_feed(self, sequence: Sequence, count: int, rows: int) -> HeadFeed:
+        """Returns the next `count` tokens of the text, with the target's hidden states."""
+        slot = sequence.slot
+        position = len(self._progress[slot].true_tokens)
+        tokens_behind = len(sequence.tokens) - position
+        newest_first = islice(reversed(self._head.hidden.slots[slot]), tokens_behind)
+        states = list(newest_first)[::-1]
+        if not position:  # Nothing comes before the first token.
             states.insert(0, np.zeros(self._head.hidden.width, np.float32))
-        return HeadFeed(slot, done, sequence.tokens[done : done + count], states[:count], rows)
+        tokens = sequence.tokens[position : position + count]
+        return HeadFeed(slot, position, tokens, states[:count], rows)
 
-    def _take(self, sequence: Sequence, feed: HeadFeed, output: HeadOutput) -> None:
+    def _record_output(self, sequence: Sequence, feed: HeadFeed, output: HeadOutput) -> None:
         progress = self._progress[sequence.slot]
-        for at, row in enumerate(output.rows, start=feed.position + 1):
-            if at >= min(progress.reported_to, len(sequence.tokens)):
-                progress.proposals[at] = row.proposal(self.name, sequence.sampler, at)
-        progress.own_states += output.last_state
+        for position, row in enumerate(output.rows, start=feed.position + 1):
+            if position >= min(progress.reported_to, len(sequence.tokens)):
+                progress.proposals[position] = row.proposal(self.name, sequence.sampler, position)
+        progress.head_states += output.last_state
 
     def _decode(self, passes: list[Pass], feeds: list[HeadFeed]) -> list[HeadOutput]:
-        started = self._clock()
+        started_at = self._clock()
         outputs = self._head.decode(feeds)
-        width = sum(len(each.tokens) for each in feeds)
-        passes.append(Pass(self.name, width, self._clock() - started, self._head.shapes.repeats))
+        width = sum(len(feed.tokens) for feed in feeds)
+        seconds = self._clock() - started_at
+        passes.append(Pass(self.name, width, seconds, self._head.shapes.repeats))
         return outputs

@@ -24,34 +24,51 @@ def in_batches(
     decode: Callable[[list[Input]], list[Output]],
     batch_size: int,
 ) -> list[DraftToken | None]:
-    """Each job yields what it needs decoded, is sent the result, and returns its proposal."""
+    """Runs the jobs side by side, and returns their proposals in order.
+
+    Each job yields what it needs decoded, is sent the result, and returns its proposal.
+    """
     if len(jobs) == 1:
-        return [_alone(jobs[0], decode)]
+        return [_run_alone(jobs[0], decode)]
     proposals: list[DraftToken | None] = [None] * len(jobs)
     waiting: deque[tuple[int, Input]] = deque()
 
-    def resume(job: int, output: Output | None) -> None:
+    def resume(index: int, output: Output | None) -> None:
+        job = jobs[index]
         try:
-            waiting.append((job, next(jobs[job]) if output is None else jobs[job].send(output)))
+            feed = next(job) if output is None else job.send(output)
         except StopIteration as end:
-            proposals[job] = end.value
+            proposals[index] = end.value
+        else:
+            waiting.append((index, feed))
 
-    for job in range(len(jobs)):
-        resume(job, None)
+    for index in range(len(jobs)):
+        resume(index, None)
     while waiting:
-        batch, tokens, rows = dict[int, Input](), 0, 0
-        while waiting:
-            job, feed = waiting[0]
-            tokens, rows = tokens + len(feed.tokens), rows + feed.rows
-            if batch and (tokens > batch_size or rows > MAX_DRAFT_TOKENS + 1):
-                break
-            batch[job] = waiting.popleft()[1]
-        for job, output in zip(batch, decode(list(batch.values())), strict=True):
-            resume(job, output)
+        batch = _take_batch(waiting, batch_size)
+        outputs = decode(list(batch.values()))
+        for index, output in zip(batch, outputs, strict=True):
+            resume(index, output)
     return proposals
 
 
-def _alone(
+def _take_batch(waiting: deque[tuple[int, Input]], batch_size: int) -> dict[int, Input]:
+    """Takes as many feeds as fit in one pass, and at least one. The key is the job's index."""
+    batch: dict[int, Input] = {}
+    tokens = 0
+    rows = 0
+    while waiting:
+        index, feed = waiting[0]
+        tokens += len(feed.tokens)
+        rows += feed.rows
+        if batch and (tokens > batch_size or rows > MAX_DRAFT_TOKENS + 1):
+            break
+        waiting.popleft()
+        batch[index] = feed
+    return batch
+
+
+def _run_alone(
     job: Generator[Input, Output, DraftToken | None], decode: Callable[[list[Input]], list[Output]]
 ) -> DraftToken | None:
     try:

@@ -20,10 +20,10 @@ _ONE_PASS_TOKENS = 32
 
 @dataclass(slots=True)
 class _Progress:
-    true: list[int] = field(default_factory=list)
-    """The tokens whose states it has been given."""
+    true_tokens: list[int] = field(default_factory=list)
+    """The tokens whose hidden states the head has been given."""
     block: list[Place] | None = None
-    known: int = 0
+    block_start: int = 0
     """The length of the text that the block follows."""
 
 
@@ -45,27 +45,31 @@ class BlockDrafter(Drafter):
             head.cut(slot, 0)
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
-        behind = len(sequence.tokens) - 1 - len(self._progress[sequence.slot].true)
-        return max(1, min(behind, len(self._head.hidden.slots[sequence.slot])))
+        tokens_behind = len(sequence.tokens) - 1 - len(self._progress[sequence.slot].true_tokens)
+        kept_states = len(self._head.hidden.slots[sequence.slot])
+        return max(1, min(tokens_behind, kept_states))
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        self._run([sequence], count, self._head.max_depth, passes)
+        self._draft_blocks([sequence], passes, max_states=count, length=self._head.max_depth)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        if fresh := [each for each in queries if self._progress[each.sequence.slot].block is None]:
-            length = min(self._head.max_depth, max(each.length for each in fresh))
-            blocks = self._run([each.sequence for each in fresh], self._target.size, length, passes)
-            for each in fresh:
-                progress = self._progress[each.sequence.slot]
-                progress.block = blocks.get(each.sequence.slot, [])
-                progress.known = len(each.sequence.tokens)
-        return [self._proposal(each.sequence, each.after) for each in queries]
+        first_queries = [
+            query for query in queries if self._progress[query.sequence.slot].block is None
+        ]
+        if first_queries:
+            self._start_blocks(first_queries, passes)
+        return [self._proposal(query.sequence, query.after) for query in queries]
 
     def update(self, sequence: Sequence) -> list[Outcome]:
-        progress, true, outcomes = self._progress[sequence.slot], sequence.tokens, []
-        for at in range(progress.known, len(true)) if progress.block else ():
-            if proposal := self._proposal(sequence, true[progress.known : at]):
-                outcomes.append(Outcome(at - len(sequence.request.prompt), proposal, true[at]))
+        progress = self._progress[sequence.slot]
+        text = sequence.tokens
+        outcomes = []
+        if progress.block:
+            prompt_tokens = len(sequence.request.prompt)
+            for position in range(progress.block_start, len(text)):
+                proposal = self._proposal(sequence, text[progress.block_start : position])
+                if proposal:
+                    outcomes.append(Outcome(position - prompt_tokens, proposal, text[position]))
         progress.block = None
         return outcomes
 
@@ -73,53 +77,83 @@ class BlockDrafter(Drafter):
         self._progress[sequence.slot].block = None
 
     def keep(self, slot: int, count: int) -> None:
-        true = self._progress[slot].true
-        if count < len(true):
+        true_tokens = self._progress[slot].true_tokens
+        if count < len(true_tokens):
             self._head.cut(slot, count)
-            del true[count:]
+            del true_tokens[count:]
+
+    def _start_blocks(self, queries: list[Query], passes: list[Pass]) -> None:
+        """Gives each request its block for this step, or an empty one if none can be drafted."""
+        wanted_length = max(query.length for query in queries)
+        length = min(self._head.max_depth, wanted_length)
+        sequences = [query.sequence for query in queries]
+        blocks = self._draft_blocks(sequences, passes, max_states=self._target.size, length=length)
+        for sequence in sequences:
+            progress = self._progress[sequence.slot]
+            progress.block = blocks.get(sequence.slot, [])
+            progress.block_start = len(sequence.tokens)
 
     def _proposal(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         progress = self._progress[sequence.slot]
         if not progress.block or len(after) >= len(progress.block):
             return None
         row_after, confidence = progress.block[len(after)]
-        if not (row := row_after(after[-1] if after else -1)):
+        previous_token = after[-1] if after else -1
+        row = row_after(previous_token)
+        if not row:
             return None
-        proposal = row.proposal(self.name, sequence.sampler, progress.known + len(after))
+        proposal = row.proposal(self.name, sequence.sampler, progress.block_start + len(after))
         return proposal if confidence is None else proposal._replace(confidence=confidence)
 
-    def _run(
-        self, sequences: list[Sequence], most: int, length: int, passes: list[Pass]
+    def _draft_blocks(
+        self, sequences: list[Sequence], passes: list[Pass], *, max_states: int, length: int
     ) -> dict[int, list[Place]]:
-        """Injects up to `most` states for each, and makes the blocks that follow them."""
+        """Injects up to `max_states` states for each sequence. Returns the next blocks, by slot."""
         if not self._target.cells.fit_unshared(self._target.size):
             return {}  # The head's cache has the target's size, and its slots share no cells.
-        started, runs, anchors = self._clock(), [], []
+        started_at = self._clock()
+        injections = []
+        anchors = []
         for sequence in sequences:
-            if states := self._waiting(sequence)[:most]:
-                slot, true = sequence.slot, self._progress[sequence.slot].true
-                runs.append((slot, len(true), states))
-                true += sequence.tokens[len(true) : len(true) + len(states)]
-                anchors.append(Anchor(slot, len(true), sequence.tokens[len(true)]))
-        if not runs:
+            states = self._missing_states(sequence)[:max_states]
+            if not states:
+                continue
+            true_tokens = self._progress[sequence.slot].true_tokens
+            start = len(true_tokens)
+            injections.append((sequence.slot, start, states))
+            true_tokens += sequence.tokens[start : start + len(states)]
+            end = len(true_tokens)
+            anchors.append(Anchor(sequence.slot, end, sequence.tokens[end]))
+        if not injections:
             return {}
-        self._head.inject(runs)
-        if (width := sum(len(states) for *_, states in runs)) > _ONE_PASS_TOKENS:
-            passes.append(Pass(self.name, width, self._clock() - started, SETTLED))
-            started, width = self._clock(), len(runs)
+
+        self._head.inject(injections)
+        width = sum(len(states) for _, _, states in injections)
+        if width > _ONE_PASS_TOKENS:
+            passes.append(Pass(self.name, width, self._clock() - started_at, SETTLED))
+            started_at = self._clock()
+            width = len(injections)
         blocks = self._head.blocks(anchors, length)
         # Injecting and drafting always take turns, so their changes of shape are in the curve.
-        passes.append(Pass(self.name, width, self._clock() - started, SETTLED))
-        return {each.slot: block for each, block in zip(anchors, blocks, strict=True)}
+        passes.append(Pass(self.name, width, self._clock() - started_at, SETTLED))
+        return {anchor.slot: block for anchor, block in zip(anchors, blocks, strict=True)}
 
-    def _waiting(self, sequence: Sequence) -> list[State]:
-        """The states that it lacks, and at least the last. Without older ones, it starts afresh."""
-        slot, cached = sequence.slot, len(sequence.tokens) - 1
-        for other, tokens in enumerate(self._target.cached):
+    def _missing_states(self, sequence: Sequence) -> list[State]:
+        """Returns the target's hidden states that the head lacks, and at least the last one.
+
+        If the target no longer has the older ones, the head starts afresh.
+        """
+        slot = sequence.slot
+        for other_slot, cached in enumerate(self._target.cached):
             # The caches are of one size, so what the target has let go of must go here too.
-            self.keep(other, len(tokens) - (other == slot))
-        true, states = self._progress[slot].true, self._head.hidden.slots[slot]
-        if len(true) < (first := cached - len(states)):
+            kept_tokens = len(cached) - 1 if other_slot == slot else len(cached)
+            self.keep(other_slot, kept_tokens)
+        true_tokens = self._progress[slot].true_tokens
+        states = self._head.hidden.slots[slot]
+        cached_tokens = len(sequence.tokens) - 1
+        first_with_state = cached_tokens - len(states)
+        if len(true_tokens) < first_with_state:
             self._head.cut(slot, 0)
-            true += sequence.tokens[len(true) : first]
-        return list(islice(reversed(states), cached - len(true)))[::-1]
+            true_tokens += sequence.tokens[len(true_tokens) : first_with_state]
+        newest_first = islice(reversed(states), cached_tokens - len(true_tokens))
+        return list(newest_first)[::-1]

@@ -10,12 +10,12 @@ _MAX_CANDIDATES = 40
 _BOUNDARY = -1
 
 Use = tuple[int, int, int, "Corpus"]
-"""Of a suffix: the tokens matched, the position after them, and the token there. A search makes so
-many that a named tuple's cost would show."""
+"""An earlier use of a suffix holds the number of tokens matched, the position after them, the token
+there, and the corpus. A search makes so many that a named tuple's cost would show."""
 
 
 class Corpus:
-    """Searched by one vectorised scan, which needs no index to build, bound or evict from."""
+    """It is searched by one vectorised scan, which needs no index to build, bound or evict from."""
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         # The leading boundaries let a match look back without a bounds check.
@@ -27,7 +27,7 @@ class Corpus:
         return self._size - MAX_MATCH_TOKENS
 
     def at(self, position: int) -> int | None:
-        """The token there, or None past the end of a document."""
+        """Returns the token at that position, or None past the end of a document."""
         token = self._tokens.item(position) if position < self._size else _BOUNDARY
         return None if token == _BOUNDARY else token
 
@@ -47,23 +47,31 @@ class Corpus:
             self._tokens[MAX_MATCH_TOKENS : self._size] = newest
 
     def find(self, suffix: list[int], most: int) -> list[Use]:
-        """Longest and newest first."""
-        tokens, wanted = self._tokens, suffix[: -MAX_MATCH_TOKENS - 1 : -1]
-        (ends,) = (tokens[: self._size - 1] == wanted[0]).nonzero()
-        back, limit = 1, len(wanted)
-        while len(ends) > _MAX_CANDIDATES and back < limit:
-            longer = ends[tokens[ends - back] == wanted[back]]
+        """Returns up to `most` earlier uses of the suffix, the longest and newest first."""
+        tokens = self._tokens
+        backwards = suffix[: -MAX_MATCH_TOKENS - 1 : -1]
+        max_length = len(backwards)
+
+        # Every candidate in `ends` matches the last `matched_length` tokens of the suffix.
+        (ends,) = (tokens[: self._size - 1] == backwards[0]).nonzero()
+        matched_length = 1
+        while len(ends) > _MAX_CANDIDATES and matched_length < max_length:
+            longer = ends[tokens[ends - matched_length] == backwards[matched_length]]
             if not len(longer):
                 ends = ends[-most:]  # They all match as far, so the newest win.
                 break
-            ends, back = longer, back + 1
+            ends = longer
+            matched_length += 1
+
         # So few are left that plain Python beats the fixed cost of more numpy calls.
-        text, found = tokens.data, list[Use]()
+        text = tokens.data
+        uses: list[Use] = []
         for end in ends[-_MAX_CANDIDATES:].tolist():
-            length = back
-            while length < limit and text[end - length] == wanted[length]:
+            length = matched_length
+            while length < max_length and text[end - length] == backwards[length]:
                 length += 1
-            if (token := text[end + 1]) != _BOUNDARY:
-                found.append((length, end + 1, token, self))
-        found.sort(reverse=True)
-        return found[:most]
+            next_token = text[end + 1]
+            if next_token != _BOUNDARY:
+                uses.append((length, end + 1, next_token, self))
+        uses.sort(reverse=True)
+        return uses[:most]

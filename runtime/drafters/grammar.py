@@ -18,11 +18,14 @@ class GrammarDrafter(Drafter):
         return 0 if sequence.request.constraint else None
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        return [self._forced(each.sequence, each.after) for each in queries]
+        return [self._forced(query.sequence, query.after) for query in queries]
 
     def _forced(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         constraint = sequence.request.constraint
+        if not constraint:
+            return None
         with suppress(RequestError):  # If the grammar has failed, verifying will say so.
-            if constraint and (token := constraint.forced(after)) is not None:
+            token = constraint.forced(after)
+            if token is not None:
                 return DraftToken(self.name, token, 1.0)
         return None

@@ -19,7 +19,7 @@ Found = TypeVar("Found")
 Memory = TypeVar("Memory")
 
 Shares = dict[int, float]
-"""Of the vote, by token, the largest first."""
+"""Maps each token to its share of the vote. The largest share comes first."""
 
 _MAX_OWNERS = 16
 _KEPT_TOKENS = 12
@@ -29,7 +29,7 @@ _MAX_SHARE = 0.95
 
 @dataclass(slots=True)
 class Match(Generic[Found]):
-    """What a search found after some text, and the searches that went on from there."""
+    """Holds what a search found after some text, and the searches that went on from there."""
 
     found: Found
     proposal: DraftToken | None
@@ -47,21 +47,22 @@ class LookupDrafter(Drafter, Generic[Found]):
     def search(
         self, sequence: Sequence, suffix: list[int], parent: Match[Found] | None
     ) -> Match[Found]:
-        """The match after `suffix`, whose last token follows `parent`."""
+        """Returns the match after `suffix`, whose last token follows `parent`."""
 
     def advance(self, sequence: Sequence, suffix: list[int], parent: Match[Found]) -> Match[Found]:
-        """The same, for a last token that has come true."""
+        """Returns the match after `suffix`, whose last token has just become part of the text."""
         drafted = parent.children.get(suffix[-1])
-        return drafted if drafted and drafted.proposal else self.search(sequence, suffix, parent)
+        if drafted and drafted.proposal:
+            return drafted
+        return self.search(sequence, suffix, parent)
 
     def start(self, sequence: Sequence) -> None:
         self._reported_to[sequence.slot] = len(sequence.tokens)
-        self._roots[sequence.slot] = self.search(
-            sequence, sequence.tokens[-MAX_MATCH_TOKENS:], None
-        )
+        suffix = sequence.tokens[-MAX_MATCH_TOKENS:]
+        self._roots[sequence.slot] = self.search(sequence, suffix, None)
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        return [self.follow(each.sequence, each.after) for each in queries]
+        return [self.follow(query.sequence, query.after) for query in queries]
 
     def follow(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
         match = self._roots[sequence.slot]
@@ -73,21 +74,26 @@ class LookupDrafter(Drafter, Generic[Found]):
         return match.proposal
 
     def update(self, sequence: Sequence) -> list[Outcome]:
-        slot, true, outcomes = sequence.slot, sequence.tokens, []
-        for at in range(self._reported_to[slot], len(true)):
-            if proposal := self._roots[slot].proposal:
-                outcomes.append(Outcome(at - len(sequence.request.prompt), proposal, true[at]))
-            suffix = true[max(0, at - MAX_MATCH_TOKENS) : at + 1]
-            self._roots[slot] = self.advance(sequence, suffix, self._roots[slot])
-        self._reported_to[slot] = len(true)
+        slot = sequence.slot
+        text = sequence.tokens
+        prompt_tokens = len(sequence.request.prompt)
+        outcomes = []
+        for position in range(self._reported_to[slot], len(text)):
+            root = self._roots[slot]
+            if root.proposal:
+                outcomes.append(Outcome(position - prompt_tokens, root.proposal, text[position]))
+            suffix = text[max(0, position - MAX_MATCH_TOKENS) : position + 1]
+            self._roots[slot] = self.advance(sequence, suffix, root)
+        self._reported_to[slot] = len(text)
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
-        del self._roots[sequence.slot], self._reported_to[sequence.slot]
+        del self._roots[sequence.slot]
+        del self._reported_to[sequence.slot]
 
 
 class Memories(Generic[Memory]):
-    """One for each recent owner, so that no client's speed tells it of another's text."""
+    """Keeps a memory for each recent owner, so that no client's speed reveals another's text."""
 
     def __init__(self, make: Callable[[], Memory]) -> None:
         self._make = make
@@ -106,27 +112,36 @@ class Memories(Generic[Memory]):
 
 
 def mixed(old: Shares, new: Shares, weight: float) -> Shares:
+    """Returns the largest shares of `old × (1 − weight) + new × weight`."""
     shares = {token: share * (1 - weight) for token, share in old.items()}
     for token, share in new.items():
         shares[token] = shares.get(token, 0.0) + share * weight
-    return dict(sorted(shares.items(), key=itemgetter(1), reverse=True)[:_KEPT_TOKENS])
+    ranked = sorted(shares.items(), key=itemgetter(1), reverse=True)
+    return dict(ranked[:_KEPT_TOKENS])
 
 
 def best_of(
-    drafter: str, shares: Shares, choices: int, match_tokens: int, support: int
+    drafter: str, shares: Shares, *, choices: int, match_tokens: int, support: int
 ) -> DraftToken | None:
+    """Proposes the token with the largest share, with the runners-up as its alternatives."""
     if not shares:
         return None
-    (token, share), *others = islice(shares.items(), choices)
+    (winner, share), *runners_up = islice(shares.items(), choices)
     alternatives = [
-        DraftToken(drafter, other, each, match_tokens, support)
-        for other, each in others
-        if each >= MIN_SHARE
+        DraftToken(drafter, token, token_share, match_tokens, support)
+        for token, token_share in runners_up
+        if token_share >= MIN_SHARE
     ]
-    return DraftToken(drafter, token, share, match_tokens, support, False, None, (*alternatives,))
+    # This runs for every token, and keywords would slow a named tuple's constructor.
+    from_memory = False
+    coupled = None
+    return DraftToken(
+        drafter, winner, share, match_tokens, support, from_memory, coupled, tuple(alternatives)
+    )
 
 
 def vote_features(proposal: DraftToken, is_alternative: bool) -> Features:
-    vote, doubt = log_odds(_MAX_SHARE * proposal.confidence), 1 / proposal.support
-    length = math.log(min(proposal.match_tokens, MAX_MATCH_TOKENS))
-    return Features(proposal.drafter, [vote, length, doubt, vote * doubt])
+    vote_log_odds = log_odds(_MAX_SHARE * proposal.confidence)
+    doubt = 1 / proposal.support
+    log_length = math.log(min(proposal.match_tokens, MAX_MATCH_TOKENS))
+    return Features(proposal.drafter, [vote_log_odds, log_length, doubt, vote_log_odds * doubt])

@@ -148,8 +148,9 @@ class ModelDrafter(Drafter):
             pending = pending[width:]
             rows = yield Feed(slot, chunk, rows=0 if pending else min(asked_rows, width))
             rows = rows[-read_rows:]
-            for at, row in enumerate(rows, start=position - len(rows) + 1):
-                state.proposals[at] = row.proposal(self.name, sequence.sampler, at)
+            for row_position, row in enumerate(rows, start=position - len(rows) + 1):
+                proposal = row.proposal(self.name, sequence.sampler, row_position)
+                state.proposals[row_position] = proposal
             state.true_tokens = min(len(cached), len(text))
         state.reserved_tokens = 0
         return state.proposals.get(position)

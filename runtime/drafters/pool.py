@@ -95,11 +95,11 @@ class DrafterPool:
         passes = self.stopwatch.timings.passes
         proposals = self._drafters[name].propose(list(queries.values()), passes)
         self.stopwatch.charge(name, started_at)
-        return {
-            view: usable
-            for (view, query), proposal in zip(queries.items(), proposals, strict=True)
-            if proposal and (usable := _usable(proposal, query))
-        }
+        usable_proposals = {}
+        for (view, query), proposal in zip(queries.items(), proposals, strict=True):
+            if proposal and (usable := _usable(proposal, query)):
+                usable_proposals[view] = usable
+        return usable_proposals
 
     def catch_up(self, view: RequestView, name: str, count: int) -> None:
         running = self._running[view.request]
@@ -146,6 +146,7 @@ def _within_grammar(
 
     with suppress(RequestError):  # If the grammar has failed, verifying will say so.
         coupled = best_allowed(proposal.coupled) if proposal.coupled else None
-        if plain := best_allowed(proposal) or coupled:
+        plain = best_allowed(proposal) or coupled
+        if plain:
             return plain._replace(coupled=coupled)
     return None

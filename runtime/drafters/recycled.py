@@ -25,7 +25,7 @@ from spectune.runtime.sampling.sequence import Sequence
 RUNNERS_UP = 8
 
 _MIN_WEIGHT = 0.2
-"""Of the newest row in an average, so that the table follows the text."""
+"""The newest row weighs at least this much in an average, so that the table follows the text."""
 _PAIR_WEIGHT = 0.6
 """What followed the last two tokens says more than what followed the last one."""
 _MAX_REJECTED_ROWS = 8
@@ -38,10 +38,11 @@ class _Entry:
     rows: int
     shares: Shares
     proposal: DraftToken | None = None
-    """Made when it is first asked for."""
+    """It is made when it is first asked for."""
 
 
 _Table = OrderedDict[tuple[int, ...], _Entry]
+"""The key is the last token, or the last two."""
 
 
 class RecycledDrafter(LookupDrafter[None]):
@@ -61,26 +62,41 @@ class RecycledDrafter(LookupDrafter[None]):
         self, sequence: Sequence, suffix: list[int], parent: Match[None] | None
     ) -> Match[None]:
         table = self._tables[sequence.slot]
-        single, pair = table.get((suffix[-1],)), table.get(tuple(suffix[-2:]))
-        if not (entry := pair or single):
+        single = table.get((suffix[-1],))
+        pair = table.get(tuple(suffix[-2:]))
+        entry = pair or single
+        if not entry:
             return Match(None, None)
         if not entry.proposal:
             shares = entry.shares
             if pair and single:
                 shares = mixed(single.shares, shares, _PAIR_WEIGHT)
-            entry.proposal = best_of(self.name, shares, RUNNERS_UP, 2 if pair else 1, entry.rows)
+            match_tokens = 2 if pair else 1
+            entry.proposal = best_of(
+                self.name, shares, choices=RUNNERS_UP, match_tokens=match_tokens, support=entry.rows
+            )
         return Match(None, entry.proposal)
 
     def observe_logits(self, sequence: Sequence, known: int, draft: Draft, rows: list[Row]) -> None:
-        table, true = self._tables[sequence.slot], sequence.tokens
-        endings, depths, rejected = [tuple(true[max(0, known - 2) : known])], [known], 0
+        table = self._tables[sequence.slot]
+        text = sequence.tokens
+
+        # Each row has the two tokens before it, and the position that it predicts in the text.
+        # That position is 0 for a row that follows a rejected token.
+        endings = [tuple(text[max(0, known - 2) : known])]
+        positions = [known]
         for parent, node in zip(draft.parents, draft.nodes, strict=True):
-            endings.append((endings[parent + 1][-1], node.token))
-            at = depths[parent + 1]
-            depths.append(at + 1 if at and true[at : at + 1] == [node.token] else 0)
-        for ending, depth, row in zip(endings, depths, rows, strict=True):
-            rejected += not depth
-            if depth or rejected <= _MAX_REJECTED_ROWS:
+            parent_token = endings[parent + 1][-1]
+            endings.append((parent_token, node.token))
+            position = positions[parent + 1]
+            is_accepted = position and text[position : position + 1] == [node.token]
+            positions.append(position + 1 if is_accepted else 0)
+
+        rejected_rows = 0
+        for ending, position, row in zip(endings, positions, rows, strict=True):
+            if not position:
+                rejected_rows += 1
+            if position or rejected_rows <= _MAX_REJECTED_ROWS:
                 _remember(table, ending, dict(row.likeliest(RUNNERS_UP)))
 
     def finish(self, sequence: Sequence) -> None:
@@ -89,7 +105,9 @@ class RecycledDrafter(LookupDrafter[None]):
 
 
 def _remember(table: _Table, ending: tuple[int, ...], shares: Shares) -> None:
-    for key in {ending, ending[-1:]} if shares else ():
+    if not shares:
+        return
+    for key in {ending, ending[-1:]}:
         if before := table.pop(key, None):
             weight = max(_MIN_WEIGHT, 1 / (before.rows + 1))
             table[key] = _Entry(before.rows + 1, mixed(before.shares, shares, weight))

@@ -10,12 +10,15 @@ from spectune.runtime.drafters.lookup import LookupDrafter, Match, Memories
 from spectune.runtime.sampling.sequence import Sequence
 
 _VOTERS = 12
-"""Earlier uses that get a vote, from each corpus."""
+"""So many earlier uses from each corpus get a vote."""
 _TRUSTED_MATCH_TOKENS = 6
 """A match this long is followed without searching for others, which could only be shorter."""
 _MEMORY_WEIGHT = 0.2
 """This request's own text is better evidence than another's."""
 _ALTERNATIVES = 5
+
+_Tally = tuple[float, int, int, bool]
+"""Holds a token's votes, its longest match, its number of uses, and whether all are in memory."""
 
 
 class _Sources(NamedTuple):
@@ -24,12 +27,16 @@ class _Sources(NamedTuple):
 
 
 def _features(proposal: DraftToken, is_alternative: bool) -> Features:
-    match_tokens, share = min(proposal.match_tokens, MAX_MATCH_TOKENS), proposal.confidence
-    length = math.log(match_tokens)
+    match_tokens = min(proposal.match_tokens, MAX_MATCH_TOKENS)
+    log_length = math.log(match_tokens)
+    log_share = math.log(proposal.confidence)
     if is_alternative:
-        return Features("copy rival", [math.log(share), length, proposal.from_memory])
-    values = [length, math.log(share), math.log(proposal.support), proposal.from_memory]
-    return Features("copy", [*values, match_tokens == MAX_MATCH_TOKENS, share == 1])
+        return Features("copy rival", [log_share, log_length, proposal.from_memory])
+    log_support = math.log(proposal.support)
+    is_full_match = match_tokens == MAX_MATCH_TOKENS
+    is_unanimous = proposal.confidence == 1
+    values = [log_length, log_share, log_support, proposal.from_memory, is_full_match, is_unanimous]
+    return Features("copy", values)
 
 
 class SuffixDrafter(LookupDrafter[list[Use]]):
@@ -51,12 +58,18 @@ class SuffixDrafter(LookupDrafter[list[Use]]):
         self, sequence: Sequence, suffix: list[int], parent: Match[list[Use]] | None
     ) -> Match[list[Use]]:
         text, memory = self._sources[sequence.slot]
-        last, uses, longest = suffix[-1], list[Use](), 0
-        for match_tokens, position, token, corpus in parent.found if parent else ():
-            if token == last and (following := corpus.at(position + 1)) is not None:
-                uses.append((match_tokens + 1, position + 1, following, corpus))
-                longest = max(longest, match_tokens + 1)
-        if longest < _TRUSTED_MATCH_TOKENS:
+        last_token = suffix[-1]
+        uses: list[Use] = []
+        longest_match = 0
+        parent_uses = parent.found if parent else ()
+        for match_tokens, position, token, corpus in parent_uses:
+            if token != last_token:
+                continue
+            next_token = corpus.at(position + 1)
+            if next_token is not None:
+                uses.append((match_tokens + 1, position + 1, next_token, corpus))
+                longest_match = max(longest_match, match_tokens + 1)
+        if longest_match < _TRUSTED_MATCH_TOKENS:
             uses = text.find(suffix, _VOTERS) + memory.find(suffix, _VOTERS)
         return Match(uses, _vote(uses, memory))
 
@@ -74,32 +87,38 @@ class SuffixDrafter(LookupDrafter[list[Use]]):
 
 
 def _vote(uses: list[Use], memory: Corpus) -> DraftToken | None:
-    # By token: its votes, its longest match, its uses, and whether all of them are in memory.
-    tallies: dict[int, tuple[float, int, int, bool]] = {}
-    total = 0.0
+    """Proposes the token with the most votes. A use weighs the cube of its match's length."""
+    tallies: dict[int, _Tally] = {}
+    total_votes = 0.0
     for match_tokens, _, token, corpus in uses:
         is_memory = corpus is memory
         weight = match_tokens**3 * (_MEMORY_WEIGHT if is_memory else 1.0)
-        total += weight
+        total_votes += weight
         if token in tallies:
-            votes, longest, count, all_memory = tallies[token]
-            longest = longest if longest > match_tokens else match_tokens
-            tallies[token] = votes + weight, longest, count + 1, all_memory and is_memory
+            votes, longest, support, from_memory = tallies[token]
+            if match_tokens > longest:
+                longest = match_tokens
+            tallies[token] = (votes + weight, longest, support + 1, from_memory and is_memory)
         else:
-            tallies[token] = weight, match_tokens, 1, is_memory
+            tallies[token] = (weight, match_tokens, 1, is_memory)
     if not tallies:
         return None
+
     # Ties go to the newest use, which is listed first.
-    (winner, tally), *others = sorted(tallies.items(), key=_votes, reverse=True)
+    ranked = sorted(tallies.items(), key=_votes, reverse=True)
+    name = SuffixDrafter.name
     alternatives = [
-        DraftToken(SuffixDrafter.name, token, each / total, longest, count, all_memory)
-        for token, (each, longest, count, all_memory) in others[:_ALTERNATIVES]
-        if each >= MIN_SHARE * total
+        DraftToken(name, token, votes / total_votes, longest, support, from_memory)
+        for token, (votes, longest, support, from_memory) in ranked[1 : 1 + _ALTERNATIVES]
+        if votes >= MIN_SHARE * total_votes
     ]
-    votes, longest, count, all_memory = tally
-    name, share = SuffixDrafter.name, votes / total
-    return DraftToken(name, winner, share, longest, count, all_memory, None, tuple(alternatives))
+    winner, (votes, longest, support, from_memory) = ranked[0]
+    share = votes / total_votes
+    coupled = None
+    return DraftToken(
+        name, winner, share, longest, support, from_memory, coupled, tuple(alternatives)
+    )
 
 
-def _votes(item: tuple[int, tuple[float, int, int, bool]]) -> float:
+def _votes(item: tuple[int, _Tally]) -> float:
     return item[1][0]

@@ -41,22 +41,31 @@ class DatastoreDrafter(LookupDrafter[Node | None]):
         self._store = store
         self._max_matches = max_matches
         self._continuation_tokens = continuation_tokens
-        self._after_short = lru_cache(_CACHED_MATCHES)(self._shares_after)
+        self._cached_shares_after = lru_cache(_CACHED_MATCHES)(self._shares_after)
 
     def follow(self, sequence: Sequence, after: list[int]) -> DraftToken | None:
-        is_near = len(after) < self._continuation_tokens
-        return super().follow(sequence, after) if is_near else None
+        if len(after) >= self._continuation_tokens:
+            return None
+        return super().follow(sequence, after)
 
     def search(
         self, sequence: Sequence, suffix: list[int], parent: Match[Node | None] | None
     ) -> Match[Node | None]:
-        node = parent.found.child(suffix[-1]) if parent and parent.found else None
-        if not (node := node or self._lookup(suffix)):
+        node = None
+        if parent and parent.found:
+            node = parent.found.child(suffix[-1])
+        if not node:
+            node = self._lookup(suffix)
+        if not node:
             return Match(None, None)
-        shares = self._after_short(tuple(suffix[-min(node.match_tokens, _SHORT_MATCH_TOKENS) :]))
+        short_tokens = min(node.match_tokens, _SHORT_MATCH_TOKENS)
+        shares = self._cached_shares_after(tuple(suffix[-short_tokens:]))
         if node.match_tokens > _SHORT_MATCH_TOKENS:
             shares = _with_match(shares, node)
-        return Match(node, best_of(self.name, shares, _CHOICES, node.match_tokens, node.count))
+        proposal = best_of(
+            self.name, shares, choices=_CHOICES, match_tokens=node.match_tokens, support=node.count
+        )
+        return Match(node, proposal)
 
     def _lookup(self, suffix: list[int]) -> Node | None:
         return self._store.lookup(
@@ -64,8 +73,12 @@ class DatastoreDrafter(LookupDrafter[Node | None]):
         )
 
     def _shares_after(self, suffix: tuple[int, ...]) -> Shares:
+        """Returns what has followed the suffix, mixed with what has followed its shorter ends."""
         node = self._lookup(list(suffix)) if suffix else None
-        return _with_match(self._after_short(suffix[1:]), node) if node else {}
+        if not node:
+            return {}
+        shorter = self._cached_shares_after(suffix[1:])
+        return _with_match(shorter, node)
 
 
 def _with_match(shorter: Shares, node: Node) -> Shares:

@@ -84,7 +84,7 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def is_datastore(path: Path) -> bool:
-    """Of any version, whole or not."""
+    """Says whether the file is a datastore of any version, whole or not."""
     with open_file(path) as file:
         return file.read(len(MAGIC)) == MAGIC
 
@@ -112,7 +112,8 @@ def read_summary(file: BinaryIO, path: Path) -> Summary:
             "Copy it again, or rebuild it with `spectune datastore build`."
         )
 
-    preamble, size = file.read(PREAMBLE.size), os.fstat(file.fileno()).st_size
+    preamble = file.read(PREAMBLE.size)
+    size = os.fstat(file.fileno()).st_size
     if not preamble.startswith(MAGIC):
         raise ConfigError(
             f"{path} is not a datastore (it starts with {preamble[: len(MAGIC)]!r}). "
@@ -120,27 +121,29 @@ def read_summary(file: BinaryIO, path: Path) -> Summary:
         )
     if size < PREAMBLE.size + TRAILER.size:
         raise damaged(f"it ends after {size} bytes")
-    if (version := PREAMBLE.unpack(preamble)[1]) > VERSION:
+    _, version = PREAMBLE.unpack(preamble)
+    if version > VERSION:
         raise ConfigError(
             f"The datastore {path} has format {version}, and this spectune reads up to {VERSION}. "
             "Upgrade spectune, or rebuild it with `spectune datastore build`."
         )
     file.seek(size - TRAILER.size)
-    summary_bytes, expected = TRAILER.unpack(file.read(TRAILER.size))
-    if checksum(file, size - _DIGEST_BYTES) != expected:
+    summary_bytes, expected_digest = TRAILER.unpack(file.read(TRAILER.size))
+    if checksum(file, size - _DIGEST_BYTES) != expected_digest:
         raise damaged("it is incomplete, or has changed since it was written")
-    start = file.seek(max(size - TRAILER.size - summary_bytes, 0))
+    summary_offset = file.seek(max(size - TRAILER.size - summary_bytes, 0))
     try:
         summary = Summary.model_validate_json(file.read(summary_bytes))
     except ValidationError as error:
         raise damaged("its summary cannot be read") from error
-    if summary.order_offset + sum(summary.chunk_positions) * POSITION.itemsize != start:
+    order_bytes = sum(summary.chunk_positions) * POSITION.itemsize
+    if summary.order_offset + order_bytes != summary_offset:
         raise damaged("its summary does not describe it")
     return summary
 
 
 def write_summary(file: BinaryIO, summary: Summary) -> None:
-    """Ends the file."""
+    """Writes the summary and the trailer, which end the file."""
     encoded = summary.model_dump_json().encode()
     file.write(encoded + TRAILER.pack(len(encoded), b"")[:-_DIGEST_BYTES])
     file.flush()

@@ -28,7 +28,7 @@ class Stamp(BaseModel):
 
 
 def digest_of(vocabulary: Pieces) -> str:
-    """Covers what each id prints.
+    """Returns a hash of the text that each id prints.
 
     Control and padding tokens print nothing and are left out: they are what differs between the
     models of one family, and no corpus holds them.

@@ -44,21 +44,27 @@ class Match:
         return sum(stop - start for _, start, stop in self.spans)
 
     def positions(self, limit: int) -> NDArray[np.intp]:
-        """Evenly spaced if there are too many: the first ones would all share an earlier token."""
+        """Returns the positions of up to `limit` uses in the text.
+
+        If there are more, it picks evenly spaced ones: the first would all share an earlier token.
+        """
         uses = self.uses
         if uses <= limit:
             parts = [(chunk, chunk.order[start:stop]) for chunk, start, stop in self.spans]
         else:
-            ranks, parts, passed = np.arange(limit) * uses // limit, [], 0
+            ranks = np.arange(limit) * uses // limit
+            parts = []
+            earlier_uses = 0
             for chunk, start, stop in self.spans:
-                first, last = ranks.searchsorted((passed, passed + stop - start))
-                parts.append((chunk, chunk.order.take(ranks[first:last] + (start - passed))))
-                passed += stop - start
+                first, last = ranks.searchsorted((earlier_uses, earlier_uses + stop - start))
+                indices = ranks[first:last] + (start - earlier_uses)
+                parts.append((chunk, chunk.order.take(indices)))
+                earlier_uses += stop - start
         return np.concatenate([part.astype(np.intp) + chunk.origin for chunk, part in parts])
 
 
 class Datastore:
-    """Read-only, so any thread may use it."""
+    """It is read-only, so any thread may use it."""
 
     def __init__(self, path: Path, summary: Summary, mapped: mmap.mmap) -> None:
         self.path = path
@@ -83,7 +89,8 @@ class Datastore:
             summary = layout.read_summary(file, path)
             # Otherwise the first lookups would each stop for thousands of page faults.
             flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-            return cls(path, summary, mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+            mapped = mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ)
+            return cls(path, summary, mapped)
 
     def check_vocabulary(self, vocabulary: Pieces) -> None:
         self.summary.check_vocabulary(vocabulary, self.path)
@@ -91,54 +98,79 @@ class Datastore:
     def lookup(
         self, suffix: list[int], *, max_matches: int = 5000, continuation_tokens: int = 10
     ) -> Node | None:
-        """What has followed the longest match. `suffix` may be a whole text: its end is read."""
-        if max_matches < 1 or continuation_tokens < 1 or not (match := self.match(suffix)):
+        """Returns what has followed the longest match.
+
+        `suffix` may be a whole text: only its end is read.
+        """
+        if max_matches < 1 or continuation_tokens < 1:
             return None
-        return Node(self._text, match.positions(max_matches), match.tokens, continuation_tokens)
+        match = self.match(suffix)
+        if not match:
+            return None
+        positions = match.positions(max_matches)
+        return Node(self._text, positions, match.tokens, continuation_tokens)
 
     def match(self, suffix: list[int]) -> Match | None:
         key = self._key(suffix)
-        longest, landings = 1, list[tuple[Chunk, int]]()
+        longest_tokens = 1
+        # The key's place in the order of each chunk that has a match of that length.
+        insertion_points: list[tuple[Chunk, int]] = []
         for chunk in self._chunks:
-            context, entries = self._context(chunk, len(key)), chunk.entries
-            at = bisect_left(entries, key, key=context)
-            beside = entries[max(at - 1, 0) : at + 1]
-            tokens = max(_shared_bytes(key, context(each)) for each in beside) // self._token_bytes
-            if tokens > longest:
-                longest, landings = tokens, []
-            if tokens == longest:
-                landings.append((chunk, at))
-        key = key[: longest * self._token_bytes]
-        spans = [self._span(chunk, at, key) for chunk, at in landings]
-        return Match(longest, spans) if spans else None
+            context_of = self._context_reader(chunk, len(key))
+            index = bisect_left(chunk.entries, key, key=context_of)
+            neighbours = chunk.entries[max(index - 1, 0) : index + 1]
+            match_bytes = max(_shared_bytes(key, context_of(entry)) for entry in neighbours)
+            match_tokens = match_bytes // self._token_bytes
+            if match_tokens > longest_tokens:
+                longest_tokens = match_tokens
+                insertion_points = []
+            if match_tokens == longest_tokens:
+                insertion_points.append((chunk, index))
+        key = key[: longest_tokens * self._token_bytes]
+        spans = [self._span(chunk, index, key) for chunk, index in insertion_points]
+        return Match(longest_tokens, spans) if spans else None
 
     def _key(self, suffix: list[int]) -> bytes:
-        """The suffix as a context: backwards, as far as it is made of ids that the corpus has."""
-        key, highest = b"", self.summary.highest_token
+        """Returns the suffix as a context: backwards, as far as its ids could be in the corpus."""
+        highest_token = self.summary.highest_token
+        key = b""
         for token in reversed(suffix[-MAX_MATCH_TOKENS:]):
-            if not 0 <= token <= highest:
+            if not 0 <= token <= highest_token:
                 break
             key += int(token + 1).to_bytes(self._token_bytes)
         return key
 
-    def _context(self, chunk: Chunk, size: int) -> Callable[[int], bytes]:
-        """Reads an entry's context. Little-endian ids, read backwards, compare as bytes do."""
-        mapped, width = self._mapped, self._token_bytes
-        last = layout.PREAMBLE.size + chunk.origin * width - 1
-        return lambda entry: mapped[(end := last + entry * width) : end - size : -1]
+    def _context_reader(self, chunk: Chunk, context_bytes: int) -> Callable[[int], bytes]:
+        """Returns a function that reads an entry's context.
 
-    def _span(self, chunk: Chunk, at: int, key: bytes) -> tuple[Chunk, int, int]:
-        """The entries around `at` whose contexts start with `key`."""
-        context, entries = self._context(chunk, len(key)), chunk.entries
+        Little-endian ids, read backwards, compare as bytes do.
+        """
+        mapped = self._mapped
+        token_bytes = self._token_bytes
+        byte_before_chunk = layout.PREAMBLE.size + chunk.origin * token_bytes - 1
 
-        def bounds(edge: int) -> tuple[int, int]:
-            if 0 <= edge < len(entries) and context(entries[edge]) != key:
-                return min(at, edge), max(at, edge)
+        def context_of(entry: int) -> bytes:
+            last_byte = byte_before_chunk + entry * token_bytes
+            return mapped[last_byte : last_byte - context_bytes : -1]
+
+        return context_of
+
+    def _span(self, chunk: Chunk, index: int, key: bytes) -> tuple[Chunk, int, int]:
+        """Returns the range of entries around `index` whose contexts start with `key`."""
+        context_of = self._context_reader(chunk, len(key))
+        entries = chunk.entries
+
+        def search_bounds(edge: int) -> tuple[int, int]:
+            if 0 <= edge < len(entries) and context_of(entries[edge]) != key:
+                return min(index, edge), max(index, edge)
             # Starting over retraces the first search, whose entries the CPU still has at hand.
             return 0, len(entries)
 
-        start = bisect_left(entries, key, *bounds(at - _NEARBY_ENTRIES), key=context)
-        return chunk, start, bisect_right(entries, key, *bounds(at + _NEARBY_ENTRIES), key=context)
+        low, high = search_bounds(index - _NEARBY_ENTRIES)
+        start = bisect_left(entries, key, low, high, key=context_of)
+        low, high = search_bounds(index + _NEARBY_ENTRIES)
+        stop = bisect_right(entries, key, low, high, key=context_of)
+        return chunk, start, stop
 
 
 def _shared_bytes(left: bytes, right: bytes) -> int:

@@ -13,7 +13,7 @@ _FEW_USES = 24
 
 
 class Node:
-    """The uses of one run of tokens. At least one of them goes on."""
+    """Holds the uses of one run of tokens. At least one of them goes on."""
 
     __slots__ = (
         "_children",
@@ -40,18 +40,21 @@ class Node:
         self._ranking: Sequence[int] | None = None
         self._children: dict[int, Node | None] = {}
         self.match_tokens = match_tokens
-        """The suffix that was found, and the tokens from there to this node."""
+        """This counts the suffix that was found, and the tokens from there to this node."""
         self.count = int(np.count_nonzero(self._following))
-        """Uses that reach this node and go on, among those that were read."""
+        """So many of the uses that were read reach this node and go on."""
 
     def likeliest(self, n: int) -> list[tuple[int, int]]:
-        """Up to `n` next tokens with their counts: the most frequent first, then the lowest id."""
+        """Returns up to `n` next tokens with their counts, by falling count and then rising id."""
         if self._ranking is None:
             self._ranking = self._rank()
         return [(rank % 2**_VALUE_BITS - 1, -(rank >> _VALUE_BITS)) for rank in self._ranking[:n]]
 
     def child(self, token: int) -> "Node | None":
-        """None if no use goes on after `token`, or the continuation is as long as it may be."""
+        """Returns the node after `token`.
+
+        There is none if no use goes on from there, or if the continuation is as long as it may be.
+        """
         if token not in self._children:
             self._children[token] = self._follow(token)
         return self._children[token]
@@ -64,13 +67,18 @@ class Node:
         return child if child.count else None
 
     def _rank(self) -> Sequence[int]:
-        """Each next value under its negated count, in one number: a plain sort then ranks them."""
+        """Returns the next values, the most frequent first, each packed with its count.
+
+        The negated count is in the high bits and the value in the low, so a plain sort ranks them.
+        """
         if len(self._following) <= _FEW_USES:
             values = self._following.tolist()
             distinct = set(values) - {SEPARATOR}
             return sorted([value - (values.count(value) << _VALUE_BITS) for value in distinct])
         # numpy sorts 32-bit numbers with vector instructions on more CPUs than 16-bit ones.
         going_on = np.sort(self._following.astype(np.uint32))[-self.count :]
-        edges = np.concatenate(([True], going_on[1:] != going_on[:-1], [True])).nonzero()[0]
-        starts, stops = edges[:-1], edges[1:]
-        return np.sort(going_on[starts] - ((stops - starts) << _VALUE_BITS)).data
+        is_edge = np.concatenate(([True], going_on[1:] != going_on[:-1], [True]))
+        edges = is_edge.nonzero()[0]
+        starts = edges[:-1]
+        counts = edges[1:] - starts
+        return np.sort(going_on[starts] - (counts << _VALUE_BITS)).data

@@ -49,7 +49,8 @@ class Writer:
         writer = cls(file, summary.vocabulary, summary.chunk_tokens)
         file.seek(layout.PREAMBLE.size)
         file.writelines(layout.blocks(earlier, layout.PREAMBLE.size, summary.text_bytes))
-        writer.tokens, writer.documents = summary.tokens, summary.documents
+        writer.tokens = summary.tokens
+        writer.documents = summary.documents
         writer._highest_token = summary.highest_token
         full_chunks = (summary.tokens + summary.documents) // summary.chunk_tokens
         writer._kept_positions = summary.chunk_positions[:full_chunks]
@@ -58,11 +59,12 @@ class Writer:
         return writer
 
     def add(self, tokens: ArrayLike) -> None:
-        """More of the present document."""
+        """Appends tokens to the present document."""
         ids = np.asarray(tokens)
         if not len(ids):
             return
-        lowest, highest = int(ids.min()), int(ids.max())
+        lowest = int(ids.min())
+        highest = int(ids.max())
         if lowest < 0 or highest >= self._stamp.size:
             raise ValueError(f"ids {lowest} to {highest} do not fit {self._stamp.size} tokens")
         self._file.write((ids.astype(self._type) + 1).data)
@@ -77,39 +79,50 @@ class Writer:
             self.documents += 1
 
     def finish(self, progress: Callable[[range], Iterable[int]] = iter) -> Summary:
-        """`progress` wraps the loop over the chunks that need sorting."""
+        """Writes the order and the summary. `progress` wraps the loop over the chunks to sort."""
         self.end_document()
-        file, positions = self._file, list(self._kept_positions)
-        file.write(bytes(layout.aligned(file.tell()) - file.tell()))
-        file.writelines(self._kept_order)
-        file.flush()
-        length, step = self.tokens + self.documents, self._chunk_tokens
-        for origin in progress(range(len(positions) * step, length, step)):
-            window = self._read(origin, MAX_MATCH_TOKENS + min(step, length - origin))
-            written_bytes = sum(file.write(part.data) for part in _order(window))
-            positions.append(written_bytes // layout.POSITION.itemsize)
+        padding_bytes = layout.aligned(self._file.tell()) - self._file.tell()
+        self._file.write(bytes(padding_bytes))
+        chunk_positions = self._write_order(progress)
         summary = Summary(
             vocabulary=self._stamp,
             tokens=self.tokens,
             documents=self.documents,
             highest_token=self._highest_token,
-            chunk_tokens=step,
-            chunk_positions=tuple(positions),
+            chunk_tokens=self._chunk_tokens,
+            chunk_positions=chunk_positions,
         )
-        layout.write_summary(file, summary)
+        layout.write_summary(self._file, summary)
         return summary
 
+    def _write_order(self, progress: Callable[[range], Iterable[int]]) -> tuple[int, ...]:
+        """Copies the kept chunks and sorts the rest. Returns how many entries each chunk has."""
+        self._file.writelines(self._kept_order)
+        self._file.flush()
+        chunk_positions = list(self._kept_positions)
+        text_tokens = self.tokens + self.documents
+        first_origin = len(chunk_positions) * self._chunk_tokens
+        for origin in progress(range(first_origin, text_tokens, self._chunk_tokens)):
+            chunk_tokens = min(self._chunk_tokens, text_tokens - origin)
+            window = self._read(origin, MAX_MATCH_TOKENS + chunk_tokens)
+            written_bytes = 0
+            for part in _order(window):
+                written_bytes += self._file.write(part.data)
+            chunk_positions.append(written_bytes // layout.POSITION.itemsize)
+        return tuple(chunk_positions)
+
     def _read(self, start: int, count: int) -> NDArray[np.unsignedinteger]:
-        width = self._type.itemsize
-        data = os.pread(self._file.fileno(), count * width, layout.PREAMBLE.size + start * width)
+        token_bytes = self._type.itemsize
+        offset = layout.PREAMBLE.size + start * token_bytes
+        data = os.pread(self._file.fileno(), count * token_bytes, offset)
         return np.frombuffer(data, self._type)
 
 
 def _order(window: NDArray[np.unsignedinteger]) -> Iterator[NDArray[np.uint32]]:
-    """A chunk's order, in parts. The window is the chunk, after its first position's context."""
+    """Yields a chunk's order in parts. The window is the chunk, after its first token's context."""
     # The library sorts bytes, so it is given only those that some id needs.
-    width = max(1, (int(window.max()).bit_length() + 7) // 8)
-    digits = window.view(np.uint8).reshape(len(window), -1)[:, :width]
+    token_bytes = max(1, (int(window.max()).bit_length() + 7) // 8)
+    digits = window.view(np.uint8).reshape(len(window), -1)[:, :token_bytes]
     suffixes = divsufsort(digits[::-1, ::-1].flatten())
     # A position is of use if it has a token to match before it, and one to offer.
     is_useful = np.zeros(len(window) + 1, np.bool_)
@@ -120,6 +133,6 @@ def _order(window: NDArray[np.unsignedinteger]) -> Iterator[NDArray[np.uint32]]:
     )
     for start in range(0, len(suffixes), _SIFTED_AT_ONCE):
         offsets = suffixes[start : start + _SIFTED_AT_ONCE]
-        tokens_back = offsets // width
-        positions = len(window) - tokens_back[tokens_back * width == offsets]
+        tokens_back = offsets // token_bytes
+        positions = len(window) - tokens_back[tokens_back * token_bytes == offsets]
         yield positions[is_useful[positions]].astype(layout.POSITION)

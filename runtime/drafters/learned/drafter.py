@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # Replay needs no llama.cpp.
 
 _HINDSIGHT_TOKENS = 16
 KEPT_STATES = _HINDSIGHT_TOKENS + MAX_DRAFT_TOKENS + 1
-"""So many that a rejected draft leaves enough."""
+"""The target keeps so many hidden states that a rejected draft still leaves enough."""
 
 Path = tuple[int, ...]
 
@@ -32,7 +32,7 @@ class _Feed(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        return [each.text[-1] for each in self.questions]
+        return [question.text[-1] for question in self.questions]
 
     @property
     def rows(self) -> int:
@@ -42,9 +42,11 @@ class _Feed(NamedTuple):
 @dataclass(slots=True)
 class _Progress:
     reported_to: int
-    known: int = 0
+    """The first position whose outcome has not been returned."""
+    draft_start: int = 0
     """The length of the text that the paths start from."""
-    lasts: dict[Path, Floats] = field(default_factory=dict)
+    activations: dict[Path, Floats] = field(default_factory=dict)
+    """The head's last activations after each path of draft tokens."""
     proposals: dict[Path, DraftToken] = field(default_factory=dict)
     hindsight: list[Outcome] = field(default_factory=list)
 
@@ -65,26 +67,31 @@ class LearnedDrafter(Drafter):
         self._progress[sequence.slot] = _Progress(len(sequence.tokens) + 1)
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
-        behind = len(sequence.tokens) + 1 - self._progress[sequence.slot].reported_to
-        return min(max(1, behind), _HINDSIGHT_TOKENS)
+        tokens_behind = len(sequence.tokens) + 1 - self._progress[sequence.slot].reported_to
+        return min(max(1, tokens_behind), _HINDSIGHT_TOKENS)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         state = np.zeros_like(self._head.file.network.mean)
-        self._decode(passes, [_Feed([Question(_window(sequence.tokens), state, None)] * count)])
+        question = Question(_window(sequence.tokens), state, previous=None)
+        self._decode(passes, [_Feed([question] * count)])
 
     def propose(self, queries: list[Query], passes: list[Pass]) -> list[DraftToken | None]:
-        jobs = [self._answer(each.sequence, tuple(each.after)) for each in queries]
+        jobs = [self._answer(query.sequence, tuple(query.after)) for query in queries]
         return in_batches(jobs, partial(self._decode, passes), MAX_DRAFT_TOKENS + 1)
 
     def update(self, sequence: Sequence) -> list[Outcome]:
-        progress, true = self._progress[sequence.slot], sequence.tokens
-        if not progress.lasts:
+        progress = self._progress[sequence.slot]
+        if not progress.activations:
             return []
-        outcomes, reported_to = progress.hindsight, progress.known
-        for at in range(progress.known, len(true)):
-            if proposal := progress.proposals.get(tuple(true[progress.known : at])):
-                outcomes.append(Outcome(at - len(sequence.request.prompt), proposal, true[at]))
-                reported_to = at + 1
+        text = sequence.tokens
+        prompt_tokens = len(sequence.request.prompt)
+        outcomes = progress.hindsight
+        reported_to = progress.draft_start
+        for position in range(progress.draft_start, len(text)):
+            path = tuple(text[progress.draft_start : position])
+            if proposal := progress.proposals.get(path):
+                outcomes.append(Outcome(position - prompt_tokens, proposal, text[position]))
+                reported_to = position + 1
         self._progress[sequence.slot] = _Progress(reported_to)
         return outcomes
 
@@ -94,39 +101,63 @@ class LearnedDrafter(Drafter):
     def _answer(
         self, sequence: Sequence, after: Path
     ) -> Generator[_Feed, list[Answer], DraftToken | None]:
-        progress, true = self._progress[sequence.slot], sequence.tokens
-        if not (states := self._head.states[sequence.slot]):  # A prefill leaves none.
+        """Runs the head along whatever part of `after` is new, and proposes the next token."""
+        progress = self._progress[sequence.slot]
+        states = self._head.states[sequence.slot]
+        if not states:  # A prefill leaves none.
             return None
-        if not progress.lasts:
-            progress.known, count = len(true), min(self.catch_up_tokens(sequence) or 1, len(states))
-            ends = range(len(true) + 1 - count, len(true) + 1)
-            *past, now = yield _Feed(
-                [Question(_window(true, end), states[end - len(true) - 1], None) for end in ends]
-            )
-            for at, answer in zip(ends, past, strict=False):
-                if answer.row:
-                    proposal = answer.row.proposal(self.name, sequence.sampler, at)
-                    position = at - len(sequence.request.prompt)
-                    progress.hindsight.append(Outcome(position, proposal, true[at]))
-            self._take(sequence, (), now)
+        if not progress.activations:
+            yield from self._start_draft(sequence)
         for depth in range(1, len(after) + 1):
-            path, is_last = after[:depth], depth == len(after)
-            if path not in (progress.proposals if is_last else progress.lasts):
-                text = _window([*true[-WINDOW_TOKENS:], *path])
-                question = Question(text, states[-1], progress.lasts[path[:-1]], is_last)
-                self._take(sequence, path, *(yield _Feed([question])))
+            path = after[:depth]
+            wants_row = depth == len(after)
+            answered_paths = progress.proposals if wants_row else progress.activations
+            if path in answered_paths:
+                continue
+            window = _window([*sequence.tokens[-WINDOW_TOKENS:], *path])
+            previous = progress.activations[path[:-1]]
+            question = Question(window, states[-1], previous, wants_row)
+            (answer,) = yield _Feed([question])
+            self._record_answer(sequence, path, answer)
         return progress.proposals[after]
 
-    def _take(self, sequence: Sequence, path: Path, answer: Answer) -> None:
-        progress, at = self._progress[sequence.slot], len(sequence.tokens) + len(path)
-        progress.lasts[path] = answer.last
+    def _start_draft(self, sequence: Sequence) -> Generator[_Feed, list[Answer], None]:
+        """Proposes the draft's first token and, in the same pass, the latest ones in hindsight."""
+        progress = self._progress[sequence.slot]
+        states = self._head.states[sequence.slot]
+        text = sequence.tokens
+        progress.draft_start = len(text)
+        count = min(self.catch_up_tokens(sequence) or 1, len(states))
+        positions = range(len(text) + 1 - count, len(text) + 1)
+        questions = [
+            Question(_window(text, position), states[position - len(text) - 1], None)
+            for position in positions
+        ]
+        *past_answers, next_answer = yield _Feed(questions)
+
+        prompt_tokens = len(sequence.request.prompt)
+        for position, answer in zip(positions, past_answers, strict=False):
+            if answer.row:
+                proposal = answer.row.proposal(self.name, sequence.sampler, position)
+                outcome = Outcome(position - prompt_tokens, proposal, text[position])
+                progress.hindsight.append(outcome)
+        self._record_answer(sequence, (), next_answer)
+
+    def _record_answer(self, sequence: Sequence, path: Path, answer: Answer) -> None:
+        progress = self._progress[sequence.slot]
+        progress.activations[path] = answer.last
         if answer.row:
-            progress.proposals[path] = answer.row.proposal(self.name, sequence.sampler, at)
+            position = len(sequence.tokens) + len(path)
+            progress.proposals[path] = answer.row.proposal(self.name, sequence.sampler, position)
 
     def _decode(self, passes: list[Pass], feeds: list[_Feed]) -> list[list[Answer]]:
-        started, questions = self._clock(), [each for feed in feeds for each in feed.questions]
-        answers, width = iter(self._head.answer(questions)), len(questions)
-        passes.append(Pass(self.name, width, self._clock() - started, self._shapes.note(width)))
+        started_at = self._clock()
+        questions = [question for feed in feeds for question in feed.questions]
+        answers = iter(self._head.answer(questions))
+        width = len(questions)
+        seconds = self._clock() - started_at
+        repeats = self._shapes.note(width)
+        passes.append(Pass(self.name, width, seconds, repeats))
         return [list(islice(answers, feed.rows)) for feed in feeds]
 
 

@@ -16,11 +16,11 @@ VERSION: Final = 1
 
 _STATISTICS = ("mean", "spread", "embedding_mean", "sharpness")
 UNKNOWN_SOURCE = ""
-"""Of a head or a lesson that does not say what it was taught."""
+"""This is the source of a head or a training example that does not name its text."""
 
 
 class Origin(BaseModel):
-    """Whose hidden states these are."""
+    """Names the model, and the layers of it, that the hidden states come from."""
 
     version: Literal[1] = VERSION
     model: str
@@ -31,7 +31,7 @@ class Origin(BaseModel):
 class Header(Origin):
     taught_tokens: int = Field(ge=0)
     acceptance: list[float]
-    """On held-out text, at each position of a draft, given that those before were accepted."""
+    """The rate on held-out text at each position of a draft, if those before were accepted."""
     sources: tuple[Annotated[str, Field(pattern=r"^\w*$")], ...] = (UNKNOWN_SOURCE,)
     """A name for each body of text that it was taught. None says anything of that text."""
 
@@ -44,36 +44,35 @@ class HeadFile:
 
 def write_head(file: IO[bytes], head: HeadFile) -> None:
     network = head.network
-    arrays: dict[str, Any] = {name: each.astype("f2") for name, each in network.parameters.items()}
+    arrays: dict[str, Any] = {
+        name: weights.astype(np.float16) for name, weights in network.parameters.items()
+    }
     arrays |= {name: getattr(network, name) for name in (*_STATISTICS, "vocabulary")}
     write_arrays(file, head.header, arrays)
 
 
 def read_head(path: Path) -> HeadFile:
     try:
-        text, arrays = read_arrays(path)
-        header = Header.model_validate_json(text)
-        statistics = [arrays.pop(name).astype(np.float32) for name in _STATISTICS]
-        vocabulary = arrays.pop("vocabulary").astype(np.int32, casting="safe")
-        parameters = {name: each.astype(np.float32) for name, each in arrays.items()}
-        network = Network(parameters, *statistics, vocabulary)  # type: ignore[call-arg,arg-type]
+        header_json, arrays = read_arrays(path)
+        header = Header.model_validate_json(header_json)
+        network = _network_from(arrays)
         _check(network, len(header.taps))
     except ValidationError as error:
-        is_newer = any(each["loc"] == ("version",) for each in error.errors())
-        raise _unusable(
-            path, "a later spectune wrote it" if is_newer else "its header is wrong"
-        ) from error
+        is_newer = any(problem["loc"] == ("version",) for problem in error.errors())
+        reason = "a later spectune wrote it" if is_newer else "its header is wrong"
+        raise _unusable(path, reason) from error
     except (ValueError, KeyError, TypeError) as error:
         raise _unusable(path, f"it is damaged, or is no head ({error})") from error
     return HeadFile(header, network)
 
 
 def write_arrays(file: IO[bytes], header: Origin, arrays: dict[str, Any]) -> None:
-    np.savez(file, header=np.frombuffer(header.model_dump_json().encode(), np.uint8), **arrays)
+    header_json = header.model_dump_json().encode()
+    np.savez(file, header=np.frombuffer(header_json, np.uint8), **arrays)
 
 
 def read_arrays(path: Path) -> tuple[bytes, dict[str, NDArray[Any]]]:
-    """The header, and the rest. Whatever is wrong with the contents is a `ValueError`."""
+    """Returns the header's JSON and the other arrays. Any damage raises a `ValueError`."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -81,7 +80,7 @@ def read_arrays(path: Path) -> tuple[bytes, dict[str, NDArray[Any]]]:
     try:
         with file, zipfile.ZipFile(file) as archive:
             # Ours are not compressed, so nothing that is read is larger than the file.
-            if any(each.compress_type for each in archive.infolist()):
+            if any(member.compress_type for member in archive.infolist()):
                 raise ValueError("it is compressed")
             arrays = {
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
@@ -92,14 +91,35 @@ def read_arrays(path: Path) -> tuple[bytes, dict[str, NDArray[Any]]]:
         raise ValueError(str(error) or type(error).__name__) from error
 
 
+def _network_from(arrays: dict[str, NDArray[Any]]) -> Network:
+    """Pops the statistics and the vocabulary, and takes all that is left for the parameters."""
+    statistics = {name: arrays.pop(name).astype(np.float32) for name in _STATISTICS}
+    vocabulary = arrays.pop("vocabulary").astype(np.int32, casting="safe")
+    return Network(
+        parameters={name: weights.astype(np.float32) for name, weights in arrays.items()},
+        mean=statistics["mean"],
+        spread=statistics["spread"],
+        embedding_mean=statistics["embedding_mean"],
+        sharpness=statistics["sharpness"],
+        vocabulary=vocabulary,
+    )
+
+
 def _check(network: Network, taps: int) -> None:
-    state = taps * network.width
-    wanted = shapes(state, network.width, len(network.embedding_mean), network.inner)
-    wanted |= {"mean": (state,), "spread": (state,), "sharpness": ()}
+    state_width = taps * network.width
+    wanted_shapes = shapes(
+        state=state_width,
+        width=network.width,
+        embedding=len(network.embedding_mean),
+        inner=network.inner,
+    )
+    wanted_shapes |= {"mean": (state_width,), "spread": (state_width,), "sharpness": ()}
     arrays = network.parameters | {name: getattr(network, name) for name in _STATISTICS}
-    if {name: each.shape for name, each in arrays.items() if name != "embedding_mean"} != wanted:
+    found_shapes = {name: array.shape for name, array in arrays.items() if name != "embedding_mean"}
+    if found_shapes != wanted_shapes:
         raise ValueError("an array has the wrong shape")
-    if not all(np.isfinite(each).all() for each in arrays.values()) or network.spread.min() <= 0:
+    is_finite = all(np.isfinite(array).all() for array in arrays.values())
+    if not is_finite or network.spread.min() <= 0:
         raise ValueError("a number is out of range")
     tokens = network.vocabulary
     if tokens.ndim != 1 or not len(tokens) or (np.diff(tokens, prepend=-1) <= 0).any():

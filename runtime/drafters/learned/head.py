@@ -22,12 +22,15 @@ from spectune.runtime.sampling.sampler import top_tokens
 
 class LearnedHead:
     def __init__(self, target: LlamaContext, file: HeadFile, kept_tokens: int) -> None:
-        self.target, self._taps, network = target, len(file.header.taps), file.network
+        network = file.network
+        self.target = target
+        self._taps = len(file.header.taps)
         self.file = file
         self.rows = TokenRows.of(target.weights)
         self.states = target.tap(file.header.taps, kept_tokens).slots
-        self._places = np.full(target.weights.vocabulary.size, -1)
-        self._places[network.vocabulary] = np.arange(len(network.vocabulary))
+        self._logit_indices = np.full(target.weights.vocabulary.size, -1)
+        """Each token's index in the head's vocabulary, or -1 if that lacks it."""
+        self._logit_indices[network.vocabulary] = np.arange(len(network.vocabulary))
         self._graph = Graph(target.weights.instructions, target.params.n_threads)
         outputs = self.rows.outputs
         self._output = product(self._graph, outputs.blocks[network.vocabulary], outputs.type_name)
@@ -35,39 +38,57 @@ class LearnedHead:
 
     def answer(self, questions: list[Question]) -> list[Answer]:
         network = self.file.network
-        found, nothing = [mentions(each.text) for each in questions], np.zeros(network.inner, "f4")
-        states = unit_taps(np.stack([each.state for each in questions]), self._taps)
-        states = network.standardised(states)
-        inputs = network.inputs(
-            states,
-            self.rows.embeddings[np.array([each.text[-1] for each in questions])],
-            np.stack([nothing if each.previous is None else each.previous for each in questions]),
+        mentioned = [mentions(question.text) for question in questions]
+        states = np.stack([question.state for question in questions])
+        states = network.standardised(unit_taps(states, self._taps))
+        result = forward(
+            network,
+            self._multiply,
+            inputs=self._inputs(questions, states),
+            final=states[:, -network.width :],
+            best_kinds=np.array([found.best_kind for found in mentioned]),
         )
-        kinds = np.array([each.best_kind for each in found])
-        result = forward(network, self._multiply, inputs, states[:, -network.width :], kinds)
-        answers = [Answer(None, each) for each in result.last]
-        if wanted := [at for at, each in enumerate(questions) if each.wants_row]:
-            finals = network.final_state(result.forecast[wanted])
-            for at, final, logits in zip(wanted, finals, self._output(finals), strict=True):
-                tokens, bonuses = found[at].tokens, result.bonuses[at][found[at].kinds]
-                answers[at] = Answer(self._row(logits, final, tokens, bonuses), result.last[at])
+        answers = [Answer(None, last) for last in result.last]
+        wanted = [index for index, question in enumerate(questions) if question.wants_row]
+        if not wanted:
+            return answers
+
+        final_states = network.final_state(result.forecast[wanted])
+        all_logits = self._output(final_states)
+        for index, final_state, logits in zip(wanted, final_states, all_logits, strict=True):
+            found = mentioned[index]
+            bonuses = result.bonuses[index][found.kinds]
+            row = self._row(logits, final_state, mentioned=found.tokens, bonuses=bonuses)
+            answers[index] = Answer(row, result.last[index])
         return answers
 
     def close(self) -> None:
         self._graph.close()
 
+    def _inputs(self, questions: list[Question], states: Floats) -> Floats:
+        network = self.file.network
+        last_tokens = np.array([question.text[-1] for question in questions])
+        zeros = np.zeros(network.inner, np.float32)
+        previous = [
+            zeros if question.previous is None else question.previous for question in questions
+        ]
+        return network.inputs(states, self.rows.embeddings[last_tokens], np.stack(previous))
+
     def _row(
-        self, logits: Floats, final: Floats, mentioned: NDArray[np.int32], bonuses: Floats
+        self, logits: Floats, final_state: Floats, *, mentioned: NDArray[np.int32], bonuses: Floats
     ) -> TopRow:
-        """A mentioned token that its vocabulary lacks has its row read from the target's file."""
-        places = self._places[mentioned]
-        is_rare = places < 0
-        logits[places[~is_rare]] += bonuses[~is_rare]
-        best, values = top_tokens(logits, CONFIDENCE_TOKENS)
-        rare = mentioned[is_rare]
-        tokens = np.concatenate([self.file.network.vocabulary[best], rare])
-        rare_values = self.rows.outputs[rare] @ final + bonuses[is_rare]
-        return TopRow(tokens, np.concatenate([values, rare_values], dtype=np.float32))
+        """Returns the likeliest tokens, once each mentioned token has had its bonus.
+
+        A mentioned token that the head's vocabulary lacks has its row read from the target's file.
+        """
+        indices = self._logit_indices[mentioned]
+        is_rare = indices < 0
+        logits[indices[~is_rare]] += bonuses[~is_rare]
+        best_indices, best_logits = top_tokens(logits, CONFIDENCE_TOKENS)
+        rare_tokens = mentioned[is_rare]
+        tokens = np.concatenate([self.file.network.vocabulary[best_indices], rare_tokens])
+        rare_logits = self.rows.outputs[rare_tokens] @ final_state + bonuses[is_rare]
+        return TopRow(tokens, np.concatenate([best_logits, rare_logits], dtype=np.float32))
 
     def _multiply(self, name: str, inputs: Floats) -> Floats:
         return self._products[name](inputs)

@@ -26,21 +26,25 @@ class Mentions(NamedTuple):
 
 
 def mentions(text: NDArray[np.int32]) -> Mentions:
-    """The tokens that might be repeated next, the most telling first.
+    """Returns the tokens that might be repeated next, the most telling first.
 
     >>> mentions(np.array([7, 8, 9, 7, 8], np.int32))
     Mentions(tokens=array([8, 9, 7], dtype=int32), kinds=array([14,  6,  3], dtype=int8))
     """
     text = text[-WINDOW_TOKENS:]
-    ranks, matching = np.zeros(len(text), np.int8), np.ones(len(text), bool)
+    # A position's rank is 0 if it is old, 1 if it is recent, and 1 + n if the n tokens before it
+    # are the text's last n.
+    ranks = np.zeros(len(text), np.int8)
     ranks[-_RECENT_TOKENS:] = 1
+    is_match = np.ones(len(text), bool)
     for length in range(1, min(_LONGEST_MATCH + 1, len(text))):
-        matching[length - 1] = False
-        matching[length:] &= text[:-length] == text[-length]
-        ranks[matching] = 1 + length
+        is_match[length - 1] = False
+        is_match[length:] &= text[:-length] == text[-length]
+        ranks[is_match] = 1 + length
     order = np.argsort(-ranks, kind="stable")
-    tokens, best, counts = np.unique(text[order], return_index=True, return_counts=True)
-    kinds = 2 * ranks[order[best]] + (counts > 1)
+    tokens, first_indices, counts = np.unique(text[order], return_index=True, return_counts=True)
+    best_ranks = ranks[order[first_indices]]
+    kinds = 2 * best_ranks + (counts > 1)
     kinds[tokens == text[-1]] = _LATEST
     kept = np.argsort(kinds, kind="stable")[::-1][:MOST_MENTIONS]  # A tie goes to the rarer.
     return Mentions(tokens[kept], kinds[kept])

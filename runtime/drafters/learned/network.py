@@ -1,4 +1,4 @@
-"""One gated block that foretells the target's next final state, and which tokens will recur.
+"""One gated block that predicts the target's next final state, and which tokens will recur.
 
 It reads the target's state at the last verified token, the embedding of the token after that and,
 deeper in a draft, its own last activations. The target's output matrix turns its forecast into
@@ -19,8 +19,9 @@ Floats = NDArray[np.float32]
 Parameters = dict[str, Floats]
 
 MATRICES = ("entry", "up", "down", "exit")
-CARRY_SCALE, BONUS_SCALE = 0.3, 2.0
-"""They set how fast those two gates learn beside the rest."""
+# These two set how fast the carry's gate and the bonuses learn beside the rest.
+CARRY_SCALE = 0.3
+BONUS_SCALE = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +29,10 @@ class Network:
     parameters: Parameters
     mean: Floats
     spread: Floats
-    """Of each number in a state. The last `width` of them are the final state's."""
+    """Each number in a state has a mean and a spread. The last `width` are the final state's."""
     embedding_mean: Floats
     sharpness: Floats
-    """From a final state of unit size to the target's own logits."""
+    """This scales a final state of unit size so that it gives the target's own logits."""
     vocabulary: NDArray[np.int32]
     """The tokens that it may propose even if the text has not mentioned them, in order."""
 
@@ -44,20 +45,20 @@ class Network:
         return len(self.parameters["entry"])
 
     def standardised(self, states: NDArray[Any]) -> Floats:
-        """Of states whose taps have unit size."""
+        """Returns the states with a mean of 0 and a spread of 1. Their taps must have unit size."""
         return (states.astype(np.float32) - self.mean) / self.spread
 
     def inputs(self, states: Floats, embeddings: Floats, previous: Floats) -> Floats:
         return np.concatenate([states, unit(embeddings - self.embedding_mean), previous], axis=1)
 
     def final_state(self, forecast: Floats) -> Floats:
-        """What the output matrix takes."""
+        """Turns a standardised forecast into the state that the output matrix takes."""
         state: Floats = self.mean[-self.width :] + self.spread[-self.width :] * forecast
         return state * self.sharpness
 
 
 class Question(NamedTuple):
-    """What follows `text`? `state` is the target's, at the last token that it has verified."""
+    """Asks what follows `text`. `state` is the target's, at the last token that it has verified."""
 
     text: NDArray[np.int32]
     state: Floats
@@ -73,11 +74,11 @@ class Answer(NamedTuple):
 
 class Activations(NamedTuple):
     forecast: Floats
-    """Of the final state, standardised."""
+    """The predicted final state, standardised."""
     bonuses: Floats
-    """To the logit of a token, by its kind of mention."""
+    """These are added to a token's logit, by its kind of mention."""
     last: Floats
-    """For the next token of the same draft."""
+    """This is an input for the next token of the same draft."""
     entered: Floats
     opened: Floats
     mixed: Floats
@@ -104,21 +105,31 @@ def forward(
     final: Floats,
     best_kinds: NDArray[np.integer[Any]],
 ) -> Activations:
-    """`final` is the end of the standardised states.
+    """Runs the block. `final` is the end of the standardised states.
 
     A gate carries it straight through, since it already leans towards the words that are coming.
     """
-    parameters, width = network.parameters, network.width
+    parameters = network.parameters
+    width = network.width
     entered = multiply("entry", inputs) + parameters["best_kind"][best_kinds]
     opened = multiply("up", unit(entered))
-    gate, value = opened[:, : network.inner], opened[:, network.inner :]
+    gate = opened[:, : network.inner]
+    value = opened[:, network.inner :]
     mixed = entered + multiply("down", gate * sigmoid(gate) * value)
     last = unit(mixed)
     exits = multiply("exit", last) + parameters["exit_bias"]
     carried = CARRY_SCALE * exits[:, width, None]
     forecast = exits[:, :width] + carried * parameters["carry"] * final
     bonuses = BONUS_SCALE * exits[:, width + 1 :]
-    return Activations(forecast, bonuses, last, entered, opened, mixed, carried)
+    return Activations(
+        forecast=forecast,
+        bonuses=bonuses,
+        last=last,
+        entered=entered,
+        opened=opened,
+        mixed=mixed,
+        carried=carried,
+    )
 
 
 def sigmoid(values: Floats) -> Floats:
@@ -132,9 +143,11 @@ def size_of(rows: Floats) -> Floats:
 
 
 def unit(rows: Floats) -> Floats:
-    """Each row, scaled to a mean square of 1."""
+    """Scales each row to a mean square of 1."""
     return rows / size_of(rows)
 
 
 def unit_taps(states: Floats, taps: int) -> Floats:
-    return unit(states.reshape(*states.shape[:-1], taps, -1)).reshape(states.shape)
+    """Scales each tapped layer's part of each state to a mean square of 1."""
+    by_tap = states.reshape(*states.shape[:-1], taps, -1)
+    return unit(by_tap).reshape(states.shape)
