@@ -6,7 +6,7 @@ import numpy as np
 
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.drafters.learned.network import unit_taps
-from spectune.runtime.model import Feed, shared_prefix
+from spectune.runtime.model import Feed, Row, State, shared_prefix
 from spectune.tuner.training.examples import CHOICES, Example, TargetOutput
 
 SLOTS = 32
@@ -19,47 +19,70 @@ Script = Generator[list[int], TargetOutput, None]
 
 class _Slot:
     def __init__(self, script: Script) -> None:
-        self.script, self.text = script, next(script)
+        self.script = script
+        self.text = next(script)
         self.outputs: list[TargetOutput] = []
-        """Of the last tokens in the cache."""
+        """These belong to the last tokens in the cache."""
 
 
 def collect(
     target: LlamaContext,
     taps: tuple[int, ...],
     scripts: Iterator[Script],
-    goes_on: Callable[[], bool],
+    should_continue: Callable[[], bool],
 ) -> Iterator[Example]:
-    """Until no script is left, or `goes_on` says no. It is asked before each pass."""
-    hidden, slots = target.tap(taps, 1), dict[int, _Slot]()
-    while goes_on():
-        for number in range(len(target.cached)):
-            if number not in slots and (script := next(scripts, None)):
-                slots[number] = _Slot(script)
+    """Yields examples until no script is left, or until `should_continue` says no.
+
+    That is asked before each pass. The texts that are then unfinished become examples too.
+    """
+    hidden = target.tap(taps, kept_tokens=1)
+    slots: dict[int, _Slot] = {}
+    while should_continue():
+        _fill_free_slots(slots, len(target.cached), scripts)
         if not slots:
             return
-        feeds = [_next_token(target, *each) for each in slots.items()]
+        feeds = [_next_token(target, number, slot) for number, slot in slots.items()]
         for feed, (row,) in zip(feeds, target.decode(feeds), strict=True):
-            slot, state = slots[feed.slot], unit_taps(hidden.slots[feed.slot][-1], len(taps))
-            choices, shares = zip(*row.likeliest(CHOICES), strict=True)
-            slot.outputs.append(
-                TargetOutput(
-                    state.astype(np.float16),
-                    np.array(choices, np.int32),
-                    np.array(shares, np.float16),
-                )
-            )
-            if len(cached := target.cached[feed.slot]) == len(slot.text):
-                try:
-                    slot.text = slot.script.send(slot.outputs[-1])
-                except StopIteration:
-                    yield Example.of(cached, slots.pop(feed.slot).outputs)
-    yield from (Example.of(target.cached[number], e.outputs) for number, e in slots.items())
+            slot = slots[feed.slot]
+            output = _target_output(row, hidden.slots[feed.slot][-1], len(taps))
+            slot.outputs.append(output)
+            cached = target.cached[feed.slot]
+            if len(cached) != len(slot.text):
+                continue
+            try:
+                slot.text = slot.script.send(output)
+            except StopIteration:
+                del slots[feed.slot]
+                yield Example.of(cached, slot.outputs)
+    for number, slot in slots.items():
+        yield Example.of(target.cached[number], slot.outputs)
+
+
+def _fill_free_slots(slots: dict[int, _Slot], slot_count: int, scripts: Iterator[Script]) -> None:
+    for number in range(slot_count):
+        if number in slots:
+            continue
+        if script := next(scripts, None):
+            slots[number] = _Slot(script)
+
+
+def _target_output(row: Row, state: State, taps: int) -> TargetOutput:
+    scaled_state = unit_taps(state, taps)
+    choices, shares = zip(*row.likeliest(CHOICES), strict=True)
+    return TargetOutput(
+        state=scaled_state.astype(np.float16),
+        choices=np.array(choices, np.int32),
+        shares=np.array(shares, np.float16),
+    )
 
 
 def _next_token(target: LlamaContext, number: int, slot: _Slot) -> Feed:
+    """Rolls the cache and the outputs back to where they agree with the text, and feeds a token."""
     cached = target.cached[number]
-    before = len(cached)
-    target.keep(number, min(shared_prefix(cached, slot.text), len(slot.text) - 1))
-    del slot.outputs[max(0, len(slot.outputs) - before + len(cached)) :]
-    return Feed(number, [slot.text[len(cached)]], 1)
+    tokens_before = len(cached)
+    reusable_tokens = min(shared_prefix(cached, slot.text), len(slot.text) - 1)
+    target.keep(number, reusable_tokens)
+    dropped_tokens = tokens_before - len(cached)
+    kept_outputs = max(0, len(slot.outputs) - dropped_tokens)
+    del slot.outputs[kept_outputs:]
+    return Feed(number, [slot.text[len(cached)]], rows=1)

@@ -13,13 +13,13 @@ from spectune.tuner.training.examples import Example
 from spectune.tuner.util.files import replacing
 
 MOST_BYTES = 2**32
-"""Of states, which training holds in RAM. Beyond this the oldest files are left out."""
+"""Training holds the hidden states in RAM. Beyond so many bytes, the oldest files are left out."""
 
 _log = structlog.get_logger()
 
 
 class Dataset:
-    """One model's examples, in a folder for each source of text."""
+    """Keeps one model's examples, in a folder for each source of text."""
 
     def __init__(self, folder: Path, origin: Origin) -> None:
         self._folder = folder
@@ -28,36 +28,42 @@ class Dataset:
     def put(self, source: str, examples: list[Example]) -> None:
         if not examples:
             return
-        arrays = dict(
-            zip(Example._fields, map(np.concatenate, zip(*examples, strict=True)), strict=True)
-        )
-        arrays["sizes"] = np.array([(len(each.tokens), len(each.states)) for each in examples])
+        arrays = {
+            name: np.concatenate([getattr(example, name) for example in examples])
+            for name in Example._fields
+        }
+        sizes = [(len(example.tokens), len(example.states)) for example in examples]
+        arrays["sizes"] = np.array(sizes)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # A corpus can be read back.
-        with (
-            replacing(self._folder / source / f"{time.time_ns()}.npz") as scratch,
-            scratch.open("wb") as file,
-        ):
+        path = self._folder / source / f"{time.time_ns()}.npz"
+        with replacing(path) as scratch, scratch.open("wb") as file:
             write_arrays(file, self._origin, arrays)
 
     def examples(self, sources: Iterable[str]) -> list[Example]:
-        found, size = list[Example](), 0
         paths = [path for source in sources for path in (self._folder / source).glob("*.npz")]
-        for path in sorted(paths, key=lambda path: path.name, reverse=True):
-            if (size := size + path.stat().st_size) > MOST_BYTES:
+        newest_first = sorted(paths, key=lambda path: path.name, reverse=True)
+        examples: list[Example] = []
+        total_bytes = 0
+        for path in newest_first:
+            total_bytes += path.stat().st_size
+            if total_bytes > MOST_BYTES:
                 break
             try:
-                found += list(self._read(path))
+                examples += list(self._read(path))
             except (ValueError, KeyError) as error:
                 _log.warning("leaving out a file of lessons", path=str(path), reason=str(error))
-        return found
+        return examples
 
     def _read(self, path: Path) -> Iterator[Example]:
-        text, arrays = read_arrays(path)
-        origin = Origin.model_validate_json(text)
-        if (origin.fingerprint, origin.taps) != (self._origin.fingerprint, self._origin.taps):
+        header_json, arrays = read_arrays(path)
+        origin = Origin.model_validate_json(header_json)
+        if origin.fingerprint != self._origin.fingerprint or origin.taps != self._origin.taps:
             raise ValueError(f"they are of another model, {origin.model}")
-        for (token, row), (token_end, row_end) in pairwise(
-            [(0, 0), *arrays["sizes"].cumsum(axis=0)]
-        ):
-            outputs = (arrays[name][row:row_end] for name in Example._fields[1:])
-            yield Example(arrays["tokens"][token:token_end], *outputs)
+        bounds = [(0, 0), *arrays["sizes"].cumsum(axis=0)]
+        for (token_start, row_start), (token_end, row_end) in pairwise(bounds):
+            yield Example(
+                tokens=arrays["tokens"][token_start:token_end],
+                states=arrays["states"][row_start:row_end],
+                choices=arrays["choices"][row_start:row_end],
+                shares=arrays["shares"][row_start:row_end],
+            )

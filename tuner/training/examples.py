@@ -11,17 +11,17 @@ _HELD_OUT_ONE_IN = 16
 
 
 class TargetOutput(NamedTuple):
-    """The target at one token."""
+    """Holds what the target computed at one token."""
 
     state: NDArray[np.float16]
-    """Each tap scaled to a mean square of 1."""
+    """Each tap is scaled to a mean square of 1."""
     choices: NDArray[np.int32]
     """The likeliest tokens to follow, best first."""
     shares: NDArray[np.float16]
 
 
 class Example(NamedTuple):
-    """A text, and the outputs of its last tokens, one a row."""
+    """Holds a text, and the outputs of its last tokens, one a row."""
 
     tokens: NDArray[np.int32]
     states: NDArray[np.float16]
@@ -30,14 +30,19 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, tokens: list[int], outputs: list[TargetOutput]) -> "Example":
-        return cls(np.array(tokens, np.int32), *map(np.stack, zip(*outputs, strict=True)))
+        return cls(
+            tokens=np.array(tokens, np.int32),
+            states=np.stack([output.state for output in outputs]),
+            choices=np.stack([output.choices for output in outputs]),
+            shares=np.stack([output.shares for output in outputs]),
+        )
 
     @property
     def is_held_out(self) -> bool:
-        """By its text alone, so that no later run can teach it."""
+        """The text alone decides this, so that no later run can train on a held-out example."""
         return zlib.crc32(self.tokens.tobytes()) % _HELD_OUT_ONE_IN == 0
 
     @property
     def first(self) -> int:
-        """The position of the first token that has a output."""
+        """Returns the position of the first token that has an output."""
         return len(self.tokens) - len(self.states)

@@ -18,61 +18,91 @@ from spectune.runtime.drafters.learned.network import (
 from spectune.tuner.training.batches import Batch, Indices, Positions, run
 
 _STATE_WEIGHT = 10.0
-"""Of the error in the foretold state, which says far more of a token than its few choices do."""
+"""This weighs the predicted state's error. A state says far more than a token's few choices do."""
 
 
 def loss_and_gradients(
     network: Network, positions: Positions, at: Indices, batch: Batch, tokens: NDArray[np.int32]
 ) -> tuple[float, Parameters]:
-    """The softmax runs over `tokens` alone, which are sorted and hold all the target's choices."""
-    result, outputs, count = run(network, batch), positions.rows.outputs[tokens], len(at)
-    rows, places, kinds = positions.mentions_among(at, tokens)
-    logits = network.final_state(result.forecast) @ outputs.T
-    logits[rows, places] += result.bonuses[rows, kinds]
+    """Returns the loss at the positions `at`, and its gradient for each parameter.
+
+        loss = cross-entropy with the target's choices
+               + _STATE_WEIGHT × mean squared error of the predicted final state
+
+    The softmax runs over `tokens` alone, which are sorted and hold all the target's choices.
+    """
+    count = len(at)
+    result = run(network, batch)
+    output_matrix = positions.rows.outputs[tokens]
+    rows, columns, kinds = positions.mentions_among(at, tokens)
+    logits = network.final_state(result.forecast) @ output_matrix.T
+    logits[rows, columns] += result.bonuses[rows, kinds]
     logits -= logits.max(axis=1, keepdims=True)
-    slopes = np.exp(logits)
-    totals = slopes.sum(axis=1, keepdims=True)
-    chosen, shares = (
-        (np.arange(count)[:, None], tokens.searchsorted(positions.choices[at])),
-        positions.shares[at],
-    )
-    errors = result.forecast - network.standardised(positions.states(at))[:, -network.width :]
+    exponentials = np.exp(logits)
+    totals = exponentials.sum(axis=1, keepdims=True)
+
+    choice_columns = tokens.searchsorted(positions.choices[at])
+    chosen = (np.arange(count)[:, None], choice_columns)
+    shares = positions.shares[at]
+    true_states = network.standardised(positions.states(at))[:, -network.width :]
+    errors = result.forecast - true_states
     loss = (shares * (np.log(totals) - logits[chosen])).sum() / count
     loss += _STATE_WEIGHT * np.square(errors).mean()
 
-    slopes *= shares.sum(axis=1, keepdims=True) / (totals * count)
-    slopes[chosen] -= shares / count
-    by_forecast = slopes @ outputs * (network.sharpness * network.spread[-network.width :])
-    by_forecast += 2 * _STATE_WEIGHT / errors.size * errors
-    sums = np.bincount(rows * KINDS + kinds, slopes[rows, places], count * KINDS)
-    by_bonus = sums.reshape(count, KINDS).astype(by_forecast.dtype)
-    return float(loss), _backward(network, batch, result, by_forecast, by_bonus)
+    grad_logits = exponentials  # The array is large, so it is reused in place.
+    grad_logits *= shares.sum(axis=1, keepdims=True) / (totals * count)
+    grad_logits[chosen] -= shares / count
+    state_scale = network.sharpness * network.spread[-network.width :]
+    grad_forecast = (grad_logits @ output_matrix) * state_scale
+    grad_forecast += 2 * _STATE_WEIGHT / errors.size * errors
+    sums_by_kind = np.bincount(
+        rows * KINDS + kinds, weights=grad_logits[rows, columns], minlength=count * KINDS
+    )
+    grad_bonuses = sums_by_kind.reshape(count, KINDS).astype(grad_forecast.dtype)
+    gradients = _backward(
+        network, batch, result, grad_forecast=grad_forecast, grad_bonuses=grad_bonuses
+    )
+    return float(loss), gradients
 
 
 def _backward(
-    network: Network, batch: Batch, result: Activations, by_forecast: Floats, by_bonus: Floats
+    network: Network,
+    batch: Batch,
+    result: Activations,
+    *,
+    grad_forecast: Floats,
+    grad_bonuses: Floats,
 ) -> Parameters:
-    parameters, by_carry = network.parameters, by_forecast * batch.final
-    by_gate = CARRY_SCALE * (by_carry @ parameters["carry"])[:, None]
-    by_exit = np.concatenate([by_forecast, by_gate, BONUS_SCALE * by_bonus], axis=1)
-    by_mixed = _through_unit(result.mixed, by_exit @ parameters["exit"])
+    """Goes through `forward` in reverse. Each `grad_x` is the loss's gradient by `x`."""
+    parameters = network.parameters
+    grad_carry = grad_forecast * batch.final
+    grad_carry_gate = CARRY_SCALE * (grad_carry @ parameters["carry"])[:, None]
+    grad_exit = np.concatenate([grad_forecast, grad_carry_gate, BONUS_SCALE * grad_bonuses], axis=1)
+    grad_mixed = _through_unit(result.mixed, grad_exit @ parameters["exit"])
+
     gate, value = np.split(result.opened, 2, axis=1)
-    openness, by_product = sigmoid(gate), by_mixed @ parameters["down"]
-    slope = openness * (1 + gate * (1 - openness))
-    by_opened = np.concatenate([by_product * value * slope, by_product * gate * openness], axis=1)
-    by_entered = by_mixed + _through_unit(result.entered, by_opened @ parameters["up"])
+    gate_sigmoid = sigmoid(gate)
+    silu_slope = gate_sigmoid * (1 + gate * (1 - gate_sigmoid))
+    grad_product = grad_mixed @ parameters["down"]
+    grad_gate = grad_product * value * silu_slope
+    grad_value = grad_product * gate * gate_sigmoid
+    grad_opened = np.concatenate([grad_gate, grad_value], axis=1)
+    grad_entered = grad_mixed + _through_unit(result.entered, grad_opened @ parameters["up"])
+
+    one_hot_kinds = np.eye(KINDS, dtype=grad_entered.dtype)[batch.best_kinds]
     return {
-        "entry": by_entered.T @ batch.inputs,
-        "best_kind": np.eye(KINDS, dtype=by_entered.dtype)[batch.best_kinds].T @ by_entered,
-        "up": by_opened.T @ unit(result.entered),
-        "down": by_mixed.T @ (gate * openness * value),
-        "exit": by_exit.T @ result.last,
-        "exit_bias": by_exit.sum(axis=0),
-        "carry": (result.carried * by_carry).sum(axis=0),
+        "entry": grad_entered.T @ batch.inputs,
+        "best_kind": one_hot_kinds.T @ grad_entered,
+        "up": grad_opened.T @ unit(result.entered),
+        "down": grad_mixed.T @ (gate * gate_sigmoid * value),
+        "exit": grad_exit.T @ result.last,
+        "exit_bias": grad_exit.sum(axis=0),
+        "carry": (result.carried * grad_carry).sum(axis=0),
     }
 
 
-def _through_unit(rows: Floats, slopes: Floats) -> Floats:
+def _through_unit(rows: Floats, grad_scaled: Floats) -> Floats:
+    """Returns the gradient by `rows`, given the gradient by `unit(rows)`."""
     scaled = unit(rows)
-    along: Floats = scaled * (slopes * scaled).mean(axis=1, keepdims=True)
-    return (slopes - along) / size_of(rows)
+    along: Floats = scaled * (grad_scaled * scaled).mean(axis=1, keepdims=True)
+    return (grad_scaled - along) / size_of(rows)

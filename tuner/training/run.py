@@ -34,7 +34,7 @@ from spectune.tuner.util.files import replacing, scratch_beside
 _OWN_ANSWERS = "answers"
 _RECORDING_SHARE = 0.6
 _EPOCHS = 5
-"""With more, it learns its examples by heart."""
+"""With more epochs, the head learns its examples by heart."""
 _WARM_UP_STEPS = 20
 _STORING_SECONDS = 60
 
@@ -43,7 +43,7 @@ _STORING_SECONDS = 60
 class Trained:
     head: HeadFile
     is_new: bool
-    """Otherwise the one that was there is better, and stays."""
+    """If this is false, the head that was there is better, and stays."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +68,23 @@ def train(
     With `keeps_other_text` it also goes on from whatever the head at `output` was taught.
     """
     with _writing(output):
-        return _train(config, setup, output, seconds, corpus, keeps_other_text, clock)
+        return _train(
+            config,
+            setup,
+            output,
+            seconds=seconds,
+            corpus=corpus,
+            keeps_other_text=keeps_other_text,
+            clock=clock,
+        )
 
 
 @contextmanager
 def _writing(output: Path) -> Iterator[None]:
-    """Fails now and not after the training. A second run could replace a better head."""
+    """Locks the output, because a second run could replace a better head.
+
+    If the output cannot be written, this fails now and not after the training.
+    """
     lock = FileLock(output.with_name(f".{output.name}.lock"), timeout=0)
     try:
         with scratch_beside(output):
@@ -92,41 +103,62 @@ def _train(
     config: Config,
     setup: ModelSetup,
     output: Path,
+    *,
     seconds: float,
     corpus: Corpus | None,
     keeps_other_text: bool,
     clock: Callable[[], float],
 ) -> Trained:
-    started, random = clock(), np.random.default_rng(config.tuner_seed)
+    started_at = clock()
+    random = np.random.default_rng(config.tuner_seed)
     source = corpus.source if corpus else _OWN_ANSWERS
     with closing(setup.load()) as weights:
-        origin, rows = origin_of(weights), TokenRows.of(weights)
-        before = read_for(output, weights) if output.exists() else None
-        sources = tuple(sorted({source, *(before.header.sources if before else ())}))
+        origin = origin_of(weights)
+        rows = TokenRows.of(weights)
+        old_head = read_for(output, weights) if output.exists() else None
+        sources = _all_sources(source, old_head)
         if len(sources) > 1 and not keeps_other_text:
             raise ConfigError(
                 f"The head {output} may have been taught other text, which it can give away. "
                 "Add --continue to go on from it. For a head that knows only this text, delete it "
                 "or name another file with --head."
             )
-        origin = origin.model_copy(update={"taps": before.header.taps}) if before else origin
+        if old_head:
+            origin = origin.model_copy(update={"taps": old_head.header.taps})
         dataset = Dataset(config.cache_dir / "lessons" / digest(origin.fingerprint), origin)
         questions = Questions(Composer(config, weights), random)
         scripts = _corpus_scripts(corpus.texts, weights) if corpus else iter(questions.script, None)
         with closing(_context(setup, weights, questions.slot_tokens)) as target:
-            examples = partial(collect, target, origin.taps, scripts)
-            _record(examples, partial(dataset.put, source), _RECORDING_SHARE * seconds, clock)
-    taught, held_out = _split(dataset.examples(sources), rows)
-    network = new_network(taught, len(origin.taps), setup.path.stat().st_size, random)
-    trainer = Trainer(before.network if before else network, random)
+            _record(
+                collect_examples=partial(collect, target, origin.taps, scripts),
+                store=partial(dataset.put, source),
+                seconds=_RECORDING_SHARE * seconds,
+                clock=clock,
+            )
+
+    training, held_out = _split(dataset.examples(sources), rows)
+    network = new_network(
+        training, taps=len(origin.taps), target_bytes=setup.path.stat().st_size, random=random
+    )
+    trainer = Trainer(old_head.network if old_head else network, random)
     with threadpool_limits(setup.kernels.threads, "blas"):
-        _fit(trainer, taught, max(started + seconds, clock() + seconds / 10), clock)
-        marks = acceptance(trainer.network, held_out)
-        if before and acceptance(before.network, held_out)[:1] > marks[:1]:
-            return Trained(before, is_new=False)
-    header = Header(**dict(origin), taught_tokens=len(taught), acceptance=marks, sources=sources)
-    save(output, head := HeadFile(header, trainer.network))
+        deadline = max(started_at + seconds, clock() + seconds / 10)
+        _fit(trainer, training, deadline=deadline, clock=clock)
+        rates = acceptance(trainer.network, held_out)
+        if old_head and acceptance(old_head.network, held_out)[:1] > rates[:1]:
+            return Trained(old_head, is_new=False)
+
+    header = Header(**dict(origin), taught_tokens=len(training), acceptance=rates, sources=sources)
+    head = HeadFile(header, trainer.network)
+    save(output, head)
     return Trained(head, is_new=True)
+
+
+def _all_sources(source: str, old_head: HeadFile | None) -> tuple[str, ...]:
+    sources = {source}
+    if old_head:
+        sources.update(old_head.header.sources)
+    return tuple(sorted(sources))
 
 
 def save(path: Path, head: HeadFile) -> None:
@@ -150,68 +182,84 @@ def _corpus_scripts(corpus: Iterator[str], weights: Weights) -> Iterator[Script]
         yield text
 
     vocabulary = weights.vocabulary
-    first = [vocabulary.bos] * vocabulary.adds_bos
+    prefix = [vocabulary.bos] if vocabulary.adds_bos else []
     for text in corpus:
         tokens = vocabulary.tokenize(text, add_special=False, parse_special=False)
         for start in range(0, len(tokens) - 1, SLOT_TOKENS - 1):
-            yield read(first + tokens[start : start + SLOT_TOKENS - 1])
+            yield read(prefix + tokens[start : start + SLOT_TOKENS - 1])
 
 
 def _record(
-    examples: Callable[[Callable[[], bool]], Iterator[Example]],
+    *,
+    collect_examples: Callable[[Callable[[], bool]], Iterator[Example]],
     store: Callable[[list[Example]], None],
     seconds: float,
     clock: Callable[[], float],
 ) -> None:
-    started = stored_at = clock()
-    fresh, tokens, size = list[Example](), 0, 0
+    """Collects examples until the time or the room runs out, and stores them as it goes."""
+    started_at = clock()
+    stored_at = started_at
+    unstored: list[Example] = []
+    tokens = 0
+    state_bytes = 0
 
-    def goes_on() -> bool:
-        _advance(bar, done := (clock() - started) / seconds, f"{tokens:,} tokens")
-        return done < 1 and size < MOST_BYTES
+    def should_continue() -> bool:
+        progress = (clock() - started_at) / seconds
+        _advance(bar, progress, f"{tokens:,} tokens")
+        return progress < 1 and state_bytes < MOST_BYTES
 
     with _bar("Recording") as bar:
         try:
-            for example in examples(goes_on):
-                fresh.append(example)
-                tokens, size = tokens + len(example.states), size + example.states.nbytes
-                if (now := clock()) > stored_at + _STORING_SECONDS:
-                    store(fresh)
-                    fresh, stored_at = [], now
+            for example in collect_examples(should_continue):
+                unstored.append(example)
+                tokens += len(example.states)
+                state_bytes += example.states.nbytes
+                now = clock()
+                if now > stored_at + _STORING_SECONDS:
+                    store(unstored)
+                    unstored = []
+                    stored_at = now
         finally:
-            store(fresh)
+            store(unstored)
 
 
 def _split(examples: list[Example], rows: TokenRows) -> tuple[Positions, Positions]:
-    examples = [each for each in examples if len(each.states) > 1]
-    taught = [each for each in examples if not each.is_held_out]
-    held_out = [each for each in examples if each.is_held_out] or taught[-1:]
-    if not (taught := [each for each in taught if each is not held_out[0]]):
-        kind = SpectuneError if examples else ConfigError
-        raise kind(
+    """Returns the positions to train on, and those that are held out to test on."""
+    examples = [example for example in examples if len(example.states) > 1]
+    training = [example for example in examples if not example.is_held_out]
+    held_out = [example for example in examples if example.is_held_out]
+    if training and not held_out:
+        held_out = [training.pop()]
+    if not training:
+        error_type = SpectuneError if examples else ConfigError
+        raise error_type(
             "There is too little text to learn from and to test on. Give it more --minutes, or a "
             "larger --corpus. What has been recorded is kept."
         )
-    return Positions(taught, rows), Positions(held_out, rows)
+    return Positions(training, rows), Positions(held_out, rows)
 
 
 def _fit(
-    trainer: Trainer, positions: Positions, deadline: float, clock: Callable[[], float]
+    trainer: Trainer, positions: Positions, *, deadline: float, clock: Callable[[], float]
 ) -> None:
-    """The rate falls to nothing at the last epoch or at the deadline, whichever comes first."""
-    started, steps, done = clock(), max(_EPOCHS * len(positions) / BATCH, 2 * _WARM_UP_STEPS), 0.0
+    """Trains until the last epoch or the deadline. The learning rate falls to nothing by then."""
+    started_at = clock()
+    total_steps = max(_EPOCHS * len(positions) / BATCH, 2 * _WARM_UP_STEPS)
+    progress = 0.0
     with _bar("Fitting") as bar:
-        while done < 1:
-            loss = trainer.step(positions, min((trainer.steps + 1) / _WARM_UP_STEPS, 1 - done))
-            done = max(trainer.steps / steps, (clock() - started) / (deadline - started))
-            _advance(bar, done, f"loss {loss:.2f}")
+        while progress < 1:
+            warm_up_share = (trainer.steps + 1) / _WARM_UP_STEPS
+            loss = trainer.step(positions, rate_share=min(warm_up_share, 1 - progress))
+            time_progress = (clock() - started_at) / (deadline - started_at)
+            progress = max(trainer.steps / total_steps, time_progress)
+            _advance(bar, progress, f"loss {loss:.2f}")
 
 
 def _bar(phase: str) -> "tqdm[NoReturn]":
-    form = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-    return tqdm(desc=phase, total=1.0, bar_format=form, mininterval=1, smoothing=0)
+    bar_format = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+    return tqdm(desc=phase, total=1.0, bar_format=bar_format, mininterval=1, smoothing=0)
 
 
-def _advance(bar: "tqdm[NoReturn]", done: float, figure: str) -> None:
-    bar.set_postfix_str(figure, refresh=False)
-    bar.update(min(done, 1) - bar.n)
+def _advance(bar: "tqdm[NoReturn]", progress: float, postfix: str) -> None:
+    bar.set_postfix_str(postfix, refresh=False)
+    bar.update(min(progress, 1) - bar.n)

@@ -1,4 +1,4 @@
-"""A head in training: its start, a step of AdamW, and its marks on held-out text."""
+"""A head in training: its start, a step of AdamW, and its acceptance on held-out text."""
 
 from dataclasses import replace
 
@@ -6,51 +6,82 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.drafters.learned.mentions import KINDS
-from spectune.runtime.drafters.learned.network import MATRICES, Network, shapes
-from spectune.tuner.training.batches import Positions, run
+from spectune.runtime.drafters.learned.network import MATRICES, Floats, Network, Parameters, shapes
+from spectune.tuner.training.batches import Indices, Positions, run
 from spectune.tuner.training.gradients import loss_and_gradients
 
 BATCH = 320
 
 _DEPTH_SHARES = (0.7, 0.22, 0.08)
 """Each depth in a draft gets this share of a batch."""
-_MOMENTUM, _MEMORY, _DECAY, _DROPOUT = 0.9, 0.95, 0.1, 0.1
-_COMMON_TOKENS, _RANDOM_TOKENS, _ROWS_WITH_ALL_MENTIONS, _FIRST_MATCH_KIND = 1024, 256, 24, 4
-"""What the softmax runs over in training, besides the target's choices."""
-_MOST_VOCABULARY, _VOCABULARY_SHARE = 16384, 0.03
-"""The second is of the target's bytes."""
-_SAMPLE = 8192
-_MOST_MARKED = 8192
+_BETA_1 = 0.9
+_BETA_2 = 0.95
+_WEIGHT_DECAY = 0.1
+_DROPOUT = 0.1
+
+# These four say what the softmax runs over in training, besides the target's choices.
+_COMMON_TOKENS = 1024
+_RANDOM_TOKENS = 256
+_ROWS_WITH_ALL_MENTIONS = 24
+_FIRST_MATCH_KIND = 4
+
+_MAX_VOCABULARY = 16384
+_VOCABULARY_SHARE = 0.03
+"""The output rows of the head's vocabulary take about this share of the target's bytes."""
+_SAMPLED_POSITIONS = 8192
+_MAX_EVALUATED_POSITIONS = 8192
 
 
 def new_network(
-    positions: Positions, taps: int, target_bytes: int, random: np.random.Generator
+    positions: Positions, *, taps: int, target_bytes: int, random: np.random.Generator
 ) -> Network:
-    at = random.integers(len(positions), size=min(_SAMPLE, 8 * len(positions)))
-    states, (embeddings, outputs) = positions.states(at).astype(np.float32), positions.rows
+    """Returns an untrained head, whose statistics come from a sample of the positions."""
+    embeddings, outputs = positions.rows
+    sample_size = min(_SAMPLED_POSITIONS, 8 * len(positions))
+    indices = random.integers(len(positions), size=sample_size)
+    states = positions.states(indices).astype(np.float32)
     width = states.shape[1] // taps
     inner = max(32, width // 128 * 32)
-    parameters = {
-        name: np.zeros(shape, np.float32)
-        for name, shape in shapes(states.shape[1], width, embeddings.width, inner).items()
-    }
-    for name in "entry", "up", "down":
-        parameters[name] += random.normal(
-            0, 0.7 / parameters[name].shape[1] ** 0.5, parameters[name].shape
-        )
-    parameters["carry"] += 1
-    first, second = (outputs[positions.choices[at, rank]] for rank in (0, 1))
-    gaps, shares = ((first - second) * states[:, -width:]).sum(axis=1), positions.shares[at] + 1e-7
-    sharpness = np.median(np.log(shares[:, 0] / shares[:, 1]) / np.maximum(gaps, 1e-6))
-    size = int(_VOCABULARY_SHARE * target_bytes / outputs.blocks.shape[1])
-    return Network(
-        parameters,
-        states.mean(axis=0),
-        states.std(axis=0) + 1e-3,
-        embeddings[random.integers(len(embeddings.blocks), size=len(at))].mean(axis=0),
-        np.array(sharpness, np.float32),
-        _commonest(positions, min(max(size, _COMMON_TOKENS), _MOST_VOCABULARY)),
+    parameter_shapes = shapes(
+        state=states.shape[1], width=width, embedding=embeddings.width, inner=inner
     )
+    parameters = _initial_parameters(parameter_shapes, random)
+    sharpness = _sharpness(positions, indices, states[:, -width:])
+    sampled_tokens = random.integers(len(embeddings.blocks), size=len(indices))
+    affordable_tokens = int(_VOCABULARY_SHARE * target_bytes / outputs.blocks.shape[1])
+    vocabulary_size = min(max(affordable_tokens, _COMMON_TOKENS), _MAX_VOCABULARY)
+    return Network(
+        parameters=parameters,
+        mean=states.mean(axis=0),
+        spread=states.std(axis=0) + 1e-3,
+        embedding_mean=embeddings[sampled_tokens].mean(axis=0),
+        sharpness=sharpness,
+        vocabulary=_commonest(positions, vocabulary_size),
+    )
+
+
+def _initial_parameters(
+    parameter_shapes: dict[str, tuple[int, ...]], random: np.random.Generator
+) -> Parameters:
+    parameters = {name: np.zeros(shape, np.float32) for name, shape in parameter_shapes.items()}
+    for name in "entry", "up", "down":
+        shape = parameter_shapes[name]
+        fan_in = shape[1]
+        parameters[name] += random.normal(0, 0.7 / fan_in**0.5, shape)
+    parameters["carry"] += 1
+    return parameters
+
+
+def _sharpness(positions: Positions, indices: Indices, final_states: Floats) -> Floats:
+    """Returns the scale at which those states give the target's gap between its best two logits."""
+    outputs = positions.rows.outputs
+    best_rows = outputs[positions.choices[indices, 0]]
+    second_rows = outputs[positions.choices[indices, 1]]
+    unscaled_gaps = ((best_rows - second_rows) * final_states).sum(axis=1)
+    shares = positions.shares[indices] + 1e-7
+    true_gaps = np.log(shares[:, 0] / shares[:, 1])
+    scales = true_gaps / np.maximum(unscaled_gaps, 1e-6)
+    return np.array(np.median(scales), np.float32)
 
 
 class Trainer:
@@ -58,80 +89,123 @@ class Trainer:
         self.network = copied(network)
         self.steps = 0
         self._random = random
-        self._moments = {n: np.zeros((2, *e.shape), "f4") for n, e in network.parameters.items()}
-        self._common: tuple[Positions, NDArray[np.int32]] | None = None
+        self._moments = {
+            name: np.zeros((2, *weights.shape), np.float32)
+            for name, weights in network.parameters.items()
+        }
+        self._common_tokens_cache: tuple[Positions, NDArray[np.int32]] | None = None
 
-    def step(self, positions: Positions, pace: float) -> float:
-        """Returns the loss. `pace` is the share of the full learning rate."""
-        network, random = self.network, self._random
-        if not self._common or self._common[0] is not positions:
-            self._common = positions, _commonest(positions, _COMMON_TOKENS)
-        at = random.choice(positions.earlier.nonzero()[0], BATCH)
-        depths = 1 + random.choice(len(_DEPTH_SHARES), BATCH, p=_DEPTH_SHARES)
-        batch = positions.batch(network, at, np.minimum(depths, positions.earlier[at]))
-        is_kept = random.integers(256, size=batch.inputs.shape, dtype=np.uint8) >= 256 * _DROPOUT
-        batch.inputs[:] *= is_kept * np.float32(1 / (1 - _DROPOUT))
-        mentioned, kinds = positions.mentioned[at], positions.kinds[at]
-        parts = [
-            self._common[1],
-            positions.choices[at],
-            mentioned[(kinds >= _FIRST_MATCH_KIND) & (kinds < KINDS)],
-            mentioned[:_ROWS_WITH_ALL_MENTIONS],
-            random.choice(network.vocabulary, _RANDOM_TOKENS),
-        ]
-        tokens = np.unique(np.concatenate(parts, axis=None))
-        loss, gradients = loss_and_gradients(network, positions, at, batch, tokens)
+    def step(self, positions: Positions, rate_share: float) -> float:
+        """Trains on one batch, at that share of the full learning rate. Returns the loss."""
+        indices = self._random.choice(positions.earlier.nonzero()[0], BATCH)
+        depths = 1 + self._random.choice(len(_DEPTH_SHARES), BATCH, p=_DEPTH_SHARES)
+        depths = np.minimum(depths, positions.earlier[indices])
+        batch = positions.batch(self.network, indices, depths)
+        self._apply_dropout(batch.inputs)
+        tokens = self._softmax_tokens(positions, indices)
+        loss, gradients = loss_and_gradients(
+            self.network, positions, at=indices, batch=batch, tokens=tokens
+        )
         self.steps += 1
-        rate = pace * min(1 / network.inner, 0.004)
-        unbias = (1 - _MEMORY**self.steps) ** 0.5 / (1 - _MOMENTUM**self.steps)
-        for name, gradient in gradients.items():
-            mean, square = self._moments[name]
-            mean *= _MOMENTUM
-            mean += (1 - _MOMENTUM) * gradient
-            square *= _MEMORY
-            square += (1 - _MEMORY) * np.square(gradient, out=gradient)
-            change = np.divide(mean, np.sqrt(square, out=gradient) + 1e-10, out=gradient)
-            network.parameters[name] *= 1 - rate * _DECAY * (name in MATRICES)
-            network.parameters[name] -= rate * unbias * change
+        full_rate = min(1 / self.network.inner, 0.004)
+        self._apply_adamw(gradients, learning_rate=rate_share * full_rate)
         return loss
+
+    def _apply_dropout(self, inputs: Floats) -> None:
+        is_kept = self._random.integers(256, size=inputs.shape, dtype=np.uint8) >= 256 * _DROPOUT
+        inputs *= is_kept * np.float32(1 / (1 - _DROPOUT))
+
+    def _softmax_tokens(self, positions: Positions, indices: Indices) -> NDArray[np.int32]:
+        """Returns the tokens that this batch's softmax runs over, in order."""
+        mentioned = positions.mentioned[indices]
+        kinds = positions.kinds[indices]
+        follows_match = (kinds >= _FIRST_MATCH_KIND) & (kinds < KINDS)
+        parts = [
+            self._common_tokens(positions),
+            positions.choices[indices],
+            mentioned[follows_match],
+            mentioned[:_ROWS_WITH_ALL_MENTIONS],
+            self._random.choice(self.network.vocabulary, _RANDOM_TOKENS),
+        ]
+        return np.unique(np.concatenate(parts, axis=None))
+
+    def _common_tokens(self, positions: Positions) -> NDArray[np.int32]:
+        if not self._common_tokens_cache or self._common_tokens_cache[0] is not positions:
+            self._common_tokens_cache = (positions, _commonest(positions, _COMMON_TOKENS))
+        return self._common_tokens_cache[1]
+
+    def _apply_adamw(self, gradients: Parameters, learning_rate: float) -> None:
+        """Updates the parameters. It overwrites the gradients, which serve as scratch space."""
+        parameters = self.network.parameters
+        bias_correction = (1 - _BETA_2**self.steps) ** 0.5 / (1 - _BETA_1**self.steps)
+        for name, gradient in gradients.items():
+            mean, mean_square = self._moments[name]
+            mean *= _BETA_1
+            mean += (1 - _BETA_1) * gradient
+            mean_square *= _BETA_2
+            mean_square += (1 - _BETA_2) * np.square(gradient, out=gradient)
+            denominator = np.sqrt(mean_square, out=gradient) + 1e-10
+            change = np.divide(mean, denominator, out=gradient)
+            if name in MATRICES:
+                parameters[name] *= 1 - learning_rate * _WEIGHT_DECAY
+            parameters[name] -= learning_rate * bias_correction * change
 
 
 def acceptance(network: Network, positions: Positions) -> list[float]:
-    """How often each position of a draft is the target's favourite, once those before came true."""
-    at, shares = positions.earlier.nonzero()[0], list[float]()
-    at = at[:: len(at) // _MOST_MARKED + 1]
-    while len(at) and len(shares) < len(_DEPTH_SHARES):
-        parts = np.array_split(at, len(at) // BATCH + 1)
-        best = np.concatenate([_favourites(network, positions, e, len(shares) + 1) for e in parts])
-        shares.append(round(float((best == positions.choices[at, 0]).mean()), 4))
-        after = np.minimum(at + 1, len(positions) - 1)
-        at = after[
-            (best == positions.tokens[after]) & (positions.earlier[after] > positions.earlier[at])
-        ]
-    return shares
+    """Returns how often the head's token is the target's favourite, at each depth of a draft.
+
+    A depth counts only where the draft's tokens before it came true.
+    """
+    indices = positions.earlier.nonzero()[0]
+    stride = len(indices) // _MAX_EVALUATED_POSITIONS + 1
+    indices = indices[::stride]
+    rates: list[float] = []
+    for depth in range(1, len(_DEPTH_SHARES) + 1):
+        if not len(indices):
+            break
+        batches = np.array_split(indices, len(indices) // BATCH + 1)
+        drafted = np.concatenate(
+            [_favourites(network, positions, batch, depth=depth) for batch in batches]
+        )
+        is_favourite = drafted == positions.choices[indices, 0]
+        rates.append(round(float(is_favourite.mean()), 4))
+
+        next_indices = np.minimum(indices + 1, len(positions) - 1)
+        came_true = drafted == positions.tokens[next_indices]
+        is_same_example = positions.earlier[next_indices] > positions.earlier[indices]
+        indices = next_indices[came_true & is_same_example]
+    return rates
 
 
 def copied(network: Network) -> Network:
-    return replace(network, parameters={n: e.copy() for n, e in network.parameters.items()})
+    parameters = {name: weights.copy() for name, weights in network.parameters.items()}
+    return replace(network, parameters=parameters)
 
 
 def _favourites(
-    network: Network, positions: Positions, at: NDArray[np.intp], depth: int
+    network: Network, positions: Positions, indices: Indices, *, depth: int
 ) -> NDArray[np.int32]:
-    """Among the same tokens as when it serves."""
-    result = run(network, positions.batch(network, at, np.full(len(at), depth)))
-    tokens = np.union1d(network.vocabulary, positions.mentioned[at])
-    rows, places, kinds = positions.mentions_among(at, tokens)
+    """Returns the head's best token at each position, among the same tokens as when it serves."""
+    depths = np.full(len(indices), depth)
+    result = run(network, positions.batch(network, indices, depths))
+    tokens = np.union1d(network.vocabulary, positions.mentioned[indices])
+    rows, columns, kinds = positions.mentions_among(indices, tokens)
     logits = network.final_state(result.forecast) @ positions.rows.outputs[tokens].T
-    raised = logits[rows, places] + result.bonuses[rows, kinds]
+    mentioned_logits = logits[rows, columns] + result.bonuses[rows, kinds]
     logits[:, ~np.isin(tokens, network.vocabulary)] = -np.inf
-    logits[rows, places] = raised
+    logits[rows, columns] = mentioned_logits
     favourites: NDArray[np.int32] = tokens[logits.argmax(axis=1)]
     return favourites
 
 
 def _commonest(positions: Positions, count: int) -> NDArray[np.int32]:
-    """In order. Those never chosen go by id, which most tokenizers give by frequency."""
-    size = len(positions.rows.outputs.blocks)
-    votes = np.bincount(positions.choices.ravel(), positions.shares.ravel(), size)
-    return np.sort(np.argsort(-votes, kind="stable")[:count]).astype(np.int32)
+    """Returns the `count` tokens that the target chose most, sorted by id.
+
+    Those that it never chose rank by id, which most tokenizers give by frequency.
+    """
+    vocabulary_size = len(positions.rows.outputs.blocks)
+    votes = np.bincount(
+        positions.choices.ravel(), weights=positions.shares.ravel(), minlength=vocabulary_size
+    )
+    ranked = np.argsort(-votes, kind="stable")
+    return np.sort(ranked[:count]).astype(np.int32)
