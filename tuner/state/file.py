@@ -31,21 +31,22 @@ class StateFile:
         self.path = state_dir / f"tuner-{key}.json"
         self._lock = FileLock(state_dir / ".lock", timeout=_LOCK_SECONDS)
         self._refusal: str | None = None
-        self._known: bytes | None = None
+        self._known_content: bytes | None = None
         """What the file held when it was last read or written here."""
 
     def load(self) -> State | None:
         try:
-            if self.path.exists():
-                try:
-                    return self._read()
-                except ConfigError:
-                    with self._lock:
-                        return self._read_or_set_aside()
+            if not self.path.exists():
+                return None
+            try:
+                return self._read()
+            except ConfigError:
+                with self._lock:
+                    return self._read_or_set_aside()
         except (OSError, NewerStateError) as error:
             self._refusal = str(error)
             _log.warning("starting cold, and not saving", reason=self._refusal)
-        return None
+            return None
 
     def save(self, state: State) -> None:
         """Another daemon may share the folder, so the file is looked at again, under a lock."""
@@ -55,7 +56,8 @@ class StateFile:
                 self._check_replaceable()
             text = state.model_dump_json()
             write_atomically(self.path, text, is_private=False)
-            self._known, self._refusal = text.encode(), None
+            self._known_content = text.encode()
+            self._refusal = None
 
     def set_aside(self, reason: str) -> None:
         aside = self.path.rename(self.path.with_suffix(f".damaged-{time.time_ns()}"))
@@ -65,7 +67,8 @@ class StateFile:
         if self._refusal:  # Even if it can be read now: it knows more than a cold start does.
             raise OSError(errno.EPERM, self._refusal)
         try:
-            if self.path.read_bytes() != self._known and self._read_or_set_aside():
+            has_changed = self.path.read_bytes() != self._known_content
+            if has_changed and self._read_or_set_aside():
                 _log.warning(
                     "another daemon saves to this file, and the last to save wins: "
                     "give each its own --state-dir",
@@ -77,7 +80,7 @@ class StateFile:
     def _read(self) -> State:
         content = self.path.read_bytes()  # An OSError: unreadable is not damaged.
         state = read_state(self.path)
-        self._known = content
+        self._known_content = content
         return state
 
     def _read_or_set_aside(self) -> State | None:
@@ -95,7 +98,8 @@ def read_state(path: Path) -> State:
     try:
         return parse_json(State, text, str(path))
     except ConfigError:
-        if (version := _version(text)) > STATE_VERSION:
+        version = _version(text)
+        if version > STATE_VERSION:
             raise NewerStateError(
                 f"{path} has format {version}, and this spectune reads up to {STATE_VERSION}. "
                 "Upgrade spectune, or use another --state-dir."
@@ -104,7 +108,7 @@ def read_state(path: Path) -> State:
 
 
 def saved_states(state_dir: Path) -> Iterator[tuple[Path, State]]:
-    """Those that can be read, the last one saved first."""
+    """Yields the state files that can be read, the last one saved first."""
     paths = sorted(state_dir.glob("tuner-*.json"), key=lambda path: path.stat().st_mtime_ns)
     for path in reversed(paths):
         try:

@@ -18,18 +18,24 @@ from spectune.tuner.state.migration import from_version_1
 
 STATE_VERSION: Final = 2
 
-_MOST, _MOST_RATIO, _MOST_LOG = 1e18, 1e6, 30.0
-"""Far beyond anything that is learned, and far short of anything that overflows."""
+# These three lie far beyond anything that is learned, and far short of anything that overflows.
+_MAX_AMOUNT = 1e18
+_MAX_RATIO = 1e6
+_MAX_LOG = 30.0
+
 _ROUNDING = 1e-6
 
-Amount = Annotated[float, Field(ge=0, le=_MOST)]
-Ratio = Annotated[float, Field(ge=1 / _MOST_RATIO, le=_MOST_RATIO)]
-Signed = Annotated[float, Field(ge=-_MOST_RATIO, le=_MOST_RATIO)]
+Amount = Annotated[float, Field(ge=0, le=_MAX_AMOUNT)]
+Ratio = Annotated[float, Field(ge=1 / _MAX_RATIO, le=_MAX_RATIO)]
+Signed = Annotated[float, Field(ge=-_MAX_RATIO, le=_MAX_RATIO)]
+
+_PromptTokens = Annotated[int, Field(ge=1)]
+_AnswerTokens = Annotated[int, Field(ge=0, le=_MAX_AMOUNT)]
 
 
 def as_ratio(value: float) -> float:
-    """Samples that are each in range can still have a ratio that is not."""
-    return min(max(value, 1 / _MOST_RATIO), _MOST_RATIO)
+    """Clamps a ratio. Samples that are each in range can still have a ratio that is not."""
+    return min(max(value, 1 / _MAX_RATIO), _MAX_RATIO)
 
 
 class _Stored(BaseModel):
@@ -38,11 +44,13 @@ class _Stored(BaseModel):
 
 class Gaussian(_Stored):
     mean: list[Signed]
-    matrix: list[list[Annotated[float, Field(ge=-_MOST, le=_MOST)]]]
+    matrix: list[list[Annotated[float, Field(ge=-_MAX_AMOUNT, le=_MAX_AMOUNT)]]]
     """A cost curve's covariance, or a regression's precision."""
 
     def fits(self, size: int) -> bool:
-        return {len(self.mean), len(self.matrix), *map(len, self.matrix)} == {size}
+        if len(self.mean) != size or len(self.matrix) != size:
+            return False
+        return all(len(row) == size for row in self.matrix)
 
     def has_eigenvalues_within(self, least: float, most: float) -> bool:
         matrix = np.array(self.matrix)
@@ -53,8 +61,8 @@ class Gaussian(_Stored):
 
     @property
     def is_a_cost_curve(self) -> bool:
-        is_near = max(map(abs, self.mean)) <= _MOST_LOG
-        return is_near and self.has_eigenvalues_within(-_ROUNDING, _MOST_LOG**2)
+        is_mean_in_range = max(map(abs, self.mean)) <= _MAX_LOG
+        return is_mean_in_range and self.has_eigenvalues_within(-_ROUNDING, _MAX_LOG**2)
 
 
 class ArmState(_Stored):
@@ -62,7 +70,7 @@ class ArmState(_Stored):
     is_scored: bool
     is_quarantined: bool
     samples: list[tuple[Amount, Amount]]
-    """Tokens and passes, newest first."""
+    """Each sample holds tokens and passes. The newest comes first."""
 
 
 class TotalsState(_Stored):
@@ -78,7 +86,7 @@ class LoadState(_Stored):
     rate: Ratio
     """The adaptive arm's speed-up."""
     gain: dict[str, Signed]
-    """By drafter."""
+    """The key is the drafter's name."""
 
 
 class RegimeState(LoadState):
@@ -90,13 +98,14 @@ class RegimeState(LoadState):
     calibrators: dict[str, Gaussian]
     """The acceptance model's regressions, by kind of token."""
     outlook: dict[str, list[Amount]]
-    """Its histograms, by drafter."""
-    answers: list[tuple[Annotated[int, Field(ge=1)], Annotated[int, Field(ge=0, le=_MOST)], bool]]
+    """The acceptance model's histograms, by drafter."""
+    answers: list[tuple[_PromptTokens, _AnswerTokens, bool]]
+    """The last item says whether the answer was cut short."""
 
     @model_validator(mode="after")
     def _has_possible_sums(self) -> Self:
         served = self.served
-        if not all(0 <= each <= _MOST for each in astuple(served)):
+        if not all(0 <= total <= _MAX_AMOUNT for total in astuple(served)):
             raise ValueError("a sum of what was served is out of range")
         if served.steps and min(served.seconds, served.target_only_seconds) < 1e-9:
             raise ValueError("steps were served in no time")
@@ -109,7 +118,7 @@ class State(_Stored):
     """What `spectune best` prints, so that it needs neither the models nor the settings."""
     verify_costs: Gaussian
     draft_costs: dict[str, Gaussian]
-    """By drafter."""
+    """The key is the drafter's name."""
     learners: dict[Regime, RegimeState]
     is_frozen: bool = False
 
@@ -125,16 +134,24 @@ class State(_Stored):
 
     @model_validator(mode="after")
     def _could_have_been_learned(self) -> Self:
-        fits = [self.verify_costs.fits(len(CostModel().verify.mean))]
-        fits += [each.fits(len(draft_curve().mean)) for each in self.draft_costs.values()]
-        for regime in self.learners.values():
-            fits += [len(e) == AcceptanceHistogram().counts.size for e in regime.outlook.values()]
-            fits += [each.fits(len(each.mean)) for each in regime.calibrators.values()]
-        if not all(fits):
+        if not self._has_right_sizes():
             raise ValueError("an array has the wrong size")
-        if not all(e.is_a_cost_curve for e in (self.verify_costs, *self.draft_costs.values())):
-            raise ValueError("a cost curve holds impossible numbers")
-        regressions = (e for regime in self.learners.values() for e in regime.calibrators.values())
-        if not all(each.has_eigenvalues_within(_ROUNDING, _MOST) for each in regressions):
-            raise ValueError("an acceptance model holds impossible numbers")
+        for curve in self.verify_costs, *self.draft_costs.values():
+            if not curve.is_a_cost_curve:
+                raise ValueError("a cost curve holds impossible numbers")
+        for regime in self.learners.values():
+            for regression in regime.calibrators.values():
+                if not regression.has_eigenvalues_within(_ROUNDING, _MAX_AMOUNT):
+                    raise ValueError("an acceptance model holds impossible numbers")
         return self
+
+    def _has_right_sizes(self) -> bool:
+        draft_terms = len(draft_curve().mean)
+        histogram_size = AcceptanceHistogram().counts.size
+        fits = [self.verify_costs.fits(len(CostModel().verify.mean))]
+        fits += [curve.fits(draft_terms) for curve in self.draft_costs.values()]
+        for regime in self.learners.values():
+            fits += [len(counts) == histogram_size for counts in regime.outlook.values()]
+            for regression in regime.calibrators.values():
+                fits.append(regression.fits(len(regression.mean)))
+        return all(fits)

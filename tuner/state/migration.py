@@ -13,22 +13,30 @@ _RENAMED_KINDS = {
 
 
 def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It knew one drafter that runs a model, one load, and no price for a change of shape."""
+    """Returns the state in format 2.
+
+    Format 1 has one drafter that runs a model, one load, and no price for a change of shape.
+    """
     return state | {
         "version": 2,
         "verify_costs": _curve(state["verify_costs"]),
         "draft_costs": {_ONLY_MODEL: _curve(state["draft_costs"])},
-        "learners": {name: _regime(each) for name, each in state["learners"].items()},
+        "learners": {name: _regime(regime) for name, regime in state["learners"].items()},
     }
 
 
 def _curve(curve: dict[str, Any]) -> dict[str, Any]:
-    """The two new terms come before the last three, unlearned."""
-    mean, rows = curve["mean"], curve["matrix"]
-    rows = [[*row[:-3], 0.0, 0.0, *row[-3:]] for row in rows]
-    new = [[0.0] * (len(mean) + 2) for _ in range(2)]
-    new[0][-5], new[1][-4] = _CHANGE_VARIANCES
-    return {"mean": [*mean[:-3], 0.0, 0.0, *mean[-3:]], "matrix": [*rows[:-3], *new, *rows[-3:]]}
+    """Adds the two terms for a change of shape, unlearned, before the curve's last three."""
+    mean = curve["mean"]
+    rows = [_with_new_terms(row) for row in curve["matrix"]]
+    new_rows = [[0.0] * (len(mean) + 2) for _ in range(2)]
+    new_rows[0][-5] = _CHANGE_VARIANCES[0]
+    new_rows[1][-4] = _CHANGE_VARIANCES[1]
+    return {"mean": _with_new_terms(mean), "matrix": [*rows[:-3], *new_rows, *rows[-3:]]}
+
+
+def _with_new_terms(values: list[float]) -> list[float]:
+    return [*values[:-3], 0.0, 0.0, *values[-3:]]
 
 
 def _regime(regime: dict[str, Any]) -> dict[str, Any]:

@@ -24,19 +24,20 @@ from spectune.tuner.state.format import (
 
 
 def snapshot(tuner: Tuner, report: Report, earlier: State | None = None) -> State:
-    """What `earlier` knows of settings that are not in today's grid is carried along."""
-    regimes = {name: _regime_state(each) for name, each in tuner.regimes.items()}
-    for name, before in earlier.learners.items() if earlier else ():
-        now = regimes[name]
-        now.arms, now.totals = before.arms | now.arms, before.totals | now.totals
-        for load in before.loads.keys() & now.loads.keys():
-            now.loads[load].arms = before.loads[load].arms | now.loads[load].arms
+    """Returns what the tuner has learned, in the saved format.
+
+    What `earlier` knows of settings that are not in today's grid is carried along.
+    """
+    regimes = {name: _regime_state(regime) for name, regime in tuner.regimes.items()}
+    if earlier:
+        for name, earlier_regime in earlier.learners.items():
+            _carry_over(earlier_regime, regimes[name])
     model = tuner.costs.model
     return State(
         version=STATE_VERSION,
         report=report,
         verify_costs=_curve_state(model.verify),
-        draft_costs={name: _curve_state(each) for name, each in model.draft.items()},
+        draft_costs={name: _curve_state(curve) for name, curve in model.draft.items()},
         learners=regimes,
         is_frozen=tuner.is_frozen,
     )
@@ -44,17 +45,28 @@ def snapshot(tuner: Tuner, report: Report, earlier: State | None = None) -> Stat
 
 def restore(tuner: Tuner, state: State) -> None:
     model = tuner.costs.model
-    curves = [(each, state.draft_costs.get(name)) for name, each in model.draft.items()]
-    for curve, stored in (model.verify, state.verify_costs), *curves:
-        if stored:
-            curve.mean, curve.covariance = np.array(stored.mean), np.array(stored.matrix)
+    _restore_curve(model.verify, state.verify_costs)
+    for name, curve in model.draft.items():
+        if saved_curve := state.draft_costs.get(name):
+            _restore_curve(curve, saved_curve)
     tuner.costs.refresh(0)
-    for name, saved in state.learners.items():
+    for name, saved_regime in state.learners.items():
         regime = tuner.regimes[name]
-        _restore_regime(regime, saved)
-        for load, each in ({1: saved} | saved.loads).items():
-            _restore_load(regime.at(load, tuner.costs.expected), tuner.arms, each)
+        _restore_regime(regime, saved_regime)
+        saved_loads = {1: saved_regime} | saved_regime.loads
+        for requests, saved_load in saved_loads.items():
+            load = regime.at(requests, tuner.costs.expected)
+            _restore_load(load, tuner.arms, saved_load)
     tuner.freeze(state.is_frozen)
+
+
+def _carry_over(earlier: RegimeState, present: RegimeState) -> None:
+    """Adds to `present` the arms and the totals that only `earlier` has."""
+    present.arms = earlier.arms | present.arms
+    present.totals = earlier.totals | present.totals
+    for requests in earlier.loads.keys() & present.loads.keys():
+        load = present.loads[requests]
+        load.arms = earlier.loads[requests].arms | load.arms
 
 
 def _curve_state(curve: CostCurve) -> Gaussian:
@@ -76,61 +88,85 @@ def _load_state(load: LoadStats, arms: Arms) -> LoadState:
             for arm, name in enumerate(arms.names)
         },
         rate=as_ratio(load.speedup.mean),
-        gain={name: each.mean for name, each in load.gains.items()},
+        gain={name: gain.mean for name, gain in load.gains.items()},
     )
 
 
 def _regime_state(regime: RegimeStats) -> RegimeState:
-    totals, acceptance = regime.totals, regime.acceptance
-    loads = {load: _load_state(each, regime.arms) for load, each in regime.loads.items()}
+    acceptance = regime.acceptance
+    loads = {requests: _load_state(load, regime.arms) for requests, load in regime.loads.items()}
+    single_request = loads.pop(1)
     return RegimeState(
-        **dict(loads.pop(1)),
+        **dict(single_request),
         loads=loads,
-        totals={
-            setting.name: TotalsState(
+        totals=_totals_states(regime),
+        served=replace(regime.served),
+        calibrators={
+            kind: Gaussian(mean=regression.weights, matrix=regression.precision.tolist())
+            for kind, regression in acceptance.regressions.items()
+        },
+        outlook={
+            name: histogram.counts.ravel().tolist()
+            for name, histogram in acceptance.histograms.items()
+        },
+        answers=list(regime.lengths.answers),
+    )
+
+
+def _totals_states(regime: RegimeStats) -> dict[str, TotalsState]:
+    """Returns the totals of each setting that has been scored on any step, by its name."""
+    totals = regime.totals
+    states = {}
+    for row, setting in enumerate(regime.arms.scored):
+        if totals.steps[row]:
+            states[setting.name] = TotalsState(
                 steps=totals.steps.item(row),
                 tokens=totals.tokens.item(row),
                 usage={item: count for item, count in enumerate(totals.usage[row]) if count},
                 moments=totals.moments[row].tolist(),
             )
-            for row, setting in enumerate(regime.arms.scored)
-            if totals.steps[row]
-        },
-        served=replace(regime.served),
-        calibrators={
-            kind: Gaussian(mean=each.weights, matrix=each.precision.tolist())
-            for kind, each in acceptance.regressions.items()
-        },
-        outlook={name: e.counts.ravel().tolist() for name, e in acceptance.histograms.items()},
-        answers=list(regime.lengths.answers),
-    )
+    return states
+
+
+def _restore_curve(curve: CostCurve, state: Gaussian) -> None:
+    curve.mean = np.array(state.mean)
+    curve.covariance = np.array(state.matrix)
 
 
 def _restore_load(load: LoadStats, arms: Arms, state: LoadState) -> None:
     bandit = load.bandit
     for arm, name in enumerate(arms.names):
-        if stored := state.arms.get(name):
-            bandit.speedups[arm], bandit.is_scored[arm] = stored.speedup, stored.is_scored
-            bandit.quarantine.held[arm] = stored.is_quarantined
-            for row, sample in enumerate(stored.samples[: len(bandit.board.tokens)]):
-                bandit.board.tokens[row, arm], bandit.board.passes[row, arm] = sample
+        saved_arm = state.arms.get(name)
+        if not saved_arm:
+            continue
+        bandit.speedups[arm] = saved_arm.speedup
+        bandit.is_scored[arm] = saved_arm.is_scored
+        bandit.quarantine.held[arm] = saved_arm.is_quarantined
+        samples = saved_arm.samples[: len(bandit.board.tokens)]
+        for row, (tokens, passes) in enumerate(samples):
+            bandit.board.tokens[row, arm] = tokens
+            bandit.board.passes[row, arm] = passes
     bandit.resume(arms.numbers.get(state.leader))
     load.speedup = MovingRatio(state.rate)
     load.gains = {name: MovingRatio(state.gain.get(name, 0.0)) for name in load.gains}
 
 
 def _restore_regime(regime: RegimeStats, state: RegimeState) -> None:
-    totals, acceptance = regime.totals, regime.acceptance
+    totals = regime.totals
     for row, setting in enumerate(regime.arms.scored):
-        if kept := state.totals.get(setting.name):
-            totals.steps[row], totals.tokens[row] = kept.steps, kept.tokens
-            totals.usage[row, list(kept.usage)] = list(kept.usage.values())
-            totals.moments[row] = kept.moments
+        if saved_totals := state.totals.get(setting.name):
+            totals.steps[row] = saved_totals.steps
+            totals.tokens[row] = saved_totals.tokens
+            totals.usage[row, list(saved_totals.usage)] = list(saved_totals.usage.values())
+            totals.moments[row] = saved_totals.moments
     regime.served = replace(state.served)
-    for kind, stored in state.calibrators.items():
-        acceptance.regressions[kind] = LogisticRegression(stored.mean)
-        acceptance.regressions[kind].precision = np.array(stored.matrix)
+
+    acceptance = regime.acceptance
+    for kind, saved_regression in state.calibrators.items():
+        regression = LogisticRegression(saved_regression.mean)
+        regression.precision = np.array(saved_regression.matrix)
+        acceptance.regressions[kind] = regression
     for name in acceptance.histograms.keys() & state.outlook.keys():
         acceptance.histograms[name].counts.flat[:] = state.outlook[name]
-    for answer in state.answers:
-        regime.lengths.observe(*answer)
+    for prompt_tokens, answer_tokens, was_cut in state.answers:
+        regime.lengths.observe(prompt_tokens, answer_tokens, was_cut)
