@@ -26,9 +26,9 @@ class Recording:
     draft_choices: list[Choices]
     """The draft model's likeliest tokens at each output token, given the true tokens before it."""
     coupled_choices: list[Choices]
-    """The same with the target's random noise, for a sampled answer."""
+    """The draft model's likeliest tokens given the target's random noise, for a sampled answer."""
     target_choices: list[Choices]
-    """The target's, where they were recorded."""
+    """The target's likeliest tokens, where they were recorded."""
 
 
 class VirtualClock:
@@ -39,7 +39,8 @@ class VirtualClock:
 
     def __init__(self, noise: float = 0.0, seed: int = 0, *, own_time: bool = False) -> None:
         self.slowdown = 1.0
-        self._noisy_seconds = self._modelled_seconds = 0.0
+        self._noisy_seconds = 0.0
+        self._modelled_seconds = 0.0
         self._own_seconds: Callable[[], float] = time.thread_time if own_time else float
         self._noise = noise
         self._random = random.Random(seed)
@@ -82,8 +83,10 @@ class _RecordedRow(NamedTuple):
 
     def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
         # What the model would propose after a miss was not recorded, so this stands in for it.
-        plain, coupled = self.recording.draft_choices, self.recording.coupled_choices
-        if (index := position - len(self.recording.prompt)) >= len(plain):
+        plain = self.recording.draft_choices
+        coupled = self.recording.coupled_choices
+        index = position - len(self.recording.prompt)
+        if index >= len(plain):
             return DraftToken(drafter, END_TOKEN, 0.0)
         noisy = model_proposal(drafter, coupled[index]) if coupled else None
         return model_proposal(drafter, plain[index], noisy)
@@ -101,7 +104,8 @@ class ListContext(ABC):
     """The part of a context that only keeps track of tokens."""
 
     max_rows = MAX_DRAFT_TOKENS + 1
-    is_async = is_recurrent = False
+    is_async = False
+    is_recurrent = False
     retention = NO_CHECKPOINTS
 
     def __init__(self, slots: int) -> None:
@@ -142,7 +146,7 @@ class ListContext(ABC):
 
     def follow(self, slot: int, node: int) -> None:
         feed = self._trees.pop(slot)
-        path = [feed.tokens[each] for each in path_to(node, feed.parents)]
+        path = [feed.tokens[index] for index in path_to(node, feed.parents)]
         self.cached[slot][-len(feed.tokens) :] = path
 
     def floor(self, slot: int, *, once_saved: bool = False) -> int:
@@ -192,7 +196,8 @@ class RecordedContext(ListContext):
         """`pass_seconds` takes a batch's width and the repeats of its shape."""
         super().__init__(slots)
         self.is_async = is_async
-        self._owed: tuple[float, float] = (0.0, 0.0)
+        self._pending_seconds = 0.0
+        self._launch_seconds = 0.0
         self.branches = branches
         self.recordings: dict[int, Recording] = {}
         self._clock = clock
@@ -201,23 +206,26 @@ class RecordedContext(ListContext):
     def run(self, feeds: list[Feed]) -> list[list[Row]]:
         seconds = self._pass_seconds(sum([len(feed.tokens) for feed in feeds]), self.repeats)
         if self.is_async:
-            self._owed = seconds, self._clock.true_seconds
+            self._pending_seconds = seconds
+            self._launch_seconds = self._clock.true_seconds
         else:
             self._clock.spend(seconds)
         return list(map(self._play, feeds))
 
     def collect(self) -> list[list[Row]]:
         if self.is_async:
-            self._clock.spend(*self._owed)
+            self._clock.spend(self._pending_seconds, since=self._launch_seconds)
         return self._rows
 
     def _play(self, feed: Feed) -> list[Row]:
-        recording, first = self.recordings[feed.slot], len(feed.tokens) - feed.rows
-        start = len(self.cached[feed.slot]) + first + 1 - len(recording.prompt)
+        recording = self.recordings[feed.slot]
+        first_row = len(feed.tokens) - feed.rows
+        start = len(self.cached[feed.slot]) + first_row + 1 - len(recording.prompt)
         self.append(feed)
-        indices = [start][: feed.rows]
-        for node in range(first + 1, len(feed.tokens)):
-            at = indices[(feed.parents[node] if feed.parents else node - 1) - first]
-            is_true = at >= 0 and recording.output[at : at + 1] == (feed.tokens[node],)
-            indices.append(at + 1 if is_true else -1)
-        return [_RecordedRow(recording, at) for at in indices]
+        indices = [start] if feed.rows else []
+        for node in range(first_row + 1, len(feed.tokens)):
+            parent = feed.parents[node] if feed.parents else node - 1
+            index = indices[parent - first_row]
+            is_true = index >= 0 and recording.output[index : index + 1] == (feed.tokens[node],)
+            indices.append(index + 1 if is_true else -1)
+        return [_RecordedRow(recording, index) for index in indices]

@@ -13,27 +13,27 @@ SHIMS = Path(__file__).with_name("_common.so")
 
 
 def function(name: str, result: Any, *arguments: Any) -> Any:
-    """One of the shims, given its C types."""
+    """Returns one of the shims, given its C types."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, _load()))
 
 
 def last_error() -> str:
-    """Why this thread's last call of a shim failed."""
+    """Returns why this thread's last call of a shim failed."""
     return str(function("spectune_last_error", ctypes.c_char_p)().decode(errors="replace"))
 
 
 def libraries() -> list[str]:
-    """What another process loads, in this order, to call the shims."""
+    """Returns the files that another process loads, in this order, to call the shims."""
     return [*library.loaded_paths(), _common(), _load()._name]
 
 
 @cache
 def _common() -> str:
     installed = files("llama-cpp-python") or ()
-    common = next((each for each in installed if each.name.startswith("libllama-common.")), None)
-    if not common:
-        raise ConfigError("llama-cpp-python lacks libllama-common: install it from its source.")
-    return str(common.locate())
+    for file in installed:
+        if file.name.startswith("libllama-common."):
+            return str(file.locate())
+    raise ConfigError("llama-cpp-python lacks libllama-common: install it from its source.")
 
 
 @cache
@@ -47,7 +47,8 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise ConfigError(f"Install spectune again: its native part fails ({error}).") from error
     shims.spectune_built_for.restype = ctypes.c_char_p
-    if (built_for := shims.spectune_built_for().decode()) != library.version():
+    built_for = shims.spectune_built_for().decode()
+    if built_for != library.version():
         raise ConfigError(
             f"spectune was built for llama-cpp-python {built_for}, and {library.version()} is "
             "installed: install spectune again."

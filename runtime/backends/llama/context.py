@@ -52,30 +52,40 @@ class LlamaContext:
         extra_params: Mapping[str, float] | None = None,
     ) -> None:
         """`shared_tokens` is the size of the target's vocabulary, when this model drafts for it."""
-        forks = trees and not weights.is_recurrent  # A recurrent state cannot.
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
-        params.n_batch = params.n_ubatch = batch_size
+        params.n_batch = batch_size
+        params.n_ubatch = batch_size
         params.n_outputs_max = min(MAX_DRAFT_TOKENS + 1, batch_size)
         # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
-        params.n_seq_max = max(slots, params.n_outputs_max) if forks else slots
+        can_fork = trees and not weights.is_recurrent  # A recurrent state cannot.
+        params.n_seq_max = max(slots, params.n_outputs_max) if can_fork else slots
         params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
-        params.n_threads = params.n_threads_batch = threads
+        params.n_threads = threads
+        params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.type_k, params.type_v = map(library.tensor_type, cache_types)
-        params.kv_unified = params.no_perf = True
+        params.kv_unified = True
+        params.no_perf = True
         params.op_offload = not weights.instructions  # A GPU would take only the wide passes.
         params.swa_full = retention.swa_full
         for name, value in (extra_params or {}).items():
             setattr(params, name, value)
-        window, wanted_ids = llama_cpp.llama_model_n_swa(weights.handle), params.n_seq_max
+        window = llama_cpp.llama_model_n_swa(weights.handle)
+        wanted_ids = params.n_seq_max
         params.n_seq_max = free_sequences(params, window, slots)
-        known = weights.vocabulary.size
-        top_k = _DEVICE_TOP_K if shared_tokens is None else CONFIDENCE_TOKENS
+
+        self._is_drafter = shared_tokens is not None
+        vocabulary_size = weights.vocabulary.size
+        top_k = CONFIDENCE_TOKENS if self._is_drafter else _DEVICE_TOP_K
         self.outputs = Outputs(
-            known, min(known, shared_tokens or known), top_k if backend_sampling else None, slots
+            vocabulary_size=vocabulary_size,
+            row_size=min(vocabulary_size, shared_tokens or vocabulary_size),
+            top_k=top_k if backend_sampling else None,
+            slots=slots,
         )
         self.outputs.configure(params)
+
         handle = open_handle(weights, params)
         self.weights = weights
         self.params = params
@@ -100,17 +110,11 @@ class LlamaContext:
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
         self._spans: list[Span] = []
-        self._is_drafter = drafts = shared_tokens is not None
-        self._rollback = Rollback(handle, self.cached)
-        if weights.is_recurrent:
-            self._rollback = StateRollback(handle, self.cached, drafts=drafts)
-        elif window:
-            cells = window_cells(params, window, slots)
-            self._rollback = WindowRollback(handle, self.cached, cells, drafts=drafts)
+        self._rollback = self._make_rollback(window)
         self.checkpoints = self._rollback.checkpoints
         if weights.placement.workers and not weights.is_dry_run:
             rpc.rehearse(handle, self.max_rows)
-        self.can_roll_back = weights.is_dry_run or self._probe_rollback(drafts)
+        self.can_roll_back = weights.is_dry_run or self._probe_rollback()
 
     @property
     def branches(self) -> int:
@@ -118,37 +122,33 @@ class LlamaContext:
 
     def tap(self, taps: tuple[int, ...], kept_tokens: int = KEPT_TOKENS) -> HiddenStates:
         """Keeps those hidden states from now on. `can_tap` must hold for each."""
-        self._hidden.append(HiddenStates(self.handle, len(self.cached), taps, kept_tokens))
-        return self._hidden[-1]
+        hidden = HiddenStates(
+            self.handle, slots=len(self.cached), taps=taps, kept_tokens=kept_tokens
+        )
+        self._hidden.append(hidden)
+        return hidden
 
     def keep(self, slot: int, count: int) -> None:
         cached = self.cached[slot]
         if count >= len(cached):
             return
-        start = self._rollback.starts.get(slot, count)
-        left = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
-        accepted = cached[left:count]
-        if not (accepted and left == start):
-            self._truncate(slot, left)
-            return
-        # It went back to before the draft. The hidden states of what was accepted still hold.
-        self._truncate(slot, count)
-        del cached[left:]
-        hidden, self._hidden = self._hidden, []
-        try:
-            self._start([Feed(slot, accepted, 0)])
-            self._wait()
-        finally:
-            self._hidden = hidden
-            for each in hidden if not cached else ():
-                each.slots[slot].clear()
+        feed_start = self._rollback.starts.get(slot, count)
+        remaining = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
+        accepted = cached[remaining:count]
+        if accepted and remaining == feed_start:
+            # It went back to before the draft. The hidden states of what was accepted still hold.
+            self._truncate(slot, count)
+            del cached[remaining:]
+            self._decode_again(slot, accepted)
+        else:
+            self._truncate(slot, remaining)
 
     def follow(self, slot: int, node: int) -> None:
         start, path = self._branches.follow(slot, node)
         tree = self.cached[slot][start:]
-        self.cached[slot][start:] = [tree[each] for each in path]
-        for each in self._hidden:
-            each.follow(slot, len(tree), path)
+        self.cached[slot][start:] = [tree[index] for index in path]
+        for hidden in self._hidden:
+            hidden.follow(slot, len(tree), path)
 
     def floor(self, slot: int, *, once_saved: bool = False) -> int:
         return self._rollback.floor(slot, once_saved=once_saved)
@@ -163,8 +163,8 @@ class LlamaContext:
             self._rollback.clear(slot)
             return
         self.cached[slot] += self.cached[source]
-        for each in self._hidden:
-            each.slots[slot] += each.slots[source]
+        for hidden in self._hidden:
+            hidden.slots[slot] += hidden.slots[source]
         self.keep(slot, count)
         if not self._rollback.detach(slot):
             self.keep(slot, 0)
@@ -220,6 +220,27 @@ class LlamaContext:
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
 
+    def _make_rollback(self, window: int) -> Rollback:
+        if self.is_recurrent:
+            return StateRollback(self.handle, self.cached, drafts=self._is_drafter)
+        if window:
+            cells = window_cells(self.params, window, len(self.cached))
+            return WindowRollback(self.handle, self.cached, cells, drafts=self._is_drafter)
+        return Rollback(self.handle, self.cached)
+
+    def _decode_again(self, slot: int, tokens: list[int]) -> None:
+        """Decodes tokens whose hidden states are kept already, and so records none."""
+        all_hidden = self._hidden
+        self._hidden = []
+        try:
+            self._start([Feed(slot, tokens, 0)])
+            self._wait()
+        finally:
+            self._hidden = all_hidden
+            if not self.cached[slot]:  # A failed pass has emptied the slot.
+                for hidden in all_hidden:
+                    hidden.slots[slot].clear()
+
     def _free(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self.handle)
@@ -236,12 +257,14 @@ class LlamaContext:
         self._wait()
         self._branches.begin(feeds)
         self._fill_batch(feeds)
-        for each in self._hidden:
-            each.prepare(feeds)
+        for hidden in self._hidden:
+            hidden.prepare(feeds)
         native.select(self.weights.instructions)
-        if status := llama_cpp.llama_decode(self.handle, self._batch):
+        status = llama_cpp.llama_decode(self.handle, self._batch)
+        if status:
             self._fail(feeds, f"llama_decode returned {status}")
-        self._running, self.repeats = feeds, self._shapes.note(shape_of(feeds))
+        self.repeats = self._shapes.note(shape_of(feeds))
+        self._running = feeds
         for feed in feeds:
             self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
 
@@ -253,43 +276,54 @@ class LlamaContext:
         raise DecodeError(f"{what}: {library.take_error()}")
 
     def _wait(self) -> None:
-        if feeds := self._running:
-            self._running = []
-            llama_cpp.llama_synchronize(self.handle)
-            for each in self._hidden:
-                each.record(feeds)
+        feeds = self._running
+        if not feeds:
+            return
+        self._running = []
+        llama_cpp.llama_synchronize(self.handle)
+        for hidden in self._hidden:
+            hidden.record(feeds)
 
     def _truncate(self, slot: int, count: int) -> None:
-        for each in self._hidden:
-            each.drop(slot, len(self.cached[slot]) - count)
+        for hidden in self._hidden:
+            hidden.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
         self.cells.note_cut(slot)
 
     def _fill_batch(self, feeds: list[Feed]) -> None:
-        batch, known, index = self._batch, self.weights.vocabulary.size, 0
-        tokens, positions, counts, all_ids = batch.token, batch.pos, batch.n_seq_id, batch.seq_id
-        outputs = batch.logits
+        # Each read of a ctypes field makes an object, so they are read outside the loop.
+        batch = self._batch
+        tokens = batch.token
+        positions = batch.pos
+        sequence_counts = batch.n_seq_id
+        sequence_ids = batch.seq_id
+        wants_logits = batch.logits
+        vocabulary_size = self.weights.vocabulary.size
+        index = 0
         self._spans = []
         for feed in feeds:
             first_row = index + len(feed.tokens) - feed.rows
             places = self._branches.place(feed, len(self.cached[feed.slot]))
             for token, (position, sequences) in zip(feed.tokens, places, strict=True):
                 # Only a draft model meets an unknown id: one of the target's padding tokens.
-                tokens[index] = token if token < known else 0
-                positions[index], counts[index], ids = position, len(sequences), all_ids[index]
-                for at, sequence in enumerate(sequences):
-                    ids[at] = sequence
-                outputs[index] = index >= first_row
+                tokens[index] = token if token < vocabulary_size else 0
+                positions[index] = position
+                sequence_counts[index] = len(sequences)
+                ids = sequence_ids[index]
+                for offset, sequence in enumerate(sequences):
+                    ids[offset] = sequence
+                wants_logits[index] = index >= first_row
                 index += 1
             if feed.rows:
                 self._spans.append(Span(first_row, feed.rows, places[0].sequences))
         batch.n_tokens = index
 
-    def _probe_rollback(self, drafts: bool) -> bool:
+    def _probe_rollback(self) -> bool:
         """Rolls back part of a draft. This first pass also brings the weights into RAM."""
         self.decode([Feed(0, [0, 0], 2)])
         self.decode([Feed(0, [0, 0], 2)])
-        self.keep(0, wanted := 2 if drafts else 3)
+        wanted = 2 if self._is_drafter else 3
+        self.keep(0, wanted)
         can_roll_back = len(self.cached[0]) == wanted
         self.keep(0, 0)
         return can_roll_back

@@ -17,7 +17,7 @@ FINAL = -2
 """A tap: what the output matrix multiplies. It is there only if every token has a row of logits.
 Any tap from 0 up is the input of that layer."""
 
-# By this llama.cpp's graphs. Asking one for a state that it does not name aborts the process.
+# These follow this llama.cpp's graphs. Asking one for a state that it lacks aborts the process.
 _WITH_LAYER_AFTER_LAST = frozenset(
     "deepseek4 mimo2 minimax-m3 mistral-large4 nemotron_h nemotron_h_moe".split()  # noqa: SIM905
 )
@@ -35,7 +35,8 @@ _WITH_NEXTN = frozenset(
 
 KEPT_TOKENS = 4096
 _KEPT_BYTES = 2**28
-"""For each slot. A head that catches up later starts from there, and drafts with less context."""
+"""These limits are for each slot. A head that is further behind starts from the oldest state that
+is kept, and drafts with less context."""
 
 
 def can_tap(weights: Weights, tap: int) -> bool:
@@ -47,7 +48,7 @@ def can_tap(weights: Weights, tap: int) -> bool:
 
 
 class HiddenStates:
-    """Those of each slot's last tokens. They wait here so that an idle head need not run."""
+    """Keeps the hidden states of each slot's last tokens, so that an idle head need not run."""
 
     def __init__(
         self,
@@ -56,14 +57,17 @@ class HiddenStates:
         taps: tuple[int, ...],
         kept_tokens: int,
     ) -> None:
-        """A token's state is its taps', end to end."""
+        """A token's state is the concatenation of its states at the taps."""
         model = llama_cpp.llama_get_model(handle)
-        inner, outer = llama_cpp.llama_model_n_embd(model), llama_cpp.llama_model_n_embd_out(model)
-        self._widths: list[int] = [outer if tap < 0 else inner for tap in taps]
+        layer_width = llama_cpp.llama_model_n_embd(model)
+        output_width = llama_cpp.llama_model_n_embd_out(model)
+        self._widths: list[int] = [output_width if tap < 0 else layer_width for tap in taps]
         self.width = sum(self._widths)
         self._kept = min(kept_tokens, _KEPT_BYTES // (4 * self.width))
         self.slots = [deque[State](maxlen=self._kept) for _ in range(slots)]
-        self._handle, self._taps, self._is_readable = handle, taps, True
+        self._handle = handle
+        self._taps = taps
+        self._is_readable = True
         for tap in taps:
             if tap == NEXTN:
                 llama_cpp.llama_set_embeddings_nextn(handle, True, False)
@@ -72,7 +76,7 @@ class HiddenStates:
 
     def prepare(self, feeds: list[Feed]) -> None:
         if FINAL in self._taps:
-            self._is_readable = all(each.rows == len(each.tokens) for each in feeds)
+            self._is_readable = all(feed.rows == len(feed.tokens) for feed in feeds)
             llama_cpp.llama_set_embeddings(self._handle, self._is_readable)
 
     def record(self, feeds: list[Feed]) -> None:
@@ -80,25 +84,28 @@ class HiddenStates:
             for feed in feeds:
                 self.slots[feed.slot].clear()
             return
-        count, end = sum([len(each.tokens) for each in feeds]), 0
-        parts = [
+        count = sum([len(feed.tokens) for feed in feeds])
+        rows_by_tap = [
             read_rows(self._buffer(tap), count, width)
             for tap, width in zip(self._taps, self._widths, strict=True)
         ]
+        end = 0
         for feed in feeds:
             end += len(feed.tokens)
-            for index in range(end - min(len(feed.tokens), self._kept), end):
-                self.slots[feed.slot].append(np.concatenate([each[index] for each in parts]))
+            start = end - min(len(feed.tokens), self._kept)
+            for index in range(start, end):
+                state = np.concatenate([rows[index] for rows in rows_by_tap])
+                self.slots[feed.slot].append(state)
 
     def drop(self, slot: int, count: int) -> list[State]:
-        """The last so many, which it returns in their order."""
+        """Removes the slot's last `count` states, and returns them in their order."""
         states = self.slots[slot]
         return [states.pop() for _ in range(min(count, len(states)))][::-1]
 
     def follow(self, slot: int, nodes: int, path: list[int]) -> None:
         """Of a tree's states, keeps those of one path."""
         if states := self.drop(slot, nodes):
-            self.slots[slot] += [states[each] for each in path]
+            self.slots[slot] += [states[node] for node in path]
 
     def _buffer(self, tap: int) -> Any:
         if tap >= 0:
@@ -109,5 +116,6 @@ class HiddenStates:
 
 
 def read_rows(first: Any, count: int, width: int) -> NDArray[np.float32]:
-    """A copy, since llama.cpp's buffer is reused by the next decode."""
-    return np.frombuffer(ctypes.string_at(first, count * width * 4), np.float32).reshape(-1, width)
+    """Returns a copy of the rows, since llama.cpp's buffer is reused by the next decode."""
+    data = ctypes.string_at(first, count * width * 4)
+    return np.frombuffer(data, np.float32).reshape(-1, width)

@@ -18,11 +18,14 @@ from llama_cpp._ggml import libggml
 
 from spectune.runtime.errors import ConfigError
 
-_LOG_WARNING, _LOG_ERROR = 3, 4
+_LOG_WARNING = 3
+_LOG_ERROR = 4
 _MAX_WARNINGS = 200
 _NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
 _ONE_SYMBOL_A_LIBRARY = (
-    *("ggml_init", "ggml_backend_cpu_reg", "ggml_backend_reg_count"),
+    "ggml_init",
+    "ggml_backend_cpu_reg",
+    "ggml_backend_reg_count",
     "llama_backend_init",
 )
 
@@ -38,16 +41,19 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     # The lower levels can quote a prompt.
     if level == _LOG_WARNING and _is_warning.get():
         _warn(text.decode(errors="replace").strip())
-    if level == _LOG_ERROR and (line := text.decode(errors="replace").strip()):
-        _errors.append(line)
+    if level == _LOG_ERROR:
+        line = text.decode(errors="replace").strip()
+        if line:
+            _errors.append(line)
     for lines in _listeners:
         lines.append(text.decode(errors="replace"))
 
 
 def _warn(line: str) -> None:
-    """Once for each wording, since one may come with every layer or every pass."""
+    """Logs a warning once for each wording, since one may come with every layer or every pass."""
     wording = re.sub(r"0x[0-9a-f]+|[\d ]+", "", line)
-    has_words = re.search(r"[A-Za-z]", line.partition(":")[2] if ":" in line else line)
+    message = line.partition(":")[2] if ":" in line else line
+    has_words = re.search(r"[A-Za-z]", message)
     if has_words and wording not in _warned and len(_warned) < _MAX_WARNINGS:
         _warned.add(wording)
         logging.getLogger("llama.cpp").warning("llama.cpp: %s", line)
@@ -55,7 +61,7 @@ def _warn(line: str) -> None:
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """For a dry run, whose warnings are of set-ups that may never be."""
+    """Silences llama.cpp's warnings. Those of a dry run are about set-ups that may never be."""
     token = _is_warning.set(False)
     try:
         yield
@@ -70,7 +76,7 @@ def initialise() -> None:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """One of ggml's functions, given its C types."""
+    """Returns one of ggml's functions, given its C types."""
     initialise()
     return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
 
@@ -81,13 +87,13 @@ def use_numa(strategy: str) -> None:
 
 
 class _SymbolInfo(ctypes.Structure):
-    """Dl_info."""
+    """Mirrors C's Dl_info."""
 
     _fields_ = (("path", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
 
 
 def loaded_paths() -> list[str]:
-    """The files of ggml's libraries and of libllama. The package holds several copies of each."""
+    """Returns the loaded files of ggml and libllama. The package holds several copies of each."""
     paths = []
     for symbol in _ONE_SYMBOL_A_LIBRARY:
         found = _SymbolInfo()
@@ -97,7 +103,7 @@ def loaded_paths() -> list[str]:
 
 
 def export_symbols() -> None:
-    """Lets our native libraries link to each of those, when they are loaded.
+    """Lets our native libraries link to ggml and libllama, when they are loaded.
 
     The bindings load them privately. Linux exports what an exported library needs; macOS does not.
     """
@@ -112,7 +118,7 @@ def release_freed_memory() -> None:
 
 
 def take_error() -> str:
-    """Why the last call failed. llama.cpp returns NULL and gives its reason only in the log."""
+    """Returns why the last call failed. llama.cpp returns NULL, and tells only its log why."""
     reason = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return reason
@@ -138,7 +144,7 @@ def on_abort(abort_handler: Callable[[str], None]) -> None:
 
 
 def on_bus_error(handler: Callable[[], None]) -> None:
-    """It runs on the thread that read past the end of a mapped file, and must not return.
+    """The handler runs on the thread that read past a mapped file's end, and must not return.
 
     Python's own handlers run only once the C code is done, which that never is.
     """
@@ -152,7 +158,7 @@ def version() -> str:
 
 
 def build() -> str:
-    """The version and the compiled-in features, which between them decide what a pass costs."""
+    """Returns the version and the compiled-in features, which together decide what a pass costs."""
     initialise()
     features = " ".join(llama_cpp.llama_print_system_info().decode().split())
     return f"{version()} {features}"
@@ -166,21 +172,22 @@ def backends() -> list[str]:
 
 
 def cpu_features() -> list[str]:
-    """What the CPU backend was compiled to use, such as AVX2."""
-    listed = build().partition("CPU : ")[2].partition(" : ")[0]
-    return [each.partition("=")[0].strip() for each in listed.split("|") if "=" in each]
+    """Returns the features that the CPU backend was compiled to use, such as AVX2."""
+    from_cpu = build().partition("CPU : ")[2]
+    entries = from_cpu.partition(" : ")[0].split("|")
+    return [entry.partition("=")[0].strip() for entry in entries if "=" in entry]
 
 
 @cache
 def tensor_type(name: str) -> int:
-    """ggml's number for a type such as q8_0."""
+    """Returns ggml's number for a type such as q8_0."""
     type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
     numbers = range(llama_cpp.GGML_TYPE_COUNT + 1)  # The bindings are one type behind.
     return next(number for number in numbers if type_name(number) == name.encode())
 
 
 def quantisations() -> dict[str, int]:
-    """The types that need no importance matrix, by the names that GGUF files carry."""
+    """Returns the types that need no importance matrix, by the names that GGUF files carry."""
     names = "Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0"
     return {
         name: getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")

@@ -1,7 +1,6 @@
 """Our native library, which gives ggml's CPU backend kernels of our own. Its source is native/."""
 
 import ctypes
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,26 +15,35 @@ from spectune.runtime.errors import SpectuneError
 LIBRARY = Path(os.environ.get("SPECTUNE_NATIVE_LIBRARY") or Path(__file__).with_name("_native.so"))
 BUFFER_NAME = "CPU_SPECTUNE"
 TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")
-"""The weights that it takes. Others stay with stock."""
+"""The types of weights that our kernels take. Others stay with stock ggml."""
 
 _selected: str | None = None
 _log = structlog.get_logger()
 
 
 class KernelsError(SpectuneError):
-    """Why our own kernels cannot run."""
+    """Says why our own kernels cannot run."""
 
 
 @cache
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, fastest first. Call it before the process loads any model."""
-    name = _load().spectune_isa_name
-    name.restype = ctypes.c_char_p
-    return [each.decode() for each in itertools.takewhile(bool, map(name, itertools.count()))]
+    """Returns the instruction sets that this CPU can run, fastest first.
+
+    Call it before the process loads any model.
+    """
+    name_at = _load().spectune_isa_name
+    name_at.restype = ctypes.c_char_p
+    names: list[str] = []
+    while name := name_at(len(names)):
+        names.append(name.decode())
+    return names
 
 
 def select(instructions: str | None) -> None:
-    """For the models that load and the passes that run from now on, process-wide. None is stock."""
+    """Selects the kernels for all models that load and passes that run from now on.
+
+    The choice is process-wide. None selects stock ggml's.
+    """
     global _selected
     if instructions != _selected:
         index = instruction_sets().index(instructions) if instructions else -1
@@ -72,7 +80,8 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise KernelsError(f"the native library does not load here ({error})") from error
     native.spectune_built_for.restype = ctypes.c_char_p
-    if (built_for := native.spectune_built_for().decode()) != library.version():
+    built_for = native.spectune_built_for().decode()
+    if built_for != library.version():
         raise KernelsError(
             f"the native library is for llama-cpp-python {built_for}, and {library.version()} "
             "is installed"

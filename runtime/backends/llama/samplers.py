@@ -20,7 +20,7 @@ MAX_LOOK_BACK = 2**18
 _Handle = Any
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _INFILL_CANDIDATES = 100
-"""That sampler compares every pair."""
+"""The infill sampler compares every pair of candidates, so it is given only this many."""
 _MIROSTAT_TOKENS = 100
 
 
@@ -48,26 +48,32 @@ class _Chain:
         weakref.finalize(self, c.llama_sampler_free, self.handle)
         for stage in _stages(sampling, vocabulary):
             c.llama_sampler_chain_add(self.handle, stage)
-        lengths = sampling.repeat_last_n, sampling.dry_penalty_last_n * sampling.uses_dry, 1
-        self._look_back, self._accepted = max(map(_look_back, lengths)), 0
+        dry_last_n = sampling.dry_penalty_last_n if sampling.uses_dry else 0
+        self._look_back = max(_look_back(sampling.repeat_last_n), _look_back(dry_last_n), 1)
+        self._accepted = 0
 
     def candidates(
         self, logits: NDArray[np.float32], history: list[int]
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        for token in history[max(self._accepted, len(history) - self._look_back) :]:
+        start = max(self._accepted, len(history) - self._look_back)
+        for token in history[start:]:
             c.llama_sampler_accept(self.handle, token)
         self._accepted = len(history)
         # A banned token would count towards a mean, and llama.cpp aborts when it has none.
         (tokens,) = (logits > BANNED / 2).nonzero()
-        tokens = tokens if len(tokens) else np.array([logits.argmax()])
+        if not len(tokens):
+            tokens = np.array([logits.argmax()])
         data = np.zeros(len(tokens), _CANDIDATE)
-        data["id"], data["logit"] = tokens, logits[tokens]
-        array = c.llama_token_data_array(data.ctypes.data_as(c.llama_token_data_p), len(data), -1)
+        data["id"] = tokens
+        data["logit"] = logits[tokens]
+        pointer = data.ctypes.data_as(c.llama_token_data_p)
+        array = c.llama_token_data_array(pointer, len(data), -1)
         c.llama_sampler_apply(self.handle, array)
         skipped = (ctypes.addressof(array.data[0]) - data.ctypes.data) // data.itemsize
-        left = data[skipped : skipped + array.size]
-        left = left if array.selected < 0 else left[[array.selected]]
-        return left["id"], left["logit"]
+        remaining = data[skipped : skipped + array.size]
+        if array.selected >= 0:
+            remaining = remaining[[array.selected]]
+        return remaining["id"], remaining["logit"]
 
 
 def _look_back(last_n: int) -> int:
@@ -75,7 +81,7 @@ def _look_back(last_n: int) -> int:
 
 
 def _dry(sampling: Sampling, vocabulary: LlamaVocabulary) -> _Handle:
-    texts = [each.encode(errors="replace") for each in sampling.dry_sequence_breakers]
+    texts = [breaker.encode(errors="replace") for breaker in sampling.dry_sequence_breakers]
     return c.llama_sampler_init_dry(
         vocabulary.handle,
         sampling.dry_multiplier,
@@ -87,43 +93,60 @@ def _dry(sampling: Sampling, vocabulary: LlamaVocabulary) -> _Handle:
     )
 
 
-def _stages(s: Sampling, vocabulary: LlamaVocabulary) -> list[_Handle]:
-    # llama.cpp takes the largest seed to mean a random one.
-    seed = (secrets.randbits(32) if s.seed is None else s.seed) % (2**32 - 1)
-    size, mirostat = vocabulary.size, (seed, s.mirostat_tau, s.mirostat_eta)
-    if s.mirostat == 1:
-        last = c.llama_sampler_init_mirostat(size, *mirostat, _MIROSTAT_TOKENS)
-        return [c.llama_sampler_init_temp(s.temperature), last]
-    if s.mirostat == 2:
-        last = c.llama_sampler_init_mirostat_v2(*mirostat)
-        return [c.llama_sampler_init_temp(s.temperature), last]
-    penalties = s.repeat_penalty, s.frequency_penalty, s.presence_penalty
+def _stages(sampling: Sampling, vocabulary: LlamaVocabulary) -> list[_Handle]:
+    seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+    seed %= 2**32 - 1  # llama.cpp takes the largest seed to mean a random one.
+    if sampling.mirostat in (1, 2):
+        mirostat = _mirostat(sampling, vocabulary, seed)
+        return [c.llama_sampler_init_temp(sampling.temperature), mirostat]
+    stages = _named_stages(sampling, vocabulary, seed)
+    if "adaptive_p" in sampling.samplers:  # It draws, so it is last wherever it was named.
+        stages.append(
+            c.llama_sampler_init_adaptive_p(sampling.adaptive_target, sampling.adaptive_decay, seed)
+        )
+    return stages
+
+
+def _mirostat(sampling: Sampling, vocabulary: LlamaVocabulary, seed: int) -> _Handle:
+    tau = sampling.mirostat_tau
+    eta = sampling.mirostat_eta
+    if sampling.mirostat == 1:
+        return c.llama_sampler_init_mirostat(vocabulary.size, seed, tau, eta, _MIROSTAT_TOKENS)
+    return c.llama_sampler_init_mirostat_v2(seed, tau, eta)
+
+
+def _named_stages(sampling: Sampling, vocabulary: LlamaVocabulary, seed: int) -> list[_Handle]:
+    """Returns the samplers that the request names, in its order, without adaptive-p."""
     stages = []
-    for name in s.samplers:
+    for name in sampling.samplers:
         match name:
             case "penalties":
                 stage = c.llama_sampler_init_penalties(
-                    size, _look_back(s.repeat_last_n), *penalties
+                    vocabulary.size,
+                    _look_back(sampling.repeat_last_n),
+                    sampling.repeat_penalty,
+                    sampling.frequency_penalty,
+                    sampling.presence_penalty,
                 )
-            case "dry" if s.uses_dry:
-                stage = _dry(s, vocabulary)
+            case "dry" if sampling.uses_dry:
+                stage = _dry(sampling, vocabulary)
             case "top_n_sigma":
-                stage = c.llama_sampler_init_top_n_sigma(s.top_n_sigma)
+                stage = c.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
             case "top_k":
-                stage = c.llama_sampler_init_top_k(min(max(s.top_k, 0), size))
+                stage = c.llama_sampler_init_top_k(min(max(sampling.top_k, 0), vocabulary.size))
             case "typ_p":
-                stage = c.llama_sampler_init_typical(s.typical_p, s.min_keep)
+                stage = c.llama_sampler_init_typical(sampling.typical_p, sampling.min_keep)
             case "top_p":
-                stage = c.llama_sampler_init_top_p(s.top_p, s.min_keep)
+                stage = c.llama_sampler_init_top_p(sampling.top_p, sampling.min_keep)
             case "min_p":
-                stage = c.llama_sampler_init_min_p(s.min_p, s.min_keep)
+                stage = c.llama_sampler_init_min_p(sampling.min_p, sampling.min_keep)
             case "xtc":
                 stage = c.llama_sampler_init_xtc(
-                    s.xtc_probability, s.xtc_threshold, s.min_keep, seed
+                    sampling.xtc_probability, sampling.xtc_threshold, sampling.min_keep, seed
                 )
             case "temperature":
                 stage = c.llama_sampler_init_temp_ext(
-                    s.temperature, s.dynatemp_range, s.dynatemp_exponent
+                    sampling.temperature, sampling.dynatemp_range, sampling.dynatemp_exponent
                 )
             case "infill" if vocabulary.eos >= 0:
                 stages.append(c.llama_sampler_init_top_k(_INFILL_CANDIDATES))
@@ -131,6 +154,4 @@ def _stages(s: Sampling, vocabulary: LlamaVocabulary) -> list[_Handle]:
             case _:
                 continue
         stages.append(stage)
-    if "adaptive_p" in s.samplers:  # It draws, so it is last wherever it was named.
-        stages.append(c.llama_sampler_init_adaptive_p(s.adaptive_target, s.adaptive_decay, seed))
     return stages

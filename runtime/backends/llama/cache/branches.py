@@ -36,9 +36,11 @@ class Branches:
 
     @property
     def most(self) -> int:
-        """Forks in a batch of slots that are not empty."""
-        empty = self._lenders.count([])
-        return len(self._spare_ids) + empty - (0 < empty == len(self._lenders))
+        """How many times a batch of slots that are not empty may fork."""
+        lendable = self._lenders.count([])
+        if 0 < lendable == len(self._lenders):  # All are empty, and the batch needs one itself.
+            lendable -= 1
+        return len(self._spare_ids) + lendable
 
     def begin(self, feeds: list[Feed]) -> None:
         self.release()
@@ -48,12 +50,15 @@ class Branches:
         """Lays out a feed that follows `depth` cached tokens."""
         if not feed.parents:
             sequences = [feed.slot]
-            return [Place(depth + at, sequences) for at in range(len(feed.tokens))]
+            return [Place(depth + offset, sequences) for offset in range(len(feed.tokens))]
         places: list[Place] = []
         for parent in feed.parents:
-            places.append(Place(places[parent].position + 1 if parent >= 0 else depth, []))
-        inner = set(feed.parents)
-        for leaf in (node for node in range(len(places)) if node not in inner):
+            position = places[parent].position + 1 if parent >= 0 else depth
+            places.append(Place(position, []))
+        inner_nodes = set(feed.parents)
+        for leaf in range(len(places)):
+            if leaf in inner_nodes:
+                continue
             sequence = self._borrow(feed.slot) if places[0].sequences else feed.slot
             for node in path_to(leaf, feed.parents):
                 places[node].sequences.append(sequence)
@@ -63,7 +68,8 @@ class Branches:
     def follow(self, slot: int, node: int) -> tuple[int, list[int]]:
         """Moves the path to `node` into the slot. Returns its first position and its nodes."""
         feed, places = self._trees.pop(slot)
-        start, (last, sequences) = places[0].position, places[node]
+        start = places[0].position
+        last, sequences = places[node]
         if slot in sequences:
             llama_cpp.llama_memory_seq_rm(self._memory, slot, last + 1, -1)
         else:
@@ -80,10 +86,15 @@ class Branches:
         self._trees.clear()
 
     def _borrow(self, slot: int) -> int:
-        lent = [at for at, each in enumerate(self._lenders) if not (each or at in self._fed)]
+        lent = [
+            lender
+            for lender, tokens in enumerate(self._lenders)
+            if not tokens and lender not in self._fed
+        ]
         ids = [*self._spare_ids, *lent] if lent else self._spare_ids
         if len(self._borrowed) == len(ids):  # llama.cpp would abort the process.
             raise DecodeError(f"This batch may fork at most {len(ids)} times.")
-        self._borrowed.append(sequence := ids[len(self._borrowed)])
+        sequence = ids[len(self._borrowed)]
+        self._borrowed.append(sequence)
         llama_cpp.llama_memory_seq_cp(self._memory, slot, sequence, -1, -1)
         return sequence

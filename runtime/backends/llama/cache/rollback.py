@@ -9,16 +9,16 @@ from spectune.runtime.model import Feed
 from spectune.runtime.retention import Checkpoint
 
 PARTIAL = 1
-"""The recurrent state and the sliding window, without the whole-context cache beside them."""
+"""This flag selects the recurrent state and the sliding window, without the whole-context cache."""
 _ON_DEVICE = 2
-"""It stays in the device's memory, where each slot has room for one."""
+"""This flag keeps a saved state in the device's memory, where each slot has room for one."""
 
 Start = Callable[[list[Feed]], None]
 """Launches a batch. llama.cpp waits for it before it reads or writes a state."""
 
 
 class Rollback:
-    """For attention over the whole context, which forgets by position."""
+    """Rolls back attention over the whole context, which forgets by position."""
 
     def __init__(self, handle: llama_cpp.llama_context_p, cached: list[list[int]]) -> None:
         self._handle = handle
@@ -29,7 +29,7 @@ class Rollback:
         """Where each feed of the last batch began, until something else is written to the cache."""
 
     def make_room(self, feeds: list[Feed]) -> bool:
-        """Before a launch. If it fails, those slots cannot be trusted."""
+        """Makes room for the feeds before a launch. If it fails, their slots cannot be trusted."""
         return True
 
     def launch(self, feeds: list[Feed], start: Start) -> None:
@@ -42,7 +42,9 @@ class Rollback:
     def rewind(self, slot: int, count: int) -> int:
         """Returns how many tokens are left: `count`, or fewer if it cannot get to there."""
         self._forget_checkpoints(slot, count)
-        return count if count and self._remove(slot, count) else self.clear(slot)
+        if count and self._remove(slot, count):
+            return count
+        return self.clear(slot)
 
     def is_in_last_feed(self, slot: int, count: int) -> bool:
         return count > self.starts.get(slot, count)
@@ -54,9 +56,11 @@ class Rollback:
         return 0
 
     def checkpoint(self, slot: int, is_opening: bool = False) -> None:
-        count, own = len(self._cached[slot]), self.checkpoints[slot]
-        if count > (own[-1].tokens if own else 0):
-            own.append(Checkpoint(count, self._get(slot, PARTIAL), is_opening))
+        count = len(self._cached[slot])
+        checkpoints = self.checkpoints[slot]
+        newest_tokens = checkpoints[-1].tokens if checkpoints else 0
+        if count > newest_tokens:
+            checkpoints.append(Checkpoint(count, self._get(slot, PARTIAL), is_opening))
 
     def copy(self, source: int, slot: int) -> bool:
         llama_cpp.llama_memory_seq_cp(self._memory, source, slot, -1, -1)
@@ -65,7 +69,7 @@ class Rollback:
         return True
 
     def detach(self, slot: int) -> bool:
-        """After a copy has been cut to length. If it fails, the slot cannot be trusted."""
+        """Finishes a copy that has been cut to length. If it fails, the slot cannot be trusted."""
         return True
 
     def state_bytes(self, slot: int) -> int:
@@ -82,19 +86,22 @@ class Rollback:
         """Goes back to the newest checkpoint within so many tokens."""
         self._forget_checkpoints(slot, count)
         self.starts.clear()
-        own = self.checkpoints[slot]
-        return self._put_back(slot, own[-1], PARTIAL) if own else self.clear(slot)
+        checkpoints = self.checkpoints[slot]
+        if not checkpoints:
+            return self.clear(slot)
+        return self._put_back(slot, checkpoints[-1], PARTIAL)
 
     def _put_back(self, slot: int, checkpoint: Checkpoint, flags: int) -> int:
         # With the state put back, only the whole-context cache is ahead, and that can forget.
-        count, state, _ = checkpoint
-        is_back = count and self._set(slot, state, flags) and self._remove(slot, count)
-        return count if is_back else self.clear(slot)
+        count = checkpoint.tokens
+        if count and self._set(slot, checkpoint.state, flags) and self._remove(slot, count):
+            return count
+        return self.clear(slot)
 
     def _forget_checkpoints(self, slot: int, count: int) -> None:
-        own = self.checkpoints[slot]
-        while own and own[-1].tokens > count:
-            own.pop()
+        checkpoints = self.checkpoints[slot]
+        while checkpoints and checkpoints[-1].tokens > count:
+            checkpoints.pop()
 
     def _remove(self, slot: int, count: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, count, -1))
@@ -110,7 +117,7 @@ class Rollback:
 
 
 class StateRollback(Rollback):
-    """For recurrent and hybrid models, whose state cannot forget: it can only be put back.
+    """Rolls back recurrent and hybrid models, whose state cannot forget: it can only be put back.
 
     A short draft is taken back with llama.cpp's own snapshots, where the architecture has them.
     A longer one has a checkpoint taken before it.
@@ -135,11 +142,12 @@ class StateRollback(Rollback):
         widths = {len(feed.tokens) for feed in feeds}
         self._has_snapshots = len(widths) == 1 and max(widths) - 1 <= self._snapshots
         self.starts = {feed.slot: len(self._cached[feed.slot]) for feed in feeds if feed.rows > 1}
-        self._before_feed = {
-            slot: Checkpoint(count, self._get(slot, PARTIAL | _ON_DEVICE) if count else bytearray())
-            for slot, count in self.starts.items()
-            if not self._has_snapshots
-        }
+        before_feed = {}
+        if not self._has_snapshots:
+            for slot, count in self.starts.items():
+                state = self._get(slot, PARTIAL | _ON_DEVICE) if count else bytearray()
+                before_feed[slot] = Checkpoint(count, state)
+        self._before_feed = before_feed
         start(feeds)
 
     def floor(self, slot: int, *, once_saved: bool = False) -> int:

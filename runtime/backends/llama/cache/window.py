@@ -15,15 +15,18 @@ _TOLERATED_TOKENS = 2 * MAX_DRAFT_TOKENS
 
 
 def window_cells(params: llama_cpp.llama_context_params, window: int, sequences: int) -> int:
-    """The size that llama.cpp gives the ring, with so many sequence ids."""
+    """Returns the size that llama.cpp gives the ring, with so many sequence ids."""
     ring = params.n_ctx if params.swa_full else window * sequences + params.n_ubatch
-    return int(-(-min(params.n_ctx, ring) // _PADDING_CELLS) * _PADDING_CELLS)
+    cells = min(params.n_ctx, ring)
+    blocks = (cells + _PADDING_CELLS - 1) // _PADDING_CELLS
+    return int(blocks * _PADDING_CELLS)
 
 
 def free_sequences(params: llama_cpp.llama_context_params, window: int, slots: int) -> int:
-    """The most ids, up to those asked for, that make the ring no larger than the slots' do."""
-    cells, counts = window_cells(params, window, slots), range(slots, params.n_seq_max + 1)
-    return max(each for each in counts if window_cells(params, window, each) == cells)
+    """Returns the most ids, up to those asked for, that need no larger ring than the slots do."""
+    cells = window_cells(params, window, slots)
+    counts = range(slots, params.n_seq_max + 1)
+    return max(count for count in counts if window_cells(params, window, count) == cells)
 
 
 class WindowRollback(Rollback):
@@ -47,14 +50,18 @@ class WindowRollback(Rollback):
     def floor(self, slot: int, *, once_saved: bool = False) -> int:
         # Even a full-size cache gives away cells that have left the window, and none is saved.
         count = len(self._cached[slot])
-        oldest = max(self._oldest(slot), count - self._window if once_saved else 0)
-        return min(count, oldest + self._window - 1) if oldest and not self._drafts else 0
+        oldest_saved = count - self._window if once_saved else 0
+        oldest = max(self._oldest(slot), oldest_saved)
+        if not oldest or self._drafts:
+            return 0
+        return min(count, oldest + self._window - 1)
 
     def rewind(self, slot: int, count: int) -> int:
         if self._drafts:
             # Reading one window again is not exact, but it drafts nearly as well as reading all.
             missing = self._oldest(slot) - max(0, count - self._window + 1)
-            count = max(0, count - self._window) if missing > _TOLERATED_TOKENS else count
+            if missing > _TOLERATED_TOKENS:
+                count = max(0, count - self._window)
         # A batch never takes the cells that its own first token needs.
         elif count < min(self.floor(slot), self.starts.get(slot, count + 1)):
             self._sharing.discard(slot)
@@ -66,20 +73,27 @@ class WindowRollback(Rollback):
         return super().copy(source, slot)
 
     def detach(self, slot: int) -> bool:
-        is_sharing, self._sharing = slot in self._sharing, set()
-        return not (is_sharing and self._cached[slot]) or self._rewrite(slot)
+        is_sharing = slot in self._sharing
+        self._sharing = set()
+        if is_sharing and self._cached[slot]:
+            return self._rewrite(slot)
+        return True
 
     def make_room(self, feeds: list[Feed]) -> bool:
         """A tree's branches share all of their slot's cells, also those behind the window."""
         forking = {feed.slot for feed in feeds if feed.parents}
         if not (forking and self._is_ring):
             return True
-        held = sum(
-            len(tokens) - self._oldest(slot) if slot in forking else min(len(tokens), self._window)
-            for slot, tokens in enumerate(self._cached)
-        )
+        held_cells = 0
+        for slot, tokens in enumerate(self._cached):
+            if slot in forking:
+                held_cells += len(tokens) - self._oldest(slot)
+            else:
+                held_cells += min(len(tokens), self._window)
         width = sum(len(feed.tokens) for feed in feeds)
-        return held + width <= self._cells or all(map(self._rewrite, forking))
+        if held_cells + width <= self._cells:
+            return True
+        return all(map(self._rewrite, forking))
 
     def _rewrite(self, slot: int) -> bool:
         """Leaves the slot its window alone, in cells of its own. llama.cpp has no other way."""

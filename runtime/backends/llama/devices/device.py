@@ -13,7 +13,7 @@ _GPU_TYPES = (1, 2)  # ggml_backend_dev_type: dedicated and integrated.
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """Its repr is part of the key of saved state."""
+    """A device's repr is part of the key of saved state."""
 
     name: str
     description: str
@@ -26,7 +26,13 @@ class Device:
         name = ggml("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)(handle)
         about = ggml("ggml_backend_dev_description", ctypes.c_char_p, ctypes.c_void_p)(handle)
         kind = ggml("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)(handle)
-        return cls(name.decode(), about.decode().strip(), kind in _GPU_TYPES, handle, is_remote)
+        return cls(
+            name=name.decode(),
+            description=about.decode().strip(),
+            is_gpu=kind in _GPU_TYPES,
+            handle=handle,
+            is_remote=is_remote,
+        )
 
     @property
     def buffer_type(self) -> int:
@@ -35,17 +41,20 @@ class Device:
 
     @property
     def buffer_name(self) -> str:
-        """What llama-server's --override-tensor calls its memory."""
+        """What llama-server's --override-tensor calls the device's memory."""
         name = ggml("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)
         return str(name(self.buffer_type).decode())
 
     def summary(self) -> str:
-        free, total = (each // MIB for each in self.memory_bytes())
-        return f"{self.name}: {self.description}, {free} of {total} MiB free"
+        free_bytes, total_bytes = self.memory_bytes()
+        free_mib = free_bytes // MIB
+        total_mib = total_bytes // MIB
+        return f"{self.name}: {self.description}, {free_mib} of {total_mib} MiB free"
 
     def memory_bytes(self) -> tuple[int, int]:
-        """Free, and total. A CPU calls all of its memory free."""
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        """Returns the free and the total memory. A CPU calls all of its memory free."""
+        free = ctypes.c_size_t()
+        total = ctypes.c_size_t()
         read = ggml("ggml_backend_dev_memory", None, *[ctypes.c_void_p] * 3)
         read(self.handle, ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
@@ -62,5 +71,5 @@ def local_gpus() -> list[Device]:
 
 
 def handles(devices: list[Device]) -> ctypes.Array[ctypes.c_void_p]:
-    """As C wants them: with NULL at the end."""
+    """Returns the devices' handles as a C array, with NULL at the end."""
     return (ctypes.c_void_p * (len(devices) + 1))(*(device.handle for device in devices))

@@ -11,7 +11,8 @@ from spectune.runtime.backends.llama.devices.device import HOST, Device, handles
 from spectune.runtime.backends.llama.library import ggml
 from spectune.runtime.errors import ConfigError
 
-FITTED_LAYERS, ALL_LAYERS = -1, -2
+FITTED_LAYERS = -1
+ALL_LAYERS = -2
 NO_DEVICE = ("none",)
 
 _SPLIT_MODES = ("none", "layer", "row", "tensor")
@@ -27,9 +28,9 @@ class TensorOverride(ctypes.Structure):
 @dataclass(frozen=True, slots=True)
 class Placement:
     gpu_layers: int | None = None
-    """By default all of them, where there is a device. Only ALL_LAYERS insists on one."""
+    """By default all layers are offloaded, if there is a device. Only ALL_LAYERS insists on one."""
     device_names: tuple[str, ...] = ()
-    """By default the workers, and then this machine's GPUs."""
+    """By default the devices are the workers, and then this machine's GPUs."""
     tensor_split: tuple[float, ...] = ()
     cpu_moe: bool = False
     workers: tuple[str, ...] = ()
@@ -39,7 +40,7 @@ class Placement:
     """Patterns of tensors' names, each with its device. The first that matches wins."""
 
     def devices(self) -> list[Device]:
-        """The devices that share the layers. Naming one that is not there is an error."""
+        """Returns the devices that share the layers. Naming one that is not there is an error."""
         known = self._known()
         if self.gpu_layers == ALL_LAYERS and not known:
             raise ConfigError(
@@ -59,7 +60,9 @@ class Placement:
                 f"--main-gpu {self.main_gpu} is none of the devices, which are counted from 0: "
                 f"{_names(devices)}."
             )
-        return devices[self.main_gpu : self.main_gpu + 1] if self.split_mode == "none" else devices
+        if self.split_mode == "none":
+            return devices[self.main_gpu : self.main_gpu + 1]
+        return devices
 
     @property
     def is_offloaded(self) -> bool:
@@ -67,20 +70,20 @@ class Placement:
 
     @property
     def lacks_gpu(self) -> bool:
-        """Whether it speaks of GPUs where there are none."""
-        speaks = (self.gpu_layers or 0) > 0 or self.tensor_split or self.split_mode != "layer"
-        return bool(speaks) and not self._known()
+        """Whether the placement asks for GPUs where there are none."""
+        wants_gpu = (self.gpu_layers or 0) > 0 or self.tensor_split or self.split_mode != "layer"
+        return bool(wants_gpu) and not self._known()
 
     @property
     def keeps_tensors_on_cpu(self) -> bool:
         return self.cpu_moe or any(device == HOST for _, device in self.overrides)
 
     def left_open(self) -> "Placement":
-        """On the same devices, with everything that fitting can choose unset."""
+        """Returns a placement on the same devices, with all that fitting can choose unset."""
         return replace(self, gpu_layers=None, tensor_split=(), cpu_moe=False, overrides=())
 
     def params(self) -> Any:
-        """A `llama_model_params`, which points into arrays that live as long as it does."""
+        """Returns a `llama_model_params`, which points into arrays that live as long as it does."""
         params: Any = llama_cpp.llama_model_default_params()
         devices = self.devices()
         params.n_gpu_layers = FITTED_LAYERS if self.gpu_layers is None else self.gpu_layers
@@ -91,38 +94,49 @@ class Placement:
         if devices:
             params.split_mode = _SPLIT_MODES.index(self.split_mode)
             params.main_gpu = max(self.main_gpu, 0) if self.split_mode == "row" else 0
-            shares = ctypes.c_float * max(len(devices), llama_cpp.llama_max_devices())
-            params.tensor_split = shares(*self.tensor_split * (self.split_mode != "none"))
-        if moved := [*self.overrides, *[(_EXPERTS, HOST)] * self.cpu_moe]:
-            params.override_array = (TensorOverride * (len(moved) + 1))(
-                *(TensorOverride(pattern.encode(), self._buffer_type(to)) for pattern, to in moved)
-            )
+            shares = () if self.split_mode == "none" else self.tensor_split
+            array_type = ctypes.c_float * max(len(devices), llama_cpp.llama_max_devices())
+            params.tensor_split = array_type(*shares)
+        if overrides := self._tensor_overrides():
+            params.override_array = (TensorOverride * (len(overrides) + 1))(*overrides)
             params.tensor_buft_overrides = ctypes.addressof(params.override_array)
         return params
 
+    def _tensor_overrides(self) -> list[TensorOverride]:
+        overrides = list(self.overrides)
+        if self.cpu_moe:
+            overrides.append((_EXPERTS, HOST))
+        return [
+            TensorOverride(pattern.encode(), self._buffer_type(device_name))
+            for pattern, device_name in overrides
+        ]
+
     def _known(self) -> list[Device]:
-        return [each for worker in self.workers for each in rpc.connect(worker)] + local_gpus()
+        remote = [device for worker in self.workers for device in rpc.connect(worker)]
+        return remote + local_gpus()
 
     def _buffer_type(self, name: str) -> int:
         if name == HOST:
             return int(ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
         # llama.cpp aborts on a tensor whose device has none of the model's backends.
-        for device in (devices := self.devices()):
+        devices = self.devices()
+        for device in devices:
             if name in (device.name, device.buffer_name):
                 return device.buffer_type
         raise ConfigError(
             f"--override-tensor names {name!r}, but this model's devices are: "
-            f"{', '.join([HOST, *(each.name for each in devices)])}."
+            f"{', '.join([HOST, *(device.name for device in devices)])}."
         )
 
 
 def first_layers_on_cpu(*, experts: int = 0, dense: int = 0) -> tuple[tuple[str, str], ...]:
-    """Overrides for the feed-forward weights of so many layers."""
-    return tuple(
-        (rf"blk\.({'|'.join(map(str, range(min(layers, _MAX_LAYERS))))}){tensors}", HOST)
-        for layers, tensors in ((experts, _EXPERTS), (dense, _DENSE))
-        if layers
-    )
+    """Returns overrides that keep the feed-forward weights of so many layers on the CPU."""
+    overrides = []
+    for layers, tensor_pattern in (experts, _EXPERTS), (dense, _DENSE):
+        if layers:
+            numbers = "|".join(map(str, range(min(layers, _MAX_LAYERS))))
+            overrides.append((rf"blk\.({numbers}){tensor_pattern}", HOST))
+    return tuple(overrides)
 
 
 def _pick(known: list[Device], names: tuple[str, ...]) -> list[Device]:

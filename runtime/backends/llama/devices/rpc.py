@@ -22,14 +22,19 @@ _ANSWER_SECONDS = 10
 _SILENCE_SECONDS = 60
 """After this long with no sign of life from a peer's kernel, its connection is broken off."""
 
-_POINTER, _SIZE, _TEXT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+_POINTER = ctypes.c_void_p
+_SIZE = ctypes.c_size_t
+_TEXT = ctypes.c_char_p
 
 _links: dict[str, int] = {}
 
 
 @cache
 def connect(endpoint: str) -> tuple[Device, ...]:
-    """A worker's devices. They stay out of ggml's registry, so no model lands there by default."""
+    """Returns a worker's devices.
+
+    They stay out of ggml's registry, so no model lands there by default.
+    """
     add_server = _function("ggml_backend_rpc_add_server", _POINTER, _TEXT)
     answer: Future[int | None] = Future()
     library.take_error()
@@ -85,7 +90,8 @@ def serve(
 ) -> threading.Thread:
     """Returns once it listens. It runs on a thread of its own, since C never checks for signals."""
     start = _function("ggml_backend_rpc_start_server", None, _TEXT, _TEXT, _SIZE, _SIZE, _POINTER)
-    endpoint, folder = f"{address}:{port}", cache_dir and bytes(cache_dir)
+    endpoint = f"{address}:{port}"
+    folder = bytes(cache_dir) if cache_dir else None
     arguments = (endpoint.encode(), folder, threads, len(devices), handles(devices))
     library.take_error()
     thread = threading.Thread(target=start, args=arguments, name="worker", daemon=True)
@@ -102,12 +108,12 @@ def serve(
 
 
 def _established() -> dict[int, int]:
-    """The remote port of each of this process's open connections, by descriptor."""
+    """Returns the remote port of each of this process's open connections, by descriptor."""
     connections = psutil.Process().net_connections("tcp4")
     return {
-        each.fd: each.raddr.port
-        for each in connections
-        if each.raddr and each.status == psutil.CONN_ESTABLISHED
+        connection.fd: connection.raddr.port
+        for connection in connections
+        if connection.raddr and connection.status == psutil.CONN_ESTABLISHED
     }
 
 

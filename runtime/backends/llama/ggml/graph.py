@@ -13,7 +13,10 @@ from spectune.runtime.backends.llama.library import ggml
 Tensor = int
 """The address of a ggml_tensor."""
 
-_POINTER, _SIZE, _INDEX, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, ctypes.c_int
+_POINTER = ctypes.c_void_p
+_SIZE = ctypes.c_size_t
+_INDEX = ctypes.c_int64
+_INT = ctypes.c_int
 _C_TYPES = {float: ctypes.c_float, int: _POINTER, type(None): _POINTER}
 _NUMPY_TYPES = {"float32": "f32", "float16": "f16", "int32": "i32"}
 _CONTEXT_BYTES = 2**22
@@ -34,13 +37,12 @@ def can_quantise(type_name: str) -> bool:
 
 
 def quantise(values: NDArray[np.float32], type_name: str) -> NDArray[np.uint8]:
-    """Each row as ggml's blocks, by ggml's own quantiser."""
-    number, columns = library.tensor_type(type_name), values.shape[-1]
+    """Returns each row as ggml's blocks, made by ggml's own quantiser."""
+    number = library.tensor_type(type_name)
+    columns = values.shape[-1]
     row_bytes = ggml("ggml_row_size", _SIZE, _INT, _INDEX)(number, columns)
-    values, blocks = (
-        np.ascontiguousarray(values),
-        np.empty((*values.shape[:-1], row_bytes), np.uint8),
-    )
+    values = np.ascontiguousarray(values)
+    blocks = np.empty((*values.shape[:-1], row_bytes), np.uint8)
     write = ggml("ggml_quantize_chunk", _SIZE, _INT, _POINTER, _POINTER, *[_INDEX] * 3, _POINTER)
     write(number, values.ctypes.data, blocks.ctypes.data, 0, values.size // columns, columns, None)
     return blocks
@@ -62,21 +64,27 @@ class Graph(ExitStack):
         self._plain = ggml("ggml_backend_cpu_buffer_type", _POINTER)()
         self._compute = ggml("ggml_backend_graph_compute", _INT, _POINTER, _POINTER)
         self.buffer_names: set[str] = set()
-        """Of the buffer types that hold its weights."""
+        """The names of the buffer types that hold the graph's weights."""
 
     def tensor(self, values: NDArray[Any], type_name: str | None = None) -> Tensor:
-        """With a type's name, `values` are its blocks."""
+        """Returns a new tensor of the values. With a type's name, they are that type's blocks."""
         tensor = self._new(values, type_name)
         self._allocate(tensor, self._plain)
         return self._write(tensor, values)
 
     def weights(self, values: NDArray[Any], type_name: str | None = None, name: str = "") -> Tensor:
-        """Placed as llama.cpp would: in the first extra buffer type that can multiply by them."""
+        """Returns a tensor of weights, placed as llama.cpp would place it.
+
+        That is in the first extra buffer type that can multiply by them.
+        """
         native.select(self.instructions)
         tensor = self._new(values, type_name)
         ggml("ggml_set_name", _POINTER, _POINTER, ctypes.c_char_p)(tensor, name.encode())
-        extras = (each for each in _extra_buffer_types() if self._takes(each, values, type_name))
-        buffer_type = next(extras, self._plain)
+        buffer_type = self._plain
+        for extra_type in _extra_buffer_types():
+            if self._takes(extra_type, values, type_name):
+                buffer_type = extra_type
+                break
         self.buffer_names.add(
             ggml("ggml_backend_buft_name", ctypes.c_char_p, _POINTER)(buffer_type).decode()
         )
@@ -85,15 +93,14 @@ class Graph(ExitStack):
         return self._write(tensor, values)
 
     def call(self, operation: str, *arguments: Tensor | float | None) -> Tensor:
-        """The result of ggml_<operation>, not yet computed."""
-        types = [_C_TYPES[type(each)] for each in arguments]
-        result: Tensor = ggml(f"ggml_{operation}", _POINTER, _POINTER, *types)(
-            self._context, *arguments
-        )
+        """Returns the result of ggml_<operation>, not yet computed."""
+        types = [_C_TYPES[type(argument)] for argument in arguments]
+        function = ggml(f"ggml_{operation}", _POINTER, _POINTER, *types)
+        result: Tensor = function(self._context, *arguments)
         return result
 
     def build(self, *results: Tensor) -> int:
-        """A plan for `run`, of operations whose inputs are all ready."""
+        """Returns a plan for `run`, of operations whose inputs are all ready."""
         new_graph = ggml("ggml_new_graph_custom", _POINTER, _POINTER, _SIZE, ctypes.c_bool)
         plan: int = new_graph(self._context, _MOST_NODES, False)
         for result in results:
@@ -106,12 +113,12 @@ class Graph(ExitStack):
         self._compute(self._backend, plan)
 
     def evaluate(self, result: Tensor) -> NDArray[np.float32]:
-        """Flat."""
+        """Computes the tensor, and returns a flat copy of its values."""
         self.run(self.build(result))
         return self.view(result).copy()
 
     def view(self, tensor: Tensor) -> NDArray[np.float32]:
-        """Flat, and valid until it is closed."""
+        """Returns a flat view of the tensor, which is valid until the graph is closed."""
         count = ggml("ggml_nelements", _INDEX, _POINTER)(tensor)
         first = ggml("ggml_get_data", ctypes.POINTER(ctypes.c_float), _POINTER)(tensor)
         return np.ctypeslib.as_array(first, (count,))
@@ -132,7 +139,8 @@ class Graph(ExitStack):
 
     def _buffer(self, buffer_type: int, size: int) -> int:
         allocate = ggml("ggml_backend_buft_alloc_buffer", _POINTER, _POINTER, _SIZE)
-        if not (buffer := allocate(buffer_type, size)):
+        buffer = allocate(buffer_type, size)
+        if not buffer:
             raise MemoryError(f"ggml could not allocate {size} bytes")
         self.callback(ggml("ggml_backend_buffer_free", None, _POINTER), buffer)
         return int(buffer)
@@ -144,7 +152,10 @@ class Graph(ExitStack):
         return tensor
 
     def _takes(self, buffer_type: int, values: NDArray[Any], type_name: str | None) -> bool:
-        """Asks as the loader does, with a tensor that has an empty buffer and no data."""
+        """Says whether the buffer type can multiply by such weights.
+
+        It asks as the loader does, with a tensor that has an empty buffer and no data.
+        """
         weights = self._new(values, type_name)
         buffer_field = _POINTER.from_address(weights + ctypes.sizeof(_POINTER))  # After the type.
         buffer_field.value = self._buffer(buffer_type, 0)

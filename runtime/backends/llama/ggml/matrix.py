@@ -36,9 +36,9 @@ class Rows:
         find = library.ggml("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), ctypes.c_int)
         traits = find(library.tensor_type(stored.type_name)).contents
         self.type_name = stored.type_name
-        self.blocks = np.asarray(
-            np.memmap(stored.path, np.uint8, "r", stored.offset, (count, stored.size // count))
-        )
+        shape = (count, stored.size // count)
+        mapped = np.memmap(stored.path, np.uint8, mode="r", offset=stored.offset, shape=shape)
+        self.blocks = np.asarray(mapped)
         self.width: int = self.blocks.shape[1] // traits.block_bytes * traits.block_size
         self._to_float = traits.to_float
 
@@ -59,29 +59,36 @@ class TokenRows(NamedTuple):
 
     @classmethod
     def of(cls, weights: Weights) -> "TokenRows":
-        stored = {each.name: each for each in stored_tensors(weights.path)}
-        if not (embeddings := stored.get("token_embd.weight")):
+        stored = {tensor.name: tensor for tensor in stored_tensors(weights.path)}
+        embeddings = stored.get("token_embd.weight")
+        if not embeddings:
             raise ConfigError(f"{weights.path} has no token embeddings that a head could borrow.")
         outputs = stored.get("output.weight", embeddings)
-        return cls(*(Rows(each, weights.vocabulary.size) for each in (embeddings, outputs)))
+        size = weights.vocabulary.size
+        return cls(embeddings=Rows(embeddings, size), outputs=Rows(outputs, size))
 
 
 def product(
     graph: Graph, values: NDArray[Any], type_name: str | None = None
 ) -> Callable[[Floats], Floats]:
-    """A function that gives `inputs @ values.T`, valid until its next call.
+    """Returns a function that gives `inputs @ values.T`, valid until its next call.
 
     With a type's name, `values` are its blocks. Otherwise they are quantised, if they can be.
     """
     if not type_name and values.shape[1] % _BLOCK == 0:
-        values, type_name = quantise(values, "q8_0"), "q8_0"
-    weights, plans = graph.weights(values, type_name), dict[int, tuple[int, Floats, Floats]]()
+        type_name = "q8_0"
+        values = quantise(values, type_name)
+    weights = graph.weights(values, type_name)
+    plans: dict[int, tuple[int, Floats, Floats]] = {}
 
     def multiply(inputs: Floats) -> Floats:
-        count = len(inputs) if len(inputs) <= 4 else 1 << (len(inputs) - 1).bit_length()
+        count = len(inputs)
+        if count > 4:  # Wider batches share the plan of the next power of two.
+            count = 1 << (count - 1).bit_length()
         if count not in plans:
             source = graph.tensor(np.zeros((count, inputs.shape[1]), np.float32))
-            plan = graph.build(result := graph.call("mul_mat", weights, source))
+            result = graph.call("mul_mat", weights, source)
+            plan = graph.build(result)
             plans[count] = (
                 plan,
                 graph.view(source).reshape(count, -1),

@@ -1,5 +1,6 @@
 """Matrix products like those of a pass, to time without loading a model."""
 
+import math
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ _DISTINCT_ROWS = 16
 
 
 class Products(Graph):
-    """At least `size_bytes` of weights of one type. Below the CPU's cache, memory is not timed."""
+    """Holds at least `size_bytes` of weights of one type. Below the CPU's cache, RAM is untimed."""
 
     def __init__(
         self, type_name: str, size_bytes: int, instructions: str | None, threads: int
@@ -20,8 +21,9 @@ class Products(Graph):
         super().__init__(instructions, threads)
         self._random = np.random.default_rng(0)
         rows = quantise(self._noise(_DISTINCT_ROWS), type_name)
-        matrix = np.tile(rows, (min(_ROWS // _DISTINCT_ROWS, -(-size_bytes // rows.nbytes)), 1))
-        count = -(-size_bytes // matrix.nbytes)
+        repeats = min(_ROWS // _DISTINCT_ROWS, math.ceil(size_bytes / rows.nbytes))
+        matrix = np.tile(rows, (repeats, 1))
+        count = math.ceil(size_bytes / matrix.nbytes)
         self._matrices = [self.weights(matrix, type_name) for _ in range(count)]
         self._plans: dict[int, int] = {}
         self.weight_count = count * len(matrix) * _COLUMNS
@@ -30,7 +32,7 @@ class Products(Graph):
     def seconds(self, width: int) -> float:
         if width not in self._plans:
             tokens = self.tensor(self._noise(width))
-            results = (self.call("mul_mat", each, tokens) for each in self._matrices)
+            results = (self.call("mul_mat", matrix, tokens) for matrix in self._matrices)
             self._plans[width] = self.build(*results)
         started = time.perf_counter()
         self.run(self._plans[width])

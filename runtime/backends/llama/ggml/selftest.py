@@ -10,14 +10,15 @@ from spectune.runtime.backends.llama.ggml.graph import Graph, Tensor, quantise
 from spectune.runtime.backends.llama.native import KernelsError
 
 _TOLERANCE = 0.03
-"""Of the results' norm. The two round activations differently, which comes to under 1%."""
+"""A share of the results' norm. Ours and stock's round activations differently, by under 1%."""
 _THREADS = 2
 
 
 @cache
 def best_instruction_set() -> str:
-    """The fastest that this CPU can run, once it has passed."""
-    if not (runnable := native.instruction_sets()):
+    """Returns the fastest instruction set that this CPU can run, once it has passed the check."""
+    runnable = native.instruction_sets()
+    if not runnable:
         raise KernelsError("this CPU has neither AVX2 nor Arm's dot product")
     check(runnable[0])
     return runnable[0]
@@ -51,8 +52,9 @@ def check(instructions: str) -> None:
 
 
 def _compare(instructions: str, name: str, operation: Callable[[Graph], Tensor]) -> None:
-    with Graph(instructions, _THREADS) as own, Graph(None, _THREADS) as stock:
-        result, expected = own.evaluate(operation(own)), stock.evaluate(operation(stock))
+    with Graph(instructions, _THREADS) as ours, Graph(None, _THREADS) as stock:
+        result = ours.evaluate(operation(ours))
+        expected = stock.evaluate(operation(stock))
     error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
     if not error <= _TOLERANCE:
         raise KernelsError(

@@ -23,23 +23,26 @@ class AutoregressiveHead:
     max_depth = MAX_DRAFT_TOKENS
 
     def __init__(self, target: LlamaContext, weights: Weights, threads: int | None) -> None:
-        self.target, self.weights, self._threads = target, weights, threads
+        self.target = target
+        self.weights = weights
+        self._threads = threads
         self.shapes = ShapeHistory()
         self.contexts = [self._open()]
         self.hidden = target.tap(taps_of(self.kind, weights, target.weights))
 
     def cut(self, slot: int, position: int) -> None:
-        for each in self.contexts:
-            each.cut(slot, max(0, position - self.first_position))
+        for context in self.contexts:
+            context.cut(slot, max(0, position - self.first_position))
 
     def decode(self, feeds: list[HeadFeed]) -> list[HeadOutput]:
         """Every token has a row, or none has. Otherwise architectures differ in what they give."""
-        self.shapes.note(tuple([(each.slot, len(each.tokens), each.rows) for each in feeds]))
+        shape = tuple([(feed.slot, len(feed.tokens), feed.rows) for feed in feeds])
+        self.shapes.note(shape)
         return self._decode(feeds)
 
     def close(self) -> None:
-        for each in self.contexts:
-            each.close()
+        for context in self.contexts:
+            context.close()
 
     def _open(self) -> HeadContext:
         is_mtp = self.kind == "mtp"
@@ -48,23 +51,29 @@ class AutoregressiveHead:
         return context
 
     def _decode(self, feeds: list[HeadFeed], stage: int = 0) -> list[HeadOutput]:
-        context, inputs = self.contexts[stage], [e for feed in feeds for e in self._inputs(feed)]
+        context = self.contexts[stage]
+        inputs = [item for feed in feeds for item in self._inputs(feed)]
         rows = iter(context.decode(inputs))
         if not feeds[0].rows:
             return [HeadOutput([], []) for _ in feeds]
         states = iter(context.states(len(inputs)))
-        return [HeadOutput([*islice(rows, e.rows)], [*islice(states, e.rows)][-1:]) for e in feeds]
+        outputs = []
+        for feed in feeds:
+            feed_rows = list(islice(rows, feed.rows))
+            feed_states = list(islice(states, feed.rows))
+            outputs.append(HeadOutput(feed_rows, feed_states[-1:]))
+        return outputs
 
     def _inputs(self, feed: HeadFeed) -> list[Input]:
         pairs = enumerate(zip(feed.tokens, feed.states, strict=True), start=feed.position)
         return [
-            Input(feed.slot, at, token, None, state, bool(feed.rows))
-            for at, (token, state) in pairs
+            Input(feed.slot, position, token, None, state, bool(feed.rows))
+            for position, (token, state) in pairs
         ]
 
 
 class Assistant(AutoregressiveHead):
-    """Gemma 4's. It writes no cache, and reads the target's from the last true position."""
+    """Gemma 4's head writes no cache, and reads the target's from the last true position."""
 
     shares_cache = True
 
@@ -85,22 +94,28 @@ class StagedHead(AutoregressiveHead):
 
     def _decode(self, feeds: list[HeadFeed], stage: int = 0) -> list[HeadOutput]:
         outputs: dict[int, HeadOutput] = {}
-        for depth in {each.depth for each in feeds}:
-            group = [self._whole_draft(e) if depth else e for e in feeds if e.depth == depth]
-            found = super()._decode(group, depth)
-            for feed, (rows, state) in zip(group, found, strict=True):
+        for depth in {feed.depth for feed in feeds}:
+            group = [feed for feed in feeds if feed.depth == depth]
+            if depth:
+                group = [self._whole_draft(feed) for feed in group]
+            group_outputs = super()._decode(group, depth)
+            for feed, (rows, state) in zip(group, group_outputs, strict=True):
                 outputs[feed.slot] = HeadOutput(rows[-1:] if depth else rows, state)
-        if true := [each._replace(rows=0) for each in feeds if not each.depth]:
-            for later in self.contexts[1:]:
-                later.decode([each for feed in true for each in self._inputs(feed)])
-        return [outputs[each.slot] for each in feeds]
+        true_feeds = [feed._replace(rows=0) for feed in feeds if not feed.depth]
+        if true_feeds:
+            for context in self.contexts[1:]:
+                context.decode([item for feed in true_feeds for item in self._inputs(feed)])
+        return [outputs[feed.slot] for feed in feeds]
 
     def _whole_draft(self, feed: HeadFeed) -> HeadFeed:
-        draft, first = self._drafts[feed.slot], feed.position + 1 - feed.depth
+        """Adds the feed's token to the slot's draft, and returns a feed of all of that draft."""
+        draft = self._drafts[feed.slot]
+        first_position = feed.position + 1 - feed.depth
         draft[feed.depth - 1 :] = zip(feed.tokens, feed.states, strict=True)
-        self.contexts[feed.depth].cut(feed.slot, first)
-        tokens, states = map(list, zip(*draft, strict=True))
-        return HeadFeed(feed.slot, first, tokens, states, feed.depth, feed.depth)
+        self.contexts[feed.depth].cut(feed.slot, first_position)
+        tokens, states = zip(*draft, strict=True)
+        rows = feed.depth
+        return HeadFeed(feed.slot, first_position, list(tokens), list(states), rows, feed.depth)
 
 
 class Eagle(AutoregressiveHead):
@@ -113,8 +128,8 @@ class Eagle(AutoregressiveHead):
         states = feed.states if feed.depth else self.contexts[0].encode(feed.states)
         pairs = enumerate(zip(feed.tokens, states, strict=True), start=feed.position - 1)
         return [
-            Input(feed.slot, at, token, state, None, bool(feed.rows))
-            for at, (token, state) in pairs
+            Input(feed.slot, position, token, state, None, bool(feed.rows))
+            for position, (token, state) in pairs
         ]
 
 
@@ -125,5 +140,6 @@ def open_chain(
         return Eagle(target, weights, threads)
     if weights.architecture == ASSISTANT:
         return Assistant(target, weights, threads)
-    is_staged = llama_cpp.llama_model_n_layer_nextn(weights.handle) > 1
-    return (StagedHead if is_staged else AutoregressiveHead)(target, weights, threads)
+    if llama_cpp.llama_model_n_layer_nextn(weights.handle) > 1:
+        return StagedHead(target, weights, threads)
+    return AutoregressiveHead(target, weights, threads)

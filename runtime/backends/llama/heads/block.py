@@ -15,7 +15,10 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.model import Anchor, Place, Row, State
 from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS, TopRow
 
-_DFLASH2, _DSPARK, _LILICORR = 1, 2, 3  # llama_dflash_variant
+# llama_dflash_variant
+_DFLASH2 = 1
+_DSPARK = 2
+_LILICORR = 3
 
 
 class BlockHead:
@@ -24,7 +27,8 @@ class BlockHead:
     kind: Literal["dflash"] = "dflash"
 
     def __init__(self, target: LlamaContext, weights: Weights, threads: int | None) -> None:
-        self.target, self.weights = target, weights
+        self.target = target
+        self.weights = weights
         self._variant: int = llama_cpp.llama_model_dflash_variant(weights.handle)
         self._choices: int = llama_cpp.llama_model_dflash_selector_top_k(weights.handle)
         if self._variant == _LILICORR:
@@ -32,71 +36,95 @@ class BlockHead:
         self._has_lattice = self._variant in (_DFLASH2, _LILICORR)
         self._has_confidence = "conf_proj.weight" in tensor_bytes(weights.path)
         from_anchor = weights.metadata("dflash.sample_from_anchor") != "false"
-        self._idle_rows = int(not (self._variant == _DSPARK and from_anchor))
+        anchor_row_drafts = self._variant == _DSPARK and from_anchor
+        self._idle_rows = 0 if anchor_row_drafts else 1
+        """The rows at the start of a block that yield no draft token."""
         self._rows = min(MAX_DRAFT_TOKENS + 1, target.batch_size)
         self.max_depth = min(block_size(weights), self._rows) - self._idle_rows
         picks = not self._has_lattice and block_size(weights) <= target.max_rows
         self._context = HeadContext(target, weights, threads=threads, picks_on_device=picks)
         self.contexts = [self._context]
-        self.cut, self.close, handle = self._context.cut, self._context.close, self._context.handle
+        self.cut = self._context.cut
+        self.close = self._context.close
+        handle = self._context.handle
         llama_cpp.llama_set_embeddings_nextn(handle, True, not self._has_lattice)
-        llama_cpp.llama_set_causal_attn(
-            handle, weights.metadata("dflash.attention.causal") == "true"
-        )
+        is_causal = weights.metadata("dflash.attention.causal") == "true"
+        llama_cpp.llama_set_causal_attn(handle, is_causal)
         self.hidden = target.tap(taps_of(self.kind, weights, target.weights))
         self._latest: list[State | None] = [None] * len(target.cached)
         """LiliCorr's scorer also reads what the last injected state became."""
 
     def inject(self, runs: list[tuple[int, int, list[State]]]) -> None:
-        """Each is a slot, a first position and the target's states from there."""
+        """Writes runs into the cache. A run is a slot, a first position and the target's states."""
         inputs = [
-            Input(slot, at, None, state)
-            for slot, first, states in runs
-            for at, state in enumerate(states, start=first)
+            Input(slot, position, None, state)
+            for slot, first_position, states in runs
+            for position, state in enumerate(states, start=first_position)
         ]
         for start in range(0, len(inputs), self.target.batch_size):
-            self._context.decode(chunk := inputs[start : start + self.target.batch_size])
+            chunk = inputs[start : start + self.target.batch_size]
+            self._context.decode(chunk)
             if self._variant == _LILICORR:
-                for each, state in zip(chunk, self._context.states(len(chunk)), strict=True):
-                    self._latest[each.slot] = state
+                for item, state in zip(chunk, self._context.states(len(chunk)), strict=True):
+                    self._latest[item.slot] = state
 
     def blocks(self, anchors: list[Anchor], length: int) -> list[list[Place]]:
-        """So many places after each anchor. They see each other, so the length changes them."""
-        size = self._idle_rows + (self.max_depth if self._variant == _LILICORR else length)
-        step = self._rows // size
-        parts = (anchors[at : at + step] for at in range(0, len(anchors), step))
-        return [block[:length] for part in parts for block in self._blocks(part, size)]
+        """Returns `length` places after each anchor.
+
+        The places attend to each other, so the length changes them.
+        """
+        draft_rows = self.max_depth if self._variant == _LILICORR else length
+        size = self._idle_rows + draft_rows
+        anchors_per_pass = self._rows // size
+        blocks = []
+        for start in range(0, len(anchors), anchors_per_pass):
+            for block in self._blocks(anchors[start : start + anchors_per_pass], size):
+                blocks.append(block[:length])
+        return blocks
 
     def _blocks(self, anchors: list[Anchor], size: int) -> list[list[Place]]:
-        mask, has_rows = self.weights.vocabulary.mask, not self._has_lattice
-        rows = self._context.decode(
-            [
-                Input(slot, first + at, mask if at else token, None, self._latest[slot], has_rows)
-                for slot, first, token in anchors
-                for at in range(size)
-            ]
-        )
+        rows = self._context.decode(self._masked_inputs(anchors, size))
         places = list(map(_place, rows))
-        if self._has_lattice or self._has_confidence:
+        if self._has_lattice:
+            lattice = self._context.states(size * len(anchors))
+            places = [
+                self._in_lattice(lattice, index, is_first=index % size == 1)
+                for index in range(len(lattice))
+            ]
+        elif self._has_confidence:
             states = self._context.states(size * len(anchors))
-            if self._has_lattice:
-                places = [self._in_lattice(states, at, at % size == 1) for at in range(len(states))]
-            else:
-                places = [e._replace(confidence=states.item(at, 0)) for at, e in enumerate(places)]
-        for slot, first, _ in anchors:
-            self.cut(slot, first)
-        return [places[at + self._idle_rows : at + size] for at in range(0, len(places), size)]
+            places = [
+                place._replace(confidence=states.item(index, 0))
+                for index, place in enumerate(places)
+            ]
+        for anchor in anchors:
+            self.cut(anchor.slot, anchor.position)
+        starts = range(0, len(places), size)
+        return [places[start + self._idle_rows : start + size] for start in starts]
 
-    def _in_lattice(self, lattice: NDArray[np.float32], at: int, is_first: bool) -> Place:
+    def _masked_inputs(self, anchors: list[Anchor], size: int) -> list[Input]:
+        """Returns a block for each anchor: the anchor's token, and then mask tokens."""
+        mask = self.weights.vocabulary.mask
+        wants_row = not self._has_lattice
+        inputs = []
+        for slot, position, anchor_token in anchors:
+            state = self._latest[slot]
+            for offset in range(size):
+                token = mask if offset else anchor_token
+                inputs.append(Input(slot, position + offset, token, None, state, wants_row))
+        return inputs
+
+    def _in_lattice(self, lattice: NDArray[np.float32], index: int, is_first: bool) -> Place:
         """A row holds its candidates, then their scores after each candidate of the row before."""
         count = self._choices
 
         def row_after(token: int) -> Row | None:
-            before = [token] if is_first else lattice[at - 1, :count].tolist()
-            if token not in before:
+            previous = [token] if is_first else lattice[index - 1, :count].tolist()
+            if token not in previous:
                 return None
-            scores = lattice[at, count * (1 + before.index(token)) :][:count]
-            return TopRow(lattice[at, :count].astype(np.int32), scores)
+            start = count * (1 + previous.index(token))
+            scores = lattice[index, start : start + count]
+            return TopRow(lattice[index, :count].astype(np.int32), scores)
 
         return Place(row_after)
 

@@ -19,6 +19,8 @@ from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS
 
 
 class Input(NamedTuple):
+    """One entry of a head's batch. It is made for each token, so without the cost of keywords."""
+
     slot: int
     position: int
     token: int | None = None
@@ -45,12 +47,18 @@ class HeadContext:
         params.n_ctx += 2 * (MAX_DRAFT_TOKENS + 1)  # Draft tokens that are not yet cut.
         params.n_rs_seq = 0
         params.n_seq_max = len(target.cached)  # Each id would take a sliding window's room.
-        params.n_threads = params.n_threads_batch = threads or params.n_threads
-        known, picks = weights.vocabulary.size, picks_on_device and target.outputs.is_on_device
-        shared, slots = min(known, target.weights.vocabulary.size), len(target.cached)
-        self._outputs = Outputs(known, shared, CONFIDENCE_TOKENS if picks else None, slots)
+        params.n_threads = threads or params.n_threads
+        params.n_threads_batch = params.n_threads
+        is_on_device = picks_on_device and target.outputs.is_on_device
+        self._outputs = Outputs(
+            vocabulary_size=weights.vocabulary.size,
+            row_size=min(weights.vocabulary.size, target.weights.vocabulary.size),
+            top_k=CONFIDENCE_TOKENS if is_on_device else None,
+            slots=len(target.cached),
+        )
         self._outputs.configure(params)
-        self.params, self.handle = params, open_handle(weights, params)
+        self.handle = open_handle(weights, params)
+        self.params = params
         self.width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._weights = weights
         # It may borrow the target's matrices, which only the kernels that packed them can read.
@@ -60,46 +68,52 @@ class HeadContext:
         self.close = weights.closer(self._free)
 
     def cut(self, slot: int, position: int) -> None:
-        """Forgets from there on. An empty slot may go on at any position."""
+        """Forgets the slot's cache from `position` on. An empty slot may go on at any position."""
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1):
             llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
 
     def decode(self, inputs: list[Input]) -> list[Row]:
-        """The rows that are wanted, which must be the last ones."""
+        """Runs a pass, and returns the rows that are wanted, which must be the last ones."""
         self._process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, inputs)
-        spans = [Span(at, 1, [each.slot]) for at, each in enumerate(inputs) if each.wants_row]
+        spans = [Span(index, 1, [item.slot]) for index, item in enumerate(inputs) if item.wants_row]
         return self._outputs.read(self.handle, spans)
 
     def encode(self, states: list[State]) -> NDArray[np.float32]:
-        """Through its encoder, which looks at neither the cache nor positions."""
-        first = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
-        inputs = [Input(0, at, None, each, None, True) for at, each in enumerate(states, first)]
+        """Runs states through the head's encoder, which reads neither the cache nor positions."""
+        first_position = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
+        inputs = [
+            Input(0, position, None, state, None, True)
+            for position, state in enumerate(states, first_position)
+        ]
         self._process(llama_cpp.LLAMA_PROCESS_TYPE_ENCODE, inputs)
         return self.states(len(states))
 
     def states(self, count: int) -> NDArray[np.float32]:
-        """Its own, after a pass of so many inputs."""
+        """Returns the head's own hidden states, after a pass of `count` inputs."""
         return read_rows(llama_cpp.llama_get_embeddings_nextn(self.handle), count, self.width)
 
     def _process(self, kind: int, inputs: list[Input]) -> None:
-        batch, known = self._batch, self._weights.vocabulary.size
+        batch = self._batch
+        vocabulary_size = self._weights.vocabulary.size
         llama_cpp.llama_batch_ext_clear(batch)
         for slot, position, token, embedding, state, wants_row in inputs:
             if token is None:
                 index = llama_cpp.llama_batch_ext_add(batch, slot)
             else:  # An unknown id is one of the target's padding tokens.
-                index = llama_cpp.llama_batch_ext_add_token(batch, slot, token * (token < known))
+                known_token = token if token < vocabulary_size else 0
+                index = llama_cpp.llama_batch_ext_add_token(batch, slot, known_token)
             if embedding is not None:
                 llama_cpp.llama_batch_ext_set_embd_token(batch, index, _vector(embedding))
             if state is not None:
                 llama_cpp.llama_batch_ext_set_embd_state(batch, index, _vector(state))
             # A model with several axes of position takes text as the same on the first three.
-            places = (ctypes.c_int32 * 4)(position, position, position, 0)
-            llama_cpp.llama_batch_ext_set_pos(batch, index, places)
+            axes = (ctypes.c_int32 * 4)(position, position, position, 0)
+            llama_cpp.llama_batch_ext_set_pos(batch, index, axes)
             llama_cpp.llama_batch_ext_set_output_logits(batch, index, wants_row)
         native.select(self._instructions)
-        if status := llama_cpp.llama_process(self.handle, kind, batch):
-            for slot in {each.slot for each in inputs}:
+        status = llama_cpp.llama_process(self.handle, kind, batch)
+        if status:
+            for slot in {item.slot for item in inputs}:
                 self.cut(slot, 0)
             raise DecodeError(f"A head's pass returned {status}: {library.take_error()}")
         llama_cpp.llama_synchronize(self.handle)

@@ -13,39 +13,49 @@ from spectune.runtime.sandbox.cancellation import cancellation_point
 _CHUNK_CHARACTERS = 16384
 _SEARCH_CHARACTERS = 2048
 _CONTEXT_CHARACTERS = 256
-"""More than any token's text."""
-_PLACES = [re.compile(each) for each in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"(?<=\w)\W", r"(?s).")]
-"""Where a token is likely to begin, likeliest first."""
-_TRIES_A_KIND = 16
+"""This is longer than any token's text."""
+_BOUNDARIES = [
+    re.compile(pattern) for pattern in (r"(?<=\w) (?=\w)", r"(?<=\S)\s", r"(?<=\w)\W", r"(?s).")
+]
+"""These match where a token is likely to begin, likeliest first."""
+_TRIES_PER_PATTERN = 16
 
 Tokenize = Callable[[str], list[int]]
 
 
 def chunks(text: str, tokenize: Tokenize) -> Iterator[tuple[list[int], int]]:
-    """The tokens of each, and where it ends.
+    """Yields each chunk's tokens, and where in the text the chunk ends.
 
     Each is tokenized behind the text that leads up to it, whose tokens are then left out. So it
     gets no space of SentencePiece's, and loses the white space that a special token strips.
     """
-    start, lead, skipped = 0, 0, list[int]()
+    start = 0
+    lead_start = 0
+    lead_tokens: list[int] = []
     while start < len(text):
-        end, next_lead, next_skipped = _seam(text, start + _CHUNK_CHARACTERS, tokenize)
-        tokens = tokenize(text[lead:end])
-        is_joined = tokens[: len(skipped)] == skipped
-        yield tokens[len(skipped) :] if is_joined else tokenize(text[start:end]), end
-        start, lead, skipped = end, next_lead, next_skipped
+        end, next_lead_start, next_lead_tokens = _cut(text, start + _CHUNK_CHARACTERS, tokenize)
+        tokens = tokenize(text[lead_start:end])
+        if tokens[: len(lead_tokens)] == lead_tokens:
+            yield tokens[len(lead_tokens) :], end
+        else:
+            yield tokenize(text[start:end]), end
+        start = end
+        lead_start = next_lead_start
+        lead_tokens = next_lead_tokens
 
 
-def _seam(text: str, limit: int, tokenize: Tokenize) -> tuple[int, int, list[int]]:
-    """A place before `limit` that no token crosses, and the start and the tokens of its lead."""
+def _cut(text: str, limit: int, tokenize: Tokenize) -> tuple[int, int, list[int]]:
+    """Returns a place before `limit` that no token crosses, and its lead's start and tokens."""
     if limit >= len(text):
         return len(text), len(text), []
-    for kind in _PLACES:
-        found = kind.finditer(text, limit - _SEARCH_CHARACTERS, limit)
-        for place in itertools.islice(found, _TRIES_A_KIND):
+    for pattern in _BOUNDARIES:
+        matches = pattern.finditer(text, limit - _SEARCH_CHARACTERS, limit)
+        for match in itertools.islice(matches, _TRIES_PER_PATTERN):
             cancellation_point()
-            at, lead = place.start(), place.start() - _CONTEXT_CHARACTERS
-            before = tokenize(text[lead:at])
-            if tokenize(text[lead : at + _CONTEXT_CHARACTERS])[: len(before)] == before:
-                return at, lead, before
+            cut = match.start()
+            lead_start = cut - _CONTEXT_CHARACTERS
+            lead_tokens = tokenize(text[lead_start:cut])
+            tokens_across = tokenize(text[lead_start : cut + _CONTEXT_CHARACTERS])
+            if tokens_across[: len(lead_tokens)] == lead_tokens:
+                return cut, lead_start, lead_tokens
     return limit, limit, []

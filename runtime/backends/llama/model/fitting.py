@@ -25,7 +25,7 @@ class Use(NamedTuple):
     device: str
     weight_bytes: int
     context_bytes: int
-    """Its caches and its scratch space."""
+    """The size of the context's caches and scratch space."""
     free_bytes: int
     total_bytes: int
 
@@ -39,11 +39,25 @@ class Layout:
     handle: llama_cpp.llama_context_p
 
     def uses(self) -> list[Use]:
-        """The model's devices in their order, and then each kind of host memory."""
+        """Returns the memory use on the model's devices in order, then in each host memory kind."""
         uses: list[Use] = []
 
-        def report(name: bytes, is_device: bool, *sizes: int) -> None:
-            uses.append(Use(name.decode() if is_device else HOST, *sizes))
+        def report(
+            name: bytes,
+            is_device: bool,
+            weight_bytes: int,
+            context_bytes: int,
+            free_bytes: int,
+            total_bytes: int,
+        ) -> None:
+            use = Use(
+                device=name.decode() if is_device else HOST,
+                weight_bytes=weight_bytes,
+                context_bytes=context_bytes,
+                free_bytes=free_bytes,
+                total_bytes=total_bytes,
+            )
+            uses.append(use)
 
         measure = common.function("spectune_memory", ctypes.c_bool, _POINTER, _Report)
         if not measure(self.handle, _Report(report)):
@@ -66,7 +80,7 @@ def fit(
     margin_bytes: Sequence[int],
     least_context: int | None,
 ) -> tuple[Placement, int]:
-    """What `placement` leaves open filled in, and the context size, or 0 if none was chosen.
+    """Fills in what `placement` leaves open. Returns it and the context size (0 if none is chosen).
 
     With no `least_context`, the size stays as it is. The drafter's follows the target's.
     """
@@ -77,8 +91,9 @@ def fit(
     if least_context:
         context.n_ctx = 0
     devices = placement.devices()
-    most = max(len(devices), llama_cpp.llama_max_devices())
-    split, margins = (ctypes.c_float * most)(), (ctypes.c_size_t * most)(*margin_bytes)
+    max_devices = max(len(devices), llama_cpp.llama_max_devices())
+    split = (ctypes.c_float * max_devices)()
+    margins = (ctypes.c_size_t * max_devices)(*margin_bytes)
     overrides = (TensorOverride * llama_cpp.llama_max_tensor_buft_overrides())()
     types = (_POINTER, _POINTER, ctypes.c_bool, _POINTER, _POINTER, _POINTER, ctypes.c_uint32)
     library.take_error()
@@ -96,12 +111,12 @@ def fit(
             f"Could not fit {target.weights.path}: {library.take_error()}. Try --fit off."
         )
     if model.n_gpu_layers != asked.n_gpu_layers:
-        names = {each.buffer_type: each.name for each in devices}
+        names = {device.buffer_type: device.name for device in devices}
         moved = []
-        for each in overrides:
-            if not each.pattern:
+        for override in overrides:
+            if not override.pattern:
                 break
-            moved.append((each.pattern.decode(), names.get(each.buffer_type, HOST)))
+            moved.append((override.pattern.decode(), names.get(override.buffer_type, HOST)))
         placement = replace(
             placement,
             gpu_layers=model.n_gpu_layers,
@@ -113,14 +128,15 @@ def fit(
 
 @cache
 def performance_cores() -> int:
-    """Physical cores, without the efficiency cores of Intel's and Apple's."""
+    """Returns the number of physical cores, without Intel's and Apple's efficiency cores."""
     return int(common.function("spectune_performance_cores", ctypes.c_int)())
 
 
 def _copies(layout: Layout) -> tuple[Any, Any]:
     context = llama_cpp.llama_context_params.from_buffer_copy(layout.params)
     context.n_samplers = 0  # A sampler serves one context only.
-    return llama_cpp.llama_model_params.from_buffer_copy(layout.weights.params), context
+    model = llama_cpp.llama_model_params.from_buffer_copy(layout.weights.params)
+    return model, context
 
 
 def _reference(layout: Layout, model: Any, context: Any) -> Any:

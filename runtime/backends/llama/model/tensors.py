@@ -11,7 +11,8 @@ from typing import NamedTuple
 from spectune.runtime.backends.llama.library import ggml
 from spectune.runtime.errors import ConfigError
 
-_POINTER, _INDEX = ctypes.c_void_p, ctypes.c_int64
+_POINTER = ctypes.c_void_p
+_INDEX = ctypes.c_int64
 _TEXT = 8  # gguf_type
 
 
@@ -41,34 +42,38 @@ def check_gguf(path: Path) -> None:
 
 
 def tensor_bytes(path: Path) -> dict[str, int]:
-    return {each.name: each.size for each in stored_tensors(path)}
+    return {tensor.name: tensor.size for tensor in stored_tensors(path)}
 
 
 def type_bytes(path: Path) -> Counter[str]:
-    """By the name of each type, such as q8_0."""
+    """Returns the size of the file's tensors by the name of their type, such as q8_0."""
     sizes = Counter[str]()
-    for each in stored_tensors(path):
-        sizes[each.type_name] += each.size
+    for tensor in stored_tensors(path):
+        sizes[tensor.type_name] += tensor.size
     return sizes
 
 
 def stored_tensors(path: Path) -> Iterator[Stored]:
-    """Over all parts. A damaged part adds nothing: loading it says what is wrong."""
-    count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
-    name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
-    size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
-    offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
-    start = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
-    number = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
-    type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
+    """Yields the tensors of all parts. A damaged part adds none: loading it says what is wrong."""
+    get_count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
+    get_name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
+    get_size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
+    get_offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
+    get_data_offset = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
+    get_type = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
+    get_type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
     for part in parts_of(path):
         with _opened(part) as file:
-            for each in range(count(file) if file else 0):
-                names = (
-                    name(file, each).decode(errors="replace"),
-                    type_name(number(file, each)).decode(),
+            if not file:
+                continue
+            for index in range(get_count(file)):
+                yield Stored(
+                    name=get_name(file, index).decode(errors="replace"),
+                    type_name=get_type_name(get_type(file, index)).decode(),
+                    size=get_size(file, index),
+                    path=part,
+                    offset=get_data_offset(file) + get_offset(file, index),
                 )
-                yield Stored(*names, size(file, each), part, start(file) + offset(file, each))
 
 
 def architecture(path: Path) -> str | None:
@@ -82,7 +87,7 @@ def architecture(path: Path) -> str | None:
 
 
 def without_tensors(path: Path) -> bytes:
-    """A whole GGUF file that has only the metadata of this one, and so its vocabulary."""
+    """Returns a whole GGUF file that has only the metadata of this one, and so its vocabulary."""
     with _opened(path) as file:
         if not file:
             raise ConfigError(f"Could not read the metadata of {path}.")
@@ -111,7 +116,9 @@ def _opened(path: Path) -> Iterator[int | None]:
 
 
 def parts_of(path: Path) -> list[Path]:
-    if not (split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)):
+    split = re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name)
+    if not split:
         return [path]
-    numbers = range(1, int(split[2]) + 1)
-    return [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]
+    stem, total = split.groups()
+    numbers = range(1, int(total) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in numbers]

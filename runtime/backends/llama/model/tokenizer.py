@@ -17,7 +17,7 @@ _LEAD = "\n"
 
 
 class Tokenizer:
-    """Read-only, so any thread may use it. A control token's spelling is plain text to it."""
+    """It is read-only, so any thread may use it. A control token's spelling is plain text to it."""
 
     def __init__(self, path: Path) -> None:
         check_gguf(path)
@@ -46,8 +46,9 @@ class Tokenizer:
         return tokens[:count]
 
     def tokenize_within(self, text: str) -> NDArray[np.int32]:
-        """For text that follows other text: SentencePiece puts a space before any that starts."""
-        lead, tokens = self.tokenize(_LEAD), self.tokenize(_LEAD + text)
+        """Tokenizes text that follows other text, without SentencePiece's leading space."""
+        lead = self.tokenize(_LEAD)
+        tokens = self.tokenize(_LEAD + text)
         if np.array_equal(tokens[: len(lead)], lead):
             return tokens[len(lead) :]
         return self.tokenize(text)

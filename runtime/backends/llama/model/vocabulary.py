@@ -32,7 +32,7 @@ class TooManyTokensError(RequestError):
 
 
 class LlamaVocabulary:
-    """Read-only, so any thread may use it."""
+    """A vocabulary is read-only, so any thread may use it."""
 
     def __init__(self, handle: llama_cpp.llama_vocab_p) -> None:
         self.handle = handle
@@ -57,10 +57,10 @@ class LlamaVocabulary:
 
     @cached_property
     def suppressed_tokens(self) -> list[int]:
-        """Those that the GGUF says are never to be generated."""
+        """The tokens that the GGUF says are never to be generated."""
         count = ctypes.c_int32()
         tokens = llama_cpp.llama_vocab_get_suppress_tokens(self.handle, ctypes.pointer(count))
-        return [tokens[at] for at in range(count.value)]
+        return [tokens[index] for index in range(count.value)]
 
     def is_end(self, token: int) -> bool:
         return token in self.end_tokens
@@ -72,13 +72,13 @@ class LlamaVocabulary:
         return token
 
     def piece(self, token: int) -> bytes:
-        """The token's bytes in an answer, where control tokens are empty."""
+        """Returns the token's bytes in an answer, where control tokens are empty."""
         if token not in self._pieces:
             self._pieces[token] = self._to_piece(token, special=False)
         return self._pieces[token]
 
     def special_piece(self, token: int) -> bytes:
-        """The token's bytes in a prompt, where control tokens are written."""
+        """Returns the token's bytes in a prompt, where control tokens are written."""
         if piece := self.piece(token):
             return piece
         if token not in self._special_pieces:
@@ -86,7 +86,7 @@ class LlamaVocabulary:
         return self._special_pieces[token]
 
     def token_text(self, token: int) -> str:
-        """The token's entry in the GGUF; empty for a special token that the model lacks."""
+        """Returns the token's entry in the GGUF, or "" for a special token that the model lacks."""
         if not 0 <= token < self.size:
             return ""
         text: bytes = llama_cpp.llama_vocab_get_text(self.handle, token)
@@ -98,14 +98,17 @@ class LlamaVocabulary:
         """Once it has more than `limit` tokens, it leaves the rest of the text unread."""
         if len(text) <= _MAX_RUN_CHARACTERS:
             return self._tokenize(text, add_special, parse_special)
-        tokens = [self.bos] * (add_special and self.adds_bos)
+        tokens = [self.bos] if add_special and self.adds_bos else []
         is_hopeless = len(text) > _MOST_CHARACTERS_A_TOKEN * limit
-        for more, end in checked(chunks(text, partial(self._chunk, parse_special))):
-            tokens += more
+        for chunk_tokens, end in checked(chunks(text, partial(self._chunk, parse_special))):
+            tokens += chunk_tokens
             estimate = len(tokens) * len(text) // end
-            if (estimate if is_hopeless else len(tokens)) > limit and end < len(text):
+            count = estimate if is_hopeless else len(tokens)
+            if count > limit and end < len(text):
                 raise TooManyTokensError(estimate, limit)
-        return tokens + [self.eos] * (add_special and self.adds_eos)
+        if add_special and self.adds_eos:
+            tokens.append(self.eos)
+        return tokens
 
     def _chunk(self, parse_special: bool, text: str) -> list[int]:
         is_bpe = llama_cpp.llama_vocab_type(self.handle) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
@@ -118,16 +121,20 @@ class LlamaVocabulary:
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (len(data) + 8))()
-        arguments, switches = (self.handle, data, len(data)), (add_special, parse_special)
-        count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), *switches)
-        if count < 0:
+        count = llama_cpp.llama_tokenize(
+            self.handle, data, len(data), buffer, len(buffer), add_special, parse_special
+        )
+        if count < 0:  # It says how much room it needs.
             buffer = (llama_cpp.llama_token * -count)()
-            count = llama_cpp.llama_tokenize(*arguments, buffer, len(buffer), *switches)
+            count = llama_cpp.llama_tokenize(
+                self.handle, data, len(data), buffer, len(buffer), add_special, parse_special
+            )
         return list(buffer[:count])
 
     def first_difference(self, other: "LlamaVocabulary") -> str | None:
-        """Why `other` cannot draft for this vocabulary, if it cannot."""
-        ours, theirs = self._traits(), other._traits()
+        """Returns why `other` cannot draft for this vocabulary, or None if it can."""
+        ours = self._traits()
+        theirs = other._traits()
         for trait, value in ours.items():
             if value != theirs[trait]:
                 return f"the {trait} is {value} in the target and {theirs[trait]} in the draft"
@@ -135,8 +142,10 @@ class LlamaVocabulary:
 
     def first_other_token(self, other: "LlamaVocabulary") -> str | None:
         for token in range(_FIRST_COMPARED_TOKEN, min(self.size, other.size)):
-            if (mine := self.token_text(token)) != (yours := other.token_text(token)):
-                return f"token {token} is {mine!r} in the target and {yours!r} in the draft"
+            ours = self.token_text(token)
+            theirs = other.token_text(token)
+            if ours != theirs:
+                return f"token {token} is {ours!r} in the target and {theirs!r} in the draft"
         if abs(self.size - other.size) > _MAX_SIZE_DIFFERENCE:
             return f"the target has {self.size} tokens and the draft has {other.size}"
         return None
@@ -156,12 +165,15 @@ class LlamaVocabulary:
 
 
 def _cuts(text: str) -> list[int]:
-    """Places within long runs of one kind of character, clear of any special token after them."""
+    """Returns cuts in long runs of one kind of character, clear of any special token after them."""
     # Such a run would fill one of these blocks, and the search for it holds Python's lock.
     half = _MAX_RUN_CHARACTERS // 2
-    blocks = range(0, len(text) - half + 1, half)
-    if not any(each.fullmatch(text, at, at + half) for at in blocks for each in _RUNS):
+    starts = range(0, len(text) - half + 1, half)
+    if not any(run.fullmatch(text, start, start + half) for start in starts for run in _RUNS):
         return []
-    runs = (run for each in _LONG_RUNS for run in each.finditer(text))
-    size = _MAX_RUN_CHARACTERS
-    return sorted({at for run in runs for at in range(run.start() + size, run.end() - 8, size)})
+    cuts: set[int] = set()
+    for pattern in _LONG_RUNS:
+        for match in pattern.finditer(text):
+            first_cut = match.start() + _MAX_RUN_CHARACTERS
+            cuts.update(range(first_cut, match.end() - 8, _MAX_RUN_CHARACTERS))
+    return sorted(cuts)

@@ -24,7 +24,7 @@ _KV_TYPES: dict[str, tuple[str, Callable[[str], object]]] = {
     "bool": ("val_bool", "true".__eq__),
     "str": ("val_str", str.encode),
 }
-"""In the order of llama_model_kv_override_type."""
+"""The types are in the order of llama_model_kv_override_type."""
 
 
 class Weights:
@@ -60,11 +60,13 @@ class Weights:
         params.load_mtp = with_head
         params.no_alloc = dry_run
         params.no_host = is_packed  # llama.cpp offers weights to a GPU's pinned memory first.
-        params.kv_overrides = self._kv_overrides = _kv_overrides(kv_overrides)
+        self._kv_overrides = _kv_overrides(kv_overrides)
+        params.kv_overrides = self._kv_overrides
         for name, value in (extra_params or {}).items():
             setattr(params, name, value)
-        locks = is_packed and load_mode == "mlock" and not dry_run
-        with library.listening() as log, native.locking_weights() if locks else nullcontext():
+        should_lock = is_packed and load_mode == "mlock" and not dry_run
+        locking = native.locking_weights() if should_lock else nullcontext()
+        with library.listening() as log, locking:
             handle = open_model(path, params)
         self.params = params
         self.path = path
@@ -101,13 +103,13 @@ class Weights:
 
     @property
     def is_on_gpu(self) -> bool:
-        """Whether all of it is, and on this machine."""
-        gpus = {each.name for each in local_gpus()}
+        """Whether the whole model is on this machine's GPUs."""
+        gpus = {gpu.name for gpu in local_gpus()}
         return set(self.device_names) <= gpus and not self.placement.keeps_tensors_on_cpu
 
     @property
     def is_recurrent(self) -> bool:
-        """Wholly, or in some layers."""
+        """Whether the model is recurrent, wholly or in some layers."""
         model = self.handle
         return bool(
             llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
@@ -119,7 +121,7 @@ class Weights:
 
     @cached_property
     def source_for_helpers(self) -> ModelSource:
-        """It is read from the file, so ask for it at the start."""
+        """The source is read from the file, so ask for it at the start."""
         metadata = without_tensors(self.path)
         if _stamp(self.path) != self._file_stamp:
             raise SpectuneError(f"{self.path} changed while it was being loaded. Start again.")
@@ -154,7 +156,7 @@ class Weights:
 def _layer_devices(log: str, placement: Placement) -> list[str]:
     """llama.cpp calls the devices that share a tensor Meta, and does not say which they are."""
     names = re.findall(r"load_tensors: layer +\d+ assigned to device ([^,]+),", log)
-    sharing = ",".join(each.name for each in placement.devices())
+    sharing = ",".join(device.name for device in placement.devices())
     return [sharing if name.startswith("Meta(") else name for name in names]
 
 
@@ -164,13 +166,14 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 
 def _kv_overrides(texts: tuple[str, ...]) -> ctypes.Array[llama_cpp.llama_model_kv_override]:
-    """Each is KEY=TYPE:VALUE. An empty key ends the array."""
+    """Parses texts of the form KEY=TYPE:VALUE into a C array. An empty key ends the array."""
     array = (llama_cpp.llama_model_kv_override * (len(texts) + 1))()
     for entry, text in zip(array, texts, strict=False):
         key, _, typed = text.partition("=")
         kind, _, value = typed.partition(":")
         member, read = _KV_TYPES[kind]
-        entry.key, entry.tag = key.encode(), list(_KV_TYPES).index(kind)
+        entry.key = key.encode()
+        entry.tag = list(_KV_TYPES).index(kind)
         setattr(entry.value, member, read(value))
     return array
 
