@@ -16,11 +16,11 @@ class Cells:
         """For each slot, how many of its first cells it has in common with each other one."""
 
     def shareable(self, count: int) -> int:
-        """How many cells a copy of so many tokens saves."""
+        """Returns how many cells a copy of so many tokens saves."""
         return max(0, count - self._window)
 
     def note_copy(self, source: int, slot: int) -> None:
-        """The slot was empty, and now holds a start of the source's text."""
+        """Records that a slot which was empty now holds a prefix of the source's text."""
         count = self.shareable(len(self._cached[slot]))
         for other, common in (self._common[source] | {source: count}).items():
             self._set(slot, other, min(count, common))
@@ -32,12 +32,12 @@ class Cells:
                 self._set(slot, other, self.shareable(count))
 
     def common(self, slot: int, others: Collection[int]) -> int:
-        """How many of the slot's cells are also held by any of the others."""
+        """Returns how many of the slot's cells are also held by any of the others."""
         counts = [count for other, count in self._common[slot].items() if other in others]
         return max(counts, default=0)
 
     def held(self) -> int:
-        """By all the slots together."""
+        """Returns how many cells all the slots hold together."""
         total = 0
         counted: set[int] = set()
         for slot, tokens in enumerate(self._cached):
@@ -46,7 +46,7 @@ class Cells:
         return total
 
     def fit_unshared(self, size: int) -> bool:
-        """Whether a cache of that size, with no cell shared, has as much room for drafts."""
+        """Says whether a cache of that size, with no cell shared, has as much room for drafts."""
         if not any(self._common):
             return True
         return sum(map(len, self._cached)) + len(self._cached) + MAX_DRAFT_TOKENS < size

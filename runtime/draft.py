@@ -10,7 +10,7 @@ MIN_SHARE = 0.02
 PADDING = "padding"
 """Stands for the drafter of a token that only fills a batch out."""
 WINDOW = "window"
-"""The same, for a token of the lookahead window."""
+"""Stands for the drafter of a token in the lookahead window."""
 
 Work = Callable[[], object]
 """Something to do while a model runs."""
@@ -28,7 +28,7 @@ class DraftToken(NamedTuple):
     match_tokens: int = 0
     """For a token that was looked up, how many tokens before it matched."""
     support: int = 0
-    """For the same, how many earlier uses stand behind it."""
+    """For a token that was looked up, how many earlier uses stand behind it."""
     from_memory: bool = False
     """For a copy, whether it comes from an earlier request's output."""
     coupled: "DraftToken | None" = None
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
     """What a drafter proposed after the true text, drafted or not, beside the target's token."""
 
     position: int
-    """In the request's output."""
+    """The token's index in the request's output."""
     proposal: DraftToken
     target_token: int
 

@@ -69,13 +69,13 @@ class Row(Protocol):
         """Whether the row stays valid after its model's next launch."""
 
     def sample(self, sampler: TokenSampler, history: list[int]) -> int:
-        """The token that follows `history`."""
+        """Returns the token that follows `history`."""
 
     def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
-        """What a drafter whose model gave this row proposes."""
+        """Returns what a drafter whose model gave this row proposes."""
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        """Tokens and their shares of the probability that they have between them, best first."""
+        """Returns the likeliest tokens, best first, each with its share of their probability."""
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         """Returns a token's log probability. The slot must have asked for whole rows."""
@@ -97,7 +97,7 @@ class HeadFeed(NamedTuple):
 class HeadOutput(NamedTuple):
     rows: list[Row]
     last_state: list[State]
-    """The head's own, after the last token. Empty if there were no rows."""
+    """The head's hidden state after the last token. It is empty if there were no rows."""
 
 
 class Anchor(NamedTuple):
@@ -112,7 +112,7 @@ class Place(NamedTuple):
     """One position of a block."""
 
     row_after: Callable[[int], Row | None]
-    """Given the draft token before. A variant with a lattice has a row for only a few."""
+    """Returns the row that follows a draft token. A lattice has a row for only a few tokens."""
     confidence: float | None = None
     """DSpark's own estimate that its favourite is accepted."""
 
@@ -175,7 +175,7 @@ class Context(Protocol):
         """Adds a checkpoint for all that the slot holds."""
 
     def floor(self, slot: int, *, once_saved: bool = False) -> int:
-        """The fewest tokens that the slot can go back to without a checkpoint."""
+        """Returns the fewest tokens that the slot can go back to without a checkpoint."""
 
     def keep(self, slot: int, count: int) -> None:
         """Forgets all but the first `count` tokens, and more if it cannot roll back to there."""
@@ -213,7 +213,7 @@ def shared_prefix(left: list[int], right: list[int], start: int = 0) -> int:
     end = min(len(left), len(right))
     if left[start:end] == right[start:end]:  # The usual case, and much the quicker test.
         return end
-    return next(at for at in range(start, end) if left[at] != right[at])
+    return next(index for index in range(start, end) if left[index] != right[index])
 
 
 def path_to(node: int, parents: tuple[int, ...]) -> list[int]:

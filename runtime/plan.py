@@ -70,7 +70,7 @@ class Drafters(Protocol):
 
 class Decision(NamedTuple):
     drafts: list[Draft]
-    """One for each request, in order."""
+    """There is one draft for each request, in order."""
     idle_work: Sequence[Work] = ()
     """What the rule wants done while the target verifies them. Its time is charged to nobody."""
 

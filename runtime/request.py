@@ -20,13 +20,13 @@ class Constraint(Protocol):
     """
 
     def allows(self, tokens: list[int]) -> bool:
-        """Whether the answer may go on with these."""
+        """Says whether the answer may go on with these tokens."""
 
     def forced(self, after: list[int]) -> int | None:
-        """The only token that may follow the answer and then `after`, if there is just one."""
+        """Returns the token that must follow the answer and then `after`, if only one may."""
 
     def mask(self) -> NDArray[np.bool_]:
-        """The tokens that may come next."""
+        """Returns a mask of the tokens that may come next."""
 
     def accept(self, token: int) -> None: ...
 

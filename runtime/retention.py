@@ -16,9 +16,9 @@ TAIL_TOKENS = 8
 class Retention:
     swa_full: bool = False
     checkpoints: int = 32
-    """The most for one conversation."""
+    """The most checkpoints that one conversation keeps."""
     spacing: int = 8192
-    """Tokens between those in the middle of a prompt."""
+    """The number of tokens between checkpoints in the middle of a prompt."""
 
 
 DEFAULT_RETENTION = Retention()
@@ -28,13 +28,15 @@ NO_CHECKPOINTS = Retention(checkpoints=0)
 class Checkpoint(NamedTuple):
     tokens: int
     state: bytearray
-    """Never changed, so conversations with one opening share it."""
+    """The state is never changed, so conversations with one opening share it."""
     is_opening: bool = False
     """Whether other conversations are likely to start from it."""
 
 
 def reach(count: int, floor: int, checkpoints: Sequence[Checkpoint]) -> int:
-    """The tokens left in a cache that goes back to `count`. Below `floor` it needs a checkpoint.
+    """Returns the tokens left in a cache that goes back to `count`.
+
+    Below `floor` the cache needs a checkpoint.
 
     >>> [reach(count, 90, [Checkpoint(40, bytearray())]) for count in (95, 89, 39)]
     [95, 40, 0]
@@ -46,14 +48,14 @@ def reach(count: int, floor: int, checkpoints: Sequence[Checkpoint]) -> int:
 
 
 def thin(checkpoints: list[Checkpoint]) -> None:
-    """Drops the one that leaves the smallest gap for its distance from the newest, which stays.
+    """Drops the checkpoint that leaves the smallest gap for its distance from the newest.
 
-    Openings go last.
+    The newest stays, and openings go last.
 
     >>> kept = [Checkpoint(at, bytearray(), at == 100) for at in range(100, 1001, 100)]
     >>> while len(kept) > 5:
     ...     thin(kept)
-    >>> [each.tokens for each in kept]
+    >>> [checkpoint.tokens for checkpoint in kept]
     [100, 500, 800, 900, 1000]
     """
     positions = [0, *(checkpoint.tokens for checkpoint in checkpoints)]
@@ -63,4 +65,5 @@ def thin(checkpoints: list[Checkpoint]) -> None:
         after = positions[index + 2]
         return checkpoints[index].is_opening, (after - before) / (positions[-1] - before)
 
-    del checkpoints[min(range(len(checkpoints) - 1), key=worth, default=0)]
+    least_useful = min(range(len(checkpoints) - 1), key=worth, default=0)
+    del checkpoints[least_useful]

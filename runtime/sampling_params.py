@@ -20,10 +20,10 @@ STAGES = {
     "i": "infill",
     "a": "adaptive_p",
 }
-"""By the letter that stands for each in a sequence."""
+"""The samplers' names, by the letter that stands for each in a sampler sequence."""
 USUAL_ORDER = tuple(STAGES[letter] for letter in "edskypmxt")
 BANNED = -1e9
-"""A bias. Finite, so that a grammar which allows nothing else can still have the token."""
+"""The bias that bans a token. It is finite, so that a grammar can still force the token."""
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """To llama.cpp, either asks for a random seed."""
 
@@ -34,7 +34,7 @@ class SamplerChain(Protocol):
     def candidates(
         self, logits: NDArray[np.float32], history: list[int]
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """The tokens that are left to draw from, and their logits after the temperature."""
+        """Returns the tokens that are left to draw from, and their logits after the temperature."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,9 @@ class Sampling:
         )
 
     def settings(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return {
+            setting.name: getattr(self, setting.name) for setting in fields(self) if setting.compare
+        }
 
 
 GREEDY = Sampling(temperature=0.0)

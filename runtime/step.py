@@ -15,7 +15,7 @@ class Round:
 
     request: Request
     depth: int
-    """Its tokens that were in the cache before the step."""
+    """How many of the request's tokens were in the cache before the step."""
     prefill_tokens: int
     draft: Draft
     path: tuple[int, ...]
@@ -30,7 +30,7 @@ class Round:
     """Whether the request's own setting made the draft, and not the plan's rule."""
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()
-    """Of the prompt's next tokens, if the request scores them."""
+    """The log probabilities of the prompt's next tokens, if the request scores them."""
     stop_string: str | None = None
     error: str | None = None
     """Why the request cannot go on. The others in the step are unharmed."""
@@ -65,7 +65,7 @@ class Step:
     """In such a step the other requests get one token each, with no draft."""
     draft_passes: tuple[Pass, ...]
     phase_seconds: Mapping[str, float]
-    """By "draft", "verify" and "accept". A prefill has the one phase "prefill"."""
+    """The time spent in "draft", "verify" and "accept". A prefill has the one phase "prefill"."""
     idle_seconds: float
     """How long the host was free to do other work while the target ran."""
     drafter_seconds: Mapping[str, float]
@@ -96,6 +96,6 @@ class Step:
 
     @property
     def target_seconds(self) -> float:
-        """Verifying, sampling and rolling back. All the rest is the cost of drafting."""
+        """The time spent verifying, sampling and rolling back. The rest is drafting's cost."""
         phases = self.phase_seconds
         return sum(phases.values()) - phases.get("draft", 0.0) - self.update_seconds

@@ -10,24 +10,24 @@ class Lines:
         self._seconds = seconds
         self._started: float | None = None
         self._indent: int | None = None
-        """Of a new line, until it has more than that."""
+        """The current line's indentation so far, or None once the line has other text."""
 
     def add(self, text: str) -> str:
-        """As much of the text as belongs to the answer."""
+        """Returns as much of the text as belongs to the answer."""
         if self.is_over:
             return ""
         now = time.monotonic()
         self._started = self._started or now
         is_late = self._seconds is not None and now - self._started > self._seconds
-        for at, character in enumerate(text):
+        for index, character in enumerate(text):
             if self._indent is not None and character in " \t":
                 self._indent += 1
                 continue
             if self._indent is not None and self._indent < self._min_indent:
                 self.is_over = True
-                return text[:at]
+                return text[:index]
             self._indent = 0 if character == "\n" else None
             if character == "\n" and is_late:
                 self.is_over = True
-                return text[: at + 1]
+                return text[: index + 1]
         return text

@@ -19,7 +19,7 @@ _ALTERNATIVES = 3
 
 @dataclass(slots=True)
 class LogitRow:
-    """The whole vocabulary, as a view of the model's own buffer."""
+    """A row of logits for the whole vocabulary, as a view of the model's own buffer."""
 
     logits: NDArray[np.float32]
     is_lasting = False
@@ -28,22 +28,25 @@ class LogitRow:
         return sampler.sample(self.logits, history)
 
     def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
-        return _proposal(drafter, sampler, position, *top_tokens(self.logits, CONFIDENCE_TOKENS))
+        tokens, logits = top_tokens(self.logits, CONFIDENCE_TOKENS)
+        return _proposal(drafter, sampler, position=position, tokens=tokens, logits=logits)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        return _shares(*top_tokens(self.logits, count))
+        tokens, logits = top_tokens(self.logits, count)
+        return _shares(tokens, logits)
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         peak = self.logits.max()
-        total = float(peak + np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))
+        log_total = float(peak + np.log(np.exp(self.logits - peak).sum(dtype=np.float64)))
         tokens, logits = top_tokens(self.logits, max(1, alternatives))
-        top = tuple(zip(tokens.tolist(), (logits - total).tolist(), strict=True))
-        return Logprob(token, self.logits.item(token) - total, top[:alternatives])
+        logprobs = logits - log_total
+        top = tuple(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+        return Logprob(token, self.logits.item(token) - log_total, top[:alternatives])
 
 
 @dataclass(slots=True)
 class TopRow:
-    """Only the likeliest tokens, which the device picked, in any order."""
+    """A row that holds only the likeliest tokens, which the device picked, in any order."""
 
     tokens: NDArray[np.int32]
     logits: NDArray[np.float32]
@@ -53,22 +56,29 @@ class TopRow:
         if sampler.bans:
             self.logits[np.isin(self.tokens, sampler.bans)] = -np.inf
         if not sampler.sampling.is_greedy:
-            return sampler.draw(*self._top(sampler.sampling.top_k), len(history))
-        first, last = self.logits.argmax(), ~self.logits[::-1].argmax()
-        token = self.tokens.item(first)
-        return token if token == self.tokens.item(last) else self._top(1)[0].item(0)
+            tokens, logits = self._top(sampler.sampling.top_k)
+            return sampler.draw(tokens, logits, len(history))
+        first_best = self.logits.argmax()
+        last_best = ~self.logits[::-1].argmax()  # A negative index, counted from the end.
+        token = self.tokens.item(first_best)
+        if token == self.tokens.item(last_best):
+            return token
+        tokens, _ = self._top(1)  # It is a tie, which the lower id wins.
+        return tokens.item(0)
 
     def proposal(self, drafter: str, sampler: TokenSampler, position: int) -> DraftToken:
-        return _proposal(drafter, sampler, position, *self._top(CONFIDENCE_TOKENS))
+        tokens, logits = self._top(CONFIDENCE_TOKENS)
+        return _proposal(drafter, sampler, position=position, tokens=tokens, logits=logits)
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        return _shares(*self._top(count))
+        tokens, logits = self._top(count)
+        return _shares(tokens, logits)
 
     def logprob(self, token: int, alternatives: int) -> Logprob:
         raise TypeError("A log probability takes the whole row.")
 
     def _top(self, count: int) -> tuple[Tokens, Floats]:
-        """As `top_tokens` would find them in the whole row."""
+        """Returns the best tokens and logits, as `top_tokens` would find them in the whole row."""
         order = np.lexsort((self.tokens, -self.logits))[:count]
         return self.tokens[order], self.logits[order].astype(np.float64)
 
@@ -87,9 +97,15 @@ def _proposal(
 def model_proposal(
     drafter: str, shares: list[tuple[int, float]], coupled: DraftToken | None = None
 ) -> DraftToken:
-    others = shares[1 : _ALTERNATIVES + 1]
-    alternatives = [DraftToken(drafter, *each) for each in others if each[1] >= MIN_SHARE]
-    return DraftToken(drafter, *shares[0], coupled=coupled, alternatives=tuple(alternatives))
+    best_token, best_share = shares[0]
+    alternatives = [
+        DraftToken(drafter, token, share)
+        for token, share in shares[1 : _ALTERNATIVES + 1]
+        if share >= MIN_SHARE
+    ]
+    return DraftToken(
+        drafter, best_token, best_share, coupled=coupled, alternatives=tuple(alternatives)
+    )
 
 
 def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:

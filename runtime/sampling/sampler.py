@@ -23,23 +23,24 @@ MAX_DEVICE_TOP_K = 64
 """A request with a `top_k` up to this needs no more of a row than its likeliest tokens."""
 
 _COLUMNS = 1024
-_BANDS_A_LOGIT, _BANDS = 64, 4096
+_BANDS_PER_LOGIT = 64
+_BANDS = 4096
 _MASK = 2**64 - 1
 _BANNED = np.float32(-1e30)
 """A token that a bias bans still beats one that the grammar forbids."""
 
 
 def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]:
-    """The `count` likeliest tokens and their logits, best first; the lower id wins a tie."""
+    """Returns the `count` likeliest tokens and their logits, best first. Lower ids win ties."""
     if count < _COLUMNS <= len(logits):
         # Folded into columns, `count` different tokens reach the count-th largest column maximum.
         # So one vectorised pass leaves only those columns to look through.
-        whole = len(logits) // _COLUMNS * _COLUMNS
-        maxima = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)
+        folded_size = len(logits) // _COLUMNS * _COLUMNS
+        maxima = logits[:folded_size].reshape(-1, _COLUMNS).max(axis=0)
         bound = np.partition(maxima, -count)[-count]
         (columns,) = (maxima >= bound).nonzero()
-        tokens = (np.arange(0, whole, _COLUMNS)[:, None] + columns).ravel()
-        tokens = np.concatenate([tokens, np.arange(whole, len(logits))])
+        tokens = (np.arange(0, folded_size, _COLUMNS)[:, None] + columns).ravel()
+        tokens = np.concatenate([tokens, np.arange(folded_size, len(logits))])
         tokens = tokens[logits[tokens] >= bound]
     else:
         tokens = np.arange(len(logits))
@@ -50,18 +51,22 @@ def top_tokens(logits: NDArray[np.float32], count: int) -> tuple[Tokens, Floats]
 
 
 def _nucleus(logits: Floats, top_p: float) -> Tokens:
-    """The fewest indices whose probability reaches `top_p`, in no order.
+    """Returns the fewest indices whose probability reaches `top_p`, in no order.
 
     It adds the probability up in narrow bands of logits, and sorts only the band where it ends.
     """
-    weights, depths = softmax(logits), (logits.max() - logits) * _BANDS_A_LOGIT
+    probabilities = softmax(logits)
+    depths = (logits.max() - logits) * _BANDS_PER_LOGIT
     bands = np.fmin(depths, _BANDS).astype(np.intp)
-    totals = np.bincount(bands, weights).cumsum()
-    last = min(int(totals.searchsorted(top_p)), len(totals) - 1)
-    (edge,) = (bands == last).nonzero()
+    totals = np.bincount(bands, probabilities).cumsum()
+    last_band = min(int(totals.searchsorted(top_p)), len(totals) - 1)
+
+    (edge,) = (bands == last_band).nonzero()
     edge = edge[np.argsort(-logits[edge], kind="stable")]
-    count = weights[edge].cumsum().searchsorted(top_p - (totals[last - 1] if last else 0)) + 1
-    return np.concatenate([(bands < last).nonzero()[0], edge[:count]])
+    total_before_edge = totals[last_band - 1] if last_band else 0
+    edge_count = probabilities[edge].cumsum().searchsorted(top_p - total_before_edge) + 1
+    (inside,) = (bands < last_band).nonzero()
+    return np.concatenate([inside, edge[:edge_count]])
 
 
 def softmax(scores: Floats) -> Floats:
@@ -71,7 +76,7 @@ def softmax(scores: Floats) -> Floats:
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser, which turns a counter into uniform bits."""
+    """Applies SplitMix64's finaliser, which turns a counter into uniform bits."""
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)
@@ -87,11 +92,12 @@ class Sampler:
         self._key = int(_mix(np.array([seed & _MASK], np.uint64))[0])
         self._chain = sampling.start_chain(sampling) if sampling.start_chain else None
         self.bans = [token for token, bias in sampling.logit_bias.items() if bias <= BANNED]
-        self._penalises = bool(sampling.repeat_last_n and not self._chain) and (
+        has_penalty = (
             sampling.repeat_penalty != 1
             or sampling.frequency_penalty != 0
             or sampling.presence_penalty != 0
         )
+        self._penalises = bool(sampling.repeat_last_n and not self._chain) and has_penalty
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -113,27 +119,33 @@ class Sampler:
         return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), history)
 
     def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
-        """Among the top-k tokens, best first."""
-        if (kept := self._kept(logits)) == 1:
+        """Draws one of the top-k tokens, which come best first."""
+        kept = self._kept(logits)
+        if kept == 1:
             return int(tokens[0])
-        return int(tokens[self._noisy(tokens[:kept], logits[:kept], position).argmax()])
+        scores = self._noisy(tokens[:kept], logits[:kept], position)
+        return int(tokens[scores.argmax()])
 
     def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
-        """Noisy scores for the candidates that survive top-p and min-p. The largest is drawn."""
+        """Returns noisy scores for the tokens that pass top-p and min-p. The largest is drawn."""
         kept = self._kept(logits)
         return self._noisy(tokens[:kept], logits[:kept], position)
 
     def _kept(self, logits: Floats) -> int:
-        sampling, kept = self.sampling, len(logits)
+        """Returns how many of the logits, which come best first, pass min-p and top-p."""
+        sampling = self.sampling
+        kept = len(logits)
         if sampling.min_p > 0:
-            kept = int(np.count_nonzero(logits >= logits[0] + math.log(sampling.min_p)))
+            min_logit = logits[0] + math.log(sampling.min_p)
+            kept = int(np.count_nonzero(logits >= min_logit))
         if sampling.top_p < 1 and kept > 1:
-            kept = min(kept, int(softmax(logits).cumsum().searchsorted(sampling.top_p)) + 1)
+            cumulative = softmax(logits).cumsum()
+            kept = min(kept, int(cumulative.searchsorted(sampling.top_p)) + 1)
         return max(kept, 1)
 
     def _noisy(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
-        cooled = (logits - logits.max()) / max(self.sampling.temperature, 1e-9)
-        scores: Floats = cooled + self._noise(tokens, position)
+        scaled = (logits - logits.max()) / max(self.sampling.temperature, 1e-9)
+        scores: Floats = scaled + self._noise(tokens, position)
         return scores
 
     def _noise(self, tokens: Tokens, position: int) -> Floats:
@@ -144,22 +156,30 @@ class Sampler:
         return gumbel
 
     def _draw(self, logits: NDArray[np.float32], history: list[int]) -> int:
-        sampling, position = self.sampling, len(history)
+        sampling = self.sampling
+        position = len(history)
         if self._chain:
-            left, scores = self._chain.candidates(logits, history)
-            return int(left[(scores + self._noise(left, position)).argmax()])
+            candidates, scaled = self._chain.candidates(logits, history)
+            noisy = scaled + self._noise(candidates, position)
+            return int(candidates[noisy.argmax()])
         if sampling.is_greedy:
             return int(logits.argmax())
         if 0 < sampling.top_k < _COLUMNS:
-            return self.draw(*top_tokens(logits, sampling.top_k), position)
+            tokens, top_logits = top_tokens(logits, sampling.top_k)
+            return self.draw(tokens, top_logits, position)
         tokens = self._many_candidates(logits)
         if not len(tokens):  # Every comparison with NaN is false.
             return 0
-        return int(tokens[self._noisy(tokens, logits[tokens].astype(float), position).argmax()])
+        scores = self._noisy(tokens, logits[tokens].astype(float), position)
+        return int(tokens[scores.argmax()])
 
     def _many_candidates(self, logits: NDArray[np.float32]) -> Tokens:
-        """Those that survive a wide top-k or none, top-p and min-p. Nothing large is sorted."""
-        sampling, floor = self.sampling, -math.inf
+        """Returns the tokens that pass a wide top-k or none, top-p and min-p.
+
+        Nothing large is sorted.
+        """
+        sampling = self.sampling
+        floor = -math.inf
         if 0 < sampling.top_k < len(logits):
             floor = np.partition(logits, -sampling.top_k).item(-sampling.top_k)
         tokens: Tokens = (logits > floor).nonzero()[0]
@@ -174,14 +194,18 @@ class Sampler:
         return tokens
 
     def _adjusted(self, logits: NDArray[np.float32], history: list[int]) -> NDArray[np.float32]:
-        sampling, logits = self.sampling, logits.copy()
+        """Returns a copy of the logits with the request's bias and penalties applied."""
+        sampling = self.sampling
+        logits = logits.copy()
         for token, bias in sampling.logit_bias.items():
             logits[token] += bias
         if self._penalises:
             recent = history[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else history
             counts = Counter(recent)
-            tokens, uses = np.array(list(counts)), np.array(list(counts.values()))
-            seen, penalty = logits[tokens], sampling.repeat_penalty
+            tokens = np.array(list(counts))
+            uses = np.array(list(counts.values()))
+            seen = logits[tokens]
+            penalty = sampling.repeat_penalty
             seen = np.where(seen > 0, seen / penalty, seen * penalty)
             logits[tokens] = seen - uses * sampling.frequency_penalty - sampling.presence_penalty
         return logits

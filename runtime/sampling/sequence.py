@@ -25,7 +25,7 @@ class Sequence:
             self._lines = Lines(request.min_indent, request.line_seconds)
         self._read_to = len(self.tokens)
         self._texts: list[str] = []
-        """What each token from there on releases, as far as that is known yet."""
+        """The text that each token from `_read_to` on releases, as far as that is known yet."""
         self._end = context_size
         if request.max_tokens is not None:
             self._end = min(context_size, len(request.prompt) + request.max_tokens)
@@ -48,7 +48,7 @@ class Sequence:
 
     @property
     def may_reuse_cache(self) -> bool:
-        """One that has waited in mid-answer gets its own text back, whatever it asked for."""
+        """A request that waited in mid-answer gets its own text back, whatever it asked for."""
         return self.request.reuses_cache or self.generated > 0
 
     def append(self, token: int) -> None:
@@ -67,7 +67,7 @@ class Sequence:
             self.finish_reason = "length"
 
     def read(self, end: int) -> str:
-        """The text that the tokens before `end` release, since the last call."""
+        """Returns the text that the tokens before `end` release, since the last call."""
         self._detokenize(end)
         count = end - self._read_to
         self._read_to = end
@@ -81,7 +81,8 @@ class Sequence:
         return self._lines.add(text) if self._lines else text
 
     def _detokenize(self, end: int) -> None:
-        for token in self.tokens[self._read_to + len(self._texts) : end]:
+        start = self._read_to + len(self._texts)
+        for token in self.tokens[start:end]:
             piece = b""
             if not self.vocabulary.is_end(token):
                 piece = self.request.shown_tokens.get(token) or self.vocabulary.piece(token)

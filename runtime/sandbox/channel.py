@@ -18,10 +18,10 @@ class HelperError(SpectuneError):
 
 class Reply(Enum):
     STARTED = auto()
-    """With the process's id."""
+    """It comes with the process's id."""
     DONE = auto()
     FAILED = auto()
-    """With a `RequestError`, or only its cause."""
+    """It comes with a `RequestError`, or only its cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class ModelSource:
     """The model as the daemon loaded it. Its file may have been replaced or removed since."""
 
     libraries: list[str]
-    """To load, in this order. The shims come last."""
+    """The libraries to load, in this order. The shims come last."""
     metadata: bytes
     """A GGUF file that has the model's metadata and none of its tensors."""
     kv_overrides: bytes
@@ -38,12 +38,12 @@ class ModelSource:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """In seconds of CPU time."""
+    """A helper process's limits. Times are in seconds of CPU time."""
 
     start_seconds: float
-    """For the first question."""
+    """The time allowed for the first question."""
     step_seconds: float
-    """The most that can be saved up for the later ones, and so the longest that one takes."""
+    """The most time that can be saved up for later questions, and so the longest that one takes."""
     token_seconds: float
-    """What each token of the answer earns."""
+    """The time that each token of the answer earns."""
     memory_bytes: int = MEMORY_BYTES

@@ -48,7 +48,10 @@ def run_fork_server(program: Program) -> None:
         _begin(daemon, program.prepare)
     gc.freeze()  # Or a collection would copy every page.
     control_socket = socket.socket(fileno=0)
-    while descriptors := socket.recv_fds(control_socket, 1, 1)[1]:
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control_socket, bufsize=1, maxfds=1)
+        if not descriptors:
+            return
         with Connection(descriptors[0]) as daemon, suppress(OSError):
             if not os.fork():
                 try:
@@ -68,11 +71,14 @@ def _serve(daemon: Connection, program: Program) -> None:
         return outcome
 
     limits = _begin(daemon, start)
-    saved_seconds, clock = limits.step_seconds, time.process_time()
+    saved_seconds = limits.step_seconds
+    last_cpu_seconds = time.process_time()
     while steps:
         tokens, question = daemon.recv()
-        before, clock = clock, time.process_time()
-        saved_seconds += tokens * limits.token_seconds - (clock - before)
+        cpu_seconds = time.process_time()
+        spent_seconds = cpu_seconds - last_cpu_seconds
+        last_cpu_seconds = cpu_seconds
+        saved_seconds += tokens * limits.token_seconds - spent_seconds
         saved_seconds = min(saved_seconds, limits.step_seconds)
         if saved_seconds <= 0:
             return
@@ -93,7 +99,8 @@ def _answer(daemon: Connection, work: Callable[[], object], seconds: float) -> N
     try:
         reply = Reply.DONE, work()
     except RequestError as error:
-        reply = Reply.FAILED, type(error)(str(error).encode(errors="replace").decode())
+        message = str(error).encode(errors="replace").decode()
+        reply = Reply.FAILED, type(error)(message)
     except MemoryError:
         raise
     except Exception as error:
@@ -111,4 +118,5 @@ def _limit_growth(memory_bytes: int) -> None:
 
 def _limit(kind: int, amount: int) -> None:
     with suppress(ValueError, OSError):  # The hard limit is lower.
-        resource.setrlimit(kind, (amount, resource.getrlimit(kind)[1]))
+        _, hard_limit = resource.getrlimit(kind)
+        resource.setrlimit(kind, (amount, hard_limit))

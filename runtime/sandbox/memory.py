@@ -9,23 +9,27 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_memory_bytes(cgroups: Path = CGROUPS) -> int:
-    """What can be allocated without swapping, under the tightest of the limits on the process."""
+    """Returns what can be allocated without swapping, under the process's tightest limit."""
     rooms = [psutil.virtual_memory().available, *_rlimit_rooms()]
     for folder in own_cgroups(cgroups):
-        rooms += _cgroup_rooms(folder, ["memory.max", "memory.high"], "memory.current", "")
+        rooms += _cgroup_rooms(
+            folder, ["memory.max", "memory.high"], usage_file="memory.current", prefix=""
+        )
     for folder in own_cgroups(cgroups / "memory", "memory"):
-        rooms += _cgroup_rooms(folder, ["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_")
+        rooms += _cgroup_rooms(
+            folder, ["memory.limit_in_bytes"], usage_file="memory.usage_in_bytes", prefix="total_"
+        )
     return max(0, min(rooms))
 
 
 def own_cgroups(root: Path, controller: str = "") -> list[Path]:
-    """The process's cgroup and those above it. Version 1 has a tree for each controller."""
-    own = Path()
+    """Returns the process's cgroup and those above it. Version 1 has a tree for each controller."""
+    cgroup = Path()
     for line in read_or_empty(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-    return [root / folder for folder in (own, *own.parents)]
+            cgroup = Path(path.lstrip("/"))
+    return [root / folder for folder in (cgroup, *cgroup.parents)]
 
 
 def read_or_empty(path: Path) -> str:
@@ -36,8 +40,12 @@ def read_or_empty(path: Path) -> str:
 
 
 def _cgroup_rooms(folder: Path, limit_files: list[str], usage_file: str, prefix: str) -> list[int]:
-    """Cached files count as used, but the kernel drops them to make room."""
-    limits = [int(text) for name in limit_files if (text := read_or_empty(folder / name)).isdigit()]
+    """Returns the bytes left under each of a cgroup's limits.
+
+    The kernel counts cached files as used, but drops them to make room.
+    """
+    texts = [read_or_empty(folder / name) for name in limit_files]
+    limits = [int(text) for text in texts if text.isdigit()]
     if not limits:
         return []
     counts = dict(line.split() for line in read_or_empty(folder / "memory.stat").splitlines())
@@ -47,7 +55,7 @@ def _cgroup_rooms(folder: Path, limit_files: list[str], usage_file: str, prefix:
 
 
 def _rlimit_rooms() -> list[int]:
-    """Under `ulimit -v` and `ulimit -d`."""
+    """Returns the bytes left under `ulimit -v` and `ulimit -d`."""
     rooms = []
     for kind, field in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
         limit = resource.getrlimit(kind)[0]

@@ -19,13 +19,13 @@ from spectune.runtime.errors import RequestError
 from spectune.runtime.sandbox.cancellation import cancellation_point
 from spectune.runtime.sandbox.channel import HelperError, Limits, Reply, TooCostlyError
 
-_SERVER_LIMITS = Limits(20.0, 0.0, 0.0, 2**31)
+_SERVER_LIMITS = Limits(start_seconds=20.0, step_seconds=0.0, token_seconds=0.0, memory_bytes=2**31)
 _ATTEMPTS = 3
-"""To start a process. The kernel may kill any of them when memory is short."""
+"""How often to try to start a process. The kernel may kill any of them when memory is short."""
 _POLL_MILLISECONDS = 50
 _STEP_PATIENCE_SECONDS = 3
 _START_PATIENCE_SECONDS = 60
-"""For a process that is paused or starved, whose own clock stands still."""
+"""These bound the wait for a process that is paused or starved, whose own clock stands still."""
 
 
 class _EndedError(TooCostlyError):
@@ -38,7 +38,7 @@ class ForkServer:
     def __init__(self, module: str, subject: str, setup: object) -> None:
         """`subject` is what an error says cannot be used."""
         self.outage = ""
-        """Why it could not be started the last time that was tried."""
+        """Why the server could not be started the last time that was tried."""
         self._module = module
         self._subject = subject
         self._setup = setup
@@ -48,7 +48,7 @@ class ForkServer:
         self._refusal = ""
 
     def prepared(self) -> Any:
-        """What the program made of its setup. If it refused that once, it is not asked again."""
+        """Returns what the program made of its setup. After one refusal, it is not asked again."""
         with self._lock:
             if self._refusal:
                 raise RequestError(self._refusal)
@@ -124,7 +124,7 @@ class ForkServer:
 
 
 class Process:
-    """It ends when this object is dropped."""
+    """A helper process, which ends when this object is dropped."""
 
     _limits: Limits
 
