@@ -14,13 +14,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from spectune.runtime.errors import SpectuneError
-from spectune.tuner.server.api.http.access import guarded
+from spectune.tuner.server.api.http.access import add_guards
 from spectune.tuner.server.api.http.errors import error_response
 from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.routes import inference, monitoring
 from spectune.tuner.server.api.routes.health import Health
 
-_STARTED = int(time.time())
+_STARTED_UNIX_SECONDS = int(time.time())
 
 
 def create_app(frontend: Frontend) -> ASGIApp:
@@ -32,15 +32,17 @@ def create_app(frontend: Frontend) -> ASGIApp:
         Route("/v1/health", health.respond),
         Route("/metrics", partial(_metrics, frontend, ThreadPoolExecutor(1, "metrics"))),
     ]
-    faults = (HTTPException, SpectuneError, Exception)
-    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(faults, error_response))
-    return guarded(app, frontend.config)
+    error_types = (HTTPException, SpectuneError, Exception)
+    exception_handlers = dict.fromkeys(error_types, error_response)
+    app = Starlette(routes=routes, exception_handlers=exception_handlers)
+    return add_guards(app, frontend.config)
 
 
 async def _metrics(frontend: Frontend, thread: Executor, _: Request) -> Response:
-    """It waits for the tuner's lock, on a thread of its own: requests can fill the shared ones."""
+    """Waits for the tuner's lock on a dedicated thread, since requests can fill the shared ones."""
     text = await asyncio.wrap_future(thread.submit(generate_latest, frontend.metrics.registry))
     text += frontend.metrics.llama.exposition().encode()
     response = Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % _STARTED))  # So spelled.
+    # A raw header keeps its capital letters.
+    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % _STARTED_UNIX_SECONDS))
     return response

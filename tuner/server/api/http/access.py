@@ -16,20 +16,27 @@ from spectune.tuner.config import ServerConfig
 from spectune.tuner.server.api.http.errors import error_body
 
 _OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
-_READS = ("GET", "HEAD")
+_READ_METHODS = ("GET", "HEAD")
 _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?"
 """Only a program on the browser's own machine can serve such a page."""
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
 """No site can register these, nor an address or a name without a dot."""
 
 
-def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
-    """A preflight carries no key, and a refusal must be readable, so CORS stands outside keys."""
-    if keys := config.api_keys():
+def add_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """Wraps the app in the key check, then in CORS, then in the origin check.
+
+    CORS stands outside the key check, because a preflight carries no key and a page must be able to
+    read a refusal.
+    """
+    keys = config.api_keys()
+    if keys:
         open_paths = _OPEN_PATHS if config.protect_metrics else _OPEN_PATHS | {"/metrics"}
-        app = _KeyGuard(app, tuple(map(_digest, keys)), open_paths)
+        digests = tuple(_digest(key) for key in keys)
+        app = _KeyGuard(app, digests, open_paths)
     elif config.protect_metrics:
         raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
+
     origins = config.cors_origins or ()
     pattern = _LOCAL_ORIGIN if config.cors_origins is None else None
     if origins or pattern:
@@ -37,26 +44,30 @@ def guarded(app: ASGIApp, config: ServerConfig) -> ASGIApp:
             app,
             allow_origins=origins,
             allow_origin_regex=pattern,
-            allow_methods=[each.upper() for each in config.cors_methods],
+            allow_methods=[method.upper() for method in config.cors_methods],
             allow_headers=config.cors_headers,
             allow_credentials=config.cors_credentials,
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )
-    return app if "*" in origins else _OriginGuard(app, origins, pattern, checks_host=not keys)
+    if "*" in origins:
+        return app
+    return _OriginGuard(app, origins=origins, pattern=pattern, checks_host=not keys)
 
 
 @dataclass(frozen=True, slots=True)
 class _KeyGuard:
-    """Names what is open, so that a new route is closed until it is listed."""
+    """Asks for a key on every path but the open ones, so a new route is closed by default."""
 
     app: ASGIApp
     digests: tuple[bytes, ...]
     open_paths: frozenset[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, app = MutableHeaders(scope=scope), self.app
-        if key := next(filter(self._opens, presented_keys(headers)), None):
+        headers = MutableHeaders(scope=scope)
+        app = self.app
+        valid_keys = filter(self._is_valid, presented_keys(headers))
+        if key := next(valid_keys, None):
             # The key that was checked decides whose memory the request uses, and no other header.
             headers["authorization"] = f"Bearer {key}"
         elif not self._is_open(scope):
@@ -65,20 +76,24 @@ class _KeyGuard:
             app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send)
 
-    def _opens(self, key: str) -> bool:
-        """Digests have one length and all are compared, so the time taken tells nothing."""
+    def _is_valid(self, key: str) -> bool:
+        """Compares digests, all of one length, with every key's, so the time tells nothing."""
         digest = _digest(key)
-        return sum(hmac.compare_digest(digest, each) for each in self.digests) > 0
+        matches = [hmac.compare_digest(digest, known) for known in self.digests]
+        return any(matches)
 
     def _is_open(self, scope: Scope) -> bool:
-        return _is_page_file(scope) or (
-            scope["method"] in _READS and scope["path"] in self.open_paths
-        )
+        if _is_page_file(scope):
+            return True
+        return scope["method"] in _READ_METHODS and scope["path"] in self.open_paths
 
 
 @dataclass(frozen=True, slots=True)
 class _OriginGuard:
-    """CORS only hides the answer. A foreign page's form could still generate text, or reset."""
+    """Refuses requests from foreign pages.
+
+    CORS only hides the answer: such a page's form could still generate text, or reset the tuner.
+    """
 
     app: ASGIApp
     origins: tuple[str, ...]
@@ -86,38 +101,56 @@ class _OriginGuard:
     checks_host: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, app = Headers(scope=scope), self.app
+        app = self.app
+        if message := self._refusal(scope):
+            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
+        await app(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> str | None:
+        """Returns the reason to refuse the request, or None if it may pass."""
+        headers = Headers(scope=scope)
         # A module script is fetched with an Origin, and with no header of the page's choosing.
         origin = None if _is_page_file(scope) else headers.get("origin")
-        if origin is not None and not self._is_allowed(origin) and not _is_own(origin, headers):
-            message = f"A page from {origin!r} may not call this daemon: see --cors-origins."
-            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
-        elif self.checks_host and self._may_be_rebound(scope, headers):
-            message = (
+        if origin is not None and not (
+            self._is_allowed(origin) or _is_same_origin(origin, headers)
+        ):
+            return f"A page from {origin!r} may not call this daemon: see --cors-origins."
+        if self.checks_host and self._may_be_rebound(scope, headers):
+            return (
                 f"A browser may not call this daemon by the name {headers['host']!r}. "
                 "Give that site's origin to --cors-origins, or set --api-key."
             )
-            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
-        await app(scope, receive, send)
+        return None
 
     def _is_allowed(self, origin: str) -> bool:
         return origin in self.origins or bool(self.pattern and re.fullmatch(self.pattern, origin))
 
     def _may_be_rebound(self, scope: Scope, headers: Headers) -> bool:
-        """A site that points its own name at our address is same-origin, and can add any header."""
+        """Says whether the request could come from DNS rebinding.
+
+        A site that points its own name at our address is same-origin, and can add any header.
+        """
         if not _is_from_browser(headers) or _is_page_file(scope):
             return False
-        name = _name_in(headers.get("host", "localhost"))
-        if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _is_address(name):
+        name = _hostname(headers.get("host", "localhost"))
+        if "." not in name or name.endswith(_PRIVATE_DOMAINS) or _is_ip_address(name):
             return False
-        return name not in [_name_in(each.partition("://")[2]) for each in self.origins]
+        allowed_names = [_hostname(_without_scheme(origin)) for origin in self.origins]
+        return name not in allowed_names
 
 
-def _name_in(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+def _without_scheme(origin: str) -> str:
+    return origin.partition("://")[2]
 
 
-def _is_address(name: str) -> bool:
+def _hostname(host: str) -> str:
+    """Returns the host without its port, and an IPv6 address without its brackets."""
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0].lower()
+
+
+def _is_ip_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:
@@ -126,28 +159,29 @@ def _is_address(name: str) -> bool:
 
 
 def _is_from_browser(headers: Headers) -> bool:
-    """Over plain HTTP, a page's GET of its own site has neither of the first two headers."""
-    has_browsers_headers = "origin" in headers or "sec-fetch-site" in headers
-    return has_browsers_headers or headers.get("user-agent", "").startswith("Mozilla/")
+    if "origin" in headers or "sec-fetch-site" in headers:
+        return True
+    # Over plain HTTP, a page's GET of its own site has neither of those headers.
+    return headers.get("user-agent", "").startswith("Mozilla/")
 
 
 def _is_page_file(scope: Scope) -> bool:
-    return scope["method"] in _READS and str(scope["path"]).startswith("/page/")
+    return scope["method"] in _READ_METHODS and str(scope["path"]).startswith("/page/")
 
 
-def _is_own(origin: str, headers: Headers) -> bool:
-    """Whether the page came from the address that it calls, which may be a reverse proxy's."""
+def _is_same_origin(origin: str, headers: Headers) -> bool:
+    """Says whether the page came from the address that it calls, which may be a reverse proxy's."""
     if site := headers.get("sec-fetch-site"):  # Browsers send it over HTTPS and to localhost.
         return site == "same-origin"
     # A foreign page cannot add a header without a preflight, and its preflight is refused.
     if headers.get("x-requested-with") == "spectune":
         return True
     hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
-    return origin.partition("://")[2] in [host.strip().lower() for host in hosts if host]
+    return _without_scheme(origin) in [host.strip().lower() for host in hosts if host]
 
 
 def presented_keys(headers: Headers) -> list[str]:
-    """llama-server also takes a key with no `Bearer` before it."""
+    """Returns the keys in both headers. As in llama-server, `Bearer` may be left out."""
     authorization = headers.get("authorization", "")
     scheme, _, token = authorization.partition(" ")
     bearer = token.strip() if scheme.lower() == "bearer" else authorization

@@ -22,8 +22,13 @@ _TYPES = {
 
 
 def status_of(error: SpectuneError) -> int:
-    statuses = {RequestError: 400, SchemaViolationError: 422, HelperError: 503}
-    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
+    if isinstance(error, RequestError):
+        return 400
+    if isinstance(error, SchemaViolationError):
+        return 422
+    if isinstance(error, HelperError):
+        return 503
+    return 500
 
 
 def error_body(status: int, message: str, **details: Any) -> dict[str, Any]:
@@ -32,15 +37,13 @@ def error_body(status: int, message: str, **details: Any) -> dict[str, Any]:
 
 
 def error_response(http: Request, error: Exception) -> JSONResponse:
-    headers, is_anthropic = None, http.scope["path"].startswith("/v1/messages")
+    is_anthropic = http.scope["path"].startswith("/v1/messages")
+    headers = None
     if isinstance(error, HTTPException):
-        body, headers = error_body(error.status_code, error.detail), error.headers
+        body = error_body(error.status_code, error.detail)
+        headers = error.headers
     elif isinstance(error, ContextOverflowError):
-        sizes = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_size}
-        message = str(error)
-        if is_anthropic:  # Claude Code compacts when it reads these words.
-            message += f" (prompt is too long: {error.prompt_tokens} tokens > {error.context_size})"
-        body = error_body(400, message, type="exceed_context_size_error", **sizes)
+        body = _context_overflow_body(error, is_anthropic)
     elif isinstance(error, SpectuneError):
         body = error_body(status_of(error), str(error))
     else:
@@ -48,3 +51,16 @@ def error_response(http: Request, error: Exception) -> JSONResponse:
     if is_anthropic:
         body["type"] = "error"  # With this key, the shape is Anthropic's too.
     return JSONResponse(body, body["error"]["code"], headers)
+
+
+def _context_overflow_body(error: ContextOverflowError, is_anthropic: bool) -> dict[str, Any]:
+    message = str(error)
+    if is_anthropic:  # Claude Code compacts when it reads these words.
+        message += f" (prompt is too long: {error.prompt_tokens} tokens > {error.context_size})"
+    return error_body(
+        400,
+        message,
+        type="exceed_context_size_error",
+        n_prompt_tokens=error.prompt_tokens,
+        n_ctx=error.context_size,
+    )

@@ -10,14 +10,14 @@ from spectune.runtime.errors import RequestError
 from spectune.runtime.sandbox.cancellation import checked
 
 MAX_BYTES = 2**26
-"""Of all keys' items together. They are kept in RAM only."""
+"""This limits all keys' items together. They are kept in RAM only."""
 _MAX_RECALLED_BYTES = 2**24
-"""For one request, which could otherwise name one large item many times."""
-_BYTES_AN_ENTRY = 256
+"""This limits one request, which could otherwise name one large item many times."""
+_ENTRY_OVERHEAD_BYTES = 256
 
 
 class RecentItems:
-    """The one that is longest unused is forgotten first. Any thread may use it."""
+    """Keeps items as JSON, and evicts the least recently used first. Any thread may use it."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -28,9 +28,10 @@ class RecentItems:
     def put(self, owner: str, item_id: str, text: str) -> None:
         with self._lock:
             self._texts[owner, item_id] = text
-            self._held_bytes += len(text) + _BYTES_AN_ENTRY
+            self._held_bytes += len(text) + _ENTRY_OVERHEAD_BYTES
             while self._held_bytes > self._max_bytes:
-                self._held_bytes -= len(self._texts.popitem(last=False)[1]) + _BYTES_AN_ENTRY
+                _, evicted = self._texts.popitem(last=False)
+                self._held_bytes -= len(evicted) + _ENTRY_OVERHEAD_BYTES
 
     def get(self, owner: str, item_id: str) -> str | None:
         with self._lock:
@@ -42,7 +43,7 @@ class RecentItems:
 
 @dataclass(frozen=True, slots=True)
 class OwnItems:
-    """One key's view of them."""
+    """Gives one API key its view of the recent items."""
 
     items: RecentItems
     owner: str
@@ -51,9 +52,11 @@ class OwnItems:
         self.items.put(self.owner, item["id"], json.dumps(item))
 
     def find(self, item_ids: list[str]) -> list[dict[str, Any]]:
-        found, size_bytes = [], 0
+        found = []
+        size_bytes = 0
         for item_id in checked(item_ids):
-            if (text := self.items.get(self.owner, item_id)) is None:
+            text = self.items.get(self.owner, item_id)
+            if text is None:
                 raise RequestError(
                     f"The item {item_id[:80]!r} is not known: only recent items are kept, for the "
                     "key that they were written for, until a restart. Send the item itself, as "

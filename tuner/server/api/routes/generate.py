@@ -38,7 +38,11 @@ class GenerateBody(BaseModel):
 
     @property
     def pinned(self) -> Pinned | None:
-        return {"baseline": Pinned(0), "speculative": Pinned(self.K), "auto": None}[self.mode]
+        if self.mode == "baseline":
+            return Pinned(n_max=0)
+        if self.mode == "speculative":
+            return Pinned(n_max=self.K)
+        return None
 
 
 def routes(frontend: Frontend) -> list[BaseRoute]:
@@ -68,15 +72,16 @@ async def _generate(
         uses_memory=False,  # In a comparison, the tuner would copy its answer of the run before.
         pinned=body.pinned,
     )
-    detail, history = None, service.loop.history
+    detail = None
     if body.detail:
+        history = service.loop.history
         split = history.time_splits.follow(request)
         detail = Detail(service.composer.vocabulary, split, history.started_unix_seconds)
 
     async def respond(handle: RequestHandle) -> Response:
-        stats = GenerationStats(handle.job, body.mode, body.K, detail)
+        stats = GenerationStats(handle.job, mode=body.mode, gamma=body.K, detail=detail)
         if form == "stream":
-            return event_stream(_events(body, stats, handle, frontend.ping_seconds()))
+            return event_stream(_events(body, stats, handle, ping_seconds=frontend.ping_seconds()))
         return await _whole(stats, handle)
 
     return Generation(frontend, request, respond)
@@ -85,7 +90,8 @@ async def _generate(
 async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
     async for _, reply in handle.replies():
         if reply and reply.error:
-            raise HTTPException(503 if handle.job.request.cancelled.is_set() else 500, reply.error)
+            status = 503 if handle.job.request.cancelled.is_set() else 500
+            raise HTTPException(status, reply.error)
         if reply and reply.round:
             stats.add(reply.round)
     return JSONResponse(stats.result())
@@ -94,7 +100,8 @@ async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
 async def _events(
     body: GenerateBody, stats: GenerationStats, handle: RequestHandle, ping_seconds: float | None
 ) -> AsyncIterator[str]:
-    yield _event({"type": "start", **body.model_dump(include={"mode", "K", "max_new_tokens"})})
+    settings = body.model_dump(include={"mode", "K", "max_new_tokens"})
+    yield _event({"type": "start", **settings})
     async for _, reply in handle.replies(ping_seconds):
         if reply is None:
             yield ": ping\n\n"

@@ -19,14 +19,15 @@ _PROBE_SECONDS = 1.0
 
 
 class Health:
-    """After a fault it probes the daemon itself: a load balancer sends a sick one no requests."""
+    """Probes the daemon after a fault, since a load balancer sends a sick one no requests."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._probe: asyncio.Task[None] | None = None
 
     async def respond(self, _: HttpRequest) -> Response:
-        if (service := self._frontend.service) is None:
+        service = self._frontend.service
+        if service is None:
             unknown = dict.fromkeys(["device", "target_model", "draft_model"])
             return JSONResponse({"status": "loading", **unknown}, 503)
         if _fault_of(service):
@@ -43,22 +44,23 @@ class Health:
                 with suppress(SpectuneError):
                     await asyncio.to_thread(fork_server.prepared)
         if service.loop.fault:
-            request = Request((0,), 1, GREEDY, owner="health", uses_memory=False)
+            request = Request(
+                prompt=(0,), max_tokens=1, sampling=GREEDY, owner="health", uses_memory=False
+            )
             with suppress(HTTPException), self._frontend.submit(request) as handle:
                 async for _ in handle.replies():
                     pass
 
 
 def _fault_of(service: Service) -> str:
-    faults = [
-        service.loop.fault,
-        *(fork_server.outage for fork_server in service.composer.fork_servers),
-    ]
-    return " ".join(filter(None, faults))
+    faults = [service.loop.fault]
+    faults += [fork_server.outage for fork_server in service.composer.fork_servers]
+    return " ".join(fault for fault in faults if fault)
 
 
 def _facts_of(service: Service) -> dict[str, Any]:
-    target, draft = service.models.target, service.models.draft
+    target = service.models.target
+    draft = service.models.draft
     facts: dict[str, Any] = {
         "device": target.weights.device,
         "target_model": target.weights.path.name,

@@ -1,6 +1,7 @@
 """The routes that llama-server's clients use."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.exceptions import HTTPException
@@ -8,16 +9,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from spectune.tuner.chat.composer import Composer
 from spectune.tuner.server.api.http.exchange import json_response
 from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.protocols.anthropic import MessagesBody
 from spectune.tuner.server.api.protocols.chat import ChatBody
+from spectune.tuner.server.api.protocols.common.answer import Json
+from spectune.tuner.server.api.protocols.common.bodies import Body
 from spectune.tuner.server.api.protocols.infill import InfillBody
 from spectune.tuner.server.api.protocols.native import NativeBody
 from spectune.tuner.server.api.protocols.responses import ResponsesBody
 from spectune.tuner.server.api.protocols.text import TextBody
 from spectune.tuner.server.api.routes import properties, slots, tokens
 from spectune.tuner.server.api.routes.completions import complete
+from spectune.tuner.util.reading import Model
+
+_Handler = Callable[[Request], Awaitable[Response]]
+_Table = dict[str, _Handler]
+"""Each key lists a handler's paths, with spaces between them."""
 
 _OUT_OF_SCOPE = {
     "Embeddings are": "/embedding /embeddings /v1/embeddings",
@@ -35,11 +44,24 @@ _OUT_OF_SCOPE = {
 
 
 def routes(frontend: Frontend) -> list[BaseRoute]:
-    generate, answer = (
-        partial(partial, complete, frontend),
-        partial(partial, tokens.answer_with, frontend),
-    )
-    posts = {
+    refusals: _Table = {
+        paths: partial(_refuse, subject) for subject, paths in _OUT_OF_SCOPE.items()
+    }
+    return [
+        *_routes_from(_post_handlers(frontend), ["POST"]),
+        *_routes_from(_get_handlers(frontend), ["GET"]),
+        *_routes_from(refusals, ["GET", "POST"]),
+    ]
+
+
+def _post_handlers(frontend: Frontend) -> _Table:
+    def generate(shape: type[Body]) -> _Handler:
+        return partial(complete, frontend, shape)
+
+    def answer(shape: type[Model], work: Callable[[Model, Composer, int], Json]) -> _Handler:
+        return partial(tokens.answer_with, frontend, shape, work)
+
+    return {
         "/v1/chat/completions /chat/completions": generate(ChatBody),
         "/v1/completions": generate(TextBody),
         "/v1/messages": generate(MessagesBody),
@@ -57,31 +79,36 @@ def routes(frontend: Frontend) -> list[BaseRoute]:
         "/detokenize": answer(tokens.DetokenizeBody, tokens.detokenize),
         "/apply-template": answer(ChatBody, tokens.apply_template),
     }
-    gets = {
+
+
+def _get_handlers(frontend: Frontend) -> _Table:
+    return {
         "/v1/models /models": partial(properties.models, frontend),
         "/v1/models/{name:path}": partial(properties.model, frontend),
         "/props": partial(properties.props, frontend),
         "/slots": partial(slots.slots, frontend),
         "/tokenizer_info": partial(_tokenizer_info, frontend),
     }
-    refusals = {paths: partial(_refuse, subject) for subject, paths in _OUT_OF_SCOPE.items()}
-    tables = [(posts, ["POST"]), (gets, ["GET"]), (refusals, ["GET", "POST"])]
+
+
+def _routes_from(table: _Table, methods: list[str]) -> list[BaseRoute]:
     return [
         Route(path, handler, methods=methods)
-        for table, methods in tables
         for paths, handler in table.items()
         for path in paths.split()
     ]
 
 
 async def _tokenizer_info(frontend: Frontend, _: Request) -> Response:
-    """vLLM's route. Where lm-eval finds it, it tokenizes here and needs no files of the model."""
+    """Answers vLLM's route. Where lm-eval finds it, it tokenizes here and needs no model files."""
     composer = frontend.ready().composer
     vocabulary = composer.vocabulary
-    ends = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
-    texts = {name: vocabulary.token_text(token) or None for name, token in ends.items()}
+    special_tokens = {
+        "bos_token": vocabulary.token_text(vocabulary.bos) or None,
+        "eos_token": vocabulary.token_text(vocabulary.eos) or None,
+    }
     template = await asyncio.to_thread(composer.template.describe)
-    return json_response(texts | {"chat_template": template.source})
+    return json_response(special_tokens | {"chat_template": template.source})
 
 
 async def _refuse(subject: str, _: Request) -> Response:

@@ -32,19 +32,20 @@ _HEADERS = {
 
 
 def routes() -> list[BaseRoute]:
-    """One for each file, read now: no request names a path on disk."""
-    return [
-        Route(
-            "/" if file.name == "index.html" else f"/page/{file.name}",
-            partial(_send, file.read_bytes(), media_type),
-        )
-        for file in (files("spectune.tuner.server") / "page").iterdir()
-        if (media_type := _TYPES.get(PurePath(file.name).suffix))
-    ]
+    """Returns a route for each file, which is read now, so no request names a path on disk."""
+    file_routes: list[BaseRoute] = []
+    for file in (files("spectune.tuner.server") / "page").iterdir():
+        media_type = _TYPES.get(PurePath(file.name).suffix)
+        if not media_type:
+            continue
+        path = "/" if file.name == "index.html" else f"/page/{file.name}"
+        file_routes.append(Route(path, partial(_send, file.read_bytes(), media_type)))
+    return file_routes
 
 
 async def _send(content: bytes, media_type: str, http: Request) -> Response:
-    headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:16]}"'}
+    digest = hashlib.sha256(content).hexdigest()[:16]
+    headers = _HEADERS | {"ETag": f'"{digest}"'}
     if http.headers.get("if-none-match") == headers["ETag"]:
         return Response(status_code=304, headers=headers)
     return Response(content, headers=headers, media_type=media_type)

@@ -13,31 +13,33 @@ from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.protocols.common.answer import BUILD, Json
 from spectune.tuner.server.api.protocols.native import settings_of
 
-_STARTED = int(time.time())
+_STARTED_UNIX_SECONDS = int(time.time())
 _NAMED_FORMATS = {
     "Hermes": ("<tool_call>", '"arguments": '),
     "Llama 3": ("<|start_header_id|>", '"parameters": '),
 }
-"""What their templates contain. llama.cpp has no names for the formats that it derives."""
+"""A format's templates contain these strings. llama.cpp has no names for those that it derives."""
 
 
 async def models(frontend: Frontend, _: Request) -> Response:
     entry = _model(frontend)
     name = entry["id"]
     # Clients written for Ollama read this second list.
-    listed = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
-    return json_response({"object": "list", "data": [entry], "models": [listed]})
+    ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    return json_response({"object": "list", "data": [entry], "models": [ollama_entry]})
 
 
 async def model(frontend: Frontend, _: Request) -> Response:
-    """Any name is accepted, as it is in a request."""
+    """Describes the one model under any name, since a request may use any name too."""
     return json_response(_model(frontend))
 
 
 async def props(frontend: Frontend, _: Request) -> Response:
     service = frontend.ready()
-    composer, target = service.composer, service.models.target
-    vocabulary, template = composer.vocabulary, await asyncio.to_thread(composer.template.describe)
+    composer = service.composer
+    target = service.models.target
+    vocabulary = composer.vocabulary
+    template = await asyncio.to_thread(composer.template.describe)
     defaults = settings_of(composer.sampling, frontend.config.n_predict)
     return json_response(
         {
@@ -57,8 +59,8 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "build_info": BUILD,
             "is_sleeping": False,
             "placement": {
-                role: placement.describe_model(each.weights)
-                for role, each in service.models.by_role.items()
+                role: placement.describe_model(loaded.weights)
+                for role, loaded in service.models.by_role.items()
             },
         }
     )
@@ -68,19 +70,27 @@ def _tool_format(template: Description) -> str | None:
     if not template.caps.get("supports_tool_calls"):
         return None
     source = template.source.replace("\\", "")
-    named = (name for name, marks in _NAMED_FORMATS.items() if all(e in source for e in marks))
-    return next(named, "llama.cpp")
+    for name, markers in _NAMED_FORMATS.items():
+        if all(marker in source for marker in markers):
+            return name
+    return "llama.cpp"
 
 
 def _model(frontend: Frontend) -> Json:
-    service, config = frontend.ready(), frontend.config
-    target, name = service.models.target, service.composer.model_name
-    meta = {
-        "n_ctx": target.size,
-        "n_ctx_train": target.weights.trained_context,
-        "n_vocab": target.weights.vocabulary.size,
+    service = frontend.ready()
+    target = service.models.target
+    name = service.composer.model_name
+    return {
+        "id": name,
+        "aliases": frontend.config.aliases or [name],
+        "tags": frontend.config.tags,
+        "object": "model",
+        "created": _STARTED_UNIX_SECONDS,
+        "owned_by": "spectune",
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": {
+            "n_ctx": target.size,
+            "n_ctx_train": target.weights.trained_context,
+            "n_vocab": target.weights.vocabulary.size,
+        },
     }
-    owned = {"object": "model", "created": _STARTED, "owned_by": "spectune"}
-    modalities = {"input_modalities": ["text"], "output_modalities": ["text"]}
-    names = {"id": name, "aliases": config.aliases or [name], "tags": config.tags}
-    return {**names, **owned, "architecture": modalities, "meta": meta}

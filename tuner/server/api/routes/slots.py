@@ -17,23 +17,29 @@ async def slots(frontend: Frontend, http: Request) -> Response:
     engine = frontend.ready().loop.engine
     sequences = engine.sequences.copy()  # In one go, as the loop's thread changes it.
     jobs = (job for handle in frontend.handles for job in handle.jobs)
-    busy = {sequences[job.request].slot: job for job in jobs if job.request in sequences}
-    if http.query_params.get("fail_on_no_slot") and len(busy) == len(engine.target.cached):
+    job_by_slot = {sequences[job.request].slot: job for job in jobs if job.request in sequences}
+    if http.query_params.get("fail_on_no_slot") and len(job_by_slot) == len(engine.target.cached):
         raise HTTPException(503, "There is no slot available.")
+
     owner = owner_of(http)
-    own = {slot: job for slot, job in busy.items() if job.request.owner.startswith(owner)}
-    common = {"n_ctx": engine.target.size, "speculative": bool(engine.drafters)}
-    return json_response(
-        [
-            {"id": slot, **common, "is_processing": slot in busy}
-            | (_work(own[slot], len(cached)) if slot in own else {})
-            for slot, cached in enumerate(engine.target.cached)
-        ]
-    )
+    entries = []
+    for slot, cached_tokens in enumerate(engine.target.cached):
+        job = job_by_slot.get(slot)
+        entry: Json = {
+            "id": slot,
+            "n_ctx": engine.target.size,
+            "speculative": bool(engine.drafters),
+            "is_processing": job is not None,
+        }
+        if job is not None and job.request.owner.startswith(owner):
+            entry |= _describe_job(job, len(cached_tokens))
+        entries.append(entry)
+    return json_response(entries)
 
 
-def _work(job: Job, held_tokens: int) -> Json:
-    request, generated = job.request, job.generated_tokens
+def _describe_job(job: Job, held_tokens: int) -> Json:
+    request = job.request
+    generated = job.generated_tokens
     settings = settings_of(request.sampling, request.max_tokens)
     remaining = -1 if request.max_tokens is None else request.max_tokens - generated
     return {
@@ -41,6 +47,8 @@ def _work(job: Job, held_tokens: int) -> Json:
         "n_prompt_tokens": held_tokens,
         "n_prompt_tokens_processed": job.prefilled_tokens,
         "n_prompt_tokens_cache": job.cached_tokens,
-        "params": {k: v for k, v in settings.items() if isinstance(v, int | float)},
+        "params": {
+            name: value for name, value in settings.items() if isinstance(value, int | float)
+        },
         "next_token": [{"has_next_token": True, "n_remain": remaining, "n_decoded": generated}],
     }
