@@ -19,18 +19,18 @@ from spectune.runtime.request import Request
 from spectune.tuner.server.api.http.access import presented_keys
 from spectune.tuner.server.api.http.background import SMALL_BYTES, Lane, lane_of
 from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Compile, Frontend, RequestHandle
-from spectune.tuner.server.api.http.parsing import json_pieces, parsed
+from spectune.tuner.server.api.http.parsing import json_pieces, parse_body
 from spectune.tuner.util.reading import Model
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _GONE = "The client went away."
 _BODIES_HELD = 8
-"""Of the largest size."""
-_SLOWEST_BYTES = 2**16
-"""Each so many bytes of a body give it one second more to arrive."""
+"""All bodies together may take as much memory as this many of the largest size."""
+_MIN_BYTES_PER_SECOND = 2**16
+"""A body gets one second more to arrive for each so many bytes that it has sent."""
 
-_Given = TypeVar("_Given")
-_Made = TypeVar("_Made")
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
 
 
 class Generation(Response):
@@ -42,31 +42,34 @@ class Generation(Response):
         request: Request,
         respond: Callable[[RequestHandle], Awaitable[Response]],
         *,
-        compile_it: Compile | None = None,
+        compile_request: Compile | None = None,
         shows_progress: bool = False,
     ) -> None:
         self._frontend = frontend
         self._request = request
         self._respond = respond
-        self._compile_it = compile_it
+        self._compile_request = compile_request
         self._shows_progress = shows_progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._frontend.submit(self._request, self._compile_it, self._shows_progress) as handle:
+        with self._frontend.submit(
+            self._request, self._compile_request, self._shows_progress
+        ) as handle:
             watcher = asyncio.create_task(_cancel_on_disconnect(handle, receive))
             try:
                 response = await self._respond(handle)
                 with suppress(ClientDisconnect):
-                    await response(scope, _silence, send)
+                    await response(scope, _never_receive, send)
             finally:
                 watcher.cancel()
 
 
 @asynccontextmanager
-async def received(frontend: Frontend, http: HttpRequest) -> AsyncIterator[bytearray]:
-    """The body. Within the block it counts towards the memory that all bodies may take."""
-    config, data = frontend.config, bytearray()
-    _check_size(int(http.headers.get("content-length", 0)), config.max_body_bytes)
+async def receive_body(frontend: Frontend, http: HttpRequest) -> AsyncIterator[bytearray]:
+    """Yields the body. Within the block it counts towards the memory that all bodies may take."""
+    declared_bytes = int(http.headers.get("content-length", 0))
+    _check_size(declared_bytes, frontend.config.max_body_bytes)
+    data = bytearray()
     try:
         await _read(frontend, http, data)
         yield data
@@ -75,11 +78,19 @@ async def received(frontend: Frontend, http: HttpRequest) -> AsyncIterator[bytea
 
 
 async def in_background(
-    frontend: Frontend, http: HttpRequest, lane: Lane, work: Callable[[_Given], _Made], on: _Given
-) -> _Made:
-    """Dropped if the client goes away or the daemon stops. The body must have been read."""
-    running = asyncio.create_task(frontend.background.run(lane, partial(work, on)))
-    gone = asyncio.create_task(_disconnect(http.receive))
+    frontend: Frontend,
+    http: HttpRequest,
+    lane: Lane,
+    *,
+    work: Callable[[_Argument], _Result],
+    argument: _Argument,
+) -> _Result:
+    """Returns `work(argument)` from a worker thread. The body must have been read.
+
+    The work is dropped if the client goes away or the daemon stops.
+    """
+    running = asyncio.create_task(frontend.background.run(lane, partial(work, argument)))
+    gone = asyncio.create_task(_wait_for_disconnect(http.receive))
     stopped = asyncio.create_task(frontend.stopping.wait())
     try:
         await asyncio.wait([running, gone, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -93,27 +104,31 @@ async def in_background(
 
 
 async def work_on_body(
-    frontend: Frontend, http: HttpRequest, shape: type[Model], work: Callable[[Model], _Made]
-) -> _Made:
-    def parse_and_work(data: bytearray) -> _Made:
-        return work(parsed(data, shape, frontend.max_values))
+    frontend: Frontend, http: HttpRequest, shape: type[Model], work: Callable[[Model], _Result]
+) -> _Result:
+    def parse_and_work(data: bytearray) -> _Result:
+        return work(parse_body(data, shape, frontend.max_values))
 
-    async with received(frontend, http) as data:
-        return await in_background(frontend, http, lane_of(len(data)), parse_and_work, data)
+    async with receive_body(frontend, http) as data:
+        lane = lane_of(len(data))
+        return await in_background(frontend, http, lane, work=parse_and_work, argument=data)
 
 
 async def read_body(frontend: Frontend, http: HttpRequest, shape: type[Model]) -> Model:
-    return await work_on_body(frontend, http, shape, lambda body: body)
+    return await work_on_body(frontend, http, shape, work=lambda body: body)
 
 
 @contextmanager
 def reading_limit(frontend: Frontend) -> Iterator[int]:
-    """How many of a prompt's tokens to read. Agents shorten one by the count in its refusal."""
-    size = frontend.ready().models.target.size
+    """Yields how many of a prompt's tokens to read, which is more than the context holds.
+
+    Agents shorten a prompt by the count in its refusal.
+    """
+    context_size = frontend.ready().models.target.size
     try:
-        yield 2 * size
+        yield 2 * context_size
     except TooManyTokensError as error:
-        raise ContextOverflowError(error.estimate, size) from None
+        raise ContextOverflowError(error.estimate, context_size) from None
 
 
 def json_response(payload: Any) -> Response:
@@ -121,30 +136,31 @@ def json_response(payload: Any) -> Response:
 
 
 def event_stream(events: AsyncIterator[str]) -> Response:
-    return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
+    return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
 
 def owner_of(http: HttpRequest) -> str:
-    """Whichever key the client presents has a cache and a memory of its own."""
+    """Returns a digest of the client's key. Each key has a cache and a memory of its own."""
     key = next(filter(None, presented_keys(http.headers)), "")
     return hashlib.sha256(key.encode()).hexdigest()
 
 
 async def _read(frontend: Frontend, http: HttpRequest, data: bytearray) -> None:
-    config, started = frontend.config, asyncio.get_running_loop().time()
-    most_bytes = _BODIES_HELD * max(config.max_body_bytes, 2**24)
+    """Appends the body to `data`, unless it is too large or too slow, or too many are waiting."""
+    config = frontend.config
+    started_at = asyncio.get_running_loop().time()
     try:
         async with asyncio.timeout(config.idle_seconds) as timeout:
             async for chunk in http.stream():
                 data += chunk
                 frontend.body_bytes += len(chunk)
                 _check_size(len(data), config.max_body_bytes)
-                if frontend.body_bytes > most_bytes and len(data) > SMALL_BYTES:
-                    message = f"{most_bytes} bytes of bodies are waiting already. Try again later."
-                    raise HTTPException(429, message, {"Retry-After": "1"})
+                _check_total_size(frontend, len(data))
+                # The time for which we hold the upload back does not count against the client.
                 timeout.reschedule(None)
-                started += await frontend.background.pace_upload(len(data), len(chunk))
-                timeout.reschedule(started + config.idle_seconds + len(data) / _SLOWEST_BYTES)
+                started_at += await frontend.background.pace_upload(len(data), len(chunk))
+                earned_seconds = len(data) / _MIN_BYTES_PER_SECOND
+                timeout.reschedule(started_at + config.idle_seconds + earned_seconds)
     except ClientDisconnect:
         raise RequestError("The body ended early.") from None
     except TimeoutError:
@@ -152,22 +168,34 @@ async def _read(frontend: Frontend, http: HttpRequest, data: bytearray) -> None:
         raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise HTTPException(413, f"The body is over the limit of {limit} bytes (--max-body-bytes).")
+def _check_size(size_bytes: int, max_bytes: int) -> None:
+    if size_bytes > max_bytes:
+        message = f"The body is over the limit of {max_bytes} bytes (--max-body-bytes)."
+        raise HTTPException(413, message)
 
 
-async def _disconnect(receive: Receive) -> None:
+def _check_total_size(frontend: Frontend, size_bytes: int) -> None:
+    """Refuses any body but a small one while all bodies together take too much memory."""
+    max_total_bytes = _BODIES_HELD * max(frontend.config.max_body_bytes, 2**24)
+    if frontend.body_bytes > max_total_bytes and size_bytes > SMALL_BYTES:
+        message = f"{max_total_bytes} bytes of bodies are waiting already. Try again later."
+        raise HTTPException(429, message, {"Retry-After": "1"})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def _cancel_on_disconnect(handle: RequestHandle, receive: Receive) -> None:
-    """A failed write would tell too late: a prefill or an unstreamed answer writes nothing."""
-    await _disconnect(receive)
+    """Cancels the request as soon as its client goes away.
+
+    A failed write would tell too late: a prefill or an unstreamed answer writes nothing.
+    """
+    await _wait_for_disconnect(receive)
     handle.cancel(_GONE)
 
 
-async def _silence() -> Message:
+async def _never_receive() -> Message:
     """Stands in for `receive`, which has a reader already."""
     return await asyncio.Future[Message]()

@@ -26,15 +26,15 @@ _GATHER_SECONDS = 0.03
 """After a reply, others are gathered for this long. Waking a handler slows a fast model."""
 
 Compile = Callable[[], Awaitable[Request]]
-"""Gives a job's request with its grammar compiled."""
+"""Returns a job's request with its grammar compiled."""
 
 _log = structlog.get_logger()
 
 
 class RequestHandle:
-    """The jobs of one HTTP request, which share one `cancelled`, and their replies.
+    """Holds the jobs of one HTTP request, which share one `cancelled`, and their replies.
 
-    Those queue without limit, so a slow reader never holds up the loop.
+    The replies queue without limit, so a slow reader never holds up the loop.
     """
 
     def __init__(self, loop: Loop, shows_progress: bool) -> None:
@@ -46,34 +46,40 @@ class RequestHandle:
         self._is_gathering = False
         self._timer: asyncio.TimerHandle | None = None
         self._compiling: set[asyncio.Task[None]] = set()
-        self._generated = self._read = 0
+        self._finished_jobs = 0
+        self._read_jobs = 0
         self.jobs: list[Job] = []
 
     @property
     def job(self) -> Job:
-        """The first."""
+        """Returns the request's first job."""
         return self.jobs[0]
 
     @property
     def unfinished(self) -> int:
-        """Jobs that the loop is not done with, however far behind their client is."""
-        return len(self.jobs) - self._generated
+        """Counts the jobs that the loop is not done with, however far behind their client is."""
+        return len(self.jobs) - self._finished_jobs
 
     @property
     def unread(self) -> int:
-        """Jobs whose last reply has not been read."""
-        return len(self.jobs) - self._read
+        """Counts the jobs whose last reply has not been read."""
+        return len(self.jobs) - self._read_jobs
 
     @property
     def has_replies(self) -> bool:
         return not self._replies.empty()
 
-    def add(self, request: Request, compile_it: Compile | None = None) -> Job:
-        """Queues a job. `compile_it` is awaited when that is the next in line."""
-        job = Job(request, _ignore, self._shows_progress, is_ready=compile_it is None)
+    def add(self, request: Request, compile_request: Compile | None = None) -> Job:
+        """Queues a job. `compile_request` is awaited when the job is the next in line."""
+        job = Job(
+            request,
+            send=_ignore,
+            shows_progress=self._shows_progress,
+            is_ready=compile_request is None,
+        )
         job.send = partial(self._send, job)
-        if compile_it:
-            start = partial(self._start_compiling, job, compile_it)
+        if compile_request:
+            start = partial(self._start_compiling, job, compile_request)
             job.on_next = partial(self._call_soon, start)
         self.jobs.append(job)
         self._loop.waiting.put(job)
@@ -84,25 +90,31 @@ class RequestHandle:
         self._replies.put_nowait((self.job, Reply(error=reason)))
 
     def close(self) -> None:
-        """The loop then spends no more than one more step on its jobs."""
+        """Cancels and withdraws the jobs. The loop spends at most one more step on them."""
         self.job.request.cancelled.set()
         for task in self._compiling:
             task.cancel()
         for job in self.jobs:
             self._loop.withdraw(job)
-            job.send, job.on_next = _ignore, None  # Those cycles would keep it in memory.
+            # These callbacks refer to the job, and the cycles would keep it in memory.
+            job.send = _ignore
+            job.on_next = None
 
     async def replies(
         self, ping_seconds: float | None = None
     ) -> AsyncIterator[tuple[Job, Reply | None]]:
-        """Up to the last job's last reply or the first error, with None for each long silence."""
+        """Yields replies up to the last job's last, or up to the first error.
+
+        It yields None in place of a reply for each silence of `ping_seconds`.
+        """
         reply = None
         while self.unread and not (reply and reply.error):
             if self.has_replies:
                 job, reply = self._replies.get_nowait()
             else:
                 job, reply = await self._next(ping_seconds)
-            self._read += bool(reply and reply.is_last)
+            if reply and reply.is_last:
+                self._read_jobs += 1
             yield job, reply
 
     def status_of(self, failure: Reply) -> int:
@@ -119,15 +131,15 @@ class RequestHandle:
     def _call_soon(self, work: Callable[[], None]) -> None:
         self._event_loop.call_soon_threadsafe(work)
 
-    def _start_compiling(self, job: Job, compile_it: Compile) -> None:
+    def _start_compiling(self, job: Job, compile_request: Compile) -> None:
         if not job.request.cancelled.is_set():
-            task = asyncio.create_task(self._compile(job, compile_it))
+            task = asyncio.create_task(self._compile(job, compile_request))
             self._compiling.add(task)
             task.add_done_callback(self._compiling.remove)
 
-    async def _compile(self, job: Job, compile_it: Compile) -> None:
+    async def _compile(self, job: Job, compile_request: Compile) -> None:
         try:
-            self._loop.waiting.make_ready(job, await compile_it())
+            self._loop.waiting.make_ready(job, await compile_request())
             return
         except SpectuneError as error:
             failure = Reply(error=str(error), is_refusal=isinstance(error, RequestError))
@@ -138,13 +150,16 @@ class RequestHandle:
         self._replies.put_nowait((job, failure))
 
     def _send(self, job: Job, reply: Reply) -> None:
-        self._generated += reply.is_last
+        """Takes a reply on the loop's thread, and wakes the event loop unless it is gathering."""
+        if reply.is_last:
+            self._finished_jobs += 1
         self._gathered.append((job, reply))
         if not self._is_gathering or reply.is_last:
             self._is_gathering = True
             self._call_soon(self._receive)
 
     def _receive(self) -> None:
+        """Moves the gathered replies to the handler's queue, on the event loop's thread."""
         self._is_gathering = False  # First, so that a reply which comes just now is not stranded.
         if self._timer:
             self._timer.cancel()  # Also one that has run: its cycle would keep a grammar's process.
@@ -156,22 +171,22 @@ class RequestHandle:
 
 
 class Frontend:
-    """What every handler shares: the settings, the loaded service and the requests in flight."""
+    """Holds what every handler shares: the settings, the loaded service and the open requests."""
 
     def __init__(self, config: Config, metrics: Metrics) -> None:
         self.config = config
         self.metrics = metrics
         self.service: Service | None = None
         self.handles: set[RequestHandle] = set()
-        self.background = Background(lambda: bool(self.service and self.service.loop.busy_seconds))
+        self.background = Background(self._is_engine_busy)
         self.recent_items = RecentItems()
         self.stopping = asyncio.Event()
         self.body_bytes = 0
-        """Of the bodies that are being read or worked on."""
+        """The total size of the bodies that are being read or worked on."""
 
     @property
     def max_values(self) -> int:
-        """In one body's JSON. A prompt of token ids may always fill the context."""
+        """Returns the most JSON values in one body. A prompt of ids may always fill the context."""
         return MAX_VALUES + self.ready().models.target.size
 
     def ready(self) -> Service:
@@ -185,21 +200,21 @@ class Frontend:
             message = f"{self.config.max_queue} requests are waiting already. Try again later."
             raise HTTPException(429, message, {"Retry-After": "1"})
 
-    def ping_seconds(self, asked: float | None = None) -> float | None:
-        """How long a stream may be silent. A proxy would hang up during a long prefill."""
-        seconds = self.config.sse_ping_interval if asked is None else asked
+    def ping_seconds(self, requested_seconds: float | None = None) -> float | None:
+        """Returns how long a stream may be silent. A proxy would hang up during a long prefill."""
+        seconds = self.config.sse_ping_interval if requested_seconds is None else requested_seconds
         return seconds if seconds > 0 else None
 
     @contextmanager
     def submit(
-        self, request: Request, compile_it: Compile | None = None, shows_progress: bool = False
+        self, request: Request, compile_request: Compile | None = None, shows_progress: bool = False
     ) -> Iterator[RequestHandle]:
-        """However the block is left, the request is over."""
+        """Queues the request and yields its handle. However the block is left, the request ends."""
         loop = self.ready().loop
         loop.engine.check(request)
         self.check_queue_limit()
         handle = RequestHandle(loop, shows_progress)
-        handle.add(request, compile_it)
+        handle.add(request, compile_request)
         self.handles.add(handle)
         try:
             yield handle
@@ -210,6 +225,9 @@ class Frontend:
     def abort(self, reason: str) -> None:
         for handle in self.handles:
             handle.cancel(reason)
+
+    def _is_engine_busy(self) -> bool:
+        return bool(self.service and self.service.loop.busy_seconds)
 
 
 def _ignore(_: Reply) -> None:

@@ -17,7 +17,7 @@ from spectune.tuner.server.api.protocols.chat import effort_variables
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import AgentBody, schema_of
 from spectune.tuner.server.api.protocols.common.content import (
-    joined,
+    join_parts,
     refuse_unreadable,
     unreadable_type,
 )
@@ -30,18 +30,29 @@ nothing to a model, and would leave no prefix to reuse."""
 _MAX_HEADER_CHARACTERS = 4096
 _BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 _BUILT_IN_BLOCKS = ("server_tool_use", "_tool_result", "mcp_tool_use")
-"""How the types end of what Anthropic's own tools did, in a chat that began there."""
+"""A block whose type ends so is the work of Anthropic's own tools, in a chat that began there."""
 
 
 def _blocks(content: Any) -> Any:
-    if isinstance(content, list):
-        kept = [each for each in checked(content) if not _type_of(each).endswith(_BUILT_IN_BLOCKS)]
-        return [{"type": "text", "text": joined([e])} if _is_attachment(e) else e for e in kept]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    """Returns the content as blocks, with attachments as text and built-in tools' work left out."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        return content
+    kept = [block for block in checked(content) if not _is_built_in(block)]
+    return [_attachment_as_text(block) if _is_attachment(block) else block for block in kept]
+
+
+def _attachment_as_text(block: Json) -> Json:
+    return {"type": "text", "text": join_parts([block])}
+
+
+def _is_built_in(block: Any) -> bool:
+    return _type_of(block).endswith(_BUILT_IN_BLOCKS)
 
 
 def _is_attachment(block: Any) -> bool:
-    """Such as a document, a search result or an image."""
+    """Says whether the block is an attachment, such as a document, a search result or an image."""
     return isinstance(block, dict) and "type" in block and block["type"] not in _BLOCK_TYPES
 
 
@@ -67,7 +78,8 @@ class Block(Shape):
     def _take_references(cls, block: Any) -> Any:
         if not isinstance(block, dict) or not isinstance(block.get("content"), list):
             return block
-        parts, loaded = [], []
+        parts = []
+        loaded = []
         for part in checked(block["content"]):
             if _type_of(part) == "tool_reference":
                 loaded.append(part.get("tool_name"))
@@ -92,26 +104,30 @@ class Message(Shape):
     content: Blocks
 
     def for_template(self, keeps_references: bool) -> Iterator[Json]:
-        """Each tool result is a message of its own, ahead of any text beside it."""
-        results = self._of("tool_result")
-        for each in results:
-            content = each.result(keeps_references)
-            yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": content}
-        if len(results) < len(self.content) or not results:
-            yield {
-                "role": self.role,
-                "content": "\n".join(each.text for each in self._of("text")),
-                "reasoning_content": "\n".join(each.thinking for each in self._of("thinking")),
-                "tool_calls": [past_call(u.id, u.name, u.input) for u in self._of("tool_use")],
-            }
+        """Yields each tool result as a message of its own, ahead of any text beside it."""
+        results = self._blocks_of_type("tool_result")
+        for block in results:
+            content = block.result(keeps_references)
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        if results and len(results) == len(self.content):
+            return
+        texts = [block.text for block in self._blocks_of_type("text")]
+        thoughts = [block.thinking for block in self._blocks_of_type("thinking")]
+        calls = self._blocks_of_type("tool_use")
+        yield {
+            "role": self.role,
+            "content": "\n".join(texts),
+            "reasoning_content": "\n".join(thoughts),
+            "tool_calls": [past_call(call.id, call.name, call.input) for call in calls],
+        }
 
-    def _of(self, kind: str) -> list[Block]:
-        return [each for each in self.content if each.type == kind]
+    def _blocks_of_type(self, kind: str) -> list[Block]:
+        return [block for block in self.content if block.type == kind]
 
 
 class OfferedTool(Shape):
     type: str = "custom"
-    """Any other is one of Anthropic's own, which comes without a schema."""
+    """A tool of any other type is one of Anthropic's own, which comes without a schema."""
     name: Name = ""
     description: str = ""
     input_schema: Json = {}
@@ -125,13 +141,26 @@ class OfferedTool(Shape):
         return self
 
     def tool(self, is_deferred: bool) -> Tool:
-        return Tool(self.name, self.description, self.input_schema, self.strict, is_deferred)
+        return Tool(
+            name=self.name,
+            description=self.description,
+            parameters=self.input_schema,
+            is_strict=self.strict,
+            is_deferred=is_deferred,
+        )
 
 
 class ToolChoice(Shape):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
+
+    @property
+    def mode(self) -> Literal["auto", "none", "required"]:
+        """Returns OpenAI's name for the type."""
+        if self.type == "any" or self.type == "tool":
+            return "required"
+        return self.type
 
 
 class Thinking(Shape):
@@ -163,31 +192,35 @@ class MessagesBody(AgentBody):
     @classmethod
     def _newest_is_readable(cls, messages: Any, validate: Callable[[Any], Any]) -> Any:
         validated = validate(messages)
-        if isinstance(newest := newest_from_user(messages), list):
-            blocks = (each for each in newest if not _type_of(each).endswith(_BUILT_IN_BLOCKS))
-            refuse_unreadable(unreadable_type([*filter(_is_attachment, blocks)]))
+        newest = newest_from_user(messages)
+        if isinstance(newest, list):
+            blocks = [block for block in newest if not _is_built_in(block)]
+            attachments = [block for block in blocks if _is_attachment(block)]
+            refuse_unreadable(unreadable_type(attachments))
         return validated
 
     def thinking_budget(self) -> int | None:
-        own = self.thinking.budget_tokens if self.thinking else -1
-        return own if own >= 0 else super().thinking_budget()
+        if self.thinking and self.thinking.budget_tokens >= 0:
+            return self.thinking.budget_tokens
+        return super().thinking_budget()
 
     def answer_schema(self) -> Schema | None:
         wanted = self.output_config.format or self.output_format
         return schema_of(wanted.schema_) if wanted else super().answer_schema()
 
     def compose(self, composer: Composer, limit: int) -> Composition:
-        choice, variables = self.tool_choice, effort_variables(self.output_config.effort)
+        variables = effort_variables(self.output_config.effort)
         if self.thinking and self.thinking.type != "adaptive":  # That leaves it to --reasoning.
             variables["enable_thinking"] = self.thinking.type != "disabled"
-        reveals = composer.template.describe().reveals_tools
-        messages = [m for each in checked(self.messages) for m in each.for_template(reveals)]
+        reveals_tools = composer.template.describe().reveals_tools
+        messages = [self._system()]
+        for message in checked(self.messages):
+            messages += message.for_template(keeps_references=reveals_tools)
+        choice = self.tool_choice
         conversation = Conversation(
-            messages=turns([self._system(), *messages]),
-            tools=self._tools(reveals),
-            tool_choice="required"
-            if choice.type == "any" or choice.type == "tool"
-            else choice.type,
+            messages=turns(messages),
+            tools=self._tools(reveals_tools),
+            tool_choice=choice.mode,
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=False if choice.disable_parallel_tool_use else None,
             grammar=self.answer_grammar(),
@@ -200,20 +233,24 @@ class MessagesBody(AgentBody):
         return MessageWriter(answer)
 
     def _system(self) -> Json:
-        text = "\n".join(each.text for each in self.system)
+        text = "\n".join(block.text for block in self.system)
         header = _BILLING_HEADER.match(text, endpos=_MAX_HEADER_CHARACTERS)
-        return {"role": "system", "content": text[header.end() :] if header else text}
+        if header:
+            text = text[header.end() :]
+        return {"role": "system", "content": text}
 
     def _tools(self, template_reveals: bool) -> list[Tool]:
-        """A deferred tool is shown once a result refers to it, after those that always are."""
-        own = {each.name: each for each in checked(self.tools) if each.type == "custom"}
+        """Returns the tools to show. A deferred one follows the others, once a result names it."""
+        by_name = {tool.name: tool for tool in checked(self.tools) if tool.type == "custom"}
         # The search would be Anthropic's to run, so nothing would ever load one.
-        shows_all = any(each.type.startswith("tool_search") for each in self.tools)
+        shows_all = any(tool.type.startswith("tool_search") for tool in self.tools)
         if template_reveals and not shows_all:
-            return [each.tool(each.defer_loading) for each in own.values()]
-        names = [name for name, each in own.items() if shows_all or not each.defer_loading]
-        names += [name for m in checked(self.messages) for b in m.content for name in b.loaded]
-        shown = (
-            own[name] for name in dict.fromkeys([*names, self.tool_choice.name]) if name in own
-        )
-        return [each.tool(is_deferred=False) for each in shown]
+            return [offered.tool(offered.defer_loading) for offered in by_name.values()]
+
+        names = [name for name, tool in by_name.items() if shows_all or not tool.defer_loading]
+        for message in checked(self.messages):
+            for block in message.content:
+                names += block.loaded
+        names.append(self.tool_choice.name)
+        unique_names = dict.fromkeys(names)
+        return [by_name[name].tool(is_deferred=False) for name in unique_names if name in by_name]

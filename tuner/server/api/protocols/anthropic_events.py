@@ -15,16 +15,17 @@ class MessageWriter(Writer):
         super().__init__(answer)
         self._id = new_id("msg_")
         self._has_begun = False
-        self._index = -1
-        self._open: str | None = None
+        self._block_index = -1
+        self._open_block_type: str | None = None
 
     def whole(self) -> Json:
         answer = self.answer
-        blocks = [
-            *([_thinking(answer.thought)] if answer.thought else []),
-            *([_text(answer.content)] if answer.content else []),
-            *map(_tool_use, answer.calls),
-        ]
+        blocks = []
+        if answer.thought:
+            blocks.append(_thinking(answer.thought))
+        if answer.content:
+            blocks.append(_text(answer.content))
+        blocks += [_tool_use(call) for call in answer.calls]
         message = self._message(blocks, len(answer.tokens))
         return message | self._ending() | {"timings": answer.timings()}
 
@@ -35,7 +36,7 @@ class MessageWriter(Writer):
         for part in parts:
             yield from self._events(part)
         if self.answer.finish_reason:
-            yield from self._close()
+            yield from self._close_block()
             usage = {"output_tokens": len(self.answer.tokens)}
             yield {"type": "message_delta", "delta": self._ending(), "usage": usage}
             yield {"type": "message_stop"}
@@ -52,32 +53,35 @@ class MessageWriter(Writer):
     def _events(self, part: Part) -> Iterator[Json]:
         match part:
             case Thought(text):
-                yield from () if self._open == "thinking" else self._begin(_thinking(""))
+                if self._open_block_type != "thinking":
+                    yield from self._begin_block(_thinking(""))
                 yield self._delta(type="thinking_delta", thinking=text)
             case Content(text):
-                yield from () if self._open == "text" else self._begin(_text(""))
+                if self._open_block_type != "text":
+                    yield from self._begin_block(_text(""))
                 yield self._delta(type="text_delta", text=text)
             case Call():
-                yield from self._begin(_tool_use(self.answer.calls[-1]))
+                yield from self._begin_block(_tool_use(self.answer.calls[-1]))
             case Arguments(text):
                 yield self._delta(type="input_json_delta", partial_json=text)
 
-    def _begin(self, block: Json) -> Iterator[Json]:
-        yield from self._close()
-        self._index, self._open = self._index + 1, block["type"]
-        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+    def _begin_block(self, block: Json) -> Iterator[Json]:
+        yield from self._close_block()
+        self._block_index += 1
+        self._open_block_type = block["type"]
+        yield {"type": "content_block_start", "index": self._block_index, "content_block": block}
 
     def _delta(self, **delta: str) -> Json:
-        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+        return {"type": "content_block_delta", "index": self._block_index, "delta": delta}
 
-    def _close(self) -> Iterator[Json]:
-        if self._open == "thinking":
+    def _close_block(self) -> Iterator[Json]:
+        if self._open_block_type == "thinking":
             yield self._delta(type="signature_delta", signature="")
-        if self._open:
-            yield {"type": "content_block_stop", "index": self._index}
+        if self._open_block_type:
+            yield {"type": "content_block_stop", "index": self._block_index}
 
     def _message(self, blocks: list[Json], output_tokens: int) -> Json:
-        cached = self.answer.job.cached_tokens
+        cached_tokens = self.answer.job.cached_tokens
         return {
             "id": self._id,
             "type": "message",
@@ -87,8 +91,8 @@ class MessageWriter(Writer):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {
-                "cache_read_input_tokens": cached,
-                "input_tokens": self.answer.prompt_tokens - cached,
+                "cache_read_input_tokens": cached_tokens,
+                "input_tokens": self.answer.prompt_tokens - cached_tokens,
                 "output_tokens": output_tokens,
             },
         }
@@ -99,8 +103,10 @@ class MessageWriter(Writer):
             reason = "max_tokens"
         elif answer.stop_string is not None:
             reason = "stop_sequence"
+        elif answer.calls:
+            reason = "tool_use"
         else:
-            reason = "tool_use" if answer.calls else "end_turn"
+            reason = "end_turn"
         return {"stop_reason": reason, "stop_sequence": answer.stop_string}
 
 

@@ -21,7 +21,7 @@ from spectune.tuner.config.chat import ReasoningFormat, ThinkingBudget
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, ToolCall, Writer
 from spectune.tuner.server.api.protocols.common.bodies import Continuing
 from spectune.tuner.server.api.protocols.common.content import (
-    joined,
+    join_parts,
     refuse_unreadable,
     unreadable_type,
 )
@@ -30,13 +30,13 @@ from spectune.tuner.server.api.protocols.common.turns import newest_from_user
 from spectune.tuner.server.api.protocols.openai import OpenAiBody, OpenAiWriter
 
 _DEFAULT_ALTERNATIVES = 20
-"""llama-server's, for `logprobs` without `top_logprobs`."""
+"""This is llama-server's number for `logprobs` without `top_logprobs`."""
 
 
 def _text_or_parts(content: Any) -> Any:
-    """Some templates take the parts one by one."""
+    """Keeps a list of parts as a list, since some templates take the parts one by one."""
     if isinstance(content, list):
-        return [*map(_part, checked(content))]
+        return [_part(part) for part in checked(content)]
     if not isinstance(content, str):
         raise ValueError("content must be a string or a list of parts")
     return content
@@ -46,11 +46,11 @@ def _part(part: Any) -> Json:
     is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
     if is_reference and isinstance(part.get("name"), str):
         return {"type": "tool_reference", "name": part["name"]}
-    return {"type": "text", "text": joined([part])}
+    return {"type": "text", "text": join_parts([part])}
 
 
 def _counted(arguments: Any, info: ValidationInfo) -> Any:
-    """The JSON within this string is parsed too."""
+    """Counts the JSON within a call's arguments towards the body's limits, as it is parsed too."""
     if isinstance(arguments, str) and info.context:
         info.context.count(arguments.encode())
     return arguments
@@ -73,9 +73,17 @@ class OfferedTool(Shape):
     defer_loading: bool = False
 
     def tool(self) -> Tool:
-        f = self.function
-        is_deferred = self.defer_loading if f.defer_loading is None else f.defer_loading
-        return Tool(f.name, f.description, f.parameters, f.strict, is_deferred)
+        function = self.function
+        is_deferred = function.defer_loading
+        if is_deferred is None:
+            is_deferred = self.defer_loading
+        return Tool(
+            name=function.name,
+            description=function.description,
+            parameters=function.parameters,
+            is_strict=function.strict,
+            is_deferred=is_deferred,
+        )
 
 
 class Called(Shape):
@@ -105,9 +113,8 @@ class Message(Shape):
 
     def for_template(self) -> Json:
         # Some templates take a message for a call if it has the key at all.
-        fields = self.model_dump(
-            exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
-        )
+        excluded = None if self.tool_calls else {"tool_calls"}
+        fields = self.model_dump(exclude_none=True, exclude=excluded)
         return fields | {"content": self.content or ""}
 
 
@@ -145,19 +152,24 @@ class ChatBody(Continuing, OpenAiBody):
         return _DEFAULT_ALTERNATIVES if self.top_logprobs is None else self.top_logprobs
 
     def conversation(self) -> Conversation:
-        choice, budget = self.tool_choice, self.reasoning_budget_tokens
-        budget = self.thinking_budget_tokens if budget is None else budget
+        choice = self.tool_choice
+        budget = self.reasoning_budget_tokens
+        if budget is None:
+            budget = self.thinking_budget_tokens
+        splits_thinking = None
+        if self.reasoning_format:
+            splits_thinking = self.reasoning_format != "none"
         variables = self.chat_template_kwargs | effort_variables(self.reasoning_effort)
         return Conversation(
-            messages=[each.for_template() for each in checked(self.messages)],
-            tools=[each.tool() for each in self.tools],
+            messages=[message.for_template() for message in checked(self.messages)],
+            tools=[offered.tool() for offered in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",
             named_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls,
             grammar=self.answer_grammar(),
             variables=variables | {"add_generation_prompt": self.add_generation_prompt},
             continues=self.continue_final_message,
-            splits_thinking=self.reasoning_format != "none" if self.reasoning_format else None,
+            splits_thinking=splits_thinking,
             thinking_budget=None if budget == -1 else budget,
             budget_message=self.reasoning_budget_message,
         )
@@ -175,23 +187,23 @@ class ChatWriter(OpenAiWriter):
     CHUNK_KIND = "chat.completion.chunk"
     _has_begun = False
 
-    def said(self) -> Json:
+    def whole_choice(self) -> Json:
         answer = self.answer
         message: Json = {"role": "assistant", "content": answer.content}
         if answer.thought:
             message["reasoning_content"] = answer.thought
         if answer.calls:
-            message["tool_calls"] = [_call(each) for each in answer.calls]
+            message["tool_calls"] = [_call(call) for call in answer.calls]
         return {"message": message}
 
-    def additions(self, parts: Iterator[Part]) -> Iterator[Json]:
+    def chunk_choices(self, parts: Iterator[Part]) -> Iterator[Json]:
         if not self._has_begun:
             self._has_begun = True
             yield {"delta": {"role": "assistant", "content": ""}}
         for part in parts:
             yield {"delta": self._delta(part)}
 
-    def nothing(self) -> Json:
+    def empty_choice(self) -> Json:
         return {"delta": {}}
 
     def _delta(self, part: Part) -> Json:

@@ -19,9 +19,9 @@ from spectune.tuner.server.api.protocols.common.shapes import Many, Pieces, Shap
 from spectune.tuner.server.api.protocols.native import NativeFields
 
 _DEFAULT_BATCH = 2048
-"""llama-server's -b, which is the room for the text around the cursor."""
+"""This is llama-server's -b, which is the room for the text around the cursor."""
 _MAX_FILENAME_CHARACTERS = 4096
-_CHARACTERS_A_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 """Text that is further from the cursor than this allows is not even tokenized."""
 
 
@@ -37,53 +37,66 @@ class InfillBody(NativeFields):
     prompt: str = ""
 
     def compositions(self, composer: Composer, config: Config, limit: int) -> Iterator[Composition]:
-        vocabulary, fim, size = composer.vocabulary, composer.vocabulary.fim, limit // 2
+        vocabulary = composer.vocabulary
+        fim = vocabulary.fim
         if min(fim["pre"], fim["suf"], fim["mid"]) < 0:
             reason = "it has no tokens for a prefix, a suffix and a middle"
             raise HTTPException(501, f"Infill is not supported by this model: {reason}.")
-        room = min(config.batch_size or _DEFAULT_BATCH, size // 2)
+
+        context_size = limit // 2
+        cursor_budget = min(config.batch_size or _DEFAULT_BATCH, context_size // 2)
         typed = tokens_of([self.prompt], vocabulary, limit, add_special=False)
-        prefix = _last(self.input_prefix, 3 * (room // 4), vocabulary)
-        suffix = _first(self.input_suffix, max(0, room // 4 - 2 - len(typed)), vocabulary)
+        prefix_budget = 3 * (cursor_budget // 4)
+        suffix_budget = max(0, cursor_budget // 4 - 2 - len(typed))
+        prefix = _last_tokens(self.input_prefix, prefix_budget, vocabulary)
+        suffix = _first_tokens(self.input_suffix, suffix_budget, vocabulary)
         # Not the request's own limit: an editor warms the cache with a limit of 0.
-        for_answer = max(2 * config.n_predict, size // 16)
-        extra = self._extra(size - room - for_answer, vocabulary)
-        around = [fim["pre"], *prefix, *typed, fim["suf"], *suffix, fim["mid"]]
-        tokens = [*extra, *[vocabulary.bos] * vocabulary.adds_bos, *around]
+        answer_budget = max(2 * config.n_predict, context_size // 16)
+
+        tokens = self._extra_tokens(context_size - cursor_budget - answer_budget, vocabulary)
+        if vocabulary.adds_bos:
+            tokens.append(vocabulary.bos)
+        tokens += [fim["pre"], *prefix, *typed, fim["suf"], *suffix, fim["mid"]]
         yield Composition.without_template(tokens, self.answer_grammar())
 
-    def _extra(self, count: int, vocabulary: LlamaVocabulary) -> list[int]:
-        """The other files, ahead of this one's name."""
-        repository, separator = vocabulary.fim["rep"], vocabulary.fim["sep"]
-        pieces: list[str | int] = [repository, "myproject\n"] if repository >= 0 else []
+    def _extra_tokens(self, count: int, vocabulary: LlamaVocabulary) -> list[int]:
+        """Returns the last `count` tokens of the other files, followed by this file's name."""
+        repository = vocabulary.fim["rep"]
+        separator = vocabulary.fim["sep"]
+        pieces: list[str | int] = []
+        if repository >= 0:
+            pieces += [repository, "myproject\n"]
         for chunk in checked(self.input_extra):
-            named: list[str | int] = [separator, f"{chunk.filename}\n"]
-            pieces += [*(named if separator >= 0 else ["\n\n--- snippet ---\n\n"]), chunk.text]
+            if separator >= 0:
+                pieces += [separator, f"{chunk.filename}\n"]
+            else:
+                pieces.append("\n\n--- snippet ---\n\n")
+            pieces.append(chunk.text)
         if separator >= 0:
             pieces += [separator, "filename\n"]
-        return _last(pieces, count, vocabulary)
+        return _last_tokens(pieces, count, vocabulary)
 
 
-def _first(pieces: list[str | int], count: int, vocabulary: LlamaVocabulary) -> list[int]:
+def _first_tokens(pieces: list[str | int], count: int, vocabulary: LlamaVocabulary) -> list[int]:
     tokens: list[int] = []
     for piece in checked(pieces):
         if len(tokens) < count:
-            near = piece if isinstance(piece, int) else piece[: count * _CHARACTERS_A_TOKEN]
-            tokens += _plain(near, vocabulary)
+            near = piece if isinstance(piece, int) else piece[: count * _MAX_CHARACTERS_PER_TOKEN]
+            tokens += _plain_tokens(near, vocabulary)
     return tokens[:count]
 
 
-def _last(pieces: list[str | int], count: int, vocabulary: LlamaVocabulary) -> list[int]:
+def _last_tokens(pieces: list[str | int], count: int, vocabulary: LlamaVocabulary) -> list[int]:
     backwards: list[int] = []
     for piece in checked(reversed(pieces)):
         if len(backwards) < count:
-            near = piece if isinstance(piece, int) else piece[-count * _CHARACTERS_A_TOKEN :]
-            backwards += reversed(_plain(near, vocabulary))
+            near = piece if isinstance(piece, int) else piece[-count * _MAX_CHARACTERS_PER_TOKEN :]
+            backwards += reversed(_plain_tokens(near, vocabulary))
     return backwards[:count][::-1]
 
 
-def _plain(piece: str | int, vocabulary: LlamaVocabulary) -> list[int]:
-    """A file that spells out a control token has only that text."""
+def _plain_tokens(piece: str | int, vocabulary: LlamaVocabulary) -> list[int]:
+    """Tokenizes a piece as plain text, even where a file spells out a control token."""
     if isinstance(piece, int):
         return [vocabulary.check(piece)]
     return vocabulary.tokenize(piece, add_special=False, parse_special=False)

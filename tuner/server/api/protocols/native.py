@@ -19,14 +19,15 @@ _NO_SLOT = -1
 """A client cannot choose a slot here. This is what it sends back to mean "any"."""
 _MAX_FIELDS = 64
 _SETTINGS = {"stop", "stream", "ignore_eos", "n_probs", "grammar"}
-"""Those that an answer repeats, beside the samplers'."""
+"""An answer repeats these fields of its request, beside the samplers' settings."""
 
 
 class NativeFields(Body):
     FOR_WRITERS: ClassVar[set[str]] = {
         *Body.FOR_WRITERS,
         *_SETTINGS,
-        *("return_tokens", "response_fields"),
+        "return_tokens",
+        "response_fields",
     }
 
     return_tokens: bool = False
@@ -48,23 +49,25 @@ class NativeWriter(Writer):
     def whole(self) -> Json:
         answer = self.answer
         tokens = answer.tokens if self._body.return_tokens else []
-        said = self._said(answer.content, tokens, answer.logprobs)
-        whole = said | self._ending() | {"timings": answer.timings()}
-        found = {path: _at(path, whole) for path in self._body.response_fields}
-        return {path: each for path, each in found.items() if each is not None} if found else whole
+        payload = self._payload(answer.content, tokens, answer.logprobs)
+        payload |= self._ending()
+        payload["timings"] = answer.timings()
+        if not self._body.response_fields:
+            return payload
+        selected = {path: _value_at(path, payload) for path in self._body.response_fields}
+        return {path: value for path, value in selected.items() if value is not None}
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
         text = "".join(part.text for part in parts if isinstance(part, Content))
-        yield self._said(text, round_.tokens, self.answer.new_logprobs)
+        yield self._payload(text, round_.tokens, self.answer.new_logprobs)
         if self.answer.finish_reason:
-            yield self._said("", [], []) | self._ending()
+            yield self._payload("", [], []) | self._ending()
 
-    def waiting(self) -> list[Json]:
-        return [self._said("", [], [])]
+    def empty_chunks(self) -> list[Json]:
+        return [self._payload("", [], [])]
 
-    def _said(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
-        scores = {"completion_probabilities": self.answer.scored(logprobs)} if logprobs else {}
-        return {
+    def _payload(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Json:
+        payload: Json = {
             "index": 0,
             "content": text,
             "tokens": tokens,
@@ -72,28 +75,38 @@ class NativeWriter(Writer):
             "stop": False,
             "tokens_predicted": len(self.answer.tokens),
             "tokens_evaluated": self.answer.prompt_tokens,
-            **scores,
         }
+        if logprobs:
+            payload["completion_probabilities"] = self.answer.logprob_entries(logprobs)
+        return payload
 
     def _ending(self) -> Json:
-        answer, body, request = self.answer, self._body, self.answer.job.request
+        answer = self.answer
+        request = answer.job.request
         is_limited = answer.finish_reason == "length"
-        chosen = body.model_dump(include=_SETTINGS)
+        if is_limited:
+            stop_type = "limit"
+        elif answer.stop_string:
+            stop_type = "word"
+        else:
+            stop_type = "eos"
+        settings = settings_of(request.sampling, request.max_tokens)
+        settings |= self._body.model_dump(include=_SETTINGS)
         prompt = b"".join(map(answer.vocabulary.special_piece, request.prompt))
         return {
             "stop": True,
             "model": answer.model,
             "prompt": prompt.decode(errors="replace"),
-            "generation_settings": settings_of(request.sampling, request.max_tokens) | chosen,
+            "generation_settings": settings,
             "has_new_line": "\n" in answer.content,
             "truncated": is_limited and len(answer.tokens) != request.max_tokens,
-            "stop_type": "limit" if is_limited else "word" if answer.stop_string else "eos",
+            "stop_type": stop_type,
             "stopping_word": answer.stop_string or "",
             "tokens_cached": answer.prompt_tokens + max(0, len(answer.tokens) - 1),
         }
 
 
-def _at(path: str, value: Any) -> Any:
+def _value_at(path: str, value: Any) -> Any:
     for key in path.split("/"):
         value = value.get(key) if isinstance(value, dict) else None
     return value
@@ -101,9 +114,10 @@ def _at(path: str, value: Any) -> Any:
 
 def settings_of(sampling: Sampling, max_tokens: int | None) -> Json:
     limit = -1 if max_tokens is None else max_tokens
+    logit_bias = [{"token": token, "bias": bias} for token, bias in sampling.logit_bias.items()]
     return sampling.settings() | {
         "seed": -1 if sampling.seed is None else sampling.seed,
-        "logit_bias": [{"token": t, "bias": bias} for t, bias in sampling.logit_bias.items()],
+        "logit_bias": logit_bias,
         "max_tokens": limit,
         "n_predict": limit,
     }

@@ -29,7 +29,7 @@ class OpenAiBody(Body):
 
 class OpenAiWriter(Writer):
     END = "data: [DONE]\n\n"
-    ALWAYS_COUNTS = False
+    ALWAYS_SENDS_USAGE = False
     """Whether a stream ends with `usage` unasked, as llama-server's text completions do."""
     ID_PREFIX: str
     WHOLE_KIND: str
@@ -38,7 +38,7 @@ class OpenAiWriter(Writer):
     def __init__(self, answer: Answer, options: StreamOptions) -> None:
         super().__init__(answer)
         self._includes_usage = options.include_usage
-        self._head = {
+        self._common_fields = {
             "id": new_id(self.ID_PREFIX),
             "created": int(time.time()),
             "model": answer.model,
@@ -46,50 +46,65 @@ class OpenAiWriter(Writer):
         }
 
     @abstractmethod
-    def said(self) -> Json:
-        """The whole answer's choice."""
+    def whole_choice(self) -> Json:
+        """Returns the protocol's own fields of the whole answer's choice."""
 
     @abstractmethod
-    def additions(self, parts: Iterator[Part]) -> Iterable[Json]:
-        """A choice for each chunk that these parts make."""
+    def chunk_choices(self, parts: Iterator[Part]) -> Iterable[Json]:
+        """Returns those fields for each chunk that these parts make."""
 
     @abstractmethod
-    def nothing(self) -> Json:
-        """A chunk's choice that adds no text."""
+    def empty_choice(self) -> Json:
+        """Returns those fields for a chunk that adds no text."""
 
     def logprobs(self, logprobs: Sequence[Logprob]) -> Json:
-        return {"content": self.answer.scored(logprobs)}
+        return {"content": self.answer.logprob_entries(logprobs)}
 
     def whole(self) -> Json:
-        choice = self._choice(self.said(), self.answer.logprobs, self._finish_reason())
-        counts = {"usage": self._usage(), "timings": self.answer.timings()}
-        return {**self._head, "object": self.WHOLE_KIND, "choices": [choice], **counts}
+        choice = self._choice(self.whole_choice(), self.answer.logprobs, self._finish_reason())
+        return {
+            **self._common_fields,
+            "object": self.WHOLE_KIND,
+            "choices": [choice],
+            "usage": self._usage(),
+            "timings": self.answer.timings(),
+        }
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
-        additions = list(self.additions(parts))
+        choices = list(self.chunk_choices(parts))
         logprobs = self.answer.new_logprobs
-        if logprobs and not additions:  # Text that the parser holds back still has its tokens.
-            additions = [self.nothing()]
-        for each in additions:
-            yield self._chunk(self._choice(each, logprobs if each is additions[-1] else ()))
+        if logprobs and not choices:  # Text that the parser holds back still has its tokens.
+            choices = [self.empty_choice()]
+        for fields in choices:
+            is_last = fields is choices[-1]
+            choice = self._choice(fields, logprobs if is_last else ())
+            yield self._chunk(choice)
         if self.answer.finish_reason:
-            last = self._chunk(self._choice(self.nothing(), (), self._finish_reason()))
-            usage = {"usage": self._usage()}
-            if self._includes_usage:
-                yield from (last, self._chunk() | usage)
-            else:
-                yield last | usage if self.ALWAYS_COUNTS else last
+            yield from self._closing_chunks()
 
-    def waiting(self) -> list[Json]:
-        return [self._chunk(self._choice(self.nothing(), ()))]
+    def _closing_chunks(self) -> list[Json]:
+        choice = self._choice(self.empty_choice(), (), self._finish_reason())
+        last = self._chunk(choice)
+        usage = {"usage": self._usage()}
+        if self._includes_usage:
+            return [last, self._chunk() | usage]
+        if self.ALWAYS_SENDS_USAGE:
+            return [last | usage]
+        return [last]
+
+    def empty_chunks(self) -> list[Json]:
+        return [self._chunk(self._choice(self.empty_choice(), ()))]
 
     def _chunk(self, *choices: Json) -> Json:
-        return {**self._head, "object": self.CHUNK_KIND, "choices": choices}
+        return {**self._common_fields, "object": self.CHUNK_KIND, "choices": choices}
 
-    def _choice(self, said: Json, logprobs: Sequence[Logprob], finish: str | None = None) -> Json:
-        request = self.answer.job.request
-        scores = self.logprobs(logprobs) if logprobs or request.scores_prompt else None
-        return {"index": 0, **said, "logprobs": scores, "finish_reason": finish}
+    def _choice(
+        self, fields: Json, logprobs: Sequence[Logprob], finish_reason: str | None = None
+    ) -> Json:
+        logprobs_json = None
+        if logprobs or self.answer.job.request.scores_prompt:
+            logprobs_json = self.logprobs(logprobs)
+        return {"index": 0, **fields, "logprobs": logprobs_json, "finish_reason": finish_reason}
 
     def _finish_reason(self) -> str | None:
         if self.answer.has_cut_call:

@@ -46,12 +46,17 @@ class Item(Called):
     @model_validator(mode="before")
     @classmethod
     def _empty_a_built_in_call(cls, item: Any) -> Any:
-        """Such a tool is dropped, and so is what it did. Their fields have other types."""
-        if isinstance(item, dict) and {name for name in item if item[name] is not None} == {"id"}:
+        """Empties what a built-in tool did, as the tool is dropped. Its fields have other types."""
+        if not isinstance(item, dict):
+            return item
+        given_fields = {name for name, value in item.items() if value is not None}
+        if given_fields == {"id"}:
             return item | {"type": "item_reference"}  # Its type may be left out.
-        kind = str(item.get("type")) if isinstance(item, dict) else ""
+        kind = str(item.get("type"))
         is_built_in = kind.endswith(("_call", "_call_output")) and kind not in (*_CALLS, *_OUTPUTS)
-        return {"type": "mcp_list_tools"} if is_built_in or kind == "mcp_list_tools" else item
+        if is_built_in or kind == "mcp_list_tools":
+            return {"type": "mcp_list_tools"}
+        return item
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -67,16 +72,28 @@ class Item(Called):
         if self.type == "message":
             role = "system" if self.role == "developer" else self.role
             yield {"role": role, "content": self.content}
-        elif self.type == "reasoning" and (thought := self.content or self.summary):
-            yield {"role": "assistant", "reasoning_content": thought}
-        elif kind := _CALLS.get(self.type):
-            name = Callee(kind, self.name or SEARCH, self.namespace).flat_name
-            arguments = {"input": self.input} if kind == "custom" else self.arguments
-            yield {"role": "assistant", "tool_calls": [past_call(self.call_id, name, arguments)]}
+        elif self.type == "reasoning":
+            thought = self.content or self.summary
+            if thought:
+                yield {"role": "assistant", "reasoning_content": thought}
+        elif self.type in _CALLS:
+            yield {"role": "assistant", "tool_calls": [self._past_call()]}
         elif self.type in _OUTPUTS:
-            names = ", ".join(each.flat_name for each in functions_of([], self.tools))
-            found = f"Loaded tools: {names or 'none'}." if self.type.startswith(SEARCH) else ""
-            yield {"role": "tool", "tool_call_id": self.call_id, "content": self.output or found}
+            yield {"role": "tool", "tool_call_id": self.call_id, "content": self._output_text()}
+
+    def _past_call(self) -> Json:
+        tool_type = _CALLS[self.type]
+        callee = Callee(tool_type, self.name or SEARCH, self.namespace)
+        arguments = {"input": self.input} if tool_type == "custom" else self.arguments
+        return past_call(self.call_id, callee.flat_name, arguments)
+
+    def _output_text(self) -> str:
+        """Returns the tool's output. A search that has none lists the tools that it loaded."""
+        loaded = functions_of([], self.tools)  # This also refuses two tools with one name.
+        if self.output or not self.type.startswith(SEARCH):
+            return self.output
+        names = ", ".join(callee.flat_name for callee in loaded)
+        return f"Loaded tools: {names or 'none'}."
 
 
 def _items(value: Any) -> Any:
@@ -94,7 +111,7 @@ class Named(Shape):
 
 
 class ToolChoice(Named):
-    """One tool, or those that are allowed."""
+    """Names one tool, or lists those that are allowed."""
 
     mode: Literal["auto", "none", "required"] = "required"
     tools: Many[Named] = []
@@ -145,26 +162,31 @@ class ResponsesBody(AgentBody):
 
     def recall(self, recent: OwnItems) -> None:
         self._recent = recent if self.store else None
-        referred = [each.id for each in self.input if each.type == "item_reference"]
-        found = iter(recent.find(referred))
+        referred_ids = [item.id for item in self.input if item.type == "item_reference"]
+        found = iter(recent.find(referred_ids))
         self.input = [
-            Item.model_validate(next(found)) if each.type == "item_reference" else each
-            for each in checked(self.input)
+            Item.model_validate(next(found)) if item.type == "item_reference" else item
+            for item in checked(self.input)
         ]
 
     def answer_schema(self) -> Schema | None:
         return self.text.format.as_schema(self.json_schema) or super().answer_schema()
 
     def compose(self, composer: Composer, limit: int) -> Composition:
-        functions = functions_of(self.tools, (t for item in self.input for t in item.tools))
-        self._callees = {each.flat_name: each for each in functions}
-        choice, tools = self.tool_choice, list(functions.values())
+        loaded_tools = (tool for item in self.input for tool in item.tools)
+        functions = functions_of(self.tools, loaded_tools)
+        self._callees = {callee.flat_name: callee for callee in functions}
+        tools = list(functions.values())
+        choice = self.tool_choice
         if choice.type == "allowed_tools":
-            allowed = {each.flat_name for each in choice.tools}
-            tools = [each for each in tools if each.name in allowed]
-        messages = [m for each in checked(self.input) for m in each.for_template()]
+            allowed_names = {named.flat_name for named in choice.tools}
+            tools = [tool for tool in tools if tool.name in allowed_names]
+
+        messages: list[Json] = [{"role": "system", "content": self.instructions}]
+        for item in checked(self.input):
+            messages += item.for_template()
         conversation = Conversation(
-            messages=turns([{"role": "system", "content": self.instructions}, *messages]),
+            messages=turns(messages),
             tools=tools,
             tool_choice=choice.mode,
             named_tool=None if choice.type in ("mode", "allowed_tools") else choice.flat_name,
@@ -176,14 +198,16 @@ class ResponsesBody(AgentBody):
         )
         return composer.compose(conversation, limit)
 
-    def brief(self) -> Self:
-        brief = super().brief()
-        brief._callees = self._callees
-        brief._recent = self._recent
-        brief.tool_choice = ToolChoice(type="mode", mode=self.tool_choice.mode)
-        return brief
+    def without_prompt(self) -> Self:
+        copy = super().without_prompt()
+        copy._callees = self._callees
+        copy._recent = self._recent
+        copy.tool_choice = ToolChoice(type="mode", mode=self.tool_choice.mode)
+        return copy
 
     def writer(self, answer: Answer) -> Writer:
-        asked = {"parallel_tool_calls": self.parallel_tool_calls is not False}
-        asked_for = asked | {"tool_choice": self.tool_choice.mode}
-        return ResponseWriter(answer, self._callees, asked_for, self._recent)
+        echoed = {
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "tool_choice": self.tool_choice.mode,
+        }
+        return ResponseWriter(answer, callees=self._callees, echoed=echoed, recent=self._recent)

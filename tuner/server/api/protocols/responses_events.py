@@ -14,14 +14,14 @@ from spectune.tuner.server.api.protocols.responses_tools import Callee
 
 class ResponseWriter(Writer):
     def __init__(
-        self, answer: Answer, callees: Mapping[str, Callee], asked: Json, recent: OwnItems | None
+        self, answer: Answer, callees: Mapping[str, Callee], echoed: Json, recent: OwnItems | None
     ) -> None:
-        """`asked` is what a response repeats of its request. `recent` gets each finished item."""
+        """A response repeats its request's `echoed` fields. `recent` gets each finished item."""
         super().__init__(answer)
         self._callees = callees
         self._recent = recent
         request = answer.job.request
-        self._head: Json = asked | {
+        self._common_fields: Json = echoed | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -34,47 +34,58 @@ class ResponseWriter(Writer):
             "error": None,
             "incomplete_details": None,
         }
-        self._numbers = count()
+        self._sequence_numbers = count()
         self._has_begun = False
         self._output: list[Json] = []
-        self._open: items.Item | None = None
+        self._open_item: items.Item | None = None
 
     def whole(self) -> Json:
         answer = self.answer
-        prose = [(items.Reasoning(), answer.thought), (items.Message(), answer.content)]
-        said: list[tuple[items.Item, str]] = [(item, text) for item, text in prose if text]
-        said += [(self._call(each), each.arguments) for each in answer.calls]
-        for item, text in said:
-            self._finish(item.whole(text, self._status if item is said[-1][0] else "completed"))
-        return self._ended() | {"timings": answer.timings()}
+        texts: dict[items.Item, str] = {}
+        if answer.thought:
+            texts[items.Reasoning()] = answer.thought
+        if answer.content:
+            texts[items.Message()] = answer.content
+        for call in answer.calls:
+            texts[self._call_item(call)] = call.arguments
+        for number, (item, text) in enumerate(texts.items(), start=1):
+            # Only the last item can have been cut short.
+            status = self._status if number == len(texts) else "completed"
+            self._add_to_output(item.whole(text, status))
+        return self._final_response() | {"timings": answer.timings()}
 
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterator[Json]:
         if not self._has_begun:
-            yield from self.waiting()
+            yield from self.empty_chunks()
         for part in parts:
             yield from self._events(part)
         if self.answer.finish_reason:
-            yield from self._close(self._status)
+            yield from self._close_item(self._status)
             # Also for one that is incomplete: the SDKs take any other ending for a failure.
-            yield {"type": "response.completed", "response": self._ended()}
+            yield {"type": "response.completed", "response": self._final_response()}
 
-    def waiting(self) -> list[Json]:
+    def empty_chunks(self) -> list[Json]:
         kinds = ["in_progress"] if self._has_begun else ["created", "in_progress"]
         self._has_begun = True
-        response = self._head | {"status": "in_progress", "output": []}
+        response = self._common_fields | {"status": "in_progress", "output": []}
         return [{"type": f"response.{kind}", "response": response} for kind in kinds]
 
     def ping(self) -> str:
-        """Codex hangs up after five minutes with no event, and a comment is none."""
-        return "".join(map(self.event, self.waiting()))
+        """Returns an event, not a comment: Codex hangs up after five minutes with no event."""
+        return "".join(map(self.event, self.empty_chunks()))
 
     def event(self, payload: Json) -> str:
-        numbered = payload | {"sequence_number": next(self._numbers)}
+        numbered = payload | {"sequence_number": next(self._sequence_numbers)}
         return f"event: {payload['type']}\n{super().event(numbered)}"
 
     def error(self, status: int, message: str) -> str:
-        error = {"code": "invalid_prompt" if status < 500 else "server_error", "message": message}
-        response = self._head | {"status": "failed", "output": self._output, "error": error}
+        code = "invalid_prompt" if status < 500 else "server_error"
+        error = {"code": code, "message": message}
+        response = self._common_fields | {
+            "status": "failed",
+            "output": self._output,
+            "error": error,
+        }
         opening = "" if self._has_begun else self.ping()
         return opening + self.event({"type": "response.failed", "response": response})
 
@@ -86,54 +97,63 @@ class ResponseWriter(Writer):
     def _events(self, part: Part) -> Iterator[Json]:
         match part:
             case Call():
-                yield from self._begin(self._call(self.answer.calls[-1]))
+                yield from self._begin_item(self._call_item(self.answer.calls[-1]))
                 return
-            case Thought() if not isinstance(self._open, items.Reasoning):
-                yield from self._begin(items.Reasoning())
-            case Content() if not isinstance(self._open, items.Message):
-                yield from self._begin(items.Message())
-        if self._open:
-            yield from map(self._placed, self._open.add(part.text))
+            case Thought() if not isinstance(self._open_item, items.Reasoning):
+                yield from self._begin_item(items.Reasoning())
+            case Content() if not isinstance(self._open_item, items.Message):
+                yield from self._begin_item(items.Message())
+        if self._open_item:
+            yield from map(self._output_event, self._open_item.add(part.text))
 
-    def _begin(self, item: items.Item) -> Iterator[Json]:
-        yield from self._close("completed")
-        self._open = item
-        yield from map(self._placed, item.begin())
+    def _begin_item(self, item: items.Item) -> Iterator[Json]:
+        yield from self._close_item("completed")
+        self._open_item = item
+        yield from map(self._output_event, item.begin())
 
-    def _close(self, status: str) -> Iterator[Json]:
-        if self._open:
-            events = list(map(self._placed, self._open.end(status)))
-            self._finish(events[-1]["item"])
+    def _close_item(self, status: str) -> Iterator[Json]:
+        if self._open_item:
+            events = list(map(self._output_event, self._open_item.end(status)))
+            self._add_to_output(events[-1]["item"])
             yield from events
 
-    def _finish(self, item: Json) -> None:
+    def _add_to_output(self, item: Json) -> None:
         self._output.append(item)
         if self._recent:
             self._recent.remember(item)
 
-    def _placed(self, event: Json) -> Json:
+    def _output_event(self, event: Json) -> Json:
         return event | {"type": f"response.{event['type']}", "output_index": len(self._output)}
 
-    def _call(self, call: ToolCall) -> items.Item:
+    def _call_item(self, call: ToolCall) -> items.Item:
         callee = self._callees.get(call.name) or Callee("function", call.name)
         return items.CALLS[callee.type](call.id, callee)
 
-    def _ended(self) -> Json:
-        answer, thought_bytes = self.answer, len(self.answer.thought.encode())
-        starts = accumulate((len(answer.vocabulary.piece(t)) for t in answer.tokens), initial=0)
-        thinking = min(len(answer.tokens), sum(start < thought_bytes for start in starts))
-        cached = {"cached_tokens": answer.job.cached_tokens, "cache_write_tokens": 0}
-        reason = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
-        return self._head | {
-            "status": self._status,
-            "incomplete_details": reason,
+    def _final_response(self) -> Json:
+        answer = self.answer
+        status = self._status
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        return self._common_fields | {
+            "status": status,
+            "incomplete_details": details,
             "completed_at": int(time.time()),
             "output": self._output,
             "usage": {
                 "input_tokens": answer.prompt_tokens,
-                "input_tokens_details": cached,
+                "input_tokens_details": {
+                    "cached_tokens": answer.job.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": len(answer.tokens),
-                "output_tokens_details": {"reasoning_tokens": thinking},
+                "output_tokens_details": {"reasoning_tokens": _count_reasoning_tokens(answer)},
                 "total_tokens": answer.prompt_tokens + len(answer.tokens),
             },
         }
+
+
+def _count_reasoning_tokens(answer: Answer) -> int:
+    """Counts the tokens that begin within as many bytes as the thought has."""
+    thought_bytes = len(answer.thought.encode())
+    token_bytes = (len(answer.vocabulary.piece(token)) for token in answer.tokens)
+    offsets = accumulate(token_bytes, initial=0)
+    return min(len(answer.tokens), sum(offset < thought_bytes for offset in offsets))

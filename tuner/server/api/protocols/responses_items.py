@@ -46,8 +46,8 @@ class Item(ABC):
         return {"type": kind, "item_id": self._id, **fields}
 
 
-class _Prose(Item):
-    """Its content is one part."""
+class _TextItem(Item):
+    """The content of such an item is one part."""
 
     PART: str
 
@@ -69,15 +69,19 @@ class _Prose(Item):
         yield self._event("content_part.done", content_index=0, part=self._part(text))
 
 
-class Reasoning(_Prose):
-    TYPE, ID_PREFIX, PART = "reasoning", "rs_", "reasoning_text"
+class Reasoning(_TextItem):
+    TYPE = "reasoning"
+    ID_PREFIX = "rs_"
+    PART = "reasoning_text"
 
     def _fields(self, text: str) -> Json:
         return {"summary": [], "content": self._content(text), "encrypted_content": ""}
 
 
-class Message(_Prose):
-    TYPE, ID_PREFIX, PART = "message", "msg_", "output_text"
+class Message(_TextItem):
+    TYPE = "message"
+    ID_PREFIX = "msg_"
+    PART = "output_text"
 
     def _fields(self, text: str) -> Json:
         return {"role": "assistant", "content": self._content(text)}
@@ -87,34 +91,38 @@ class Message(_Prose):
 
 
 class _Call(Item):
-    """Its text is the JSON of the arguments that the model wrote."""
+    """The text of such an item is the JSON of the arguments that the model wrote."""
 
     def __init__(self, call_id: str, callee: Callee) -> None:
         super().__init__()
         self._call_id = call_id
-        self._named = {"call_id": call_id, "name": callee.name}
+        self._call_fields = {"call_id": call_id, "name": callee.name}
         if callee.namespace:
-            self._named["namespace"] = callee.namespace
+            self._call_fields["namespace"] = callee.namespace
 
 
 class _FunctionCall(_Call):
-    TYPE, ID_PREFIX = "function_call", "fc_"
+    TYPE = "function_call"
+    ID_PREFIX = "fc_"
 
     def _fields(self, text: str) -> Json:
-        return self._named | {"arguments": text}
+        return self._call_fields | {"arguments": text}
 
     def _deltas(self, text: str) -> Iterator[Json]:
         yield self._event("function_call_arguments.delta", delta=text)
 
     def _endings(self, text: str) -> Iterator[Json]:
-        yield self._event("function_call_arguments.done", name=self._named["name"], arguments=text)
+        yield self._event(
+            "function_call_arguments.done", name=self._call_fields["name"], arguments=text
+        )
 
 
 class _CustomCall(_Call):
-    TYPE, ID_PREFIX = "custom_tool_call", "ctc_"
+    TYPE = "custom_tool_call"
+    ID_PREFIX = "ctc_"
 
     def _fields(self, text: str) -> Json:
-        return self._named | {"input": str(_object_in(text).get("input", ""))}
+        return self._call_fields | {"input": str(_partial_object(text).get("input", ""))}
 
     def _endings(self, text: str) -> Iterator[Json]:
         whole = self._fields(text)["input"]
@@ -123,10 +131,11 @@ class _CustomCall(_Call):
 
 
 class _SearchCall(_Call):
-    TYPE, ID_PREFIX = "tool_search_call", "tsc_"
+    TYPE = "tool_search_call"
+    ID_PREFIX = "tsc_"
 
     def _fields(self, text: str) -> Json:
-        return {"call_id": self._call_id, "execution": "client", "arguments": _object_in(text)}
+        return {"call_id": self._call_id, "execution": "client", "arguments": _partial_object(text)}
 
 
 CALLS: dict[str, type[_Call]] = {
@@ -134,11 +143,11 @@ CALLS: dict[str, type[_Call]] = {
     "custom": _CustomCall,
     SEARCH: _SearchCall,
 }
-"""By the type of the tool."""
+"""Each type of tool has its own kind of item for a call."""
 
 
-def _object_in(text: str) -> Json:
-    """As much as there is of it."""
+def _partial_object(text: str) -> Json:
+    """Returns as much of a JSON object as the text holds."""
     try:
         value = from_json(text, allow_partial="trailing-strings")
     except ValueError:

@@ -21,7 +21,7 @@ _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "r
 
 @dataclass(frozen=True, slots=True)
 class Callee:
-    """A tool as its client knows it."""
+    """Names a tool as its client knows it."""
 
     type: str
     name: str
@@ -55,24 +55,26 @@ class OfferedTool(Shape):
         return self
 
     def functions(self, shows_deferred: bool, namespace: str = "") -> Iterator[tuple[Callee, Tool]]:
-        """None for a built-in tool, which only OpenAI can run."""
+        """Yields the tool's functions. A built-in tool has none, as only OpenAI can run it."""
         if self.defer_loading and not shows_deferred:
             return
         if self.type == "namespace":
-            for each in checked(self.tools):
-                yield from each.functions(shows_deferred, self.name)
+            for member in checked(self.tools):
+                yield from member.functions(shows_deferred, self.name)
         elif self.type == "custom":
             callee = Callee(self.type, self.name, namespace)
-            yield callee, Tool(callee.flat_name, self._with_format(), _TEXT_INPUT)
+            yield callee, Tool(callee.flat_name, self._description_with_format(), _TEXT_INPUT)
         elif self.type == "function" or self.searches:
-            callee = Callee(self.type, SEARCH if self.searches else self.name, namespace)
-            yield callee, Tool(callee.flat_name, self.description, self.parameters, self.strict)
+            name = SEARCH if self.searches else self.name
+            callee = Callee(self.type, name, namespace)
+            tool = Tool(callee.flat_name, self.description, self.parameters, is_strict=self.strict)
+            yield callee, tool
 
     @property
     def searches(self) -> bool:
         return self.type == SEARCH and self.execution == "client"
 
-    def _with_format(self) -> str:
+    def _description_with_format(self) -> str:
         text = f"{self.description}\nGive its whole text as the string `input`."
         if self.format.definition:
             text += f" That must match this {self.format.syntax} grammar:\n{self.format.definition}"
@@ -80,10 +82,16 @@ class OfferedTool(Shape):
 
 
 def functions_of(offered: list[OfferedTool], loaded: Iterable[OfferedTool]) -> dict[Callee, Tool]:
-    """Deferred tools wait to be loaded, unless the model has no way to ask for them."""
-    can_search = any(each.searches for each in offered)
-    found = dict(pair for each in checked(offered) for pair in each.functions(not can_search))
-    found |= dict(pair for each in checked(loaded) for pair in each.functions(True))
+    """Returns the functions that the model is shown.
+
+    Deferred tools wait to be loaded, unless the model has no way to ask for them.
+    """
+    can_search = any(tool.searches for tool in offered)
+    found: dict[Callee, Tool] = {}
+    for tool in checked(offered):
+        found.update(tool.functions(shows_deferred=not can_search))
+    for tool in checked(loaded):
+        found.update(tool.functions(shows_deferred=True))
     names: set[str] = set()
     for callee in found:
         if callee.flat_name in names:

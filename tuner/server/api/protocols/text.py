@@ -44,37 +44,44 @@ class TextBody(OpenAiBody, Prompted):
 
 
 class TextWriter(OpenAiWriter):
-    ALWAYS_COUNTS = True
+    ALWAYS_SENDS_USAGE = True
     ID_PREFIX = "cmpl-"
-    WHOLE_KIND = CHUNK_KIND = "text_completion"
-    _offset = 0
+    WHOLE_KIND = "text_completion"
+    CHUNK_KIND = "text_completion"
+    _text_offset = 0
 
-    def said(self) -> Json:
+    def whole_choice(self) -> Json:
         return {"text": self.answer.content}
 
-    def additions(self, parts: Iterator[Part]) -> Iterable[Json]:
+    def chunk_choices(self, parts: Iterator[Part]) -> Iterable[Json]:
         return [{"text": part.text} for part in parts if isinstance(part, Content)]
 
-    def nothing(self) -> Json:
+    def empty_choice(self) -> Json:
         return {"text": ""}
 
     def logprobs(self, logprobs: Sequence[Logprob]) -> Json:
-        """The lists that OpenAI has on this route, and without echo llama-server's `content`."""
-        answer, job = self.answer, self.answer.job
+        """Returns OpenAI's lists for this route, and without echo also llama-server's `content`."""
+        answer = self.answer
+        job = answer.job
         if not job.request.scores_prompt:
-            scored = answer.scored(logprobs)
-            return {"content": scored} | self._lists(scored)
-        logprobs = [Logprob(job.request.prompt[0], 0.0, ()), *job.prompt_logprobs, *logprobs]
-        lists = self._lists(answer.scored([each])[0] for each in logprobs)
-        lists["token_logprobs"][0] = lists["top_logprobs"][0] = None  # Nothing predicts the first.
+            entries = answer.logprob_entries(logprobs)
+            return {"content": entries} | self._lists(entries)
+        first = Logprob(job.request.prompt[0], 0.0, ())
+        with_prompt = [first, *job.prompt_logprobs, *logprobs]
+        lists = self._lists(answer.logprob_entries([logprob])[0] for logprob in with_prompt)
+        # Nothing predicts the first token.
+        lists["token_logprobs"][0] = None
+        lists["top_logprobs"][0] = None
         return lists
 
-    def _lists(self, scored: Iterable[Json]) -> Json:
+    def _lists(self, entries: Iterable[Json]) -> Json:
         lists: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for each in scored:
-            top = {other["token"]: other["logprob"] for other in reversed(each["top_logprobs"])}
-            values = (each["token"], each["logprob"], top, self._offset)
-            for column, value in zip(lists.values(), values, strict=True):
-                column.append(value)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in each["bytes"])
+        for entry in entries:
+            top = {other["token"]: other["logprob"] for other in reversed(entry["top_logprobs"])}
+            lists["tokens"].append(entry["token"])
+            lists["token_logprobs"].append(entry["logprob"])
+            lists["top_logprobs"].append(top)
+            lists["text_offset"].append(self._text_offset)
+            # The offset is in characters, so UTF-8's continuation bytes do not count.
+            self._text_offset += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
         return lists

@@ -15,11 +15,11 @@ from spectune.tuner.server.job import Job, Reply
 
 _MAX_REDRAWS = 3
 _SEEDS_APART = 2**32
-"""Between the draws of one answer, so that none has the seed of another of the `n`."""
+"""The draws of one answer have seeds this far apart, so none has that of another of the `n`."""
 
 
 class Answers:
-    """At most `-np` are under way, so other clients' requests get their turns between them.
+    """Runs at most `-np` of a request's answers at once, so other clients get turns between them.
 
     Each waits until its prompt's first answer has prefilled that prompt, and then finds it in the
     cache. The other prompts wait for the first, as they often begin alike.
@@ -33,46 +33,54 @@ class Answers:
         self._frontend = frontend
         self._composer = frontend.ready().composer
         self._handle = handle
-        self._body, self._choices = prepared.body, prepared.choices
+        self._body = prepared.body
+        self._choices = prepared.choices
         self._lane = lane
-        self._indices = {handle.job.number: 0}
+        self._index_by_job = {handle.job.number: 0}
         self._redraws = Counter[int]()
         self.writers.append(self._writer(handle.job, self._choices[0]))
 
     @property
-    def are_read(self) -> bool:
+    def are_all_read(self) -> bool:
         return len(self.writers) == len(self._choices) and not self._handle.unread
 
     async def replies(self, ping_seconds: float | None) -> AsyncIterator[tuple[int, Reply | None]]:
-        """Each with its answer's index, and None for each silence of `ping_seconds`."""
+        """Yields each reply with its answer's index, and None for a silence of `ping_seconds`."""
         async for job, reply in self._handle.replies(ping_seconds):
             if reply and reply.error:
                 raise HTTPException(self._handle.status_of(reply), reply.error)
-            yield self._indices[job.number], reply
+            yield self._index_by_job[job.number], reply
             while self._is_next_due():
                 index = len(self.writers)
                 self.writers.append(self._queue(index, self._choices[index]))
 
     def draw_again(self, index: int) -> bool:
-        """Replaces a finished answer, unless the new one would be the same or one too many."""
+        """Samples a finished answer again, and says whether it did.
+
+        It does not if the new answer would be the same, or one too many.
+        """
         choice = self._choices[index]
         if choice.request.sampling.is_greedy or self._redraws[index] == _MAX_REDRAWS:
             return False
         self._redraws[index] += 1
-        again = choice.another(self._redraws[index] * _SEEDS_APART)
-        self.writers[index] = self._queue(index, again)
+        reseeded = choice.another(seed_offset=self._redraws[index] * _SEEDS_APART)
+        self.writers[index] = self._queue(index, reseeded)
         return True
 
     def _is_next_due(self) -> bool:
-        index, n = len(self.writers), self._body.n
+        index = len(self.writers)
         if index == len(self._choices) or self._handle.unread >= self._frontend.config.parallel:
             return False
-        leader = self.writers[index - index % n if index % n else 0].answer
+        index_in_prompt = index % self._body.n
+        # The leader is the answer whose prefill the next one waits for.
+        leader_index = index - index_in_prompt if index_in_prompt else 0
+        leader = self.writers[leader_index].answer
         return bool(leader.tokens or leader.finish_reason)
 
     def _queue(self, index: int, choice: Choice) -> Writer:
-        job = self._handle.add(choice.request, compile_later(self._frontend, choice, self._lane))
-        self._indices[job.number] = index
+        compile_request = compile_later(self._frontend, choice, self._lane)
+        job = self._handle.add(choice.request, compile_request)
+        self._index_by_job[job.number] = index
         return self._writer(job, choice)
 
     def _writer(self, job: Job, choice: Choice) -> Writer:
@@ -80,7 +88,7 @@ class Answers:
 
 
 def compile_later(frontend: Frontend, choice: Choice, lane: Lane) -> Compile | None:
-    """What compiles the choice when its turn is near, if it needs that."""
+    """Returns the function that compiles the choice when its turn is near, if it needs one."""
     if not choice.needs_compiling:
         return None
     work = partial(choice.compiled, frontend.ready().composer)

@@ -1,4 +1,4 @@
-"""The one handler behind every route that generates, whatever its dialect."""
+"""The one handler behind every route that generates, whatever its protocol."""
 
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -8,9 +8,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from spectune.runtime.errors import SpectuneError
+from spectune.runtime.request import Request
 from spectune.runtime.step import Round
 from spectune.tuner.chat.checks import SchemaViolationError
-from spectune.tuner.server.api.http.background import lane_of
+from spectune.tuner.server.api.http.background import Lane, lane_of
 from spectune.tuner.server.api.http.errors import status_of
 from spectune.tuner.server.api.http.exchange import (
     Generation,
@@ -19,57 +20,77 @@ from spectune.tuner.server.api.http.exchange import (
     json_response,
     owner_of,
     reading_limit,
-    received,
+    receive_body,
 )
 from spectune.tuner.server.api.http.frontend import Frontend, RequestHandle
-from spectune.tuner.server.api.http.parsing import parsed
+from spectune.tuner.server.api.http.parsing import parse_body
 from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols.common.answer import Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import Body, Prepared
+from spectune.tuner.server.api.protocols.common.choice import Choice
 from spectune.tuner.server.api.routes.answers import Answers, compile_later
 
-_EVENTS_A_WRITE = 32
-_BYTES_A_LOGPROB = 2000
-"""With the usual number of alternatives."""
+_EVENTS_PER_WRITE = 32
+_BYTES_PER_LOGPROB = 2000
+"""This is the size of one token's JSON with the usual number of alternatives."""
 
 
 async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> Response:
-    service, owner = frontend.ready(), owner_of(http)
+    """Reads and checks a request, and returns the response that queues it and sends its answers."""
+    service = frontend.ready()
+    owner = owner_of(http)
     composer = service.composer
 
     def prepare(data: bytearray) -> Prepared:
-        body = parsed(data, shape, frontend.max_values)
+        body = parse_body(data, shape, frontend.max_values)
         body.recall(OwnItems(frontend.recent_items, owner))
         with reading_limit(frontend) as limit:
-            return body.prepare(composer, frontend.config, owner, limit)
+            return body.prepare(composer, frontend.config, owner=owner, limit=limit)
 
-    async with received(frontend, http) as data:
+    async with receive_body(frontend, http) as data:
         frontend.check_queue_limit()
-        prepared = await in_background(frontend, http, lane_of(len(data)), prepare, data)
-        for each in prepared.choices:
-            service.loop.engine.check(each.request)
-        body, first = prepared.body, prepared.choices[0]
-        lane = lane_of(max(len(data), first.breaker_bytes), "grammar")
-        request, compile_it = first.request, None
-        if first.needs_compiling or first.strict:
-            if frontend.background.is_full(lane):
-                first.parser.release()
-            work = first.checked_and_compiled
-            request = await in_background(frontend, http, lane, work, composer)
+        body_lane = lane_of(len(data))
+        prepared = await in_background(frontend, http, body_lane, work=prepare, argument=data)
+        for choice in prepared.choices:
+            service.loop.engine.check(choice.request)
+        first = prepared.choices[0]
+        grammar_lane = lane_of(max(len(data), first.breaker_bytes), "grammar")
+        request = await _check_and_compile(frontend, http, first, lane=grammar_lane)
+
+    compile_request = None
     if service.loop.waiting.qsize():  # It has been checked, and holds no process while it waits.
         first.parser.release()
-        request, compile_it = first.request, compile_later(frontend, first, lane)
+        request = first.request
+        compile_request = compile_later(frontend, first, grammar_lane)
+
+    body = prepared.body
 
     async def respond(handle: RequestHandle) -> Response:
-        answers = Answers(frontend, handle, prepared, lane)
+        answers = Answers(frontend, handle, prepared, lane=grammar_lane)
         if body.stream:
-            return event_stream(_events(frontend, handle, answers, body))
+            return event_stream(_events(frontend, handle, answers=answers, body=body))
         return await _whole(frontend, answers, body)
 
-    shows_progress = body.stream and body.return_progress
     return Generation(
-        frontend, request, respond, compile_it=compile_it, shows_progress=shows_progress
+        frontend,
+        request,
+        respond,
+        compile_request=compile_request,
+        shows_progress=body.stream and body.return_progress,
     )
+
+
+async def _check_and_compile(
+    frontend: Frontend, http: HttpRequest, choice: Choice, *, lane: Lane
+) -> Request:
+    """Returns the choice's request, ready to run, so a bad grammar is refused before it queues."""
+    if not (choice.needs_compiling or choice.strict):
+        return choice.request
+    if frontend.background.is_full(lane):
+        choice.parser.release()
+    composer = frontend.ready().composer
+    work = choice.checked_and_compiled
+    return await in_background(frontend, http, lane, work=work, argument=composer)
 
 
 async def _whole(frontend: Frontend, answers: Answers, body: Body) -> Response:
@@ -77,61 +98,84 @@ async def _whole(frontend: Frontend, answers: Answers, body: Body) -> Response:
     async for index, reply in answers.replies(ping_seconds=None):
         try:
             if reply and reply.round:
-                list(await writers[index].answer.add(reply, reply.round))
+                parts = await writers[index].answer.add(reply, reply.round)
+                list(parts)  # The answer takes in each part only as it is iterated.
         except SchemaViolationError:
             if not answers.draw_again(index):
                 raise
 
     def write() -> Response:
-        return json_response(body.merger().whole([each.whole() for each in writers]))
+        merger = body.merger()
+        payloads = [writer.whole() for writer in writers]
+        return json_response(merger.whole(payloads))
 
-    logprobs = sum(len(w.answer.logprobs) + len(w.answer.job.prompt_logprobs) for w in writers)
-    lane = lane_of(logprobs * _BYTES_A_LOGPROB, "answer")
-    return await frontend.background.run(lane, write, math.inf)
+    logprob_count = 0
+    for writer in writers:
+        logprob_count += len(writer.answer.logprobs) + len(writer.answer.job.prompt_logprobs)
+    lane = lane_of(logprob_count * _BYTES_PER_LOGPROB, "answer")
+    return await frontend.background.run(lane, write, max_seconds=math.inf)
 
 
 async def _events(
     frontend: Frontend, handle: RequestHandle, answers: Answers, body: Body
 ) -> AsyncIterator[str]:
-    """Server-sent events. As in llama-server, none but pings leaves before the first token."""
-    writer, merger, events = answers.writers[0], body.merger(), list[str]()
+    """Yields server-sent events. As in llama-server, only pings leave before the first token."""
+    writer = answers.writers[0]
+    merger = body.merger()
+    ping_seconds = frontend.ping_seconds(body.sse_ping_interval)
+    events: list[str] = []
     try:
-        async for index, reply in answers.replies(frontend.ping_seconds(body.sse_ping_interval)):
+        async for index, reply in answers.replies(ping_seconds):
             writer = answers.writers[index]
-            if reply and (round_ := reply.round):
+            if reply and reply.round:
+                round_ = reply.round
                 chunks = list(_progress(writer, round_, body)) if body.return_progress else []
                 if round_.tokens or reply.is_last:
-                    chunks += writer.chunks(await writer.answer.add(reply, round_), round_)
+                    parts = await writer.answer.add(reply, round_)
+                    chunks += writer.chunks(parts, round_)
                 if chunks and (reply.is_last or (body.timings_per_token and round_.tokens)):
                     chunks[-1]["timings"] = writer.answer.timings()
-                events += map(writer.event, merger.chunks(chunks, index, answers.are_read))
+                merged = merger.chunks(chunks, index, is_last=answers.are_all_read)
+                events += map(writer.event, merged)
             else:
                 events.append(writer.ping())
             # Replies that came together leave in one write.
-            if events and (not handle.has_replies or len(events) >= _EVENTS_A_WRITE):
+            if events and (not handle.has_replies or len(events) >= _EVENTS_PER_WRITE):
                 yield "".join(events)
                 events.clear()
     except HTTPException as error:
         events.append(writer.error(error.status_code, error.detail))
     except SpectuneError as error:
         events.append(writer.error(status_of(error), str(error)))
-    if rest := "".join(events) + writer.END:
+    rest = "".join(events) + writer.END
+    if rest:
         yield rest
 
 
 def _progress(writer: Writer, round_: Round, body: Body) -> Iterator[Json]:
-    """Before the first chunk of the prefill is reported, so is what was cached."""
-    answer, job = writer.answer, writer.answer.job
+    """Yields the prefill's progress. Before its first chunk, it also reports what was cached."""
+    answer = writer.answer
+    job = answer.job
     if not round_.prefill_tokens or answer.tokens:
         return
-    marks = {round_.depth: 0.0} if round_.depth == job.cached_tokens else {}
-    marks[round_.depth + round_.prefill_tokens] = 1000 * (job.first_token_at - job.started_at)
-    for processed, milliseconds in marks.items():
-        known = {"total": answer.prompt_tokens, "cache": job.cached_tokens}
-        progress = known | {"processed": processed, "time_ms": milliseconds}
-        more: Json = {"prompt_progress": progress}
+    ms_by_position: dict[int, float] = {}
+    if round_.depth == job.cached_tokens:
+        ms_by_position[round_.depth] = 0.0
+    end_position = round_.depth + round_.prefill_tokens
+    ms_by_position[end_position] = 1000 * (job.first_token_at - job.started_at)
+
+    for position, elapsed_ms in ms_by_position.items():
+        fields: Json = {
+            "prompt_progress": {
+                "total": answer.prompt_tokens,
+                "cache": job.cached_tokens,
+                "processed": position,
+                "time_ms": elapsed_ms,
+            }
+        }
         if body.timings_per_token:
-            more["timings"] = answer.prefill_timings(processed - job.cached_tokens, milliseconds)
-        chunks = writer.waiting()
-        yield from chunks[:-1]
-        yield from (each | more for each in chunks[-1:])
+            fields["timings"] = answer.prefill_timings(position - job.cached_tokens, elapsed_ms)
+        chunks = writer.empty_chunks()
+        if chunks:
+            yield from chunks[:-1]
+            yield chunks[-1] | fields

@@ -22,7 +22,7 @@ from spectune.tuner.util.reading import Model
 
 
 class TokenizeBody(Shape):
-    """The second names are vLLM's, which lm-eval sends."""
+    """Where a field has two names, the second is vLLM's, which lm-eval sends."""
 
     content: Pieces = Field([], validation_alias=AliasChoices("content", "prompt"))
     add_special: bool = Field(
@@ -42,8 +42,12 @@ async def answer_with(
     work: Callable[[Model, Composer, int], Json],
     http: Request,
 ) -> Response:
-    """`work` is also told the most tokens that it may make, as many as a body could hold."""
-    composer, limit = frontend.ready().composer, frontend.max_values
+    """Answers with the JSON that `work` makes of the body, on a worker thread.
+
+    `work` is also told the most tokens that it may make, which is as many as a body could hold.
+    """
+    composer = frontend.ready().composer
+    limit = frontend.max_values
     recent = OwnItems(frontend.recent_items, owner_of(http))
 
     def respond(body: Model) -> Response:
@@ -51,16 +55,26 @@ async def answer_with(
             body.recall(recent)
         return json_response(work(body, composer, limit))
 
-    return await work_on_body(frontend, http, shape, respond)
+    return await work_on_body(frontend, http, shape, work=respond)
 
 
 def tokenize(body: TokenizeBody, composer: Composer, limit: int) -> Json:
     vocabulary = composer.vocabulary
-    tokens = tokens_of(body.content, vocabulary, limit, body.add_special, body.parse_special)
+    tokens = tokens_of(
+        body.content,
+        vocabulary,
+        limit,
+        add_special=body.add_special,
+        parse_special=body.parse_special,
+    )
     if not body.with_pieces:
         return {"tokens": tokens}
-    described = cache(lambda token: {"id": token, "piece": _piece(token, vocabulary)})
-    return {"tokens": list(map(described, checked(tokens)))}
+
+    @cache
+    def with_piece(token: int) -> Json:
+        return {"id": token, "piece": _piece(token, vocabulary)}
+
+    return {"tokens": list(map(with_piece, checked(tokens)))}
 
 
 def detokenize(body: DetokenizeBody, composer: Composer, _: int) -> Json:
@@ -83,7 +97,7 @@ def count_chat_tokens(body: Body, composer: Composer, limit: int) -> Json:
 
 
 def _piece(token: int, vocabulary: LlamaVocabulary) -> str | list[int]:
-    """Part of a character is given as its bytes."""
+    """Returns the token's text, or its bytes if it holds only part of a character."""
     piece = vocabulary.special_piece(token)
     try:
         return piece.decode()

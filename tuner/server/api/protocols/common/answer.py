@@ -25,7 +25,7 @@ Json = dict[str, Any]
 
 BUILD = f"spectune-{version('spectune')}"
 
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 """JSON has no infinity. This is what OpenAI sends for it."""
 
 
@@ -37,7 +37,7 @@ class ToolCall:
 
 
 class Answer:
-    """What has been said so far."""
+    """Holds what the model has generated so far: its tokens, and the parts parsed from them."""
 
     def __init__(self, job: Job, composer: Composer, choice: Choice) -> None:
         self.job = job
@@ -50,7 +50,7 @@ class Answer:
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
         self.new_logprobs: list[Logprob] = []
-        """Those that came with the latest round."""
+        """These came with the latest round."""
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self._parser = choice.parser.another()
@@ -60,39 +60,44 @@ class Answer:
 
     @property
     def ends_in_calls(self) -> bool:
-        """A limit or a stop string may have cut the last call short."""
+        """Says whether it ends in whole calls. A limit or a stop string may cut the last short."""
         return bool(self.calls) and self.finish_reason == "stop" and self.stop_string is None
 
     @property
     def has_cut_call(self) -> bool:
-        """Whether a stop string came in the middle of a call's arguments."""
-        is_stopped_in_call = self.stop_string is not None and self.calls
-        return bool(is_stopped_in_call) and not is_whole_object(self.calls[-1].arguments)
+        """Says whether a stop string came in the middle of a call's arguments."""
+        if self.stop_string is None or not self.calls:
+            return False
+        return not is_whole_object(self.calls[-1].arguments)
 
     async def add(self, reply: Reply, round_: Round) -> Iterator[Part]:
-        """Takes in each part and then yields it, so `calls[-1]` is the call that it belongs to."""
+        """Adds a round, and returns an iterator over its parts.
+
+        Each part is taken in just before it is yielded, so `calls[-1]` is then that part's call.
+        """
         self.tokens += round_.tokens
         self.new_logprobs = self._logprobs.released(round_)
         self.logprobs += self.new_logprobs
-        self.finish_reason, self.stop_string = reply.finish_reason, round_.stop_string
+        self.finish_reason = reply.finish_reason
+        self.stop_string = round_.stop_string
         parts = await self._parser.feed(reply.text, round_.tokens, is_last=reply.is_last)
-        if self._check and (reply.is_last or any(isinstance(each, Arguments) for each in parts)):
+        if self._check and (reply.is_last or any(isinstance(part, Arguments) for part in parts)):
             await self._check.follow(
                 self._parser.message,
                 has_stopped=self.finish_reason == "stop",
                 is_cut=self.stop_string is not None,
             )
-        return self._taken(parts)
+        return self._absorb(parts)
 
-    def _taken(self, parts: Iterable[Part]) -> Iterator[Part]:
+    def _absorb(self, parts: Iterable[Part]) -> Iterator[Part]:
         for part in parts:
             match part:
                 case Thought(text):
                     self.thought += text
                 case Content(text):
                     self.content += text
-                case Call(name, own_id):
-                    self.calls.append(ToolCall(name, id=own_id or new_id("call_")))
+                case Call(name, call_id):
+                    self.calls.append(ToolCall(name, id=call_id or new_id("call_")))
                 case Arguments(text):
                     self.calls[-1].arguments += text
             yield part
@@ -113,26 +118,31 @@ class Answer:
     def timings(self) -> Json:
         job = self.job
         prompt_ms = (job.first_token_at - job.started_at) * 1000
-        speed = job.tokens_per_second or 0.0
-        return self.prefill_timings(self.prompt_tokens - job.cached_tokens, prompt_ms) | {
+        tokens_per_second = job.tokens_per_second or 0.0
+        prefilled_tokens = self.prompt_tokens - job.cached_tokens
+        return self.prefill_timings(prefilled_tokens, prompt_ms) | {
             "predicted_n": job.generated_tokens,
             "predicted_ms": (job.last_token_at - job.first_token_at) * 1000,
-            "predicted_per_token_ms": 1000 / speed if speed else 0.0,
-            "predicted_per_second": speed,
+            "predicted_per_token_ms": 1000 / tokens_per_second if tokens_per_second else 0.0,
+            "predicted_per_second": tokens_per_second,
             "draft_n": job.drafted_tokens,
             "draft_n_accepted": job.accepted_tokens,
         }
 
-    def scored(self, logprobs: Iterable[Logprob]) -> list[Json]:
-        return [
-            _score(each.token, self._logprobs.text_of(each), each.logprob)
-            | {"top_logprobs": [_score(t, self._piece(t), logprob) for t, logprob in each.top]}
-            for each in checked(logprobs)
-        ]
+    def logprob_entries(self, logprobs: Iterable[Logprob]) -> list[Json]:
+        """Returns the JSON of each token's log probability, with those of its alternatives."""
+        entries = []
+        for sampled in checked(logprobs):
+            entry = _logprob_entry(sampled.token, self._logprobs.text_of(sampled), sampled.logprob)
+            entry["top_logprobs"] = [
+                _logprob_entry(token, self._piece(token), logprob) for token, logprob in sampled.top
+            ]
+            entries.append(entry)
+        return entries
 
 
 class Writer(ABC):
-    """One API's JSON for one answer."""
+    """Writes one answer as one protocol's JSON."""
 
     END = ""
 
@@ -141,14 +151,14 @@ class Writer(ABC):
 
     @abstractmethod
     def whole(self) -> Json:
-        """The finished answer."""
+        """Returns the finished answer."""
 
     @abstractmethod
     def chunks(self, parts: Iterator[Part], round_: Round) -> Iterable[Json]:
-        """What one round adds to a stream. With the last round, all that closes it."""
+        """Returns what one round adds to a stream. The last round also adds all that closes it."""
 
-    def waiting(self) -> list[Json]:
-        """Chunks that add nothing, the last of which can carry the prefill's progress."""
+    def empty_chunks(self) -> list[Json]:
+        """Returns chunks that add nothing, the last of which can carry the prefill's progress."""
         return []
 
     def ping(self) -> str:
@@ -166,12 +176,12 @@ def _piece(shown_tokens: Mapping[int, bytes], vocabulary: Vocabulary, token: int
     return shown_tokens.get(token) or vocabulary.piece(token)
 
 
-def _score(token: int, piece: bytes, logprob: float) -> Json:
+def _logprob_entry(token: int, piece: bytes, logprob: float) -> Json:
     return {
         "id": token,
         "token": piece.decode(errors="ignore"),
         "bytes": list(piece),
-        "logprob": max(_LEAST_LOGPROB, logprob),
+        "logprob": max(_MIN_LOGPROB, logprob),
     }
 
 

@@ -22,7 +22,10 @@ from spectune.tuner.config.server import PingSeconds
 from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
 from spectune.tuner.server.api.protocols.common.choice import Choice
-from spectune.tuner.server.api.protocols.common.foreign_fields import thinking_switch, translated
+from spectune.tuner.server.api.protocols.common.foreign_fields import (
+    thinking_variables,
+    translate_fields,
+)
 from spectune.tuner.server.api.protocols.common.merger import Merger
 from spectune.tuner.server.api.protocols.common.sampling import SamplingFields
 from spectune.tuner.server.api.protocols.common.shapes import (
@@ -34,9 +37,9 @@ from spectune.tuner.server.api.protocols.common.shapes import (
 )
 
 _PINNED_LENGTH = 3
-"""llama-server's draft length, for a request that pins only the threshold."""
+"""This is llama-server's draft length, for a request that pins only the threshold."""
 _UNTIL_FULL = -2
-"""llama.cpp's length for an answer that may fill the context. -1 leaves the length to -n."""
+"""In llama.cpp, this length lets an answer fill the context. -1 leaves the length to -n."""
 _MAX_CHOICES = 128
 
 
@@ -54,16 +57,17 @@ class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema | None = None
 
-    def as_schema(self, otherwise: Json | None) -> Schema | None:
-        """With no type, it asks for JSON if it has a schema."""
-        named = self.json_schema or self
+    def as_schema(self, fallback: Json | None) -> Schema | None:
+        """Returns the schema that is asked for. With no type, having a schema asks for JSON."""
         if self.type == "text" or not (self.type or self.json_schema or self.schema_):
             return None
-        return schema_of(named.schema_ or otherwise or {}, named.strict and self.strict)
+        named = self.json_schema or self
+        document = named.schema_ or fallback or {}
+        return schema_of(document, is_strict=named.strict and self.strict)
 
 
 class Body(SamplingFields):
-    """A dialect says what its prompt is, and how its answer is written."""
+    """Each protocol's subclass says what its prompt is, and how its answer is written."""
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
         "best_of": [1],
@@ -75,7 +79,11 @@ class Body(SamplingFields):
     }
 
     FOR_WRITERS: ClassVar[set[str]] = {
-        *("n", "stream", "timings_per_token", "return_progress", "sse_ping_interval")
+        "n",
+        "stream",
+        "timings_per_token",
+        "return_progress",
+        "sse_ping_interval",
     }
     """The fields that are still needed once the request is queued."""
 
@@ -104,7 +112,7 @@ class Body(SamplingFields):
     @model_validator(mode="before")
     @classmethod
     def _take_other_servers_fields(cls, body: Any) -> Any:
-        return translated(body, cls.model_fields) if isinstance(body, dict) else body
+        return translate_fields(body, cls.model_fields) if isinstance(body, dict) else body
 
     @model_validator(mode="after")
     def _has_one_grammar(self) -> Self:
@@ -113,21 +121,21 @@ class Body(SamplingFields):
         return self
 
     def recall(self, recent: OwnItems) -> None:
-        """Puts in what the body refers to of its key's earlier answers."""
+        """Replaces the body's references to its key's earlier answers with the items themselves."""
 
     def compose(self, composer: Composer, limit: int) -> Composition:
-        """`limit` is how many tokens of the prompt are worth reading."""
+        """Renders and tokenizes the prompt, of which `limit` tokens are worth reading."""
         raise NotImplementedError
 
     def compositions(self, composer: Composer, config: Config, limit: int) -> Iterable[Composition]:
-        """One for each prompt."""
+        """Returns one composition for each prompt."""
         return [self.compose(composer, limit)]
 
     def scores_prompt(self) -> bool:
         return False
 
     def repeats_start(self) -> bool:
-        """Whether the answer begins with what the prompt holds of it."""
+        """Says whether the answer begins with what the prompt already holds of it."""
         return False
 
     def writer(self, answer: Answer) -> Writer:
@@ -136,8 +144,8 @@ class Body(SamplingFields):
     def merger(self) -> Merger:
         return Merger()
 
-    def brief(self) -> Self:
-        """Without the prompt, which would stay in memory for as long as the request waits."""
+    def without_prompt(self) -> Self:
+        """Returns a copy for the writers. The prompt would stay in memory while a request waits."""
         kept = {name: value for name, value in self if name in self.FOR_WRITERS}
         return cast(Self, self.model_construct(**kept))
 
@@ -150,17 +158,31 @@ class Body(SamplingFields):
         return from_gbnf(self.grammar) if self.grammar else self.answer_schema()
 
     def alternatives(self) -> int | None:
-        """How many other tokens to give with each log-probability, if those are wanted."""
+        """Returns how many alternatives go with each log probability, or None for no logprobs."""
         return self.n_probs or None
 
     def prepare(self, composer: Composer, config: Config, owner: str, limit: int) -> "Prepared":
-        """Renders and tokenizes, so it belongs on a worker thread."""
+        """Returns a choice for each answer. It renders and tokenizes, so use a worker thread."""
+        shared = self._shared_request(composer, config, owner)
+        choices: list[Choice] = []
+        for composition in checked(self.compositions(composer, config, limit)):
+            if len(choices) + self.n > MAX_ANSWERS:
+                raise RequestError(f"The prompts times n are over the limit of {MAX_ANSWERS}.")
+            first = self._first_choice(shared, composition)
+            choices.append(first)
+            for seed_offset in checked(range(1, self.n)):
+                choices.append(first.another(seed_offset))
+        return Prepared(self.without_prompt(), choices)
+
+    def _shared_request(self, composer: Composer, config: Config, owner: str) -> Request:
+        """Returns a request with no prompt, which holds all that the body's prompts share."""
         # A stop string could only cut the JSON, which ends by itself.
         stops = [] if self.answer_schema() else self.stop
-        shared = Request(
+        return Request(
             prompt=(),
             max_tokens=self._max_tokens(config),
             sampling=self.sampling(composer),
+            stops=tuple(stops),
             owner=f"{owner} {self.cache_salt}" if self.cache_salt else owner,
             reuses_cache=config.cache_prompt if self.cache_prompt is None else self.cache_prompt,
             logprobs=self.alternatives(),
@@ -170,44 +192,56 @@ class Body(SamplingFields):
             pinned=self._pinned(config),
             stop_tokens=composer.stop_tokens(stops),
         )
-        choices: list[Choice] = []
-        for composed in checked(self.compositions(composer, config, limit)):
-            if len(choices) + self.n > MAX_ANSWERS:
-                raise RequestError(f"The prompts times n are over the limit of {MAX_ANSWERS}.")
-            composed.parser.is_streamed = self.stream
-            if self.repeats_start():
-                composed.parser.begin_with(composed.said)
-            request = replace(
-                shared,
-                prompt=tuple(composed.tokens),
-                stops=(*stops, *composed.stops),
-                shown_tokens=composed.shown_tokens,
-            )
-            first = Choice(
-                request, composed.parser, composed.grammar, composed.begun, composed.strict
-            )
-            choices += [first, *map(first.another, checked(range(1, self.n)))]
-        return Prepared(self.brief(), choices)
+
+    def _first_choice(self, shared: Request, composition: Composition) -> Choice:
+        parser = composition.parser
+        parser.is_streamed = self.stream
+        if self.repeats_start():
+            parser.begin_with(composition.said)
+        request = replace(
+            shared,
+            prompt=tuple(composition.tokens),
+            stops=(*shared.stops, *composition.stops),
+            shown_tokens=composition.shown_tokens,
+        )
+        return Choice(
+            request=request,
+            parser=parser,
+            grammar=composition.grammar,
+            begun=composition.begun,
+            strict=composition.strict,
+        )
 
     def _max_tokens(self, config: Config) -> int | None:
-        own = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
-        limits = (*own, config.n_predict)
-        limit = next((each for each in limits if each not in (None, -1)), None)
-        return None if limit == _UNTIL_FULL else limit
+        """Returns the first limit that is set, of the request's four and then the daemon's."""
+        limits = (
+            self.max_output_tokens,
+            self.max_completion_tokens,
+            self.max_tokens,
+            self.n_predict,
+            config.n_predict,
+        )
+        for limit in limits:
+            if limit == _UNTIL_FULL:
+                return None
+            if limit not in (None, -1):
+                return limit
+        return None
 
     def _pinned(self, config: Config) -> Pinned | None:
         n_max = self.speculative.n_max if self.n_max is None else self.n_max
         p_min = self.speculative.p_min if self.p_min is None else self.p_min
         if n_max is None and p_min is None:
             return None
-        return Pinned(
-            n_max=(config.spec_draft_n_max or _PINNED_LENGTH) if n_max is None else n_max,
-            p_min=(config.spec_draft_p_min or 0.0) if p_min is None else p_min,
-        )
+        if n_max is None:
+            n_max = config.spec_draft_n_max or _PINNED_LENGTH
+        if p_min is None:
+            p_min = config.spec_draft_p_min or 0.0
+        return Pinned(n_max=n_max, p_min=p_min)
 
 
 class Continuing(Body):
-    """A body whose last message may be the start of its answer."""
+    """The last message of such a body may be the start of its answer."""
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
         name: harmless for name, harmless in Body.UNSUPPORTED.items() if name != "echo"
@@ -219,18 +253,21 @@ class Continuing(Body):
     @model_validator(mode="before")
     @classmethod
     def _take_other_switches_for_thinking(cls, body: Any) -> Any:
-        if not isinstance(body, dict) or not (variables := thinking_switch(body)):
+        if not isinstance(body, dict):
             return body
-        own = body.get("chat_template_kwargs") or {}
-        return body | {"chat_template_kwargs": variables | own} if isinstance(own, dict) else body
+        variables = thinking_variables(body)
+        given_variables = body.get("chat_template_kwargs") or {}
+        if not variables or not isinstance(given_variables, dict):
+            return body
+        return body | {"chat_template_kwargs": variables | given_variables}
 
     def repeats_start(self) -> bool:
-        """As in llama-server."""
+        """As in llama-server, only a stream without `echo` leaves the answer's start out."""
         return self.echo or not self.stream
 
 
 class AgentBody(Continuing):
-    """Of an API that has one answer to a request, and no place for llama-server's own fields."""
+    """Its protocol has one answer to a request, and no place for llama-server's own fields."""
 
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = Continuing.UNSUPPORTED | {"n": [1], "n_cmpl": [1]}
 
@@ -242,7 +279,9 @@ class AgentBody(Continuing):
     @classmethod
     def _take_extra_params(cls, body: Any) -> Any:
         """llama-server takes its own fields, such as `seed`, under this key."""
-        extra = body.get("extra_params") if isinstance(body, dict) else None
+        if not isinstance(body, dict):
+            return body
+        extra = body.get("extra_params")
         return body | extra if isinstance(extra, dict) else body
 
     def thinking_budget(self) -> int | None:
@@ -252,9 +291,9 @@ class AgentBody(Continuing):
 @dataclass(frozen=True, slots=True)
 class Prepared:
     body: Body
-    """Its `brief`."""
+    """This is the copy that `without_prompt` makes."""
     choices: list[Choice]
-    """For each prompt in turn, its `n` answers."""
+    """Each prompt's `n` answers come together, in the order of the prompts."""
 
 
 def schema_of(document: Json, is_strict: bool = True) -> Schema:
@@ -267,15 +306,21 @@ def tokens_of(
     vocabulary: LlamaVocabulary,
     limit: int,
     add_special: bool,
-    parse: bool = True,
+    parse_special: bool = True,
 ) -> list[int]:
+    """Returns the tokens of a prompt whose pieces are text or token ids."""
     tokens: list[int] = []
-    for at, piece in enumerate(checked(pieces)):
+    for index, piece in enumerate(checked(pieces)):
         if len(tokens) > limit:
-            raise TooManyTokensError(len(tokens) * len(pieces) // at, limit)
+            estimated_total = len(tokens) * len(pieces) // index
+            raise TooManyTokensError(estimated_total, limit)
         if isinstance(piece, int):
             tokens.append(vocabulary.check(piece))
         else:
-            adds = add_special and at == 0
-            tokens += vocabulary.tokenize(piece, add_special=adds, parse_special=parse, limit=limit)
+            tokens += vocabulary.tokenize(
+                piece,
+                add_special=add_special and index == 0,
+                parse_special=parse_special,
+                limit=limit,
+            )
     return tokens

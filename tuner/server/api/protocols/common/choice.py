@@ -11,26 +11,27 @@ from spectune.tuner.chat.checks import StrictSchemas
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.parser import OutputParser
 
-_BYTES_A_PAIR_OF_BREAKERS = 1024
+_BYTES_PER_BREAKER_PAIR = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """A request that lacks only its compiled grammar and breakers, and how its answer is read."""
+    """Holds a request that lacks only its compiled grammar and DRY breakers, and its parser."""
 
     request: Request
     parser: OutputParser
-    """It is never fed. Each answer gets another from it."""
+    """This parser is never fed. Each answer gets a copy of it."""
     grammar: Grammar | None
     begun: str
     strict: StrictSchemas
 
     def another(self, seed_offset: int) -> Self:
-        """To the same prompt. With the same seed it would be the same answer."""
+        """Returns another choice for this prompt. The same seed would give the same answer."""
         sampling = self.request.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + seed_offset)
-        return replace(self, request=replace(self.request, sampling=sampling))
+        request = replace(self.request, sampling=sampling)
+        return replace(self, request=request)
 
     @property
     def needs_compiling(self) -> bool:
@@ -38,10 +39,10 @@ class Choice:
 
     @property
     def breaker_bytes(self) -> int:
-        """The size of a body that is as much work as DRY's breakers, whose pairs it compares."""
+        """Returns the size of a body that is as much work as comparing DRY's breakers in pairs."""
         sampling = self.request.sampling
-        count = len(sampling.dry_sequence_breakers) if sampling.uses_dry else 0
-        return count**2 * _BYTES_A_PAIR_OF_BREAKERS
+        breakers = len(sampling.dry_sequence_breakers) if sampling.uses_dry else 0
+        return breakers**2 * _BYTES_PER_BREAKER_PAIR
 
     def compiled(self, composer: Composer) -> Request:
         request = self.request
@@ -55,7 +56,7 @@ class Choice:
         return replace(request, constraint=constraint)
 
     def checked_and_compiled(self, composer: Composer) -> Request:
-        """Also refuses a strict schema that no answer could be checked against."""
+        """Compiles the request, and refuses a strict schema that no answer could be checked by."""
         request = self.compiled(composer)
         if self.strict:
             composer.compiler.check_schemas(self.strict.by_subject())

@@ -14,17 +14,19 @@ _DATA_URL = re.compile(r"data:([^;,]*)(?:;[^;,]*)*;base64,")
 
 
 def text_of_part(part: Any) -> str | None:
-    """None for an image, a sound, or a document that is not plain text."""
+    """Returns the text, or None for an image, a sound or a document that is not plain text."""
     if not isinstance(part, dict):
         raise ValueError("a part of the content must be an object")
     match part:
         case {"text": str(text)} | {"refusal": str(text)} | {"resource": {"text": str(text)}}:
             return text
         case {"type": "search_result", "content": list(parts)}:
-            return _lines([part.get("title"), part.get("source"), joined(parts)])
+            return _join_lines([part.get("title"), part.get("source"), join_parts(parts)])
         case {"type": "document", "source": dict(source)}:
             body = _document_text(source)
-            return None if body is None else _lines([part.get("title"), part.get("context"), body])
+            if body is None:
+                return None
+            return _join_lines([part.get("title"), part.get("context"), body])
         case {"type": "file", "file": dict(file)}:
             return _file_text(file)
         case {"type": "input_file"}:
@@ -34,19 +36,26 @@ def text_of_part(part: Any) -> str | None:
     return None
 
 
-def joined(parts: Iterable[Any]) -> str:
+def join_parts(parts: Iterable[Any]) -> str:
     texts = map(text_of_part, checked(parts))
     return "\n".join(PLACEHOLDER if text is None else text for text in texts)
 
 
 def unreadable_type(content: Any) -> str | None:
-    """The type of the first part that has no text, if the content has such a part."""
-    parts = content if isinstance(content, list) else []
-    return next((str(e.get("type"))[:40] for e in checked(parts) if text_of_part(e) is None), None)
+    """Returns the type of the first part that has no text, if the content has such a part."""
+    if not isinstance(content, list):
+        return None
+    for part in checked(content):
+        if text_of_part(part) is None:
+            return str(part.get("type"))[:40]
+    return None
 
 
 def refuse_unreadable(kind: str | None) -> None:
-    """For the newest message. In an older one, a refusal would come again with each later turn."""
+    """Refuses the newest message if it has a part of an unreadable type.
+
+    In an older message, a refusal would come again with each later turn.
+    """
     if kind:
         raise ValueError(f"content of type {kind!r} is not supported: the model reads only text")
 
@@ -56,24 +65,28 @@ def _document_text(source: dict[str, Any]) -> str | None:
         case {"type": "text", "data": str(text)} | {"type": "content", "content": str(text)}:
             return text
         case {"type": "content", "content": list(parts)}:
-            return joined(parts)
+            return join_parts(parts)
         case {"type": "base64", "media_type": str(media_type), "data": str(data)}:
-            return _decoded(media_type, data)
+            return _decode_text(media_type, data)
     return None
 
 
 def _file_text(file: dict[str, Any]) -> str | None:
     url = file.get("file_data")
-    if not (isinstance(url, str) and (header := _DATA_URL.match(url))):
+    if not isinstance(url, str):
         return None
-    text = _decoded(header[1], url[header.end() :])
-    return None if text is None else _lines([file.get("filename"), text])
+    header = _DATA_URL.match(url)
+    if not header:
+        return None
+    text = _decode_text(header[1], url[header.end() :])
+    return None if text is None else _join_lines([file.get("filename"), text])
 
 
-def _decoded(media_type: str, data: str) -> str | None:
-    is_text = _TEXT_TYPE.fullmatch(media_type)
-    return base64.b64decode(data).decode(errors="replace") if is_text else None
+def _decode_text(media_type: str, data: str) -> str | None:
+    if not _TEXT_TYPE.fullmatch(media_type):
+        return None
+    return base64.b64decode(data).decode(errors="replace")
 
 
-def _lines(texts: list[Any]) -> str:
+def _join_lines(texts: list[Any]) -> str:
     return "\n".join(text for text in texts if text and isinstance(text, str))

@@ -19,11 +19,11 @@ _SYNONYMS = {
     "typical_p": "typical",
     "ignore_eos": "ban_eos_token",
 }
-"""By our name. They are vLLM's, SGLang's, Ollama's, KoboldCpp's and text-generation-webui's."""
+"""Our name maps to those of vLLM, SGLang, Ollama, KoboldCpp and text-generation-webui."""
 _OUR_NAMES = {
     "max_tokens": ["max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"]
 }
-_LONGEST_PACKED = 2**20
+_MAX_SCHEMA_CHARACTERS = 2**20
 
 
 class _Refusal(NamedTuple):
@@ -57,39 +57,57 @@ _REFUSALS = [
 ]
 
 
-def translated(body: dict[str, Any], own_fields: Container[str]) -> dict[str, Any]:
-    """The body with our names beside the others'. Raises for a field that has none."""
+def translate_fields(body: dict[str, Any], our_fields: Container[str]) -> dict[str, Any]:
+    """Returns the body with our names beside other servers'. Raises for a field that has none."""
+    _refuse_unsupported(body, our_fields)
+    translated = _values_of_synonyms(body)
+    schema = translated.get("json_schema")
+    if isinstance(schema, str) and len(schema) <= _MAX_SCHEMA_CHARACTERS:
+        translated["json_schema"] = from_json(schema)
+    if "repeat_penalty" in translated and body.get("repeat_last_n") is None:
+        translated.setdefault("repeat_last_n", -1)  # Theirs looks at the whole text.
+    return body | translated
+
+
+def _refuse_unsupported(body: dict[str, Any], our_fields: Container[str]) -> None:
     for refusal in _REFUSALS:
+        if refusal.instead == "logit_bias" and body.get("logit_bias"):
+            continue
         for name in refusal.names.split():
-            asks = body.get(name) and body[name] not in refusal.neutral and name not in own_fields
-            if asks and not (refusal.instead == "logit_bias" and body.get("logit_bias")):
+            value = body.get(name)
+            if value and value not in refusal.neutral and name not in our_fields:
                 raise ValueError(f"{name} is not supported: use {refusal.instead}")
-    taken: dict[str, Any] = {}
-    for ours, others in _SYNONYMS.items():
-        has_ours = any(body.get(name) is not None for name in _OUR_NAMES.get(ours, [ours]))
-        values = [body[name] for name in others.split() if body.get(name)]
+
+
+def _values_of_synonyms(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns, under our names, the values that the body gives only under other servers' names."""
+    found = {}
+    for our_name, synonyms in _SYNONYMS.items():
+        spellings = _OUR_NAMES.get(our_name, [our_name])
+        has_ours = any(body.get(name) is not None for name in spellings)
+        values = [body[name] for name in synonyms.split() if body.get(name)]
         if values and not has_ours:
-            taken[ours] = values[0]
-    if isinstance(schema := taken.get("json_schema"), str) and len(schema) <= _LONGEST_PACKED:
-        taken["json_schema"] = from_json(schema)
-    if "repeat_penalty" in taken and body.get("repeat_last_n") is None:
-        taken.setdefault("repeat_last_n", -1)  # Theirs looks at the whole text.
-    return body | taken
+            found[our_name] = values[0]
+    return found
 
 
-def thinking_switch(body: dict[str, Any]) -> dict[str, Any]:
-    """The template's variables that other chat APIs' fields for thinking come to."""
+def thinking_variables(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the template's variables that other chat APIs' fields for thinking stand for."""
     variables = {}
     for name in "think", "enable_thinking":
         if isinstance(body.get(name), bool):
             variables["enable_thinking"] = body[name]
-    thinking, reasoning = body.get("thinking"), body.get("reasoning")
+
+    thinking = body.get("thinking")
     if isinstance(thinking, dict) and thinking.get("type") in ("enabled", "disabled"):
         variables["enable_thinking"] = thinking["type"] == "enabled"
-    if isinstance(reasoning, dict) and isinstance(reasoning.get("enabled"), bool):
+
+    reasoning = body.get("reasoning")
+    if not isinstance(reasoning, dict):
+        reasoning = {}
+    if isinstance(reasoning.get("enabled"), bool):
         variables["enable_thinking"] = reasoning["enabled"]
-    efforts = [reasoning.get("effort") if isinstance(reasoning, dict) else None]
-    for effort in [*efforts, body.get("reasoning_effort")]:
+    for effort in reasoning.get("effort"), body.get("reasoning_effort"):
         if effort and isinstance(effort, str):
             variables["reasoning_effort"] = effort
     return variables

@@ -16,32 +16,41 @@ class TextLogprobs:
         self._has_stops = has_stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._waiting: deque[tuple[Logprob, str]] = deque()
-        """Each with the characters that its token completes."""
+        """Each waits with the characters that its token completes."""
         self._unmatched_characters = 0
-        """Of the text that has been released, those that belong to a waiting token."""
+        """So many characters of the released text belong to a token that still waits."""
         self._cut: tuple[Logprob, str] | None = None
 
     def released(self, round_: Round) -> list[Logprob]:
-        if not (self._has_stops and round_.request.logprobs is not None):
+        """Returns the log probabilities of the tokens whose text this round has released."""
+        if not self._has_stops or round_.request.logprobs is None:
             return list(round_.logprobs)
-        for each in round_.logprobs:
-            self._waiting.append((each, self._decoder.decode(self._piece(each.token))))
+        for logprob in round_.logprobs:
+            text = self._decoder.decode(self._piece(logprob.token))
+            self._waiting.append((logprob, text))
         if round_.finish_reason and round_.stop_string is None:
             return [logprob for logprob, _ in self._waiting]
+
         self._unmatched_characters += len(round_.text)
         released = []
-        while self._waiting and self._unmatched_characters >= max(1, len(self._waiting[0][1])):
-            logprob, text = self._waiting.popleft()
+        while self._waiting:
+            logprob, text = self._waiting[0]
+            if self._unmatched_characters < max(1, len(text)):
+                break
+            self._waiting.popleft()
             self._unmatched_characters -= len(text)
             released.append(logprob)
         if round_.finish_reason and self._waiting and self._unmatched_characters:
+            # The stop string begins inside this token.
             logprob, text = self._waiting[0]
-            self._cut = logprob, text[: self._unmatched_characters]
+            self._cut = (logprob, text[: self._unmatched_characters])
             released.append(logprob)
         return released
 
     def text_of(self, logprob: Logprob) -> bytes:
-        """Its token's bytes. Where the stop string begins inside it, only those before."""
-        if self._cut and self._cut[0] is logprob:
-            return self._cut[1].encode()
+        """Returns the token's bytes, up to the stop string if that begins inside the token."""
+        if self._cut:
+            cut_logprob, kept_text = self._cut
+            if cut_logprob is logprob:
+                return kept_text.encode()
         return self._piece(logprob.token)

@@ -19,21 +19,24 @@ class Prompted(Body):
     prompt: Prompts
 
     def compositions(self, composer: Composer, config: Config, limit: int) -> Iterator[Composition]:
-        vocabulary, grammar, total = composer.vocabulary, self.answer_grammar(), 0
+        vocabulary = composer.vocabulary
+        grammar = self.answer_grammar()
+        total_tokens = 0
         for pieces in self.prompt:
             tokens = tokens_of(pieces, vocabulary, limit, add_special=True)
             # An empty prompt is the start of a text, if the model has a token for that.
-            tokens = tokens or [vocabulary.bos] * (vocabulary.bos >= 0)
-            total += len(tokens)
-            self._check_total(total, MAX_VALUES + limit // 2)
-            said = [Content(_text_of(pieces, vocabulary))] if self.repeats_start() else []
-            yield Composition.without_template(tokens, grammar, said)
+            if not tokens and vocabulary.bos >= 0:
+                tokens = [vocabulary.bos]
+            total_tokens += len(tokens)
+            self._check_total(total_tokens, MAX_VALUES + limit // 2)
+            echoed = [Content(_text_of(pieces, vocabulary))] if self.repeats_start() else []
+            yield Composition.without_template(tokens, grammar, echoed)
 
     def _check_total(self, tokens: int, limit: int) -> None:
         if tokens > limit:
             raise RequestError(f"The prompts have over {limit} tokens together. Send fewer.")
-        scores = tokens * self.n * (1 + (self.alternatives() or 0))
-        if self.scores_prompt() and scores > _MAX_PROMPT_LOGPROBS:
+        logprob_count = tokens * self.n * (1 + (self.alternatives() or 0))
+        if self.scores_prompt() and logprob_count > _MAX_PROMPT_LOGPROBS:
             raise RequestError(
                 f"echo would give over {_MAX_PROMPT_LOGPROBS} log probabilities. "
                 "Send fewer prompts, or ask for fewer logprobs."
@@ -41,8 +44,8 @@ class Prompted(Body):
 
 
 def _text_of(pieces: list[str | int], vocabulary: LlamaVocabulary) -> str:
-    spelled = (
-        each.encode() if isinstance(each, str) else vocabulary.special_piece(each)
-        for each in checked(pieces)
+    encoded = (
+        piece.encode() if isinstance(piece, str) else vocabulary.special_piece(piece)
+        for piece in checked(pieces)
     )
-    return b"".join(spelled).decode(errors="replace")
+    return b"".join(encoded).decode(errors="replace")

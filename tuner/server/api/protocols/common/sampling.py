@@ -17,13 +17,14 @@ from spectune.tuner.config.fields import Share
 from spectune.tuner.server.api.protocols.common.shapes import Biases, Shape
 
 _SAMPLING_FIELDS = set(GREEDY.settings()) - {"logit_bias", "seed"}
-_LONGEST_PACKED = 2**16
+_MAX_PACKED_CHARACTERS = 2**16
 
 
 def _unpacked(value: Any) -> Any:
-    """Some front ends send the list as JSON in a string."""
-    is_packed = isinstance(value, str) and len(value) <= _LONGEST_PACKED
-    return from_json(value or "[]") if is_packed else value
+    """Parses a list that comes as JSON in a string, as some front ends send it."""
+    if isinstance(value, str) and len(value) <= _MAX_PACKED_CHARACTERS:
+        return from_json(value or "[]")
+    return value
 
 
 class SamplingFields(Shape):
@@ -58,23 +59,36 @@ class SamplingFields(Shape):
     adaptive_decay: Share | None = None
 
     def sampling(self, composer: Composer) -> Sampling:
-        vocabulary, defaults = composer.vocabulary, composer.sampling
-        bias = dict(defaults.logit_bias)
-        if self.ignore_eos is False:
-            bias = {t: by for t, by in bias.items() if by > BANNED or not vocabulary.is_end(t)}
-        for key, value in checked(self.logit_bias.items()):
-            bias |= dict.fromkeys(_biased_tokens(key, vocabulary), value)
-        if self.ignore_eos:
-            bias |= dict.fromkeys(vocabulary.end_tokens, BANNED)
-        bias |= dict.fromkeys(vocabulary.suppressed_tokens, BANNED)
-        chosen = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        """Returns the daemon's default sampling, with this request's fields in their place."""
+        vocabulary = composer.vocabulary
+        defaults = composer.sampling
+        logit_bias = self._merged_logit_bias(defaults, vocabulary)
+        overrides = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         if self.seed is not None:
-            chosen["seed"] = None if self.seed in RANDOM_SEEDS else self.seed
-        return with_chain(replace(defaults, logit_bias=bias, **chosen), vocabulary)
+            overrides["seed"] = None if self.seed in RANDOM_SEEDS else self.seed
+        sampling = replace(defaults, logit_bias=logit_bias, **overrides)
+        return with_chain(sampling, vocabulary)
+
+    def _merged_logit_bias(
+        self, defaults: Sampling, vocabulary: LlamaVocabulary
+    ) -> dict[int, float]:
+        biases = dict(defaults.logit_bias)
+        if self.ignore_eos is False:  # This lifts the daemon's own ban on the end tokens.
+            biases = {
+                token: bias
+                for token, bias in biases.items()
+                if bias > BANNED or not vocabulary.is_end(token)
+            }
+        for key, bias in checked(self.logit_bias.items()):
+            biases |= dict.fromkeys(_biased_tokens(key, vocabulary), bias)
+        if self.ignore_eos:
+            biases |= dict.fromkeys(vocabulary.end_tokens, BANNED)
+        biases |= dict.fromkeys(vocabulary.suppressed_tokens, BANNED)
+        return biases
 
 
 def _biased_tokens(key: str, vocabulary: LlamaVocabulary) -> list[int]:
-    """A key is a token's id, or else text, all of whose tokens are meant.
+    """Returns the tokens that a key of `logit_bias` means: one id, or all the tokens of a text.
 
     Clients send ids from another model's vocabulary. Those that this one lacks are skipped.
     """

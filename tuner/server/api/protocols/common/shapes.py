@@ -15,13 +15,14 @@ from pydantic import (
 from spectune.runtime.sampling_params import BANNED
 from spectune.runtime.sandbox.cancellation import cancellation_point, checked
 from spectune.tuner.config.sampling import Bias
-from spectune.tuner.server.api.protocols.common.content import joined
+from spectune.tuner.server.api.protocols.common.content import join_parts
 
-_MAX_STOPS, _MAX_STOP_CHARACTERS = 64, 1024
+_MAX_STOPS = 64
+_MAX_STOP_CHARACTERS = 1024
 _MAX_ALTERNATIVES = 100
 _MAX_NAME_CHARACTERS = 256
 MAX_ANSWERS = 1024
-"""Of one request: its prompts times its `n`."""
+"""This limits one request's prompts times its `n`."""
 
 _Item = TypeVar("_Item")
 
@@ -32,7 +33,7 @@ def _listed(value: Any) -> Any:
 
 def _bias(value: Any) -> Any:
     """llama-server also takes a list of pairs, and `false` to ban a token."""
-    if isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value):
+    if isinstance(value, list) and all(isinstance(item, list) and len(item) == 2 for item in value):
         value = {str(token): bias for token, bias in checked(value)}
     if isinstance(value, dict):
         return {key: BANNED if bias is False else bias for key, bias in checked(value.items())}
@@ -41,8 +42,8 @@ def _bias(value: Any) -> Any:
 
 def _prompts(value: Any) -> Any:
     """A list that holds a token id is one prompt. Any other list is a list of prompts."""
-    is_list = isinstance(value, list) and value
-    if not is_list or any(isinstance(each, int) for each in checked(value)):
+    has_items = isinstance(value, list) and len(value) > 0
+    if not has_items or any(isinstance(item, int) for item in checked(value)):
         value = [value]
     if len(value) > MAX_ANSWERS:
         raise ValueError(f"a request may have at most {MAX_ANSWERS} prompts")
@@ -50,14 +51,16 @@ def _prompts(value: Any) -> Any:
 
 
 def _unwrapped(prompt: Any) -> Any:
-    """llama-server takes an object, so that images can stand beside the text."""
-    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+    """Takes a prompt out of the object in which llama-server lets images stand beside the text."""
+    if not isinstance(prompt, dict):
+        return prompt
+    if prompt.get("multimodal_data"):
         raise ValueError("multimodal_data is not supported")
-    return prompt.get("prompt_string") if isinstance(prompt, dict) else prompt
+    return prompt.get("prompt_string")
 
 
 def _text(value: Any) -> Any:
-    return joined(value) if isinstance(value, list) else value
+    return join_parts(value) if isinstance(value, list) else value
 
 
 Many = Annotated[list[_Item], FailFast()]
@@ -75,7 +78,7 @@ Text = Annotated[str, BeforeValidator(_text)]
 
 
 class Shape(BaseModel):
-    """An object in a body, where `null` means the default."""
+    """This is the base of every object in a body. In it, `null` means the default."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

@@ -10,23 +10,28 @@ from spectune.tuner.server.api.protocols.common.answer import Json
 
 
 def turns(messages: Iterable[Json]) -> list[Json]:
-    """Neighbours of one role become one message. Each tool's result stays its own."""
-    joined = []
-    for role, group in groupby(_with_system_first(messages), lambda each: each["role"]):
-        neighbours = sorted(group, key=lambda each: "leads" not in each)
-        joined += neighbours if role == "tool" else [_joined(role, neighbours)]
-    if not joined:
+    """Returns the messages with neighbours of one role joined. Each tool's result stays apart."""
+    result = []
+    for role, group in groupby(_with_system_first(messages), lambda message: message["role"]):
+        neighbours = sorted(group, key=lambda message: "leads" not in message)
+        if role == "tool":
+            result += neighbours
+        else:
+            result.append(_join_messages(role, neighbours))
+    if not result:
         raise RequestError("There is no message to answer.")
-    return joined
+    return result
 
 
 def newest_from_user(messages: list[Json]) -> Any:
-    """The content of the last message, instructions aside, if that is the user's."""
-    spoken = (
-        each for each in reversed(messages) if each.get("role") not in ("system", "developer")
-    )
-    last = next(spoken, {})
-    return last.get("content") if last.get("role") == "user" else None
+    """Returns the content of the last message, instructions aside, if that is the user's."""
+    for message in reversed(messages):
+        role = message.get("role")
+        if role == "user":
+            return message.get("content")
+        if role not in ("system", "developer"):
+            return None
+    return None
 
 
 def past_call(call_id: str, name: str, arguments: object) -> Json:
@@ -34,23 +39,32 @@ def past_call(call_id: str, name: str, arguments: object) -> Json:
 
 
 def _with_system_first(messages: Iterable[Json]) -> Iterator[Json]:
-    """A later system message is the user's. Moved to the top, it would spoil the cached prefix.
+    """Yields a later system message as the user's. At the top, it would spoil the cached prefix.
 
     It leads its turn, because an agent's new chats repeat it and differ in the user's own words.
     """
     has_begun = False
     for message in checked(messages):
-        has_begun = has_begun or message["role"] != "system"
         if message["role"] != "system":
+            has_begun = True
             yield message
-        elif message["content"]:
-            yield message | {"role": "user", "leads": True} if has_begun else message
+        elif not message["content"]:
+            continue
+        elif has_begun:
+            yield message | {"role": "user", "leads": True}
+        else:
+            yield message
 
 
-def _joined(role: str, messages: list[Json]) -> Json:
-    def text(key: str) -> str:
-        return "\n\n".join(each[key] for each in messages if each.get(key))
+def _join_messages(role: str, messages: list[Json]) -> Json:
+    def join_texts(key: str) -> str:
+        return "\n\n".join(message[key] for message in messages if message.get(key))
 
-    calls = [call for each in messages for call in each.get("tool_calls", ())]
-    optional = {"reasoning_content": text("reasoning_content"), "tool_calls": calls}
-    return {"role": role, "content": text("content")} | {k: v for k, v in optional.items() if v}
+    joined: Json = {"role": role, "content": join_texts("content")}
+    reasoning = join_texts("reasoning_content")
+    if reasoning:
+        joined["reasoning_content"] = reasoning
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if calls:
+        joined["tool_calls"] = calls
+    return joined
