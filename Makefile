@@ -2,15 +2,18 @@
 # make worker ARGS="--port 50052"    install, then hold layers for a daemon's --rpc
 # make gpu-check                     test, time and race on this machine's GPU, into one report
 # make vulkan-check                  build for Vulkan, and test on a software device: it needs no GPU
-# make test                          install, then run the tests
+# make quick                         install, then run the tests that take two minutes
+# make test                          install, then run all the tests
 # SPECTUNE_BACKEND=cpu|cuda|vulkan|metal overrides the backend that the build detects
 
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(shell find native -name "*.cpp" -o -name "*.h" -o -name "*.py")
+QUICK_TESTS := tests/bandit tests/runtime tests/tuner/policy tests/tuner/config \
+	tests/test_docs.py tests/test_doctests.py
 
-.PHONY: install serve worker gpu-check vulkan-check test fuzz lint lock llama
+.PHONY: install serve worker gpu-check vulkan-check quick test fuzz lint lock llama
 
 install: $(VENV)/.installed
 
@@ -25,6 +28,9 @@ gpu-check: install
 
 vulkan-check:
 	scripts/vulkan_check.sh $(ARGS)
+
+quick: install
+	$(BIN)/pytest -m "not device and not slow" $(QUICK_TESTS) $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)

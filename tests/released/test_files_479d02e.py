@@ -36,5 +36,5 @@ def test_a_head_and_its_lessons_open_as_those_of_an_unknown_text(tmp_path):
     header = read_head(RELEASE / "head.npz").header
     assert header.sources == (UNKNOWN_SOURCE,)
     shutil.copy(RELEASE / "lessons.npz", tmp_path)
-    assert len(Dataset(tmp_path, header).lessons(header.sources)) == 4
-    assert Dataset(tmp_path, header).lessons(["answers"]) == []
+    assert len(Dataset(tmp_path, header).examples(header.sources)) == 4
+    assert Dataset(tmp_path, header).examples(["answers"]) == []

@@ -78,6 +78,11 @@ def _datastore(parts: Parts) -> Drafter | None:
     )
 
 
+def _lookahead(parts: Parts) -> Drafter | None:
+    sizes = parts.config.pinned_lookahead
+    return LookaheadDrafter(sizes) if sizes else None
+
+
 DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
     ModelDrafter.name: _model,
     "mtp": partial(_autoregressive, "mtp"),
@@ -88,13 +93,14 @@ DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
     GrammarDrafter.name: lambda parts: GrammarDrafter(),
     RecycledDrafter.name: lambda parts: RecycledDrafter() if parts.config.recycle else None,
     DatastoreDrafter.name: _datastore,
+    LookaheadDrafter.name: _lookahead,
 }
 
 
 def make_drafters(parts: Parts) -> list[Drafter]:
     """Returns the drafters to load. Only the adaptive arm can use one that runs no model."""
-    if sizes := parts.config.pinned_lookahead:
-        return [LookaheadDrafter(sizes)]
+    if lookahead := _lookahead(parts):
+        return [lookahead]
     drafters = []
     for make_drafter in DRAFTERS.values():
         drafter = make_drafter(parts)

@@ -117,18 +117,27 @@ def types_only(schema: Json) -> Json:
         description = listed.get("description") if isinstance(listed, Mapping) else None
         properties[name] = _typed(parameter) | {"description": description or ""}
     required = [name for name, parameter in parameters.items() if parameter.is_required]
-    return {"type": "object", "properties": with_items(properties), "required": required}
+    return with_items({"type": "object", "properties": properties, "required": required})
 
 
 def with_items(schema: Any) -> Any:
-    """Gives each array a schema for its items. gpt-oss's template fails on one without."""
+    """Gives each array a schema for its items. gpt-oss's template fails on one without.
+
+    >>> with_items({"properties": {"enum": {"type": "array"}}})
+    {'properties': {'enum': {'type': 'array', 'items': {}}}}
+    """
     if isinstance(schema, list):
         return [*map(with_items, schema)]
     if not isinstance(schema, Mapping):
         return schema
     keywords = {}
     for name, value in schema.items():
-        keywords[name] = value if name in ("const", "enum") else with_items(value)
+        if name in ("const", "enum"):
+            keywords[name] = value
+        elif name in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
+            keywords[name] = {key: with_items(part) for key, part in value.items()}
+        else:
+            keywords[name] = with_items(value)
     if keywords.get("type") == "array" and not isinstance(keywords.get("items"), Mapping):
         keywords["items"] = {}
     return keywords

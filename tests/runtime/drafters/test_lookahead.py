@@ -83,3 +83,10 @@ def test_a_target_that_cannot_fork_is_refused_by_name(tmp_path):
     )
     with pytest.raises(ConfigError, match=r"j\.gguf cannot verify"):
         models.load(config).engine(config)
+
+
+def test_the_daemon_serves_with_it_and_counts_its_window(serve, tiny_model):
+    daemon = serve("-m", tiny_model, "-t", 1, "--lookahead", "3,3,3")
+    answer = daemon.complete(prompt="a", ignore_eos=True, max_tokens=40)
+    assert answer["usage"]["completion_tokens"] == 40
+    assert daemon.metric("drafter_draft_tokens_total", drafter="window") > 0

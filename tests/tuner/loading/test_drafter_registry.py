@@ -108,7 +108,8 @@ def test_two_models_each_have_their_own_cost_and_acceptance_and_the_better_is_us
 
 def test_no_drafter_is_named_outside_its_own_file_and_the_loader():
     folders = ["bandit", "tuner/policy", "tuner/state", "tuner/telemetry"]
-    paths = [*ROOT.glob("runtime/*.py"), *(p for f in folders for p in (ROOT / f).glob("*.py"))]
+    folders += ["runtime/engine", "runtime/kvcache"]
+    paths = [*ROOT.glob("runtime/*.py"), *(p for f in folders for p in (ROOT / f).rglob("*.py"))]
     # These spell out released JSON: format 1's keys, and the values of `draft` and `draft_kind`.
     released = {"migration.py", "report.py"}
     named = [

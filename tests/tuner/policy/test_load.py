@@ -9,6 +9,8 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.tools.replay import Replay, best_fixed
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("arms", ["all", "fixed"])
 @pytest.mark.parametrize("clients", [4, 16])

@@ -17,6 +17,8 @@ from spectune.tuner.tools.replay import Replay, best_fixed
 from support.engines import END, depth_of, letter_engine, run_tuned
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
+pytestmark = pytest.mark.slow
+
 CURVES = {"cheap width": CHEAP_WIDTH, "jagged": JAGGED, "costly width": COSTLY_WIDTH}
 both_modes = pytest.mark.parametrize("arms", ["all", "fixed"])
 

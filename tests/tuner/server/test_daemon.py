@@ -102,7 +102,7 @@ def test_after_a_restart_the_tuner_goes_on_from_what_it_had_learned(serve, tiny_
     leader = leader_of(daemon)
     assert daemon.stop() == 0
     exported = spectune("best", "--state-dir", daemon.state_dir, "--format", "json")
-    assert json.loads(exported.stdout)["draft"] == learned["draft"]
+    assert json.loads(exported.stdout)["n_max"] == learned["winner"]["n_max"]
     restarted = serve(*flags)
     assert leader_of(restarted) == leader
     assert restarted.http.get("/best").json()["winner"]["name"] == learned["winner"]["name"]

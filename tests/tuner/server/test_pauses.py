@@ -66,20 +66,20 @@ def test_a_long_wait_for_a_worker_is_taken_out_and_a_short_one_is_not():
 
 def test_a_paused_worker_is_named_by_health_and_the_log(serve, tiny_model, tmp_path):
     slowness = tmp_path / "slow-steps"
-    slowness.touch()  # While it is there, the answer takes minutes on any machine.
+    slowness.touch()  # While it is there, the answer takes most of a minute on any machine.
     worker = Worker(tmp_path).wait()
     flags = ["-m", tiny_model, "-t", 1, "-c", 4096, "--spec-type", "none", "--rpc", worker.endpoint]
     with ThreadPoolExecutor() as pool:
         try:
             daemon = serve(*flags, command=FAULTY)
-            answer = pool.submit(daemon.complete, prompt="a", ignore_eos=True, max_tokens=3000)
+            answer = pool.submit(daemon.complete, prompt="a", ignore_eos=True, max_tokens=1000)
             eventually(lambda: daemon.metric("generation_tokens_total") > 20)
             worker.process.send_signal(signal.SIGSTOP)
             eventually(lambda: "still waiting" in daemon.log)
             health = daemon.http.get("/health").json()
             slowness.unlink()
             worker.process.send_signal(signal.SIGCONT)
-            assert answer.result()["usage"]["completion_tokens"] == 3000
+            assert answer.result()["usage"]["completion_tokens"] == 1000
             assert "waiting_for" not in daemon.http.get("/health").json()
         finally:
             worker.kill()

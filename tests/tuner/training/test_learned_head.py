@@ -97,7 +97,7 @@ def test_the_gradients_are_the_slopes_of_the_loss(trained):
     config, _, head = trained
     weights = models.settle(config).target.load()
     dataset = Dataset(next((config.cache_dir / "lessons").iterdir()), origin_of(weights))
-    examples = Positions(dataset.lessons(head.header.sources)[:3], TokenRows.of(weights))
+    examples = Positions(dataset.examples(head.header.sources)[:3], TokenRows.of(weights))
     network = replace(
         head.network, parameters={n: e.astype(float) for n, e in head.network.parameters.items()}
     )
@@ -221,3 +221,12 @@ def test_a_head_that_cannot_be_written_fails_before_the_training(head_train, tmp
         busy = head_train("--head", tmp_path / "head.npz")
     assert (busy.returncode, "Another `spectune head train`" in busy.stderr) == (1, True)
     assert not list(tmp_path.glob("lessons/**/*.npz"))
+
+
+def test_a_bad_file_in_a_corpus_folder_is_named_and_left_out(head_train, tmp_path):
+    (folder := tmp_path / "corpus").mkdir()
+    write_corpus(folder / "good.txt", 0)
+    (folder / "latin.txt").write_bytes("café au lait".encode("latin-1"))
+    result = head_train("--corpus", folder)
+    assert result.returncode == 0
+    assert "latin.txt is not UTF-8" in result.stderr

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
 from spectune.tuner.config.settings import with_config
 
@@ -126,8 +127,10 @@ def _corpus(paths: tuple[Path, ...]) -> "Corpus":
                 blocks = documents.read_blocks(source, documents.DEFAULT_FIELDS, lambda _: None)
                 for block in blocks:
                     yield block.text
-            except documents.BinaryFileError:
+            except ConfigError as error:
                 if source.is_named:
                     raise
+                if not isinstance(error, documents.BinaryFileError):
+                    skip(str(error))
 
     return Corpus(read(), digest(*sorted(stamps)))

@@ -18,6 +18,8 @@ from spectune.tuner.tools.replay import Replay
 from support.engines import END, letter_engine, one_step
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
+pytestmark = pytest.mark.slow
+
 NO_MODEL = JAGGED.model_copy(update={"draft_ms": None})
 
 

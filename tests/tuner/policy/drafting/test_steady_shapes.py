@@ -10,6 +10,8 @@ from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.tools.replay import Replay, Score, best_fixed
 from support.traces import GPU, JAGGED, edits, prose, recorded
 
+pytestmark = pytest.mark.slow
+
 FREE_CHANGE = GPU.model_copy(update={"verify_change_ms": (0, 0), "draft_change_ms": (0, 0)})
 
 

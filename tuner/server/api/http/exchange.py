@@ -114,10 +114,6 @@ async def work_on_body(
         return await in_background(frontend, http, lane, work=parse_and_work, argument=data)
 
 
-async def read_body(frontend: Frontend, http: HttpRequest, shape: type[Model]) -> Model:
-    return await work_on_body(frontend, http, shape, work=lambda body: body)
-
-
 @contextmanager
 def reading_limit(frontend: Frontend) -> Iterator[int]:
     """Yields how many of a prompt's tokens to read, which is more than the context holds.

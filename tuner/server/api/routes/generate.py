@@ -1,6 +1,5 @@
 """`/generate` and `/generate/stream`: one greedy answer, with statistics of its rounds."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator
 from functools import partial
@@ -16,7 +15,13 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sampling_params import GREEDY
-from spectune.tuner.server.api.http.exchange import Generation, event_stream, owner_of, read_body
+from spectune.tuner.server.api.http.exchange import (
+    Generation,
+    event_stream,
+    owner_of,
+    reading_limit,
+    work_on_body,
+)
 from spectune.tuner.server.api.http.frontend import Frontend, RequestHandle
 from spectune.tuner.server.api.routes.generation_stats import Detail, GenerationStats, Json, Mode
 
@@ -56,14 +61,18 @@ async def _generate(
     frontend: Frontend, form: Literal["whole", "stream"], http: HttpRequest
 ) -> Response:
     service = frontend.ready()
-    body = await read_body(frontend, http, GenerateBody)
+
+    def with_prompt(body: GenerateBody) -> tuple[GenerateBody, list[int]]:
+        message = {"role": "user", "content": body.prompt}
+        with reading_limit(frontend) as limit:
+            return body, service.composer.prompt([message], limit)
+
+    body, prompt = await work_on_body(frontend, http, GenerateBody, work=with_prompt)
     if body.mode == "speculative" and not service.tuner.drafters.models:
         raise RequestError(
             "mode: speculative needs a draft model, and this daemon is using none. "
             "Start it with --model-draft, or ask for baseline or auto."
         )
-    message = {"role": "user", "content": body.prompt}
-    prompt = await asyncio.to_thread(service.composer.prompt, [message])
     request = Request(
         prompt=tuple(prompt),
         max_tokens=body.max_new_tokens,

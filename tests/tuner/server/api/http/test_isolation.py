@@ -90,8 +90,9 @@ def test_past_a_limit_a_body_is_refused_and_told_which(daemon, route, body, word
         (TEXT, {"prompt": "abc" * 5_000_000}, 15_000_000),
         (TEXT, {"prompt": [5] * 400_000}, 400_000),
         (CHAT, {"messages": [{"role": "user", "content": "abc" * 1_000_000}]}, 3_000_000),
+        ("/generate", {"prompt": "abc" * 1_000_000, "mode": "auto"}, 3_000_000),
     ],
-    ids=["text", "ids", "chat"],
+    ids=["text", "ids", "chat", "generate"],
 )
 def test_a_prompt_far_past_the_context_is_refused_with_an_estimate(daemon, route, body, tokens):
     error = daemon.http.post(route, json=body).json()["error"]
