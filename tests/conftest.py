@@ -7,10 +7,12 @@ import pytest
 from hypothesis import settings
 
 from spectune.runtime.backends.llama import native
+from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.tuner.loading.hub.pull import pull
 from spectune.tuner.util.files import default_cache_dir
 from support import tiny
 from support.daemon import Daemon
+from support.exact import HAS_GPU
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -42,6 +44,24 @@ def medium_model():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.write_llama(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture(autouse=HAS_GPU)
+def free_models(monkeypatch):
+    """Frees what a test has loaded. On CUDA even a tiny model's context holds hundreds of MiB."""
+    closers = []
+    make_closer = Weights.closer
+
+    def noted_closer(weights, free):
+        close = make_closer(weights, free)
+        if not weights.placement.workers:
+            closers.append(close)
+        return close
+
+    monkeypatch.setattr(Weights, "closer", noted_closer)
+    yield
+    for close in reversed(closers):
+        close()
 
 
 @pytest.fixture

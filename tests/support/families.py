@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 from support import tiny
+from support.exact import HAS_GPU
 from support.tiny import VOCABULARY, WIDTH, WORDS
 
 WINDOW = 8
@@ -25,12 +26,15 @@ def write_deep(path, layers=4, head=WIDTH):
     return _finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
 
 
-def write_two_headed(path):
-    """llama.cpp splits attention by its heads, and aborts on a model that has only one."""
+def write_two_headed(path, head=64):
+    """llama.cpp splits attention by its heads.
+
+    It aborts on a model that has only one, or whose heads are too narrow for flash attention.
+    """
     writer = _start(path, "llama", 2, heads=2, cache_heads=2)
-    writer.add_key_length(WIDTH)
-    writer.add_value_length(WIDTH)
-    return _finish(path, writer, [attention(2 * WIDTH) | DENSE | {"ffn_norm.weight": LINE}] * 2)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    return _finish(path, writer, [attention(2 * head) | DENSE | {"ffn_norm.weight": LINE}] * 2)
 
 
 def write_sliding(path, window=WINDOW):
@@ -44,7 +48,8 @@ def write_sliding(path, window=WINDOW):
 def write_experts(path, experts=4):
     writer = _start(path, "llama", 2)
     writer.add_expert_count(experts)
-    writer.add_expert_used_count(2)
+    # A GPU's rounding can tip the router, and another expert moves a logit as a wrong state would.
+    writer.add_expert_used_count(experts if HAS_GPU else 2)
     shapes = {f"ffn_{name}_exps.weight": (experts, *SQUARE) for name in ("gate", "up", "down")}
     shapes |= {"ffn_gate_inp.weight": (experts, WIDTH), "ffn_norm.weight": LINE}
     return _finish(path, writer, [attention() | shapes] * 2)

@@ -20,6 +20,7 @@ from spectune.tuner.loading import models
 from spectune.tuner.policy.tuner import Tuner
 from support import tiny
 from support.engines import BUSHY, fixed, one_step, run, run_together, run_tuned, tokens_of
+from support.exact import ROUNDING_LOGITS, is_near_tie
 
 pytestmark = pytest.mark.device
 
@@ -58,11 +59,8 @@ def assert_is_the_targets_own(target, request, output, constraint=None):
     target.want_whole_rows(0, True)
     for token in output:
         ((row,),) = target.decode([Feed(0, history[len(target.cached[0]) :], 1)])
-        if (own := row.sample(sampler, history)) != token:
-            nudged = row.logits.copy()
-            nudged[token] += NEAR_TIE_LOGITS / 2
-            nudged[own] -= NEAR_TIE_LOGITS / 2
-            assert sampler.sample(nudged, history) == token, f"at {len(history)}"
+        if row.sample(sampler, history) != token:
+            assert is_near_tie(sampler, row.logits, token, history, NEAR_TIE_LOGITS), len(history)
             differences += 1
         history.append(token)
         if constraint:
@@ -133,7 +131,7 @@ def test_each_row_of_a_tree_is_its_own_paths_and_only_the_path_that_is_followed_
     assert tiny_target.cached[0] == texts[node]
     found.append(tiny_target.decode([Feed(0, [300], 1)])[0][0].logits.copy())
     for logits, text in zip(found, [*texts, [*texts[node], 300]], strict=True):
-        np.testing.assert_allclose(logits, logits_after(text), atol=0.05)
+        np.testing.assert_allclose(logits, logits_after(text), atol=ROUNDING_LOGITS / 2)
 
 
 def test_a_model_that_drafts_for_itself_has_its_confident_drafts_accepted(load, small_model):

@@ -81,7 +81,9 @@ def test_trees_have_the_ids_that_cost_no_memory_and_those_of_empty_slots(load, s
 
 @pytest.mark.parametrize("seed", range(4))
 def test_trees_and_copies_stay_exact_as_the_ring_goes_round(load, seed):
-    context, reference, rng = load().target, load(swa_full=True).target, random.Random(seed)
+    context = load(backend_sampling=False).target
+    reference = load(swa_full=True).target
+    rng = random.Random(seed)
     forks = 0
     context.decode([Feed(0, words(seed, 60), 1)])
     for _ in range(150):

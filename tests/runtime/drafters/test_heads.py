@@ -12,6 +12,7 @@ import pytest
 from spectune.runtime.drafters.block import BlockDrafter
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
+from spectune.runtime.model import shared_prefix
 from spectune.runtime.plan import Decision, Plan
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import GREEDY, Sampling
@@ -22,6 +23,7 @@ from spectune.tuner.policy.tuner import Tuner
 from support import families, heads, peer
 from support.daemon import spectune
 from support.engines import one_step, run, run_together, run_tuned, tokens_of
+from support.exact import HAS_GPU, assert_is_drawn_from
 from support.tiny import WORDS
 
 pytestmark = pytest.mark.device
@@ -46,6 +48,14 @@ class Pair:
 
     def plain(self, request):
         return tokens_of(run(self.engine(model_draft=None, mtp=False), request, OFF))
+
+    def assert_is_plain(self, request, rounds):
+        """On a GPU, the width of a batch can tip a near-tie."""
+        if HAS_GPU:
+            target = self.engine(model_draft=None, mtp=False).target
+            assert_is_drawn_from(target, request, tokens_of(rounds))
+        else:
+            assert tokens_of(rounds) == self.plain(request)
 
 
 @pytest.fixture(scope="module", params=heads.PAIRS)
@@ -88,12 +98,15 @@ def test_its_drafts_are_llama_servers(pair, llama_server, tmp_path):
 def test_several_requests_get_their_own_text_and_the_drafts_that_they_would_alone(pair):
     engine, requests = pair.engine(), [request(10 + 9 * n, step=n) for n in (3, 5, 11)]
     together = run_together(engine, requests, lambda _: fixed(engine, 3))
+    agreements = []
     for each, rounds in together.items():
-        assert tokens_of(rounds) == pair.plain(each)
-        alone, ours = drafts_of(run(pair.engine(), each, fixed(engine, 3))), drafts_of(rounds)
-        both = [at for at in alone.keys() & ours.keys() if at < 45]
-        assert len(both) > 8
-        assert [ours[at] for at in both] == [alone[at] for at in both]
+        pair.assert_is_plain(each, rounds)
+        rounds_alone = run(pair.engine(), each, fixed(engine, 3))
+        same_tokens = min(45, shared_prefix(tokens_of(rounds), tokens_of(rounds_alone)))
+        alone, ours = drafts_of(rounds_alone), drafts_of(rounds)
+        agreements += [ours[at] == alone[at] for at in alone if at in ours and at < same_tokens]
+    assert len(agreements) > 24
+    assert sum(agreements) / len(agreements) >= (0.8 if HAS_GPU else 1)
     rounds = [each for own in together.values() for each in own]
     assert 0 < sum(each.accepted for each in rounds) < sum(len(e.draft.nodes) for e in rounds)
 
@@ -103,7 +116,7 @@ def test_after_idling_and_on_a_reused_prefix_it_drafts_as_a_fresh_head_would(pai
     run(engine, replace(asked, prompt=asked.prompt[:-20]), fixed(engine, 3))
     rounds = run(engine, asked, *[OFF] * 10, fixed(engine, 3))
     answer, drafts = tokens_of(rounds), list(drafts_of(rounds).items())[:4]
-    assert answer == pair.plain(asked)
+    pair.assert_is_plain(asked, rounds)
     assert len(drafts) == 4
     for index, draft in drafts:
         so_far = Request((*asked.prompt, *answer[: index - 1]), 5, ENDLESS)
@@ -116,7 +129,7 @@ def test_the_tuner_prices_it_and_mixes_it_with_the_free_drafters(pair, on_device
     tuner, name = Tuner(Config(tuner_seed=0), engine.traits), next(iter(engine.drafters))
     sampled = replace(request(150, 90, 5), sampling=Sampling(seed=1))
     for each in request(150, 90), sampled, request(150, 90, 3), request(150, 100):
-        assert tokens_of(run_tuned(engine, each, tuner)) == pair.plain(each)
+        pair.assert_is_plain(each, run_tuned(engine, each, tuner))
     assert tuner.costs.model.draft[name].is_timed
     assert max(each.n_max for each in tuner.arms.fixed) <= engine.traits[name].max_depth
 
@@ -125,7 +138,7 @@ def test_it_goes_on_for_requests_that_outgrow_the_context(pair):
     engine, requests = pair.engine(ctx_size=256), [request(30, 150, step) for step in (3, 5, 7)]
     for each, rounds in run_together(engine, requests, lambda _: fixed(engine, 4)).items():
         assert any(one.draft.nodes for one in rounds[-8:])
-        assert tokens_of(rounds) == pair.plain(each)
+        pair.assert_is_plain(each, rounds)
 
 
 def test_a_dry_run_counts_its_memory(pair):
@@ -146,7 +159,7 @@ def test_eagle_drafts_on_the_accepted_branch_of_a_tree(tmp_path):
 
     rounds = run(engine, asked, Plan("tree", Forked()), fixed(engine, 3))
     answer = tokens_of(rounds)
-    assert answer == pair.plain(asked)
+    pair.assert_is_plain(asked, rounds)
     assert sum(each.path > (0,) and not each.draft.is_chain for each in rounds) > 5
     for each in [e for e in rounds if e.draft.is_chain and len(e.draft.nodes) == 3][:5]:
         so_far = Request((*asked.prompt, *answer[: each.index - 1]), 5, ENDLESS)
