@@ -68,7 +68,7 @@ class Sampling:
     adaptive_target: float = -1.0
     adaptive_decay: float = 0.9
     start_chain: Callable[["Sampling"], SamplerChain] | None = field(default=None, compare=False)
-    """Whoever has the vocabulary sets this, where `needs_chain`."""
+    """Makes llama.cpp's samplers. `samplers.with_chain` sets it if `needs_chain` is true."""
 
     @property
     def is_greedy(self) -> bool:
@@ -81,7 +81,7 @@ class Sampling:
 
     @property
     def needs_chain(self) -> bool:
-        """Whether it takes more than penalties, top-k, top-p, min-p and temperature, in order."""
+        """Says if it takes more than penalties, top-k, top-p, min-p and temperature, in order."""
         return (
             self.samplers != USUAL_ORDER
             or self.uses_dry

@@ -17,7 +17,7 @@ class Verdict:
 
 
 def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
-    """Samples from the target for as long as the draft holds the token before.
+    """Samples from the target, and stops after the first token that the draft lacks.
 
     `rows[0]` follows the last true token, and `rows[i + 1]` follows node `i`. With the draft
     "the cat sat", and a target that samples "the", "cat" and "ran" from the first three rows, two

@@ -20,8 +20,9 @@ _MAX_CONVERSATIONS = 64
 _RESERVE_BYTES = 2**28
 """The cache leaves so much of the process's memory free for everything else."""
 _SIDE_SHARE = 0.25
-_SIDE_REQUESTS = 16
-"""A conversation is not evicted for one under that share of its length, until so many have come."""
+_PROTECTED_OFFERS = 16
+"""A conversation is not evicted to make room for one under that share of its length, until so many
+others, of any length, have been offered after it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,13 +67,18 @@ class HostCache:
     def held_bytes(self) -> int:
         return self._checkpoint_bytes() + sum(entry.state.size_bytes for entry in self.entries)
 
-    def swap_out(self, slot: int) -> bool:
-        """Copies the slot's conversation here, if it can fit. Says whether to empty the slot."""
+    def offer(self, slot: int) -> bool:
+        """Copies the slot's conversation here, if it can fit. Says whether to empty the slot.
+
+        If memory runs out during the copy, the conversation is dropped and the answer is still yes.
+        """
         if not self._ram_bytes:
             return False
         self._offered += 1
-        replaced = self._replaced_by(slot)
-        spare_bytes = self._limit_bytes() - self._unevictable_bytes(slot, replaced)
+        superseded = self._superseded_by(slot)
+        others = [entry for entry in self.entries if entry not in superseded]
+        excess = others[:1] if len(others) >= _MAX_CONVERSATIONS else []
+        spare_bytes = self._limit_bytes() - self._unevictable_bytes(slot, superseded + excess)
         size_bytes = self._target.state_bytes(slot)
         if size_bytes > spare_bytes:
             return False
@@ -80,14 +86,16 @@ class HostCache:
         with_drafters = size_bytes + drafter_bytes <= spare_bytes
         if with_drafters:
             size_bytes += drafter_bytes
-        for entry in replaced:
+        for entry in superseded:
+            self._discard(entry)
+        for entry in excess:
             self._evict(entry)
         self.shrink(slot, size_bytes)
         try:
             state = self._slots.save(slot, with_drafters=with_drafters)
         except MemoryError:  # This one is dropped, and the older half makes room for the next.
             for entry in self.entries[: (len(self.entries) + 1) // 2]:
-                self._evict(entry)
+                self._discard(entry)
             return True
         entry = HostEntry(self._slots, state, self._offered)
         self.entries.append(entry)
@@ -114,19 +122,21 @@ class HostCache:
                 return
 
     def _evict(self, entry: HostEntry) -> None:
-        """Every conversation that leaves RAM passes here, so a lower tier would be offered it."""
+        """Drops a conversation that is still worth having. A lower tier would be offered it."""
+        self._discard(entry)
+
+    def _discard(self, entry: HostEntry) -> None:
         self.entries.remove(entry)
         self._index.remove(entry)
 
-    def _replaced_by(self, slot: int) -> list[HostEntry]:
-        """Returns the earlier turns of the slot's conversation, and the oldest if it is full."""
+    def _superseded_by(self, slot: int) -> list[HostEntry]:
+        """Returns the earlier turns of the slot's conversation."""
         newcomer = self._slots.entries[slot]
         shared = self._index.match(newcomer.origin.owner, newcomer.tokens)
-        excess = len(self.entries) + 1 - _MAX_CONVERSATIONS
         return [
             entry
-            for age_rank, entry in enumerate(self.entries)
-            if age_rank < excess or is_superseded(entry, shared.get(entry, 0), len(newcomer.tokens))
+            for entry in self.entries
+            if is_superseded(entry, shared.get(entry, 0), len(newcomer.tokens))
         ]
 
     def _unevictable_bytes(self, slot: int, replaced: list[HostEntry]) -> int:
@@ -141,7 +151,7 @@ class HostCache:
     def _is_protected(self, entry: HostEntry, slot: int) -> bool:
         """An agent's short side request, such as for a title, must not evict its conversation."""
         is_side_request = len(self._target.cached[slot]) < _SIDE_SHARE * len(entry.tokens)
-        return is_side_request and self._offered - entry.number <= _SIDE_REQUESTS
+        return is_side_request and self._offered - entry.number <= _PROTECTED_OFFERS
 
     def _limit_bytes(self) -> float:
         """A cgroup gives no MemoryError: past its limit, the kernel kills the daemon."""

@@ -11,7 +11,9 @@ Say an agent's chat of 9,000 tokens lies idle in slot 0, and it asks for a title
 3. The chat's next turn matches 9,000 tokens of that entry. `claim` swaps them in, with the draft
    model's state, and only the new message is prefilled.
 
-A conversation leaves the context in `_evict`, and leaves RAM in `HostCache.shrink`.
+A conversation leaves the context when another request starts (`_swap_out_idle`), takes its slot
+(`claim`) or needs its cells (`make_room`). Each of those first calls `_swap_out`. It leaves RAM
+when a later turn supersedes it (`HostCache.offer`), or for want of room (`HostCache.shrink`).
 """
 
 from collections.abc import Collection, Mapping
@@ -88,7 +90,7 @@ class KVCacheManager:
         best = max([own_entry, *shared], key=lambda entry: _gain(entry, shared.get(entry, 0)))
 
         if not is_superseded(own_entry, matches.get(own_entry, 0), len(sequence.tokens)):
-            self.host_cache.swap_out(slot)
+            self._swap_out(slot)
         self._index.remove(own_entry)
         self._slots.cut_drafters(slot, shared.get(own_entry, 0))
         if best is not own_entry or own_entry not in shared:
@@ -116,19 +118,19 @@ class KVCacheManager:
             idle = self._idle_slots(busy)
             if not idle:
                 return False
-            self._evict(idle[0])
+            self._swap_out(idle[0])  # Its conversation is lost if no tier has room.
+            self._slots.clear(idle[0])
         return True
 
-    def _evict(self, slot: int) -> None:
-        """Empties a slot whose cells are needed. Its conversation is lost if RAM has no room."""
-        self.host_cache.swap_out(slot)
-        self._slots.clear(slot)
+    def _swap_out(self, slot: int) -> bool:
+        """Offers a slot's conversation to the tier below. Says whether the slot may be emptied."""
+        return self.host_cache.offer(slot)
 
     def _swap_out_idle(self, busy: Collection[int]) -> None:
         """One that does not fit in RAM stays in its slot until its cells are needed."""
         for slot in self._idle_slots(busy):
             is_trivial = len(self._target.cached[slot]) < WORTH_KEEPING_TOKENS
-            if is_trivial or self.host_cache.swap_out(slot):
+            if is_trivial or self._swap_out(slot):
                 self._slots.clear(slot)
 
     def _idle_slots(self, busy: Collection[int]) -> list[int]:

@@ -26,7 +26,7 @@ _COLUMNS = 1024
 _BANDS_PER_LOGIT = 64
 _BANDS = 4096
 _MASK = 2**64 - 1
-_BANNED = np.float32(-1e30)
+_ALLOWED_FLOOR = np.float32(-1e30)
 """A token that a bias bans still beats one that the grammar forbids."""
 
 
@@ -116,7 +116,7 @@ class Sampler:
         if self.constraint is None or self.constraint.allows([token]):
             return token
         allowed = self.constraint.mask()[: len(logits)]
-        return self._draw(np.where(allowed, np.fmax(logits, _BANNED), -np.inf), history)
+        return self._draw(np.where(allowed, np.fmax(logits, _ALLOWED_FLOOR), -np.inf), history)
 
     def draw(self, tokens: Tokens, logits: Floats, position: int) -> int:
         """Draws one of the top-k tokens, which come best first."""

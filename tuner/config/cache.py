@@ -1,4 +1,4 @@
-"""What is kept of earlier prompts."""
+"""What is kept of earlier prompts. `cache_ram` is in `model.py`, since it depends on --rpc."""
 
 from typing import Annotated
 

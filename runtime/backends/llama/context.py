@@ -1,6 +1,7 @@
 """A loaded model's cache and batch: the real thing behind `model.Context`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Literal, NoReturn
 
@@ -78,15 +79,14 @@ class LlamaContext:
         self._is_drafter = shared_tokens is not None
         vocabulary_size = weights.vocabulary.size
         top_k = CONFIDENCE_TOKENS if self._is_drafter else _DEVICE_TOP_K
-        self.outputs = Outputs(
+        make_outputs = partial(
+            Outputs,
             vocabulary_size=vocabulary_size,
             row_size=min(vocabulary_size, shared_tokens or vocabulary_size),
             top_k=top_k if backend_sampling else None,
             slots=slots,
         )
-        self.outputs.configure(params)
-
-        handle = open_handle(weights, params)
+        handle, self.outputs = _open_with_outputs(weights, params, make_outputs)
         self.weights = weights
         self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
@@ -327,6 +327,26 @@ class LlamaContext:
         can_roll_back = len(self.cached[0]) == wanted
         self.keep(0, 0)
         return can_roll_back
+
+
+def _open_with_outputs(
+    weights: Weights, params: llama_cpp.llama_context_params, make_outputs: Callable[[], Outputs]
+) -> tuple[llama_cpp.llama_context_p, Outputs]:
+    """Opens a context, and opens it again if "auto" finds that the device has no flash attention.
+
+    By then llama.cpp has laid the cache out for flash attention. A head that shares the cache,
+    as Gemma 4's does, would read its values transposed.
+    """
+    outputs = make_outputs()
+    outputs.configure(params)
+    with library.listening() as log:
+        handle = open_handle(weights, params)
+    if not any("Flash Attention not supported" in line for line in log):
+        return handle, outputs
+    llama_cpp.llama_free(handle)
+    outputs.close()  # A sampler serves only one context.
+    params.flash_attn_type = _FLASH_ATTENTION["off"]
+    return _open_with_outputs(weights, params, make_outputs)
 
 
 def open_handle(

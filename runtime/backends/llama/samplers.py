@@ -25,7 +25,7 @@ _MIROSTAT_TOKENS = 100
 
 
 def with_chain(sampling: Sampling, vocabulary: LlamaVocabulary) -> Sampling:
-    start = partial(_Chain, vocabulary) if sampling.needs_chain else None
+    start = partial(_LlamaSamplerChain, vocabulary) if sampling.needs_chain else None
     return replace(sampling, start_chain=start)
 
 
@@ -34,15 +34,15 @@ def with_ready_chain(sampling: Sampling, vocabulary: LlamaVocabulary) -> Samplin
 
     DRY reads the whole vocabulary for each of its breakers, which can take seconds.
     """
-    ready = [_Chain(vocabulary, sampling)]
+    ready = [_LlamaSamplerChain(vocabulary, sampling)]
 
-    def start(sampling: Sampling) -> _Chain:
-        return ready.pop() if ready else _Chain(vocabulary, sampling)
+    def start(sampling: Sampling) -> _LlamaSamplerChain:
+        return ready.pop() if ready else _LlamaSamplerChain(vocabulary, sampling)
 
     return replace(sampling, start_chain=start)
 
 
-class _Chain:
+class _LlamaSamplerChain:
     def __init__(self, vocabulary: LlamaVocabulary, sampling: Sampling) -> None:
         self.handle = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
         weakref.finalize(self, c.llama_sampler_free, self.handle)

@@ -1,15 +1,19 @@
-"""The adaptive arm's objective, which decides every draft's length and shape.
+"""The adaptive arm's objective, which decides the length and shape of its drafts.
 
 The aim is the most tokens a second in the long run. A step that takes longer must therefore yield
 at least what that time yields on average, so the arm picks the drafts with the largest
 
-    value = sum of reach(token)  -  rate × (verify(width) + drafting)
+    value = sum of reach(token)  -  rate × (verify(width) + change + drafting)
 
 reach(token)   The probability that the token and all before it in the draft are accepted.
                The sum is the expected number of accepted tokens. `acceptance/` estimates it.
 verify(width)  What the target's pass costs with that many tokens in the batch. `costs/` learns it.
-drafting       What the passes of a drafter's model cost.
-rate           The tokens that the arm has lately yielded for each pass of cost.
+               A width that is doubtful is discounted, so that it gets tried and timed.
+change         What it adds if the batch has another shape than the last. That matters on a GPU.
+drafting       What the passes of a drafter's model cost. It is weighed before each such pass, and
+               is spent by the time that the length is chosen.
+rate           The tokens that the arm has lately yielded for each pass of cost. It has a floor,
+               which rises while a request runs slower than target-only, to make it more cautious.
 
 Costs are in passes: multiples of the target's time for one token. So values are in tokens.
 
@@ -32,8 +36,9 @@ Take a rate of 1.5, and three looked-up tokens that are each accepted with proba
 >>> chain.best_length, round(chain.best_value, 2)
 (2, -0.52)
 
-This file works out the second term. `tree.py` adds the first and takes the maximum, and
-`stopping.py` decides whether one more pass of a drafter's model would raise it.
+This file works out the second term. `stopping.py` decides, from a `Chain` like that one, whether
+one more pass of a drafter's model would raise the value. The final maximum is taken in
+`TreeBuilder.drafts`, or in `steady.choose_lengths` where the batch holds its shape.
 """
 
 import numpy as np
@@ -51,7 +56,7 @@ _SHARED_GAIN_DISCOUNT = 0.05
 
 
 class Objective:
-    """Turns costs into values. A value is negative, and a price is positive."""
+    """Turns costs in passes into tokens: a `value` is added to the total, a `price` subtracted."""
 
     def __init__(
         self, costs: Costs, optimistic: Costs, *, requests: int, speedup: float, max_depth: int

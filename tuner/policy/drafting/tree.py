@@ -70,7 +70,7 @@ class TreeBuilder:
         if grown:
             values += [expected_tokens + value for value in width_values[len(values) :]]
 
-        best_nodes = values.index(max(values))  # This is where the drafts' lengths are decided.
+        best_nodes = values.index(max(values))  # This settles the drafts' lengths.
         for tree in grown[best_nodes:]:
             tree.nodes.pop()
             tree.parents.pop()
