@@ -2,7 +2,6 @@
 
 import random
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -113,25 +112,25 @@ def test_under_a_cap_with_helpers_killed_at_random_it_keeps_answering(serve, tmp
     template.write_text(chat.HERMES)
     capped = ["sh", "-c", f'ulimit -v {1536 * 1024} && exec "$@"', "sh", *SPECTUNE]
     flags = ["-m", model, "-t", 1, "-c", 1536, "--chat-template-file", template]
-    daemon, is_over = serve(*flags, command=capped), threading.Event()
-
-    def kill_at_random():
-        chance = random.Random(0)
-        while not is_over.wait(0.5):
-            kill(each for each in helpers_of(daemon) if chance.random() < 0.3)
+    daemon = serve(*flags, command=capped)
+    chance = random.Random(0)
 
     def status_of(number):
         system = {"role": "system", "content": f"{number} " + "a" * 450}
         asked = {"messages": [system, *USER], "json_schema": {"const": 7}}
         return daemon.http.post(CHAT, json=asked).status_code
 
+    def ask_and_at_times_kill(number):
+        """Kills follow the requests and not the clock, so a slow machine suffers no more."""
+        status = status_of(number)
+        if number % 6 == 5:
+            helpers = helpers_of(daemon)
+            kill(chance.sample(helpers, (len(helpers) + 1) // 2))
+        return status
+
     with ThreadPoolExecutor(3) as pool:
-        killing = pool.submit(kill_at_random)
-        try:
-            statuses = list(pool.map(status_of, range(32)))
-        finally:
-            is_over.set()
-        killing.result()
+        statuses = list(pool.map(ask_and_at_times_kill, range(32)))
+    # Each of the five kills can cost only the three requests that are in flight.
     assert statuses.count(200) >= 16, daemon.log[-3000:]
     assert [status_of(number) for number in range(32, 36)] == [200] * 4
     assert daemon.status() == 200
