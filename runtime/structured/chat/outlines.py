@@ -117,7 +117,8 @@ def types_only(schema: Json) -> Json:
         description = listed.get("description") if isinstance(listed, Mapping) else None
         properties[name] = _typed(parameter) | {"description": description or ""}
     required = [name for name, parameter in parameters.items() if parameter.is_required]
-    return with_items({"type": "object", "properties": properties, "required": required})
+    outline: Json = with_items({"type": "object", "properties": properties, "required": required})
+    return outline
 
 
 def with_items(schema: Any) -> Any:
