@@ -33,11 +33,15 @@ class Cells:
 
     def common(self, slot: int, others: Collection[int]) -> int:
         """Returns how many of the slot's cells are also held by any of the others."""
+        if not self._common[slot]:
+            return 0
         counts = [count for other, count in self._common[slot].items() if other in others]
         return max(counts, default=0)
 
     def held(self) -> int:
         """Returns how many cells all the slots hold together."""
+        if not any(self._common):
+            return sum(map(len, self._cached))
         total = 0
         counted: set[int] = set()
         for slot, tokens in enumerate(self._cached):

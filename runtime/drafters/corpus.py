@@ -38,6 +38,12 @@ class Corpus:
         self._tokens[self._size : end] = tokens
         self._size = end
 
+    def append(self, token: int) -> None:
+        if self._size == len(self._tokens):
+            self._tokens = np.resize(self._tokens, self._size * 3 // 2)
+        self._tokens[self._size] = token
+        self._size += 1
+
     def add_document(self, tokens: list[int], limit: int) -> None:
         """Appends a text that no match runs into or out of, keeping the newest `limit` tokens."""
         self.extend([*tokens, _BOUNDARY])

@@ -82,13 +82,9 @@ class DrafterPool:
                 continue
             if not self._drafters[name].traits.runs_model:
                 running.update_lookups()
-            queries[view] = Query(
-                sequence=running.sequence,
-                after=[node.token for node in path],
-                idle_work=idle_work.get(view) if idle_work else None,
-                width=width,
-                length=length,
-            )
+            after = [node.token for node in path]
+            work = idle_work.get(view) if idle_work else None
+            queries[view] = Query(running.sequence, after, work, width, length)
         if not queries:
             return {}
         started_at = self.clock()

@@ -76,7 +76,7 @@ class SuffixDrafter(LookupDrafter[list[Use]]):
     def advance(
         self, sequence: Sequence, suffix: list[int], parent: Match[list[Use]]
     ) -> Match[list[Use]]:
-        self._sources[sequence.slot].text.extend(suffix[-1:])
+        self._sources[sequence.slot].text.append(suffix[-1])
         return super().advance(sequence, suffix, parent)
 
     def finish(self, sequence: Sequence) -> None:

@@ -22,6 +22,9 @@ class Scheduler:
 
     def __init__(self, target: Context, cache: KVCacheManager) -> None:
         self.running: list[Sequence] = []
+        self.prefilling: list[Sequence] = []
+        """Those with a prompt to prefill, or whose text was dropped while they waited."""
+        self.busy_slots: set[int] = set()
         self._target = target
         self._cache = cache
         self._free_cells = target.size
@@ -29,19 +32,6 @@ class Scheduler:
         self._prefill_tokens_per_second = 0.0
         self._checkpoints_due: dict[int, list[CheckpointPosition]] = {}
         """For each slot, in order."""
-
-    @property
-    def prefilling(self) -> list[Sequence]:
-        """The requests with a prompt to prefill, or whose text was dropped while they waited."""
-        return [
-            sequence
-            for sequence in self.running
-            if not sequence.generated or self._uncached_tokens(sequence) > 1
-        ]
-
-    @property
-    def busy_slots(self) -> set[int]:
-        return {sequence.slot for sequence in self.running}
 
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Decides which requests run, given all of them, oldest first."""
@@ -52,6 +42,7 @@ class Scheduler:
             self._start(sequence, sources.get(sequence))
         if newcomers:
             self._admit(self.running, self.running)  # A copy may have failed.
+        self.prefilling = [sequence for sequence in self.running if self._prefills(sequence)]
 
     def draft_room(self) -> int:
         """Returns the most tokens that each request may draft.
@@ -113,6 +104,7 @@ class Scheduler:
             self._free_cells -= cells
             if is_continuing:
                 continuing_slots.add(sequence.slot)
+        self.busy_slots = {sequence.slot for sequence in self.running}
         return sources
 
     def _start(self, sequence: Sequence, source: int | None) -> None:
@@ -130,6 +122,9 @@ class Scheduler:
     def _next_stop(self, sequence: Sequence) -> int:
         due = self._checkpoints_due[sequence.slot]
         return due[0].tokens if due else len(sequence.tokens)
+
+    def _prefills(self, sequence: Sequence) -> bool:
+        return not sequence.generated or self._uncached_tokens(sequence) > 1
 
     def _uncached_tokens(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])

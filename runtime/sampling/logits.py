@@ -110,6 +110,7 @@ def model_proposal(
 
 def _shares(tokens: Tokens, logits: Floats) -> list[tuple[int, float]]:
     values = logits.tolist()  # Ten numbers: plain Python beats numpy's cost for a call.
-    weights = [math.exp(value - values[0]) for value in values]
+    peak = values[0]
+    weights = [math.exp(value - peak) for value in values]
     total = sum(weights)
     return [(token, weight / total) for token, weight in zip(tokens.tolist(), weights, strict=True)]

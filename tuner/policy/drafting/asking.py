@@ -27,11 +27,13 @@ class _Asker:
         self._width = objective.costs.draft_width(model)
 
     def ask_while_willing(self, group: list[Proposer]) -> None:
+        pass_price = self._objective.pass_price(self._model, len(group))
         while group:
-            pass_price = self._objective.pass_price(self._model, len(group))
             willing = [proposer for proposer in group if proposer.wants_model(pass_price)]
-            if willing == group:  # Otherwise fewer share the pass, and each must think again.
+            if willing == group:
                 self._run_pass(group)
+            elif willing:  # Fewer share the pass, so each must think again.
+                pass_price = self._objective.pass_price(self._model, len(willing))
             group = willing
 
     def ask_in_lockstep(self, group: list[Proposer]) -> None:

@@ -68,9 +68,13 @@ class StoppingValues:
 
         The lookups' token there has the probability `before`. Stopping is worth `fallback`.
         """
+        worth = self._worth[length]
         value = fallback
         for share, probability in self._shares[lookup_bin(before)]:
-            gain = self.value_of_taking(length, reach * probability) - fallback
+            # This is `value_of_taking`, written out because a device waits for this loop.
+            place = reach * probability * _REACH_STEPS
+            below = int(place)
+            gain = worth[below] + (worth[below + 1] - worth[below]) * (place - below) - fallback
             if gain <= 0:  # And so it is for every lower probability.
                 break
             value += share * gain
