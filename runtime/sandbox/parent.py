@@ -95,7 +95,12 @@ class ForkServer:
                 assert self._running
                 patience = struct.pack("ll", _START_PATIENCE_SECONDS, 0)
                 ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)
-                socket.send_fds(self._running[1], [b"."], [theirs.fileno()])
+                program, control_socket = self._running
+                try:
+                    socket.send_fds(control_socket, [b"."], [theirs.fileno()])
+                except ConnectionError:
+                    _stop(program)  # It is dying, and would pass for alive until it is dead.
+                    raise
                 return Process(ours.detach(), subject)
         except OSError as error:
             raise HelperError(f"A helper process could not be forked: {error}") from error

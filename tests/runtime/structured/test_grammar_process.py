@@ -1,5 +1,6 @@
 """What llguidance does to its own process harms neither the daemon nor another grammar."""
 
+import socket
 import threading
 
 import psutil
@@ -39,6 +40,15 @@ def started(weights):
 
 def have_ended(processes):
     return not psutil.wait_procs(processes, timeout=20)[1]
+
+
+def test_a_fork_server_that_has_hung_up_but_is_not_yet_dead_is_replaced(started):
+    compiler, _, fork_server = started
+    fork_server.suspend()
+    _, control_socket = compiler.fork_server._running
+    control_socket.shutdown(socket.SHUT_WR)
+    assert compiler.compile(LETTERS).allows([A, A])
+    assert have_ended([fork_server])
 
 
 def test_a_grammar_that_outruns_its_time_is_refused_and_the_others_go_on(started, monkeypatch):
