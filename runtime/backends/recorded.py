@@ -2,13 +2,14 @@
 
 import random
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spectune.runtime.backends.decoder import Decoder
 from spectune.runtime.cells import Cells
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken, Work
+from spectune.runtime.draft import MAX_DRAFT_TOKENS, DraftToken
 from spectune.runtime.model import Feed, Logprob, Row, TokenSampler, path_to, shape_of
 from spectune.runtime.retention import NO_CHECKPOINTS, Checkpoint
 from spectune.runtime.sampling.logits import model_proposal
@@ -100,7 +101,7 @@ class _RecordedRow(NamedTuple):
         return Logprob(token, 0.0, ())
 
 
-class ListContext(ABC):
+class ListContext(Decoder):
     """The part of a context that only keeps track of tokens."""
 
     max_rows = MAX_DRAFT_TOKENS + 1
@@ -130,15 +131,6 @@ class ListContext(ABC):
 
     def collect(self) -> list[list[Row]]:
         return self._rows
-
-    def decode(self, feeds: list[Feed], idle_work: Work | None = None) -> list[list[Row]]:
-        self.launch(feeds)
-        try:
-            if idle_work and self.is_async:
-                idle_work()
-        finally:
-            rows = self.collect()
-        return rows
 
     def keep(self, slot: int, count: int) -> None:
         del self.cached[slot][count:]

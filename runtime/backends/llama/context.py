@@ -7,6 +7,7 @@ from typing import Literal, NoReturn
 
 import llama_cpp
 
+from spectune.runtime.backends.decoder import Decoder
 from spectune.runtime.backends.llama import library, native
 from spectune.runtime.backends.llama.cache.branches import Branches
 from spectune.runtime.backends.llama.cache.rollback import Rollback, StateRollback
@@ -20,7 +21,7 @@ from spectune.runtime.backends.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
 from spectune.runtime.cells import Cells
-from spectune.runtime.draft import MAX_DRAFT_TOKENS, Work
+from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
 from spectune.runtime.model import Feed, Row, shape_of
 from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
@@ -34,7 +35,7 @@ _DEVICE_TOP_K = MAX_DEVICE_TOP_K + 16
 """A device may break a tie at the end of its list either way, so that is kept out of reach."""
 
 
-class LlamaContext:
+class LlamaContext(Decoder):
     def __init__(
         self,
         weights: Weights,
@@ -207,15 +208,6 @@ class LlamaContext:
             return [[] for _ in counts]
         rows = iter(self.outputs.read(self.handle, self._spans))
         return [list(islice(rows, count)) for count in counts]
-
-    def decode(self, feeds: list[Feed], idle_work: Work | None = None) -> list[list[Row]]:
-        self.launch(feeds)
-        try:
-            if idle_work and self.is_async:
-                idle_work()
-        finally:
-            rows = self.collect()
-        return rows
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
