@@ -38,6 +38,7 @@ def _summary(status: Status) -> Table:
         "target": f"{status.target.name} on {status.target.device}",
         "draft": f"{status.draft.name} on {status.draft.device}" if status.draft else "no model",
         "kernels": str(status.kernels),
+        "coverage": str(status.coverage or "not reported"),
         "tuner": f"{'frozen' if status.is_frozen else 'learning'}; {leaders(status)}",
         "load": f"{load.running} of {load.slots} slots busy, {load.waiting} waiting, up {uptime}",
         "lately": _speed(status.recent_speed),

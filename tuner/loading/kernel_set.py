@@ -42,13 +42,17 @@ def fits_in_memory(path: Path, placement: Placement) -> bool:
     return sum(tensor_bytes(path).values()) <= room_bytes
 
 
-def _check_suits(path: Path | None, placement: Placement) -> None:
-    if placement.is_offloaded:
-        raise KernelsError("the model's layers are on a GPU or a worker")
-    needed_bytes = sum(tensor_bytes(path).values()) if path else 0
+def check_room(needed_bytes: int) -> None:
+    """Checks that weights of that size can be repacked, which holds them in RAM."""
     free_bytes = usable_memory_bytes()
     if needed_bytes > free_bytes:
         raise KernelsError(
             f"they hold all {needed_bytes // MIB} MiB of weights in RAM, where "
             f"{free_bytes // MIB} MiB are free, and stock pages them from the file"
         )
+
+
+def _check_suits(path: Path | None, placement: Placement) -> None:
+    if placement.is_offloaded:  # `remainder.py` looks again, once the model is fitted.
+        raise KernelsError("the model's layers are on a GPU or a worker")
+    check_room(sum(tensor_bytes(path).values()) if path else 0)

@@ -17,20 +17,24 @@ from spectune.runtime.drafters.learned.head import LearnedHead
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config, ModelConfig
+from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.loading import fit
 from spectune.tuner.loading.abort_handler import exit_on_losing
 from spectune.tuner.loading.calibration import read_calibration
 from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
+from spectune.tuner.loading.coverage import coverage_of
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
 from spectune.tuner.loading.finding import find_models
 from spectune.tuner.loading.kernel_set import fits_in_memory
 from spectune.tuner.loading.learned import open_learned_head
 from spectune.tuner.loading.placement import summarise
+from spectune.tuner.loading.remainder import kernels_for_remainder
 from spectune.tuner.loading.setup import (
     ModelSetup,
     Setup,
     check_kinds,
     chosen_kernels,
+    default_kernels,
     draft_setup,
     find_learned_head,
     target_setup,
@@ -46,6 +50,8 @@ _log = structlog.get_logger()
 class Models:
     setup: Setup
     target: LlamaContext
+    coverage: Coverage
+    """The target's."""
     draft: LlamaContext | None
     head: AutoregressiveHead | BlockHead | None = None
     learned: LearnedHead | None = None
@@ -119,18 +125,42 @@ def _settle_kernels(config: ModelConfig, setup: ModelSetup, *, for_draft: bool) 
     return setup.with_kernels(dict(kernels) | chosen_kernels(config, for_draft=for_draft))
 
 
-def load(config: ModelConfig) -> Models:
+def arrange(config: ModelConfig) -> Setup:
+    """Settles the models, fits them to the devices, and chooses kernels for what is left over."""
     setup = fit.fitted(config, settle(config))
+    target = _settle_remainder(config, setup.target, for_draft=False)
+    draft = setup.draft and _settle_remainder(config, setup.draft, for_draft=True)
+    return setup.model_copy(update={"target": target, "draft": draft})
+
+
+def _settle_remainder(config: ModelConfig, setup: ModelSetup, *, for_draft: bool) -> ModelSetup:
+    """Flash attention stays as it was fitted. The rest must come from the new set's calibration."""
+    kernel_set = kernels_for_remainder(config, setup, for_draft=for_draft)
+    changed = setup.model_copy(update={"kernel_set": kernel_set})
+    if kernel_set.name == setup.kernel_set.name:
+        return changed
+    kernels = read_calibration(config.state_dir, changed)
+    kernels = kernels or default_kernels(setup.placement, kernel_set)
+    changes = {"threads": kernels.threads, "repack": True}
+    return changed.with_kernels(changes | chosen_kernels(config, for_draft=for_draft))
+
+
+def load(config: ModelConfig) -> Models:
+    setup = arrange(config)
     weights = setup.target.load()
     draft_weights = setup.draft.load() if setup.draft else None
     if draft_weights and setup.draft:
         check_pair(weights, draft_weights, setup.draft.head_kind)
 
     target = open_target(config, setup.target, weights)
-    _announce("target loaded", target, setup.target)
+    coverage = coverage_of(weights, setup.target.kernels.flash_attn)
+    same_text = "yes" if coverage.is_same_text else f"no ({coverage.reason})"
+    _announce(
+        "target loaded", target, setup.target, coverage=coverage.percentage, same_text=same_text
+    )
     if not target.can_roll_back:
         _log.warning("serving target-only: this model cannot take back a rejected draft")
-        return Models(setup, target, draft=None)
+        return Models(setup, target, coverage, draft=None)
 
     draft = None
     head: AutoregressiveHead | BlockHead | None = None
@@ -150,14 +180,17 @@ def load(config: ModelConfig) -> Models:
     learned = open_learned_head(setup.learned_head, target, is_named=bool(config.head))
     if not learned:
         setup = setup.model_copy(update={"learned_head": None})
-    return Models(setup=setup, target=target, draft=draft, head=head, learned=learned)
+    return Models(
+        setup=setup, target=target, coverage=coverage, draft=draft, head=head, learned=learned
+    )
 
 
 def _open_draft_model(
     config: ModelConfig, setup: ModelSetup, *, weights: Weights, target: LlamaContext
 ) -> LlamaContext | None:
     draft = open_draft(config, setup, weights, target)
-    _announce("draft model loaded", draft, setup)
+    coverage = coverage_of(weights, setup.kernels.flash_attn)
+    _announce("draft model loaded", draft, setup, coverage=coverage.percentage)
     if not draft.can_roll_back:
         _log.warning("not using the draft model: it cannot take back a rejected draft")
         return None
@@ -174,7 +207,7 @@ def check_pair(target: Weights, draft: Weights, kind: Kind | None = None) -> Non
         )
 
 
-def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
+def _announce(event: str, context: LlamaContext, setup: ModelSetup, **facts: str) -> None:
     weights = context.weights
     _log.info(
         event,
@@ -183,6 +216,7 @@ def _announce(event: str, context: LlamaContext, setup: ModelSetup) -> None:
         layers=summarise(weights),
         context=context.size,
         kernels=str(setup.kernel_set),
+        **facts,
         **setup.kernels.model_dump(),
     )
     if setup.placement.lacks_gpu:

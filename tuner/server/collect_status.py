@@ -31,6 +31,7 @@ def collect_status(service: Service) -> status.Status:
             target=_model(models.target),
             draft=_draft(models),
             kernels=models.setup.target.kernel_set,
+            coverage=models.coverage,
             head=_head(service),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.policy.scoring.regime_stats import Regime
 
@@ -125,6 +126,8 @@ class Status(BaseModel):
     draft: ModelStatus | None
     kernels: KernelSet = KernelSet()
     """The kernels that the target runs on."""
+    coverage: Coverage | None = None
+    """The target's. Only an older daemon has none."""
     head: HeadStatus | None = None
     is_frozen: bool
     uptime_seconds: float

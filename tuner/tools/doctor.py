@@ -15,6 +15,7 @@ from spectune.runtime.errors import SpectuneError
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
 from spectune.tuner.loading import fit, hardware, models
+from spectune.tuner.loading.coverage import coverage_of
 from spectune.tuner.loading.kernel_set import choose_kernel_set
 from spectune.tuner.loading.learned import read_for
 from spectune.tuner.loading.placement import summarise, target_placement
@@ -40,9 +41,9 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
         if placement.lacks_gpu:
             yield _warning("gpu", f"{models.NO_GPU}.")
         if config.model or config.hf_repo:
-            setup = models.settle(config)
+            setup = models.arrange(config)
             yield _kernels(config, placement, setup.target.kernel_set)
-            yield from _models(config, fit.fitted(config, setup))
+            yield from _models(config, setup)
         else:
             kernels = choose_kernel_set(config.kernels, None, placement, config.repack)
             yield _kernels(config, placement, kernels)
@@ -93,6 +94,7 @@ def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
 def _dry_run(setup: Setup) -> Iterator[Finding]:
     with closing(setup.target.load(dry_run=True)) as target:
         yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
+        yield _ok("target", str(coverage_of(target, setup.target.kernels.flash_attn)))
         size = setup.target.fitted_context
         if size is not None:
             yield _ok("target", f"a context of {size or target.trained_context} tokens fits")
@@ -101,6 +103,8 @@ def _dry_run(setup: Setup) -> Iterator[Finding]:
         if setup.draft:
             with closing(setup.draft.load(dry_run=True)) as draft:
                 yield _ok("draft", f"{draft.path.name}: layers {summarise(draft)}")
+                coverage = coverage_of(draft, setup.draft.kernels.flash_attn)
+                yield _ok("draft", f"{coverage.percentage} of the weights run on own kernels")
                 models.check_pair(target, draft, setup.draft.head_kind)
                 yield _ok("pair", "the vocabularies match")
         if setup.learned_head:

@@ -19,11 +19,11 @@ def calibrate(depth: int, rounds: int, config: Config) -> None:
 
     The daemon uses the result from its next start, for whatever you have not set yourself.
     """
-    from spectune.tuner.loading import calibration, fit
-    from spectune.tuner.loading.models import settle
+    from spectune.tuner.loading import calibration
+    from spectune.tuner.loading.models import arrange
     from spectune.tuner.loading.setup import chosen_kernels
 
-    setup = fit.fitted(config, settle(config))
+    setup = arrange(config)
     plans = [(setup.target, calibration.TARGET_WIDTHS), (setup.draft, calibration.DRAFT_WIDTHS)]
     for model, widths in plans:
         if model is None or model.head_kind:

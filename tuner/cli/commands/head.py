@@ -56,8 +56,7 @@ def head() -> None:
 def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, config: Config) -> None:
     """Make a head that drafts for the target, from the target's own hidden states."""
     from spectune.tuner.loading.finding import find_target
-    from spectune.tuner.loading.fit import fitted
-    from spectune.tuner.loading.models import settle
+    from spectune.tuner.loading.models import arrange
     from spectune.tuner.loading.setup import learned_head_path
     from spectune.tuner.training.run import train
 
@@ -71,7 +70,7 @@ def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, conf
             "mtp": False,
         }
     )
-    setup = fitted(target_only, settle(target_only)).target
+    setup = arrange(target_only).target
     path = config.head or learned_head_path(config.state_dir, setup.path)
     trained = train(
         config, setup, path, seconds=60 * minutes, corpus=texts, keeps_other_text=keeps_other_text
