@@ -15,7 +15,9 @@ QUICK_TESTS := tests/bandit tests/runtime tests/tuner/policy tests/tuner/config 
 
 .PHONY: install serve worker gpu-check vulkan-check quick test fuzz lint lock llama
 
+# pip leaves an editable install uncompiled. Where Python may not write, every start would compile it.
 install: $(VENV)/.installed
+	@$(BIN)/python -m compileall -q bandit runtime tuner
 
 serve: install
 	@exec $(BIN)/spectune serve $(ARGS)

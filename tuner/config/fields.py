@@ -68,5 +68,9 @@ Switch = Annotated[Literal["on", "off", "auto"], BeforeValidator(_switch)]
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,  # Most sections only lend their fields to `Config`.
     )

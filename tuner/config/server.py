@@ -3,7 +3,7 @@
 import csv
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
@@ -120,6 +120,14 @@ class ServerConfig(Section):
         if path := credential("api-key"):
             keys += _read_keys(path)
         return keys
+
+    def with_keys_read(self) -> Self:
+        """Returns a copy that holds the key file's keys, since a pipe can be read only once."""
+        keys = self.api_keys()
+        if self.protect_metrics and not keys:
+            raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
+        secrets = tuple(map(SecretStr, keys))
+        return self.model_copy(update={"api_key": secrets or None, "api_key_file": None})
 
 
 def _read_keys(path: Path) -> list[str]:

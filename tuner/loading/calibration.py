@@ -10,7 +10,6 @@ from typing import Literal
 
 import structlog
 from pydantic import BaseModel
-from tqdm import tqdm
 
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.model.weights import Weights
@@ -114,6 +113,8 @@ def calibrate(
     setup: ModelSetup, chosen: set[str], widths: tuple[int, ...], depth: int, rounds: int
 ) -> Calibration:
     """Changes one setting at a time, other than those in `chosen`, and keeps it if it wins."""
+    from tqdm import tqdm  # Serving only reads calibrations.
+
     best = setup.kernels
     trials = []
     if setup.needs_flash_attn:

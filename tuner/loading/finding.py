@@ -1,4 +1,7 @@
-"""Finds the files of the models that the settings name, and fetches those that are on the hub."""
+"""Finds the files of the models that the settings name, and fetches those that are on the hub.
+
+The hub's client and the converter are slow to import, and a local file needs neither.
+"""
 
 from pathlib import Path
 from typing import TypedDict
@@ -7,7 +10,6 @@ from spectune.runtime.backends.llama.heads.kinds import has_head, kind_of
 from spectune.runtime.backends.llama.model.tensors import check_gguf
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
-from spectune.tuner.loading.hub.pull import pull, pull_head
 
 
 class _Access(TypedDict):
@@ -18,6 +20,8 @@ class _Access(TypedDict):
 def find_target(config: ModelConfig) -> Path:
     if config.model:
         return config.model
+    from spectune.tuner.loading.hub.pull import pull
+
     reference = DEFAULT_TARGET if config.hf_repo is None else config.hf_repo
     return pull(reference, config.cache_dir, file=config.hf_file, **_access(config))
 
@@ -41,6 +45,8 @@ def find_models(config: ModelConfig) -> tuple[Path, Path | None]:
 
 def _pull_draft(config: ModelConfig, reference: str) -> Path:
     """Fetches the repository's head of a kind that the settings name, or else its model."""
+    from spectune.tuner.loading.hub.pull import pull, pull_head
+
     access = _access(config)
     if kinds := config.head_kinds:
         head = pull_head(reference, config.cache_dir, kinds, **access)
@@ -55,6 +61,8 @@ def find_head_beside(config: ModelConfig, target: Path) -> Path | None:
     has_own_head = has_head(target) and set(kinds) <= {"mtp"}
     if not config.hf_repo or not config.mtp or has_own_head:
         return None
+    from spectune.tuner.loading.hub.pull import pull_head
+
     return pull_head(config.hf_repo, config.cache_dir, kinds, **_access(config))
 
 

@@ -1,33 +1,30 @@
-"""The daemon's life: listen, load, serve, drain, save."""
+"""The daemon's life: answer while the models load, then serve, drain and save."""
 
 import asyncio
 import gc
-import itertools
 import math
-import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import structlog
 import uvicorn
 
 from spectune.tuner.config import Config
+from spectune.tuner.loading.models import Models
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
 from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Frontend
 from spectune.tuner.server.connections import connection_class
-from spectune.tuner.server.listeners import Listener, listening
+from spectune.tuner.server.listeners import Listener
 from spectune.tuner.server.service import Service
+from spectune.tuner.server.threads import exit_now, start_thread
 from spectune.tuner.telemetry.metrics import Metrics
-from spectune.tuner.util.files import discard_scratch_files
 
-_TICK_SECONDS = 0.05
-_TICKS_PER_HEARTBEAT = 100
+_HEARTBEAT_SECONDS = 5
 _EXTEND_MICROSECONDS = 60 * 10**6
 _LAST_STEP_SECONDS = 10
 """After the drain, nobody waits for the step that is running. It may be stuck."""
@@ -65,17 +62,13 @@ class Daemon:
             )
         )
 
-    async def run(self) -> None:
-        with listening(self._config.hosts, self._config.port) as listeners:
-            await self._serve(listeners)
-
-    async def _serve(self, listeners: list[Listener]) -> None:
+    async def serve(self, listeners: list[Listener], loading: Future[Models]) -> None:
         url = listeners[0].url
         for signal_number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(signal_number, self._on_signal)
         http = self._start_http(listeners)
         try:
-            service = await self._load()
+            service = await self._await_service(loading)
         except BaseException:
             self._server.should_exit = True
             await http
@@ -99,11 +92,11 @@ class Daemon:
             service.save()
         if not engine.done():
             _log.warning("stopped in the middle of a step")
-            _exit_now()
+            exit_now()
         engine.result()
         _log.info("stopped")
         if self._frontend.background.threads:
-            _exit_now()
+            exit_now()
 
     def _start_http(self, listeners: list[Listener]) -> asyncio.Task[None]:
         sockets = [listener.socket for listener in listeners]
@@ -124,18 +117,22 @@ class Daemon:
         _in_thread("watch", partial(service.loop.pauses.watch, target_device, sorted(workers)))
         return engine
 
-    async def _load(self) -> Service:
-        loading = _in_thread("load", lambda: Service(self._config, self._frontend.metrics))
-        for tick in itertools.count():
-            if loading.done():
-                break
-            if tick % _TICKS_PER_HEARTBEAT == 0:
-                systemd.notify(f"STATUS=Loading models\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
-            if await self._stops_within(_TICK_SECONDS):
+    async def _await_service(self, loading: Future[Models]) -> Service:
+        metrics = self._frontend.metrics
+        service = _in_thread("start", lambda: Service(self._config, loading.result(), metrics))
+        stopping = asyncio.create_task(self._stopping.wait())
+        awaited: list[asyncio.Future[Any]] = [service, stopping]
+        while not service.done():
+            systemd.notify(f"STATUS=Loading models\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
+            await asyncio.wait(
+                awaited, timeout=_HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if stopping.done():
                 # A download or a load cannot be interrupted, and there is nothing yet to save.
                 _log.info("stopped while loading")
-                _exit_now()
-        return loading.result()
+                exit_now()
+        stopping.cancel()
+        return service.result()
 
     async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
         systemd.notify("STOPPING=1")
@@ -160,20 +157,4 @@ class Daemon:
 
 
 def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-    """Runs the work on a new thread, which neither queues behind requests nor holds up the exit."""
-    outcome: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return asyncio.wrap_future(outcome)
-
-
-def _exit_now() -> NoReturn:
-    """Exits without unwinding, which would free models that another thread is still using."""
-    discard_scratch_files()
-    os._exit(0)
+    return asyncio.wrap_future(start_thread(name, work))

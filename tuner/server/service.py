@@ -9,13 +9,13 @@ from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
-from spectune.tuner.loading import models
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
+from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.export.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.loop import Loop
-from spectune.tuner.server.stock_costs import measure_stock_curve
+from spectune.tuner.server.stock_costs import stock_curve
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.telemetry.metrics import Metrics
@@ -24,8 +24,8 @@ _log = structlog.get_logger()
 
 
 class Service:
-    def __init__(self, config: Config, metrics: Metrics) -> None:
-        self.models = models.load(config)
+    def __init__(self, config: Config, models: Models, metrics: Metrics) -> None:
+        self.models = models
         self.composer = Composer(config, self.models.target.weights)
         engine = self.models.engine(config)
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
@@ -49,8 +49,9 @@ class Service:
         setup = self.models.setup
         setups_by_role = zip(self.devices, setup.models, strict=False)
         metrics.name_kernels({role: model.kernel_set for role, model in setups_by_role})
-        uses_own_kernels = setup.target.kernel_set.instructions
-        self._stock_curve = measure_stock_curve(setup.target) if uses_own_kernels else None
+        self._stock_curve = None
+        if setup.target.kernel_set.instructions and not setup.target.placement.is_offloaded:
+            self._stock_curve = stock_curve(setup.target, config.cache_dir)
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
         self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.

@@ -75,6 +75,7 @@ def initialise() -> None:
     llama_cpp.llama_backend_init()
 
 
+@cache
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
     """Returns one of ggml's functions, given its C types."""
     initialise()

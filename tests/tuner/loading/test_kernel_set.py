@@ -11,12 +11,13 @@ import pytest
 from spectune.runtime.backends.llama import library, native
 from spectune.runtime.backends.llama.ggml import selftest
 from spectune.runtime.backends.llama.ggml.graph import Graph
+from spectune.runtime.backends.llama.ggml.products import Products
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config, TunerConfig
 from spectune.tuner.loading import kernel_set, models
 from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
 from spectune.tuner.policy.export.report import make_report
-from spectune.tuner.server.stock_costs import measure_stock_curve
+from spectune.tuner.server.stock_costs import stock_curve
 from spectune.tuner.tools import export
 from spectune.tuner.tools.replay import Replay
 from support.daemon import spectune
@@ -149,8 +150,28 @@ def test_best_exports_to_llama_server_only_what_pays_on_stock_kernels():
 
 
 @pytest.mark.parametrize("name", ["tiny_model", "small_q4_model"])
-def test_stocks_curve_has_a_cost_for_every_width(settle, request, name):
-    curve = measure_stock_curve(settle(model=request.getfixturevalue(name)).target)
+def test_stocks_curve_has_a_cost_for_every_width(settle, request, name, tmp_path):
+    curve = stock_curve(settle(model=request.getfixturevalue(name)).target, tmp_path)
     assert curve.shape == (VERIFY_WIDTHS,)
     assert curve[0] == 1
     assert (curve > 0).all()
+
+
+def test_stocks_timings_are_kept_unless_disturbed_or_damaged(
+    settle, small_q4_model, tmp_path, monkeypatch
+):
+    def third_cost(*slopes, **settings):
+        """Each further token adds the round's slope to the time of a product."""
+        each_width = iter(np.repeat(slopes, 8))
+        monkeypatch.setattr(
+            Products, "seconds", lambda _, width: 1 + next(each_width) * (width - 1)
+        )
+        return stock_curve(settle(model=small_q4_model, **settings).target, tmp_path)[2]
+
+    assert third_cost(1, 9) == 3
+    assert third_cost(2, 2) == 5
+    assert third_cost(3, 3) == 5
+    (kept,) = tmp_path.glob("stock-costs/*.json")
+    kept.write_text('{"seconds": [0]}')
+    assert third_cost(3, 3) == 7
+    assert third_cost(4, 4, threads=99) == 9

@@ -1,5 +1,3 @@
-import asyncio
-
 import click
 import structlog
 
@@ -26,11 +24,11 @@ def serve(config: Config, list_devices: bool) -> None:
         devices = Placement(workers=config.rpc).devices()
         click.echo("\n".join(device.summary() for device in devices) or "There is only the CPU.")
         return
-    from spectune.tuner.server.daemon import Daemon
+    from spectune.tuner.server.launch import launch
 
     logs.configure(config.log_level, config.log_format)
     if config.log_file:
         logs.copy_to(config.log_file)
     for reason, flags in unused_flags(click.get_current_context()).items():
         structlog.get_logger().info("flags with no effect here", flags=flags, reason=reason)
-    asyncio.run(Daemon(config).run())
+    launch(config)

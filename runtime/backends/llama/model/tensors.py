@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from spectune.runtime.errors import ConfigError
 _POINTER = ctypes.c_void_p
 _INDEX = ctypes.c_int64
 _TEXT = 8  # gguf_type
+_KEPT_HEADERS = 64
 
 
 class _ReadParams(ctypes.Structure):
@@ -26,6 +28,11 @@ class Stored(NamedTuple):
     size: int
     path: Path
     offset: int
+
+
+class _Header(NamedTuple):
+    architecture: str | None = None
+    tensors: tuple[Stored, ...] = ()
 
 
 def check_gguf(path: Path) -> None:
@@ -55,35 +62,54 @@ def type_bytes(path: Path) -> Counter[str]:
 
 def stored_tensors(path: Path) -> Iterator[Stored]:
     """Yields the tensors of all parts. A damaged part adds none: loading it says what is wrong."""
-    get_count = ggml("gguf_get_n_tensors", _INDEX, _POINTER)
-    get_name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
-    get_size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
-    get_offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
-    get_data_offset = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
-    get_type = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
-    get_type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
     for part in parts_of(path):
-        with _opened(part) as file:
-            if not file:
-                continue
-            for index in range(get_count(file)):
-                yield Stored(
-                    name=get_name(file, index).decode(errors="replace"),
-                    type_name=get_type_name(get_type(file, index)).decode(),
-                    size=get_size(file, index),
-                    path=part,
-                    offset=get_data_offset(file) + get_offset(file, index),
-                )
+        yield from _header(part).tensors
 
 
 def architecture(path: Path) -> str | None:
+    return _header(path).architecture
+
+
+def _header(path: Path) -> _Header:
+    """Parses a file's header once for each version of it, since that reads the whole vocabulary."""
+    try:
+        status = path.stat()
+    except OSError:
+        return _Header()
+    return _parse(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=_KEPT_HEADERS)
+def _parse(path: Path, _version: tuple[int, ...]) -> _Header:
     with _opened(path) as file:
-        find = ggml("gguf_find_key", _INDEX, _POINTER, ctypes.c_char_p)
-        key = find(file, b"general.architecture") if file else -1
-        if key < 0 or ggml("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)(file, key) != _TEXT:
-            return None
-        name: bytes = ggml("gguf_get_val_str", ctypes.c_char_p, _POINTER, _INDEX)(file, key)
-        return name.decode(errors="replace")
+        if not file:
+            return _Header()
+        return _Header(_read_architecture(file), tuple(_read_tensors(file, path)))
+
+
+def _read_tensors(file: int, path: Path) -> Iterator[Stored]:
+    get_name = ggml("gguf_get_tensor_name", ctypes.c_char_p, _POINTER, _INDEX)
+    get_size = ggml("gguf_get_tensor_size", ctypes.c_size_t, _POINTER, _INDEX)
+    get_offset = ggml("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
+    get_type = ggml("gguf_get_tensor_type", ctypes.c_int, _POINTER, _INDEX)
+    get_type_name = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
+    data_offset = ggml("gguf_get_data_offset", ctypes.c_size_t, _POINTER)(file)
+    for index in range(ggml("gguf_get_n_tensors", _INDEX, _POINTER)(file)):
+        yield Stored(
+            name=get_name(file, index).decode(errors="replace"),
+            type_name=get_type_name(get_type(file, index)).decode(),
+            size=get_size(file, index),
+            path=path,
+            offset=data_offset + get_offset(file, index),
+        )
+
+
+def _read_architecture(file: int) -> str | None:
+    key = ggml("gguf_find_key", _INDEX, _POINTER, ctypes.c_char_p)(file, b"general.architecture")
+    if key < 0 or ggml("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)(file, key) != _TEXT:
+        return None
+    name: bytes = ggml("gguf_get_val_str", ctypes.c_char_p, _POINTER, _INDEX)(file, key)
+    return name.decode(errors="replace")
 
 
 def without_tensors(path: Path) -> bytes:

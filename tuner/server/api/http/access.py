@@ -11,7 +11,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import ServerConfig
 from spectune.tuner.server.api.http.errors import error_body
 
@@ -34,8 +33,6 @@ def add_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
         open_paths = _OPEN_PATHS if config.protect_metrics else _OPEN_PATHS | {"/metrics"}
         digests = tuple(_digest(key) for key in keys)
         app = _KeyGuard(app, digests, open_paths)
-    elif config.protect_metrics:
-        raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
 
     origins = config.cors_origins or ()
     pattern = _LOCAL_ORIGIN if config.cors_origins is None else None
