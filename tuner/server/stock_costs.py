@@ -54,7 +54,8 @@ def stock_curve(target: ModelSetup, cache_dir: Path) -> Floats:
         rounds = np.array([[products.seconds(width) for width in _WIDTHS] for _ in range(_ROUNDS)])
     best_seconds = rounds.min(axis=0)
     timings = _Timings(seconds=best_seconds.tolist())
-    is_steady = (rounds <= _MAX_SPREAD * best_seconds).all()
+    disturbed = np.count_nonzero(rounds > _MAX_SPREAD * best_seconds)
+    is_steady = disturbed <= 1  # The first product also starts the threads.
     if is_steady and size_bytes == _MAX_BYTES:
         with suppress(ConfigError, OSError):  # The next start then times them again.
             write_atomically(path, timings.model_dump_json(), is_private=False)
