@@ -1,12 +1,13 @@
 """Whether a model runs on our own CPU kernels or on llama.cpp's, and why."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from spectune.runtime.backends.llama.devices.device import MIB
 from spectune.runtime.backends.llama.devices.placement import Placement
 from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
 from spectune.runtime.backends.llama.model.tensors import tensor_bytes
-from spectune.runtime.backends.llama.native import KernelsError
+from spectune.runtime.backends.llama.native import KernelsError, instruction_sets
 from spectune.runtime.errors import ConfigError
 from spectune.runtime.sandbox.memory import usable_memory_bytes
 from spectune.tuner.config.kernel_set import KernelSet
@@ -53,6 +54,10 @@ def check_room(needed_bytes: int) -> None:
 
 
 def _check_suits(path: Path | None, placement: Placement) -> None:
-    if placement.is_offloaded:  # `remainder.py` looks again, once the model is fitted.
+    if placement.is_offloaded:
+        # `remainder.py` looks again after fitting. llama.cpp lists the CPU's buffer types only
+        # once, at the first dry run, so the library must be loaded by then.
+        with suppress(KernelsError):
+            instruction_sets()
         raise KernelsError("the model's layers are on a GPU or a worker")
     check_room(sum(tensor_bytes(path).values()) if path else 0)

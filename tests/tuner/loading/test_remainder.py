@@ -9,9 +9,11 @@ from spectune.runtime.backends.llama.model.placed import PlacedTensor
 from spectune.runtime.backends.llama.model.tensors import tensor_bytes
 from spectune.runtime.model import Feed
 from spectune.tuner.config import Config
+from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.loading import kernel_set, models, remainder
 from spectune.tuner.loading.calibration import Calibration, save_calibration
 from support import families
+from support.daemon import spectune
 from support.workers import Worker
 
 
@@ -93,6 +95,21 @@ def test_experts_beside_a_worker_run_on_our_kernels(configure, experts, settings
     assert loaded.coverage.own_bytes == expert_bytes(experts, prefix)
     assert loaded.coverage.reason == f"it has weights on {config.device[0]}"
     assert loaded.setup.target.kernels.flash_attn == "auto"
+
+
+def test_a_new_process_offers_them_the_experts_after_a_dry_run(serve, experts, tmp_path):
+    worker = Worker(tmp_path, "-dev", "none").wait()  # A worker serves one process at a time.
+    flags = ("-m", experts, "-c", 256, "-ub", 64, "--rpc", worker.endpoint, "--cpu-moe")
+    try:
+        report = spectune("doctor", *flags, "-dev", "RPC0", "--state-dir", tmp_path).stdout
+        daemon = serve(*flags, "-dev", "RPC0")
+        coverage = daemon.http.get("/status").json()["coverage"]
+        answer = daemon.complete("a", max_tokens=4, ignore_eos=True)
+    finally:
+        worker.kill()
+    assert coverage["own_bytes"] == expert_bytes(experts)
+    assert f"target  {Coverage(**coverage)}" in report
+    assert answer["usage"]["completion_tokens"] == 4
 
 
 def test_layers_beside_a_worker_run_on_our_kernels_and_predict_the_same(configure, small_model):
