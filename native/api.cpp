@@ -1,8 +1,10 @@
 // What Python calls, through ctypes, from runtime/backends/llama/native.py.
 #include <algorithm>
+#include <exception>
 
 #include "ggml-cpu.h"
 #include "ggml/ops.h"
+#include "ggml/states.h"
 
 #define SPECTUNE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -37,3 +39,38 @@ SPECTUNE_EXPORT void spectune_register() {
         types.insert(types.begin(), spectune::buffer_type());
     }
 }
+
+// These are for runtime/backends/llama/cache/replay.py. See ggml/states.h. The first two return
+// null and false if they run out of memory.
+SPECTUNE_EXPORT spectune::States* spectune_states_new(llama_context* context, int head_size,
+                                                      int window_columns) {
+    try {
+        return new spectune::States(context, *spectune::selected_isa, head_size, window_columns);
+    } catch (const std::exception&) {
+        return nullptr;
+    }
+}
+
+SPECTUNE_EXPORT bool spectune_states_begin(spectune::States* states, int sequence, int sure,
+                                           int drafted) {
+    try {
+        states->begin(sequence, sure, drafted);
+        return true;
+    } catch (const std::exception&) {
+        return false;
+    }
+}
+
+SPECTUNE_EXPORT bool spectune_states_drop(spectune::States* states, int sequence, int tokens) {
+    return states->drop(sequence, tokens);
+}
+
+SPECTUNE_EXPORT void spectune_states_settle(spectune::States* states, int sequence) {
+    states->settle(sequence);
+}
+
+SPECTUNE_EXPORT void spectune_states_clear(spectune::States* states, int sequence) {
+    states->clear(sequence);
+}
+
+SPECTUNE_EXPORT void spectune_states_free(spectune::States* states) { delete states; }

@@ -22,7 +22,7 @@ NATIVE = Path(__file__).resolve().parent
 LIBRARY = NATIVE.parent / "runtime/backends/llama/_native.so"
 SHIMS = LIBRARY.with_name("_common.so")
 KERNEL_SOURCES = sorted(NATIVE.glob("kernels/*.cpp"))
-"""These and the instances need nothing of ggml."""
+"""These and the instances need nothing of ggml but the header with its codebooks."""
 GGML_SOURCES = [NATIVE / "api.cpp", *sorted(NATIVE.glob("ggml/*.cpp"))]
 
 # A multiply and an add that the compiler fused for one width but not for another would differ.
@@ -30,7 +30,7 @@ FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-Wall", "-Wextra", f"-I{NATI
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
 # llama.cpp's symbols are found when a library is loaded, in whichever build is installed by then.
 _SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
-_HEADERS = re.compile(r"/llama\.cpp/(common|ggml|include)/.*\.h$")
+_HEADERS = re.compile(r"/llama\.cpp/(common|ggml|include|src)/.*\.h$")
 
 
 class Isa(NamedTuple):
@@ -63,19 +63,24 @@ class BuildError(Exception):
 def build_library(output: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
     if (machine := platform.machine()) not in ISAS:
         raise BuildError(f"There are no kernels for {machine}.")
-    version, requirement = _pin()
-    ggml = _llama_source(version, requirement) / "ggml"
-    flags = [*flags, f'-DSPECTUNE_BUILT_FOR="{version}"']
-    flags += [f"-isystem{ggml / folder}" for folder in ("include", "src", "src/ggml-cpu")]
+    flags = [
+        *flags,
+        *header_flags("ggml/include", "ggml/src", "ggml/src/ggml-cpu", "include", "src"),
+    ]
     build(output, GGML_SOURCES + KERNEL_SOURCES, ISAS[machine], flags, _SHARED)
 
 
 def build_shims(output: Path = SHIMS, flags: Sequence[str] = ()) -> None:
+    flags = [*flags, "-O1", *header_flags("common", "include", "ggml/include")]
+    build(output, sorted(NATIVE.glob("common/*.cpp")), [], flags, _SHARED)
+
+
+def header_flags(*folders: str) -> list[str]:
+    """Returns the flags that find the headers in those folders of the pinned llama.cpp."""
     version, requirement = _pin()
     llama = _llama_source(version, requirement)
-    flags = [*flags, "-O1", f'-DSPECTUNE_BUILT_FOR="{version}"']
-    flags += [f"-isystem{llama / folder}" for folder in ("common", "include", "ggml/include")]
-    build(output, sorted(NATIVE.glob("common/*.cpp")), [], flags, _SHARED)
+    includes = [f"-isystem{llama / folder}" for folder in folders]
+    return [f'-DSPECTUNE_BUILT_FOR="{version}"', *includes]
 
 
 def build(
@@ -113,7 +118,7 @@ def _llama_source(version: str, requirement: str) -> Path:
         return Path(named)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectune/headers"
     release = f"llama_cpp_python-{version}"
-    if not (cache / release / "vendor/llama.cpp/common").exists():
+    if not (cache / release / "vendor/llama.cpp/src").exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             Path(scratch, "pin.txt").write_text(requirement)

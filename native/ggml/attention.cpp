@@ -34,8 +34,8 @@ Cache cache_of(const ggml_tensor* tensor, int64_t slice, int64_t slices) {
 }
 
 class Traits : public ggml::cpu::tensor_traits {
-    bool work_size(int, const ggml_tensor*, size_t& size) override {
-        size = 0;
+    bool work_size(int, const ggml_tensor* op, size_t& size) override {
+        size = attention_scratch_bytes(op->ne[1] * op->ne[2], op->src[mask]->ne[0], op->ne[0]);
         return true;
     }
 
@@ -56,7 +56,7 @@ class Traits : public ggml::cpu::tensor_traits {
             attention.scale = ggml_get_op_params_f32(op, scale);
             attention.softcap = ggml_get_op_params_f32(op, softcap);
             attention.sinks = src[sinks] ? row_at<float>(src[sinks], 0) : nullptr;
-            attend(*selected_isa, attention, (params->ith + slice) % params->nth, params->nth);
+            attend(*selected_isa, attention, team_of(params));
         }
         return true;
     }

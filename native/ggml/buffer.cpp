@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <future>
 #include <thread>
 
@@ -15,40 +16,46 @@ namespace {
 constexpr size_t bytes_a_thread = 512 << 10;
 constexpr size_t most_threads = 8;
 
-// Calls `body(matrix, its panels, row, offset from the first row)` for each row in a range. Threads
+// All of a tensor's rows are one matrix, even if they are a stack.
+Matrix matrix_of(const ggml_tensor* tensor) {
+    return {type_of(tensor), ggml_nrows(tensor), tensor->ne[0]};
+}
+
+// Calls `body(first row, rows, offset from the range's start)` for the rows in a range. Threads
 // share a large one, and with it the page faults, which are much of the time that loading takes.
 template <class Body>
-void for_each_row(const ggml_tensor* tensor, size_t offset, size_t size, Body body) {
-    const Matrix matrix = matrix_of(tensor).value();
-    const size_t row_bytes = matrix.row_bytes(), rows = size / row_bytes;
+void share_rows(const Matrix& matrix, size_t offset, size_t size, Body body) {
+    const size_t row_bytes = matrix.row_bytes();
     GGML_ASSERT(offset % row_bytes == 0 && size % row_bytes == 0);
     static const size_t cores =
         std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most_threads);
     const size_t shares = std::clamp<size_t>(size / bytes_a_thread, 1, cores);
-    const auto run_share = [&](size_t share) {
-        for (size_t at = rows * share / shares; at < rows * (share + 1) / shares; ++at) {
-            const int64_t row = offset / row_bytes + at;
-            uint8_t* panels = row_at(tensor, 0) + row / matrix.rows * matrix.bytes();
-            body(matrix, panels, row % matrix.rows, at * row_bytes);
-        }
+    const size_t rows = size / row_bytes;
+    const size_t rows_a_share = round_up(divide_up(rows, shares), panel_rows);
+    const auto run_share = [&](size_t first) {
+        body(offset / row_bytes + first, std::min(rows_a_share, rows - first), first * row_bytes);
     };
     std::vector<std::future<void>> others;
-    for (size_t share = 1; share < shares; ++share) others.push_back(std::async(run_share, share));
+    for (size_t first = rows_a_share; first < rows; first += rows_a_share) {
+        others.push_back(std::async(run_share, first));
+    }
     run_share(0);
     for (auto& other : others) other.get();
 }
 
 void set_tensor(ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, size_t offset,
                 size_t size) {
-    for_each_row(tensor, offset, size, [=](auto& matrix, uint8_t* packed, int64_t row, size_t at) {
-        matrix.pack_row(row, static_cast<const uint8_t*>(data) + at, packed);
+    const Matrix matrix = matrix_of(tensor);
+    share_rows(matrix, offset, size, [&](int64_t row, int64_t count, size_t at) {
+        matrix.pack(row, count, static_cast<const uint8_t*>(data) + at, row_at(tensor, 0));
     });
 }
 
 void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* data, size_t offset,
                 size_t size) {
-    for_each_row(tensor, offset, size, [=](auto& matrix, uint8_t* packed, int64_t row, size_t at) {
-        matrix.unpack_row(row, packed, static_cast<uint8_t*>(data) + at);
+    const Matrix matrix = matrix_of(tensor);
+    share_rows(matrix, offset, size, [&](int64_t row, int64_t count, size_t at) {
+        matrix.unpack(row, count, row_at(tensor, 0), static_cast<uint8_t*>(data) + at);
     });
 }
 
@@ -82,32 +89,49 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t type, size_t size)
 }
 
 size_t get_alloc_size(ggml_backend_buffer_type_t, const ggml_tensor* tensor) {
-    const auto matrix = matrix_of(tensor);
-    return matrix ? matrix->bytes() * tensor->ne[2] * tensor->ne[3] : ggml_nbytes(tensor);
+    return type_of(tensor) ? matrix_of(tensor).bytes() : ggml_nbytes(tensor);
+}
+
+// Whether the weights of this operation belong here. F32 stays where it is, and is read there.
+bool wants_weights(const ggml_tensor* op) {
+    const ggml_tensor* weights = op->src[0];
+    if (!selected_isa || !type_of(weights) || weights->type == GGML_TYPE_F32) return false;
+    if (op->op == GGML_OP_GET_ROWS) return is_vocabulary(weights);
+    return op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID;
 }
 
 class Extra : public ggml::cpu::extra_buffer_type {
     // The loader asks this of a weight that has no memory yet, to decide where to put it.
     bool supports_op(ggml_backend_dev_t, const ggml_tensor* op) override {
-        return packed_weight_op(op) && (selected_isa || op->src[0]->data);
+        const ggml_tensor* weights = op->src[0];
+        for (const ggml_tensor* source : op->src) {
+            if (!source || !source->buffer || source->buffer->buft != buffer_type()) continue;
+            const bool is_placed = source->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+            if (!is_placed) return source == weights && wants_weights(op);
+            if (source != weights && is_packed(source)) return false;
+        }
+        return !is_packed(weights) || weight_op(op);
     }
 
     ggml::cpu::tensor_traits* get_tensor_traits(const ggml_tensor* op) override {
-        if (auto* traits = packed_weight_op(op)) return traits;
-        if (!selected_isa) return nullptr;
-        return op->op == GGML_OP_FLASH_ATTN_EXT ? attention_op(op) : float_weight_op(op);
+        if (op->op == GGML_OP_FLASH_ATTN_EXT) return selected_isa ? attention_op(op) : nullptr;
+        if (auto* traits = weight_op(op)) return traits;
+        return delta_net_op(op);
     }
 };
 
 }  // namespace
 
-std::optional<Matrix> matrix_of(const ggml_tensor* tensor) {
-    constexpr ggml_type types[type_count] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q5_0,
-                                             GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
-    for (int type = 0; type < type_count; ++type) {
-        if (tensor->type == types[type]) return Matrix{Type(type), tensor->ne[1], tensor->ne[0]};
-    }
-    return std::nullopt;
+const Type* type_of(const ggml_tensor* tensor) {
+    static const auto by_number = [] {
+        std::array<const Type*, GGML_TYPE_COUNT> found = {};
+        for (int number = 0; number < GGML_TYPE_COUNT; ++number) {
+            if (const char* name = ggml_type_name(ggml_type(number)))
+                found[number] = type_named(name);
+        }
+        return found;
+    }();
+    return by_number[tensor->type];
 }
 
 ggml_backend_buffer_type_t buffer_type() {

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <string_view>
 
-#include "ggml-cpu.h"
 #include "ggml/ops.h"
 #include "kernels/product.h"
 
@@ -12,42 +11,82 @@ namespace {
 // Calls `body(i1, i2, i3)` for each row of a tensor.
 template <class Body>
 void for_each_row(const ggml_tensor* tensor, Body body) {
-    const int64_t* ne = tensor->ne;
-    for (int64_t row = 0, rows = ggml_nrows(tensor); row < rows; ++row) {
-        body(row % ne[1], row / ne[1] % ne[2], row / ne[1] / ne[2]);
+    for (int64_t i3 = 0; i3 < tensor->ne[3]; ++i3) {
+        for (int64_t i2 = 0; i2 < tensor->ne[2]; ++i2) {
+            for (int64_t i1 = 0; i1 < tensor->ne[1]; ++i1) body(i1, i2, i3);
+        }
     }
 }
 
-class PackedProduct : public ggml::cpu::tensor_traits {
+const ggml_tensor* whole_of(const ggml_tensor* tensor) {
+    return tensor->view_src ? tensor->view_src : tensor;
+}
+
+// One matrix of the weights, which may be a stack of them or a view of some rows.
+Matrix slice_of(const ggml_tensor* weights) {
+    return {type_of(weights), weights->ne[1], weights->ne[0]};
+}
+
+// Whether each of its matrices is a run of the whole tensor's rows.
+bool has_whole_rows(const ggml_tensor* weights) {
+    const size_t row_bytes = slice_of(weights).row_bytes();
+    return weights->ne[0] == whole_of(weights)->ne[0] &&
+           weights->nb[0] == ggml_type_size(weights->type) && weights->nb[1] == row_bytes &&
+           weights->nb[2] % row_bytes == 0 && weights->nb[3] % row_bytes == 0 &&
+           weights->view_offs % row_bytes == 0;
+}
+
+class WeightProduct : public ggml::cpu::tensor_traits {
+    struct Routed {
+        int64_t matrix;  // Its place in the stack, or -1 for a token that has no expert.
+        Token token;
+    };
+
     bool work_size(int threads, const ggml_tensor* op, size_t& size) override {
-        size = Product::scratch_bytes(*matrix_of(op->src[0]), ggml_nrows(op), threads);
+        size = Product::scratch_bytes(slice_of(op->src[0]), ggml_nrows(op), threads);
         return true;
     }
 
-    bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
-        const ggml_tensor *weights = op->src[0], *input = op->src[1];
-        const ggml_tensor* experts = op->op == GGML_OP_MUL_MAT_ID ? op->src[2] : nullptr;
-        const Matrix matrix = *matrix_of(weights);
-        std::vector<std::vector<Token>> routed(weights->ne[2]);
-        for_each_row(op, [&](int64_t i1, int64_t i2, int64_t i3) {
-            const Token token = {row_at<float>(input, i1 % input->ne[1], i2, i3),
-                                 row_at<float>(op, i1, i2, i3)};
-            const int32_t expert = experts ? row_at<int32_t>(experts, i2)[i1] : 0;
+    static Routed route(const ggml_tensor* op, int64_t i1, int64_t i2, int64_t i3) {
+        const ggml_tensor* weights = op->src[0];
+        const ggml_tensor* input = op->src[1];
+        const Token token = {row_at<float>(input, i1 % input->ne[1], i2, i3),
+                             row_at<float>(op, i1, i2, i3)};
+        if (op->op == GGML_OP_MUL_MAT_ID) {
+            const int32_t expert = row_at<int32_t>(op->src[2], i2)[i1];
             GGML_ASSERT(expert < weights->ne[2]);
-            if (expert >= 0) {
-                routed[expert].push_back(token);
+            return {std::max(expert, -1), token};
+        }
+        const int64_t in_stack = i2 / (op->ne[2] / weights->ne[2]);
+        const int64_t stack = i3 / (op->ne[3] / weights->ne[3]);
+        return {stack * weights->ne[2] + in_stack, token};
+    }
+
+    bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
+        const ggml_tensor* weights = op->src[0];
+        const Matrix matrix = slice_of(weights);
+        thread_local std::vector<std::vector<Token>> by_matrix;
+        const size_t matrices = weights->ne[2] * weights->ne[3];
+        if (by_matrix.size() < matrices) by_matrix.resize(matrices);
+        for_each_row(op, [&](int64_t i1, int64_t i2, int64_t i3) {
+            const Routed routed = route(op, i1, i2, i3);
+            if (routed.matrix >= 0) {
+                by_matrix[routed.matrix].push_back(routed.token);
             } else if (params->ith == 0) {
-                std::fill_n(token.results, matrix.rows, 0.f);
+                std::fill_n(routed.token.results, matrix.rows, 0.f);
             }
         });
-        Product product(selected_isa ? *selected_isa : **runnable_isas(), matrix, params->wdata,
-                        params->nth);
-        for (size_t expert = 0; expert < routed.size(); ++expert) {
-            product.add(row_at(weights, 0) + expert * matrix.bytes(), routed[expert]);
+
+        const Isa& isa = selected_isa ? *selected_isa : **runnable_isas();
+        const uint8_t* start = row_at(whole_of(weights), 0);
+        Product product(isa, matrix, start, team_of(params));
+        for (size_t at = 0; at < matrices; ++at) {
+            if (by_matrix[at].empty()) continue;
+            const uint8_t* first = row_at(weights, 0, at % weights->ne[2], at / weights->ne[2]);
+            product.add((first - start) / matrix.row_bytes(), by_matrix[at]);
+            by_matrix[at].clear();
         }
-        product.prepare(params->ith);
-        ggml_barrier(params->threadpool);
-        product.run(params->ith);
+        product.run();
         return true;
     }
 };
@@ -57,13 +96,14 @@ class PackedRows : public ggml::cpu::tensor_traits {
     bool work_size(int, const ggml_tensor*, size_t&) override { return false; }
 
     bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
-        const ggml_tensor *table = op->src[0], *ids = op->src[1];
-        const Matrix matrix = *matrix_of(table);
+        const ggml_tensor* table = op->src[0];
+        const ggml_tensor* ids = op->src[1];
+        const Matrix matrix = slice_of(table);
         std::vector<uint8_t> plain(matrix.row_bytes());
         for (int64_t at = params->ith; at < ids->ne[0]; at += params->nth) {
             const int32_t row = *reinterpret_cast<int32_t*>(row_at(ids, 0) + at * ids->nb[0]);
             GGML_ASSERT(row >= 0 && row < matrix.rows);
-            matrix.unpack_row(row, row_at(table, 0), plain.data());
+            matrix.unpack(row, 1, row_at(table, 0), plain.data());
             ggml_get_type_traits(table->type)
                 ->to_float(plain.data(), row_at<float>(op, at), matrix.columns);
         }
@@ -71,63 +111,42 @@ class PackedRows : public ggml::cpu::tensor_traits {
     }
 };
 
-// Quantised files keep a few small matrices in floats, such as the experts' router. Stock sums them
-// in one order for one token and in another for several. This is its way for one, at any width.
-class FloatProduct : public ggml::cpu::tensor_traits {
-    bool work_size(int, const ggml_tensor*, size_t&) override { return false; }
-
-    bool compute_forward(ggml_compute_params* params, ggml_tensor* op) override {
-        const ggml_tensor *weights = op->src[0], *input = op->src[1];
-        const ggml_vec_dot_t dot = ggml_get_type_traits_cpu(GGML_TYPE_F32)->vec_dot;
-        const int64_t rows = weights->ne[1];
-        const int64_t first = rows * params->ith / params->nth;
-        const int64_t end = rows * (params->ith + 1) / params->nth;
-        for_each_row(op, [&](int64_t i1, int64_t i2, int64_t i3) {
-            for (int64_t row = first; row < end; ++row) {
-                dot(weights->ne[0], row_at<float>(op, i1, i2, i3) + row, 0, row_at(weights, row), 0,
-                    row_at(input, i1, i2, i3), 0, 1);
-            }
-        });
-        return true;
-    }
-};
+bool is_product(const ggml_tensor* op) {
+    if (op->op == GGML_OP_MUL_MAT_ID) return op->src[2]->nb[0] == sizeof(int32_t);
+    // Stock has a faster way with a Hadamard matrix, which is the same at any width.
+    return op->op == GGML_OP_MUL_MAT &&
+           (is_packed(op->src[0]) || ggml_get_op_params_i32(op, 1) == GGML_HINT_NONE);
+}
 
 }  // namespace
 
-ggml::cpu::tensor_traits* packed_weight_op(const ggml_tensor* op) {
-    static PackedProduct product;
-    static PackedRows rows;
-    const ggml_tensor *weights = op->src[0], *input = op->src[1];
-    if (!weights || !weights->buffer || weights->buffer->buft != buffer_type()) return nullptr;
-    if (weights->view_src || !matrix_of(weights)) return nullptr;
-    switch (op->op) {
-        case GGML_OP_MUL_MAT:
-            return ggml_is_matrix(weights) && has_float_rows(input) ? &product : nullptr;
-        case GGML_OP_MUL_MAT_ID:
-            return has_float_rows(input) && op->src[2]->nb[0] == sizeof(int32_t) ? &product
-                                                                                 : nullptr;
-        case GGML_OP_GET_ROWS: {
-            // Graphs take views of other tables, and a view cannot see into a panel.
-            const std::string_view name = weights->name;
-            const bool is_vocabulary = name == "token_embd.weight" || name == "output.weight";
-            return is_vocabulary && ggml_is_matrix(weights) && has_float_rows(op) ? &rows : nullptr;
-        }
-        default:
-            return nullptr;
-    }
+bool is_packed(const ggml_tensor* tensor) {
+    const ggml_tensor* whole = whole_of(tensor);
+    if (!whole->buffer || whole->buffer->buft != buffer_type()) return false;
+    return type_of(whole) && !type_of(whole)->is_float();
 }
 
-ggml::cpu::tensor_traits* float_weight_op(const ggml_tensor* op) {
-    static FloatProduct product;
-    constexpr int64_t most_rows = 1024;  // Larger ones are faster in stock's tiles.
-    if (op->op != GGML_OP_MUL_MAT) return nullptr;
+ggml::cpu::tensor_traits* weight_op(const ggml_tensor* op) {
+    static WeightProduct product;
+    static PackedRows rows;
     const ggml_tensor* weights = op->src[0];
-    const bool is_weight =
-        weights->buffer && weights->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    const bool suits = is_weight && ggml_is_matrix(weights) && weights->ne[1] <= most_rows &&
-                       has_float_rows(weights) && has_float_rows(op->src[1]) &&
-                       ggml_get_op_params_i32(op, 1) == GGML_HINT_NONE;
+    if (op->op == GGML_OP_GET_ROWS) {
+        const bool suits = is_packed(weights) && is_vocabulary(weights) && has_float_rows(op);
+        return suits ? &rows : nullptr;
+    }
+    if (!is_product(op) || !type_of(weights)) return nullptr;
+    // Floats are read as ggml stores them, so they may be in any buffer of weights.
+    const ggml_backend_buffer* buffer = whole_of(weights)->buffer;
+    const bool is_readable = selected_isa && type_of(weights)->is_float() && buffer &&
+                             buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+    const bool suits = (is_packed(weights) || is_readable) && has_whole_rows(weights) &&
+                       has_float_rows(op->src[1]);
     return suits ? &product : nullptr;
+}
+
+bool is_vocabulary(const ggml_tensor* tensor) {
+    const std::string_view name = tensor->name;
+    return (name == "token_embd.weight" || name == "output.weight") && ggml_is_matrix(tensor);
 }
 
 }  // namespace spectune

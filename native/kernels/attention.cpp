@@ -9,11 +9,34 @@
 namespace spectune {
 namespace {
 
-// A row is one token's query for one head. This many share the conversion of a chunk to floats.
+// This many rows share the conversion of a chunk to floats.
 constexpr int most_rows = 48;
-constexpr size_t cache_line_bytes = 64;
+// Heads are taken in rounds, so that no more than this many parts of rows wait to be merged.
+constexpr int most_partials = 8192;
 
-int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
+// What one part of the cells gives one row: a peak, a total, and then the weighted values' sums.
+class Partials {
+  public:
+    static constexpr int sums_at = cache_line_bytes / sizeof(float);
+    static int64_t floats(int value_size) { return sums_at + round_up(value_size, sums_at); }
+
+    Partials(float* memory, const Attention& attention, const TokenRun& run, int first_head)
+        : memory_(memory),
+          floats_(floats(attention.values.size)),
+          run_(run),
+          first_head_(first_head) {}
+
+    float* at(int token, int head, int part) const {
+        const int64_t row = (head - first_head_) * run_.tokens() + token - run_.first;
+        return memory_ + (row * run_.parts + part) * floats_;
+    }
+
+  private:
+    float* memory_;
+    int64_t floats_;
+    TokenRun run_;
+    int first_head_;
+};
 
 // Floats that start on a cache line, and are kept from one call to the next.
 class Buffer {
@@ -51,29 +74,35 @@ struct Prefetcher {
     }
 };
 
-// Some heads of one run of tokens. Rows go head by head, so those that share keys lie together.
+// Some heads of one run of tokens, over one part of the cells. Rows go head by head, so those that
+// share keys lie together.
 class Task {
   public:
-    Task(const AttentionKernel& kernel, const Attention& attention, const Context& context,
-         int first_token, int end_token, int first_head, int end_head)
+    Task(const AttentionKernel& kernel, const Attention& attention, const TokenRun& run,
+         const Part& part, int first_head, int end_head)
         : kernel_(kernel),
           attention_(attention),
-          context_(context),
-          first_token_(first_token),
-          tokens_(end_token - first_token),
+          part_(part),
+          first_token_(run.first),
+          tokens_(run.tokens()),
           first_head_(first_head),
           end_head_(end_head),
           rows_(tokens_ * (end_head - first_head)),
           // Rows a power of two apart would all fall in one set of the CPU's cache.
-          stride_(context.padded_cells + cache_line_bytes / sizeof(float)) {}
+          stride_(part.padded_cells + cache_line_bytes / sizeof(float)) {}
 
-    void run() const {
+    void run(const Partials& partials, int part_number) const {
         thread_local Buffer buffer;
         float* scores = buffer.reserve(rows_ * stride_);
-        float totals[most_rows];
         score(scores);
-        for (int row = 0; row < rows_; ++row) totals[row] = soften(row, scores + row * stride_);
-        blend(scores, totals);
+        float* outputs[most_rows];
+        for (int row = 0; row < rows_; ++row) {
+            const Softened softened = soften(row, scores + row * stride_);
+            outputs[row] = partials.at(token(row), head(row), part_number);
+            outputs[row][0] = softened.peak;
+            outputs[row][1] = softened.total;
+        }
+        blend(scores, outputs);
     }
 
   private:
@@ -97,16 +126,15 @@ class Task {
         });
     }
 
-    float soften(int row, float* scores) const {
-        const int64_t cells = context_.padded_cells;
+    Softened soften(int row, float* scores) const {
+        const int64_t cells = part_.padded_cells;
         if (const float cap = attention_.softcap) {
             for (int64_t at = 0; at < cells; ++at) scores[at] = cap * std::tanh(scores[at]);
         }
-        const float sink = attention_.sinks ? attention_.sinks[head(row)] : -INFINITY;
-        return kernel_.soften(scores, context_.mask.data() + row % tokens_ * cells, cells, sink);
+        return kernel_.soften(scores, part_.mask.data() + row % tokens_ * cells, cells);
     }
 
-    void blend(const float* weights, const float* totals) const {
+    void blend(const float* weights, float* const* outputs) const {
         thread_local Buffer buffer;
         const int size = round_up(attention_.values.size, kernel_.value_multiple);
         float* sums = buffer.zeros(rows_ * size);
@@ -116,10 +144,8 @@ class Task {
                                          size, sums + row * size);
                        });
         for (int row = 0; row < rows_; ++row) {
-            const float share = totals[row] ? 1 / totals[row] : 0;
-            std::transform(sums + row * size, sums + row * size + attention_.values.size,
-                           reinterpret_cast<float*>(attention_.results.at(token(row), head(row))),
-                           [share](float sum) { return sum * share; });
+            std::copy_n(sums + row * size, attention_.values.size,
+                        outputs[row] + Partials::sums_at);
         }
     }
 
@@ -128,16 +154,16 @@ class Task {
     void for_each_chunk(const Cache& cache, int size, Use use) const {
         thread_local Buffer buffer;
         float* floats = buffer.zeros(chunk_cells * size);
-        const int count = context_.cells.size(), sharing = attention_.queries.heads / cache.heads;
+        const int count = part_.cells.size(), sharing = attention_.queries.heads / cache.heads;
         const int first_source = first_head_ / sharing, end_source = (end_head_ - 1) / sharing + 1;
-        Prefetcher prefetcher = {cache, context_.cells, first_source, end_source};
+        Prefetcher prefetcher = {cache, part_.cells, first_source, end_source};
         for (int row = 0; row < chunk_cells * (end_source - first_source); ++row) prefetcher.step();
         for (int first = 0; first < count; first += chunk_cells) {
             for (int source = first_source; source < end_source; ++source) {
                 for (int at = first; at < std::min(count, first + chunk_cells); ++at) {
                     prefetcher.step();
-                    cache.to_floats(cache.at(context_.cells[at], source),
-                                    floats + (at - first) * size, cache.size);
+                    cache.to_floats(cache.at(part_.cells[at], source), floats + (at - first) * size,
+                                    cache.size);
                 }
                 const int from = std::max(first_head_, source * sharing);
                 const int to = std::min(end_head_, (source + 1) * sharing);
@@ -148,29 +174,80 @@ class Task {
 
     const AttentionKernel& kernel_;
     const Attention& attention_;
-    const Context& context_;
+    const Part& part_;
     int first_token_, tokens_, first_head_, end_head_, rows_;
     int64_t stride_;
 };
 
+// Puts one row's parts together, in their order.
+void merge(const Attention& attention, const Partials& partials, int parts, int token, int head) {
+    const float sink = attention.sinks ? attention.sinks[head] : -INFINITY;
+    float peak = sink;
+    for (int part = 0; part < parts; ++part)
+        peak = std::max(peak, partials.at(token, head, part)[0]);
+
+    const int size = attention.values.size;
+    auto* result = reinterpret_cast<float*>(attention.results.at(token, head));
+    std::fill_n(result, size, 0.f);
+    float total = std::exp(sink - peak);
+    for (int part = 0; part < parts; ++part) {
+        const float* partial = partials.at(token, head, part);
+        const float weight = std::exp(partial[0] - peak);
+        total += weight * partial[1];
+        for (int at = 0; at < size; ++at) result[at] += weight * partial[Partials::sums_at + at];
+    }
+    const float share = total ? 1 / total : 0;
+    for (int at = 0; at < size; ++at) result[at] *= share;
+}
+
+// Threads share out each round's pairs of a part and a head, part by part. So a thread gathers only
+// its own parts, and threads that share a head of the cache read different cells of it.
+void attend_run(const AttentionKernel& kernel, const Attention& attention, const TokenRun& run,
+                const Team& team, const uint32_t* hashes, float* memory) {
+    const int first_part = team.first_of(run.parts);
+    const int end_part = divide_up(run.parts * (team.thread + 1), team.threads);
+    const std::vector<Part> parts = gather_parts(attention, hashes, run, first_part, end_part);
+    const int heads_a_round = most_partials / (run.tokens() * run.parts);
+    const int heads_a_task = most_rows / run.tokens();
+    for (int first_head = 0; first_head < attention.queries.heads; first_head += heads_a_round) {
+        const int heads = std::min(heads_a_round, attention.queries.heads - first_head);
+        const Partials partials(memory, attention, run, first_head);
+        const int end = team.end_of(run.parts * heads);
+        for (int at = team.first_of(run.parts * heads); at < end;) {
+            const int part = at / heads;
+            const int head = first_head + at % heads;
+            const int count = std::min({heads_a_task, heads - at % heads, end - at});
+            const Task task(kernel, attention, run, parts[part - first_part], head, head + count);
+            task.run(partials, part);
+            at += count;
+        }
+        team.meet();
+        const int rows = heads * run.tokens();
+        for (int row = team.first_of(rows); row < team.end_of(rows); ++row) {
+            const int token = run.first + row % run.tokens();
+            merge(attention, partials, run.parts, token, first_head + row / run.tokens());
+        }
+        team.meet();
+    }
+}
+
 }  // namespace
 
-void attend(const Isa& isa, const Attention& attention, int thread, int threads) {
-    thread_local Context context;
-    const int heads = attention.queries.heads;
-    for (int first = 0, end; first < attention.tokens; first = end) {
-        end = end_of_run(attention, first, most_rows);
-        // Where the heads do not divide evenly, threads take turns at the odd ones.
-        const int share = thread = (thread + 1) % threads;
-        const int first_head = heads * share / threads, end_head = heads * (share + 1) / threads;
-        if (first_head == end_head) continue;
-        context.gather(attention, first, end);
-        const int step = most_rows / (end - first);
-        for (int head = first_head; head < end_head; head += step) {
-            Task(isa.attention, attention, context, first, end, head,
-                 std::min(end_head, head + step))
-                .run();
-        }
+size_t attention_scratch_bytes(int64_t rows, int columns, int value_size) {
+    const int64_t partials = std::min<int64_t>(most_partials, rows * parts_for(columns));
+    const size_t partial_bytes = Partials::floats(value_size) * sizeof(float);
+    return columns * sizeof(uint32_t) + cache_line_bytes + partials * partial_bytes;
+}
+
+void attend(const Isa& isa, const Attention& attention, const Team& team) {
+    auto* hashes = static_cast<uint32_t*>(team.scratch);
+    float* memory = aligned<float>(hashes + attention.columns, cache_line_bytes);
+    hash_columns(attention, team, hashes);
+    team.meet();
+    for (int first = 0; first < attention.tokens;) {
+        const TokenRun run = run_from(attention, first, most_rows);
+        attend_run(isa.attention, attention, run, team, hashes, memory);
+        first = run.end;
     }
 }
 

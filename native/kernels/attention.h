@@ -2,10 +2,12 @@
 //
 // Drafts, trees and other requests decide which cells of the cache a token's context lands in, and
 // a sum of floats changes with its order. So cells are summed in an order that comes from their
-// contents, and a hidden cell adds exactly nothing.
+// contents, and a hidden cell adds exactly nothing. A long context is summed in parts, which also
+// come from its contents, so that any number of threads can share them.
 #pragma once
 
 #include "kernels/isa.h"
+#include "kernels/team.h"
 
 namespace spectune {
 
@@ -40,7 +42,9 @@ struct Attention {
     const float* sinks;  // A score for each head that takes weight and has no value. Or null.
 };
 
-// Does one thread's share. Threads need not wait for each other.
-void attend(const Isa& isa, const Attention& attention, int thread, int threads);
+size_t attention_scratch_bytes(int64_t rows, int columns, int value_size);
+
+// Every thread of the team calls it. A row is one token's query for one head.
+void attend(const Isa& isa, const Attention& attention, const Team& team);
 
 }  // namespace spectune

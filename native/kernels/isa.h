@@ -7,6 +7,7 @@
 
 namespace spectune {
 
+constexpr int cache_line_bytes = 64;
 constexpr int group_size = 32;
 
 // 32 of one token's activations, as 8-bit integers.
@@ -14,8 +15,8 @@ struct Group {
     uint32_t words[group_size / 4];
     float scale;
     union {
-        int32_t offsets[2];  // What the weights' zero point takes from the sum under each scale.
-        float sum;           // Of the integers, negated, for weights that have a minimum instead.
+        uint32_t offsets[4];  // What the weights' zero takes from each run of products.
+        float sums[2];        // Of the integers under each minimum, negated.
     };
 };
 
@@ -26,7 +27,7 @@ constexpr int slab_columns = 512, slab_groups = slab_columns / group_size;
 constexpr int tile_tokens = 48;
 
 // A core reads memory faster from a few distant places at once than from one. So a kernel
-// takes several panels, evenly spaced, and each is followed by the panel that comes next for it.
+// takes several panels, evenly spaced.
 constexpr int most_streams = 3;
 
 struct Streams {
@@ -37,14 +38,29 @@ struct Streams {
 
 using Sums = float[tile_tokens][panel_rows];
 
+struct ProductTask {
+    Streams panels;
+    Streams next;             // The panels that this thread will probably take after them.
+    const uint8_t* last_row;  // Of a matrix of floats, whose last panel may not be whole.
+    int64_t columns;
+    const void* activations;  // [slab][token], as `prepare` writes them.
+    int tokens;
+};
+
 struct ProductKernel {
-    void (*quantize)(const float* activations, int64_t columns, Group* groups);
-    // From `groups[slab][token][group]`, writes each panel's sums.
-    void (*multiply)(Streams panels, int64_t columns, const Group* groups, int tokens, Sums* sums);
+    // Writes one token's activations for one slab, as groups or as floats.
+    void (*prepare)(const float* activations, int64_t columns, void* slab);
+    // Writes each panel's sums.
+    void (*multiply)(const ProductTask& task, Sums* sums);
 };
 
 // Attention reads this many cells of the cache at a time.
 constexpr int chunk_cells = 32;
+
+struct Softened {
+    float peak;   // The largest score.
+    float total;  // Of the exponentials.
+};
 
 struct AttentionKernel {
     int key_multiple, value_multiple;  // Rows are padded with zeros to these.
@@ -52,18 +68,41 @@ struct AttentionKernel {
     // scores[row][cell] = queries[row] . keys[cell], for one chunk.
     void (*score)(const float* queries, int rows, const float* keys, int size, float* scores,
                   int64_t stride);
-    // Replaces each score by exp(score + mask - the largest, or `sink`), and returns their sum with
-    // the sink's. The mask is of 16-bit floats.
-    float (*soften)(float* scores, const uint16_t* mask, int64_t count, float sink);
+    // Replaces each score by exp(score + mask - the largest). The mask is of 16-bit floats.
+    Softened (*soften)(float* scores, const uint16_t* mask, int64_t count);
     // sums[row] += weights[row][cell] * values[cell], for each cell of one chunk in turn.
     void (*blend)(const float* weights, int64_t stride, int rows, const float* values, int size,
                   float* sums);
+};
+
+// What one token does to a delta-net head's square state: state * decay + deltas * key.
+struct Update {
+    float decay;
+    float* deltas;  // One for each row.
+    const float* key;
+};
+
+struct DeltaToken {
+    const float* query;
+    const float* value;
+    float strength;  // How far the state moves towards recalling the value from the key.
+    Update update;   // Its deltas are yet to be found.
+    float* result;
+};
+
+// A state's size is a multiple of this. `to` may be the same as `from`.
+constexpr int state_multiple = 16;
+
+struct DeltaNetKernel {
+    void (*replay)(const float* from, float* to, int size, const Update* updates, int count);
+    void (*advance)(const float* from, float* to, int size, const DeltaToken& token);
 };
 
 struct Isa {
     const char* name;
     ProductKernel products[type_count];
     AttentionKernel attention;
+    DeltaNetKernel delta_net;
 };
 
 // Those that this CPU can run, fastest first, and then null.

@@ -1,83 +1,134 @@
 #include "kernels/panel.h"
 
+#include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 namespace spectune {
 namespace {
 
-// Calls `copy(offset in the plain row, offset in the packed matrix, a value of its type)` for each
-// field.
-template <class Copy>
-void for_each_field(const Matrix& matrix, int64_t row, Copy copy) {
-    const Block block = matrix.block();
-    const size_t row_bytes = matrix.row_bytes(), lane = row % panel_rows;
-    const size_t panel = row / panel_rows * matrix.panel_bytes();
-    const auto fields = [&](size_t from, size_t to, auto field) {
-        for (size_t at = from; at < to; at += sizeof field) {
-            copy(at, panel + at * panel_rows + lane * sizeof field, field);
-        }
-    };
-    for (size_t start = 0; start < row_bytes; start += block.bytes) {
-        fields(start, start + block.scales_at, uint32_t{});
-        fields(start + block.scales_at, start + block.scales_end, uint16_t{});
-        fields(start + block.scales_end, start + block.bytes, uint32_t{});
-    }
-}
+enum Direction { to_panel, from_panel };
 
-// Flipping a signed byte's top bit adds 128, and flipping it again takes that away.
-template <class Field>
-void copy_field(Type type, const uint8_t* from, uint8_t* to, Field field) {
-    std::memcpy(&field, from, sizeof field);
-    if (type == Type::q8_0 && sizeof field == 4)
-        field ^= static_cast<Field>(q8_0_zero * 0x01010101u);
-    std::memcpy(to, &field, sizeof field);
-}
-
-// Q5_0 has weight i's fifth bit at bit i of one word. A panel has it at bit i / 4 of byte i % 4,
-// where one shift lines it up with the weight's other bits.
-constexpr int fifth_bits_at = 2;
-
-uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
-    const uint32_t differ = (word ^ word >> distance) & mask;
-    return word ^ differ ^ differ << distance;
-}
-
-// Each swap exchanges two bits of every bit's index. Together they rotate the index by two.
-constexpr struct {
+// Exchanges two bits of every bit's index.
+struct Swap {
     uint32_t mask;
     int distance;
-} swaps[] = {{0x0a0a0a0a, 3}, {0x00cc00cc, 6}, {0x0000f0f0, 12}, {0x0000ff00, 8}};
 
-void move_fifth_bits(uint8_t* field, bool to_panel) {
-    uint32_t word;
-    std::memcpy(&word, field, sizeof word);
-    for (int i = 0; i < 4; ++i) {
-        const auto& swap = swaps[to_panel ? i : 3 - i];
-        word = swap_bits(word, swap.mask, swap.distance);
+    uint32_t operator()(uint32_t word) const {
+        const uint32_t differ = (word ^ word >> distance) & mask;
+        return word ^ differ ^ differ << distance;
     }
-    std::memcpy(field, &word, sizeof word);
+};
+
+constexpr Swap swap_0_2 = {0x0a0a0a0a, 3};
+constexpr Swap swap_1_3 = {0x00cc00cc, 6};
+constexpr Swap swap_2_4 = {0x0000f0f0, 12};
+constexpr Swap swap_3_4 = {0x0000ff00, 8};
+
+template <Field field>
+using Unit = std::conditional_t<field == Field::bytes, uint8_t,
+                                std::conditional_t<field == Field::halves, uint16_t, uint32_t>>;
+
+// In a panel, weight i's bits are at place i / 4 of byte i % 4.
+template <Field field, Direction direction>
+Unit<field> recoded(Unit<field> unit) {
+    if constexpr (field == Field::signed_bytes) {
+        return unit ^
+               signed_zero * 0x01010101u;  // Flipping the top bit adds 128, or takes it away.
+    } else if constexpr (field == Field::bit_pairs) {
+        return swap_2_4(swap_1_3(unit));
+    } else if constexpr (field == Field::bits && direction == to_panel) {
+        return swap_3_4(swap_2_4(swap_1_3(swap_0_2(unit))));
+    } else if constexpr (field == Field::bits) {
+        return swap_0_2(swap_1_3(swap_2_4(swap_3_4(unit))));
+    } else {
+        return unit;
+    }
+}
+
+// Neighbouring rows of one panel. Only one of the two layouts is written to.
+struct Rows {
+    uint8_t* plain;
+    size_t row_bytes;
+    uint8_t* panel;
+    int first_lane;
+    int count;
+};
+
+template <Field field, Direction direction>
+void copy_run(const Rows rows, size_t start, size_t end) {
+    constexpr size_t size = sizeof(Unit<field>);
+    const auto copy_units = [&](size_t at, int count) {
+        for (int row = 0; row < count; ++row) {
+            uint8_t* plain = rows.plain + row * rows.row_bytes + at;
+            uint8_t* packed = rows.panel + at * panel_rows + (rows.first_lane + row) * size;
+            Unit<field> unit;
+            std::memcpy(&unit, direction == to_panel ? plain : packed, size);
+            unit = recoded<field, direction>(unit);
+            std::memcpy(direction == to_panel ? packed : plain, &unit, size);
+        }
+    };
+    for (size_t at = start; at < end; at += size) {
+        if (rows.count == panel_rows) {  // A fixed count is unrolled.
+            copy_units(at, panel_rows);
+        } else {
+            copy_units(at, rows.count);
+        }
+    }
+}
+
+template <Direction direction>
+void copy_run(Field field, const Rows& rows, size_t start, size_t end) {
+    switch (field) {
+        case Field::bytes:
+            return copy_run<Field::bytes, direction>(rows, start, end);
+        case Field::halves:
+            return copy_run<Field::halves, direction>(rows, start, end);
+        case Field::words:
+            return copy_run<Field::words, direction>(rows, start, end);
+        case Field::signed_bytes:
+            return copy_run<Field::signed_bytes, direction>(rows, start, end);
+        case Field::bits:
+            return copy_run<Field::bits, direction>(rows, start, end);
+        case Field::bit_pairs:
+            return copy_run<Field::bit_pairs, direction>(rows, start, end);
+    }
+}
+
+template <Direction direction>
+void copy_rows(const Matrix& matrix, int64_t row, int64_t count, uint8_t* plain, uint8_t* packed) {
+    const size_t row_bytes = matrix.row_bytes();
+    while (count > 0) {
+        const int lane = row % panel_rows;
+        const int taken = std::min<int64_t>(count, panel_rows - lane);
+        const Rows rows = {plain, row_bytes, packed + (row - lane) * row_bytes, lane, taken};
+        for (size_t at = 0; at < row_bytes;) {
+            for (const Run& run : matrix.type->runs) {
+                copy_run<direction>(run.field, rows, at, at + run.bytes);
+                at += run.bytes;
+            }
+        }
+        plain += taken * row_bytes;
+        row += taken;
+        count -= taken;
+    }
 }
 
 }  // namespace
 
-void Matrix::pack_row(int64_t row, const uint8_t* plain, uint8_t* packed) const {
-    for_each_field(*this, row, [=, type = type](size_t from, size_t to, auto field) {
-        copy_field(type, plain + from, packed + to, field);
-    });
-    if (type != Type::q5_0) return;
-    uint8_t* lane = packed + row / panel_rows * panel_bytes() + row % panel_rows * sizeof(uint32_t);
-    for (size_t at = fifth_bits_at; at < row_bytes(); at += block().bytes) {
-        move_fifth_bits(lane + at * panel_rows, true);
+void Matrix::pack(int64_t first_row, int64_t count, const uint8_t* plain, uint8_t* packed) const {
+    if (type->is_float()) {
+        std::memcpy(packed + first_row * row_bytes(), plain, count * row_bytes());
+    } else {
+        copy_rows<to_panel>(*this, first_row, count, const_cast<uint8_t*>(plain), packed);
     }
 }
 
-void Matrix::unpack_row(int64_t row, const uint8_t* packed, uint8_t* plain) const {
-    for_each_field(*this, row, [=, type = type](size_t to, size_t from, auto field) {
-        copy_field(type, packed + from, plain + to, field);
-    });
-    if (type != Type::q5_0) return;
-    for (size_t at = fifth_bits_at; at < row_bytes(); at += block().bytes) {
-        move_fifth_bits(plain + at, false);
+void Matrix::unpack(int64_t first_row, int64_t count, const uint8_t* packed, uint8_t* plain) const {
+    if (type->is_float()) {
+        std::memcpy(plain, packed + first_row * row_bytes(), count * row_bytes());
+    } else {
+        copy_rows<from_panel>(*this, first_row, count, plain, const_cast<uint8_t*>(packed));
     }
 }
 

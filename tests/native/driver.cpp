@@ -28,29 +28,31 @@ uint8_t* bytes_of(std::vector<Value>& values) {
     return reinterpret_cast<uint8_t*>(values.data());
 }
 
-std::vector<float> multiply(int threads) {
-    const auto sizes = read<int32_t>(4);
-    const Matrix matrix = {Type(sizes[0]), sizes[1], sizes[2]};
-    const int count = sizes[3];
-    std::vector<uint8_t> packed(matrix.bytes()),
-        scratch(Product::scratch_bytes(matrix, count, threads));
-    for (int row = 0; row < matrix.rows; ++row) {
-        matrix.pack_row(row, read<uint8_t>(matrix.row_bytes()).data(), packed.data());
-    }
+Team alone(std::vector<uint8_t>& scratch) {
+    return {0, 1, scratch.data(), [](void*) {}, nullptr};
+}
+
+std::vector<float> multiply() {
+    const auto sizes = read<int32_t>(3);
+    const Matrix matrix = {type_named(read<char>(16).data()), sizes[0], sizes[1]};
+    const int count = sizes[2];
+    std::vector<uint8_t> packed(matrix.bytes());
+    const auto plain = read<uint8_t>(matrix.rows * matrix.row_bytes());
+    matrix.pack(0, matrix.rows, plain.data(), packed.data());
     const auto activations = read<float>(count * matrix.columns);
     std::vector<float> results(count * matrix.rows);
     std::vector<Token> tokens;
     for (int t = 0; t < count; ++t) {
         tokens.push_back({&activations[t * matrix.columns], &results[t * matrix.rows]});
     }
-    Product product(DRIVEN_ISA, matrix, scratch.data(), threads);
-    product.add(packed.data(), tokens);
-    for (int thread = 0; thread < threads; ++thread) product.prepare(thread);
-    product.run(0);  // It takes over the others' shares.
+    std::vector<uint8_t> scratch(Product::scratch_bytes(matrix, count, 1));
+    Product product(DRIVEN_ISA, matrix, packed.data(), alone(scratch));
+    product.add(0, tokens);
+    product.run();
     return results;
 }
 
-std::vector<float> attend(int threads) {
+std::vector<float> attend() {
     const auto sizes = read<int32_t>(7);
     const int heads = sizes[0], tokens = sizes[1], cache_heads = sizes[2], cells = sizes[3];
     const int key_size = sizes[4], value_size = sizes[5];
@@ -80,7 +82,8 @@ std::vector<float> attend(int threads) {
         parameters[1],
         sinks.empty() ? nullptr : sinks.data(),
     };
-    for (int thread = 0; thread < threads; ++thread) attend(DRIVEN_ISA, attention, thread, threads);
+    std::vector<uint8_t> scratch(attention_scratch_bytes(tokens * heads, cells, value_size));
+    attend(DRIVEN_ISA, attention, alone(scratch));
     return results;
 }
 
@@ -88,8 +91,8 @@ std::vector<float> attend(int threads) {
 
 int main() {
     while (true) {
-        const auto request = read<int32_t>(2);
-        const auto results = request[0] ? attend(request[1]) : multiply(request[1]);
+        const bool is_attention = read<int32_t>(1)[0];
+        const auto results = is_attention ? attend() : multiply();
         std::fwrite(results.data(), sizeof(float), results.size(), stdout);
         std::fflush(stdout);
     }

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectune.runtime.backends.llama.ggml.graph import Graph, quantise
-from support.kernels import Attention, dequantised
+from support.kernels import Attention, InGgml, dequantised
 
 few = settings(max_examples=20)
 sizes = st.sampled_from([1, 6, 32, 64, 80, 136])
@@ -25,6 +25,8 @@ def random_attention(random, heads, sharing, tokens, cells, key_size, value_size
 def attentions(draw):
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     counts = [draw(st.integers(1, most)) for most in (3, 3, 60, 150)]
+    if draw(st.booleans()):  # So many cells are summed in parts, and not as many by every token.
+        counts[2:] = draw(st.integers(1, 6)), draw(st.sampled_from([1080, 2050, 4100]))
     seen = draw(st.sampled_from([0.02, 0.5, 0.95, 1]))
     case = random_attention(random, *counts, draw(sizes), draw(sizes), seen)
     case.softcap = draw(st.sampled_from([0.0, 5.0]))
@@ -65,6 +67,18 @@ def test_a_tokens_result_depends_only_on_what_it_sees(kernels, case, threads, ra
         mask=case.mask[[token]][:, cells],
     )
     assert np.array_equal(kernels.attend(alone)[0], together[token])
+
+
+def test_a_long_prompt_gives_what_its_tokens_give_one_at_a_time(instructions):
+    """It passes 4,096 cells, where the parts double. Its 48 heads take two rounds."""
+    kernels = InGgml(instructions)
+    case = random_attention(np.random.default_rng(0), 1, 48, 60, 4130, 16, 16)
+    case.mask = np.triu(np.full_like(case.mask, -np.inf), 4071)
+    together = kernels.attend(case, 3)
+    assert abs(together - case.reference()).max() < 2e-5
+    for token in 0, 24, 25, 59:
+        alone = replace(case, queries=case.queries[:, [token]], mask=case.mask[[token]])
+        assert np.array_equal(kernels.attend(alone, 2)[0], together[token])
 
 
 @pytest.mark.parametrize("type_name", ["f32", "bf16", "q8_0", "q4_0"])

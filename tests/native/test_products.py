@@ -1,13 +1,18 @@
+import ctypes
+from functools import partial
+
+import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectune.runtime.backends.llama import native
-from spectune.runtime.backends.llama.ggml.graph import Graph
-from support.kernels import InGgml, block_of, dequantised, random_blocks
+from spectune.runtime.backends.llama.ggml.graph import Graph, quantise
+from spectune.runtime.backends.llama.library import ggml
+from support.kernels import FLOATS, TYPES, InGgml, block_of, dequantised, random_blocks
 
-types = pytest.mark.parametrize("type_name", native.TYPES)
+types = pytest.mark.parametrize("type_name", TYPES)
 few = settings(max_examples=12)
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
 row_counts = st.integers(1, 50)
@@ -17,7 +22,7 @@ threads = st.integers(1, 3)
 
 def whole_activations(random, width, columns):
     """Values that 8 bits hold exactly, so that only the rounding of floats is left."""
-    groups = random.integers(-63, 64, (width, columns // 32, 32))
+    groups = random.integers(-15, 16, (width, columns // 32, 32))
     groups[..., :2] = random.choice([-1, 1], (*groups.shape[:2], 1)) * [127, 0]
     groups = np.roll(groups, 2 * random.integers(16), -1)
     return np.float32(groups * 2.0 ** random.integers(-6, 3, (*groups.shape[:2], 1))).reshape(
@@ -56,8 +61,8 @@ def test_extreme_values_neither_saturate_nor_overflow(kernels, type_name, fill):
     patterns = [ones, -ones, 0 * ones, np.sign(noise), noise, noise**7, 1e4 * spike + noise]
     tokens = np.float32([size * each for each in patterns for size in (1e-25, 1, 1e15)])
     error = abs(kernels.multiply(type_name, blocks, tokens) - np.float64(tokens) @ weights.T)
-    # An activation is off by at most half a step, and a pair's sum may be what spans 127 steps.
-    quantising = largest_in_group(np.float64(tokens)) / 127 @ abs(weights).T
+    # An activation is off by at most half a step, and eight of them may share 250 steps.
+    quantising = largest_in_group(np.float64(tokens)) / 62 @ abs(weights).T
     assert (error <= quantising + rounding(weights, tokens, type_name)).all()
 
 
@@ -106,7 +111,7 @@ def test_each_token_meets_its_own_experts(
         packed = graph.weights(blocks.reshape(experts, rows, -1), type_name)
         product = graph.call("mul_mat_id", packed, graph.tensor(inputs), graph.tensor(chosen))
         results = graph.evaluate(product).reshape(width, 2, rows)
-        assert graph.buffer_names == {native.BUFFER_NAME}
+        assert type_name == "f32" or graph.buffer_names == {native.BUFFER_NAME}
     for (token, place), expert in np.ndenumerate(chosen):
         own = weights.reshape(experts, rows, -1)[expert] * (expert >= 0)
         activations = inputs[token, [place % inputs.shape[1]]]
@@ -114,7 +119,7 @@ def test_each_token_meets_its_own_experts(
         assert (error <= rounding(own, activations, type_name)).all()
 
 
-@types
+@pytest.mark.parametrize("type_name", native.TYPES)
 def test_a_packed_embedding_gives_back_the_files_own_rows(instructions, type_name):
     random = np.random.default_rng(0)
     blocks, ids = random_blocks(random, type_name, 37, 3), np.int32([36, 0, 16, 15, 16])
@@ -128,21 +133,68 @@ def test_a_packed_embedding_gives_back_the_files_own_rows(instructions, type_nam
     assert np.array_equal(own, stock)
 
 
-def test_a_router_of_floats_gives_the_same_at_any_width(instructions):
-    random = np.random.default_rng(0)
-    router, tokens = (np.float32(random.normal(size=(rows, 256))) for rows in (32, 9))
+@pytest.mark.parametrize("type_name", FLOATS)
+@few
+@given(randoms, row_counts, st.integers(1, 1100), widths)
+def test_a_row_of_floats_may_have_any_length(kernels, type_name, random, rows, columns, width):
+    blocks = quantise(np.float32(random.normal(size=(rows, columns))), type_name)
+    weights = dequantised(blocks, type_name)
+    tokens = np.float32(random.normal(size=(width, columns)))
+    results = kernels.multiply(type_name, blocks, tokens)
+    assert (abs(results - tokens @ weights.T) <= 1e-6 * abs(tokens) @ abs(weights).T).all()
+    assert np.array_equal(kernels.multiply(type_name, blocks, tokens[-1:]), results[-1:])
+
+
+@pytest.mark.parametrize("type_name", ["f16", "bf16", "f8_e4m3"])
+def test_every_float_is_read_exactly(kernels, type_name):
+    every = np.arange(2**16, dtype=np.uint16) if "16" in type_name else np.uint8(range(256))
+    blocks = every[:, None].view(np.uint8)
+    results = kernels.multiply(type_name, blocks, np.ones((1, 1), np.float32))
+    with np.errstate(invalid="ignore"):
+        assert np.array_equal(results.T, dequantised(blocks, type_name), equal_nan=True)
+
+
+@pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16", "f32"])
+@few
+@given(randoms, row_counts, st.integers(2, 5), st.integers(1, 3), st.integers(1, 60), threads)
+def test_each_head_meets_its_own_matrix_of_a_stack(
+    instructions, type_name, random, rows, matrices, sharing, width, threads
+):
+    blocks = random_blocks(random, type_name, matrices * rows, 2).reshape(matrices, rows, -1)
+    columns = 2 * block_of(type_name)[0]
+    tokens = np.float32(random.normal(size=(matrices, sharing * width, columns)))
+    with Graph(instructions, threads) as graph:
+        heads = graph.tensor(tokens.reshape(matrices * sharing, width, columns))
+        results = graph.evaluate(graph.call("mul_mat", graph.weights(blocks, type_name), heads))
+    multiply = partial(InGgml(instructions).multiply, type_name)
+    assert np.array_equal(results, np.ravel(list(map(multiply, blocks, tokens))))
+
+
+@few
+@given(randoms, st.integers(0, 40), row_counts)
+def test_a_view_of_some_rows_is_multiplied_as_they_would_be_alone(
+    instructions, random, first, rows
+):
+    blocks = random_blocks(random, "q5_0", 90, 2)
+    tokens = np.float32(random.normal(size=(3, 64)))
+    row_size = blocks.shape[1]
     with Graph(instructions, 2) as graph:
-        weights = graph.weights(router)
-        together, alone = (
-            graph.evaluate(graph.call("mul_mat", weights, graph.tensor(each)))
-            for each in (tokens, tokens[:1])
-        )
-    assert np.array_equal(together[:32], alone)
-    assert together == pytest.approx((np.float64(tokens) @ router.T).ravel(), abs=1e-4)
+        whole = graph.weights(blocks, "q5_0")
+        view = graph.call("view_2d", whole, 64, rows, row_size, first * row_size)
+        results = graph.evaluate(graph.call("mul_mat", view, graph.tensor(tokens)))
+    alone = InGgml(instructions).multiply("q5_0", blocks[first : first + rows], tokens)
+    assert np.array_equal(results, alone.ravel())
 
 
-def test_other_types_stay_with_stock(instructions):
+def test_every_type_that_ggml_can_multiply_is_ours():
+    """Q8_1 and Q8_K are only for activations, and ggml multiplies no integers and no doubles."""
+    name_of = ggml("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
+    names = [name_of(number).decode() for number in range(llama_cpp.GGML_TYPE_COUNT + 1)]
+    live = {name for name in names if "REMOVED" not in name and name != "DEPRECATED"}
+    assert live - {"q8_1", "q8_K", "i8", "i16", "i32", "i64", "f64"} == set(TYPES)
+
+
+def test_a_type_that_we_do_not_know_stays_with_stock(instructions):
     with Graph(instructions) as graph:
-        graph.weights(np.zeros((16, 110), np.uint8), "q3_K")
-        graph.weights(np.zeros((16, 32), np.float16))
+        graph.weights(np.zeros((16, 292), np.uint8), "q8_K")
         assert native.BUFFER_NAME not in graph.buffer_names

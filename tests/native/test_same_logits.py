@@ -9,7 +9,6 @@ import pytest
 from spectune.runtime.backends.llama import library
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
-from spectune.runtime.backends.llama.model.tensors import type_bytes
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.model import Feed
 from support import families
@@ -26,8 +25,7 @@ def model(request, small_model, tmp_path_factory):
         return request.getfixturevalue("small_q4_model")
     written = families.WRITERS[request.param](folder / "floats.gguf")
     library.quantise(written, folder / "quantised.gguf", "Q8_0")
-    # Rows too short for a block become 16-bit floats, which are stock's to multiply.
-    return written if "f16" in type_bytes(folder / "quantised.gguf") else folder / "quantised.gguf"
+    return folder / "quantised.gguf"
 
 
 @pytest.fixture(scope="module")

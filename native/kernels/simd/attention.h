@@ -39,10 +39,6 @@ void score(const float* queries, int rows, const float* keys, int size, float* s
     });
 }
 
-inline Floats select(Ints when, Floats then, Floats otherwise) {
-    return (Floats)((when & (Ints)then) | (~when & (Ints)otherwise));
-}
-
 // For x up to 0. What could add nothing to a sum that includes exp(0) becomes 0, not a denormal.
 inline Floats exp(Floats x) {
     constexpr float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
@@ -57,9 +53,9 @@ inline Floats exp(Floats x) {
     return select(x < least, Floats{}, series * two_to_power);
 }
 
-float soften(float* scores, const uint16_t* mask, int64_t count, float sink) {
+Softened soften(float* scores, const uint16_t* mask, int64_t count) {
     const Floats hidden = splat(-__builtin_inff());
-    Floats peaks = splat(sink > -__FLT_MAX__ ? sink : -__FLT_MAX__);
+    Floats peaks = splat(-__FLT_MAX__);
     for (int64_t at = 0; at < count; at += lanes) {
         const Floats bias = load_halves(mask + at);
         const Floats score = select(bias == hidden, hidden, load<Floats>(scores + at) + bias);
@@ -75,7 +71,7 @@ float soften(float* scores, const uint16_t* mask, int64_t count, float sink) {
     const auto fixed = [](Floats weights) {
         return __builtin_convertvector(fma(weights, splat(unit), splat(0.5f)), Ints);
     };
-    int64_t totals[lanes] = {fixed(exp(splat(sink - peak)))[0]};
+    int64_t totals[lanes] = {};
     for (float* chunk = scores; chunk < scores + count; chunk += chunk_cells) {
         Ints sums = {};
         for (float* at = chunk; at < chunk + chunk_cells; at += lanes) {
@@ -86,8 +82,8 @@ float soften(float* scores, const uint16_t* mask, int64_t count, float sink) {
         for (int lane = 0; lane < lanes; ++lane) totals[lane] += sums[lane];
     }
     int64_t total = 0;
-    for (int64_t each : totals) total += each;
-    return static_cast<float>(total) / unit;
+    for (int64_t of_lane : totals) total += of_lane;
+    return {peak, static_cast<float>(total) / unit};
 }
 
 void blend(const float* weights, int64_t stride, int rows, const float* values, int size,

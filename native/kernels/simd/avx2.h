@@ -10,6 +10,21 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 
 inline Floats load_halves(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 
+inline Words load_shorts(const void* at) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(at)); }
+
+inline Words load_bytes(const void* at) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(at)));
+}
+
+inline Words look_up(const uint8_t* table, Words indices) {
+    const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
+    return (Words)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
+
+inline Words gather(const uint32_t* table, Words indices) {
+    return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
+}
+
 inline void store_totals(const Floats (&of)[4], float* totals) {
     const __m256 ab = _mm256_unpacklo_ps(of[0], of[1]) + _mm256_unpackhi_ps(of[0], of[1]);
     const __m256 cd = _mm256_unpacklo_ps(of[2], of[3]) + _mm256_unpackhi_ps(of[2], of[3]);
@@ -17,16 +32,10 @@ inline void store_totals(const Floats (&of)[4], float* totals) {
     store(totals, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
 }
 
-template <class Combine>
-inline int32_t fold(Ints of, Combine combine) {
-    of = combine(of, (Ints)_mm256_permute2x128_si256((__m256i)of, (__m256i)of, 1));
-    of = combine(of, (Ints)_mm256_shuffle_epi32((__m256i)of, 0x4e));
-    return combine(of, (Ints)_mm256_shuffle_epi32((__m256i)of, 0xb1))[0];
-}
-
-inline int32_t largest(Ints of) { return fold(of, larger); }
-inline int32_t total(Ints of) {
-    return fold(of, [](Ints a, Ints b) { return a + b; });
+inline int32_t largest(Ints of) {
+    of = larger(of, (Ints)_mm256_permute2x128_si256((__m256i)of, (__m256i)of, 1));
+    of = larger(of, (Ints)_mm256_shuffle_epi32((__m256i)of, 0x4e));
+    return larger(of, (Ints)_mm256_shuffle_epi32((__m256i)of, 0xb1))[0];
 }
 
 inline void store_bytes(void* at, Ints ints) {

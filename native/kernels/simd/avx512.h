@@ -15,6 +15,23 @@ inline Floats load_halves(const void* at) {
     return _mm512_maskz_cvtph_ps(all_lanes, load<__m256i>(at));
 }
 
+inline Words load_shorts(const void* at) {
+    return (Words)_mm512_maskz_cvtepu16_epi32(all_lanes, load<__m256i>(at));
+}
+
+inline Words load_bytes(const void* at) {
+    return (Words)_mm512_maskz_cvtepu8_epi32(all_lanes, load<__m128i>(at));
+}
+
+inline Words look_up(const uint8_t* table, Words indices) {
+    const __m512i repeated = _mm512_maskz_broadcast_i32x4(all_lanes, load<__m128i>(table));
+    return (Words)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+}
+
+inline Words gather(const uint32_t* table, Words indices) {
+    return (Words)_mm512_mask_i32gather_epi32(__m512i{}, all_lanes, (__m512i)indices, table, 4);
+}
+
 inline void store_totals(const Floats (&of)[4], float* totals) {
     const auto fold = [](Floats a, Floats b) -> Floats {
         return _mm512_maskz_unpacklo_ps(all_lanes, a, b) +
@@ -26,20 +43,14 @@ inline void store_totals(const Floats (&of)[4], float* totals) {
     store(totals, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
 }
 
-template <class Combine>
-inline int32_t fold(Ints of, Combine combine) {
+inline int32_t largest(Ints of) {
     // Turns the vector by so many lanes.
     const auto turned = [&](int by) {
         const Ints places = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         return (Ints)_mm512_maskz_permutexvar_epi32(all_lanes, (__m512i)(places + by), (__m512i)of);
     };
-    for (int by : {8, 4, 2, 1}) of = combine(of, turned(by));
+    for (int by : {8, 4, 2, 1}) of = larger(of, turned(by));
     return of[0];
-}
-
-inline int32_t largest(Ints of) { return fold(of, larger); }
-inline int32_t total(Ints of) {
-    return fold(of, [](Ints a, Ints b) { return a + b; });
 }
 
 inline void store_bytes(void* at, Ints ints) {

@@ -1,47 +1,81 @@
-// A panel of weights times a tile of tokens.
+// A panel of quantised weights times a tile of tokens.
 //
 // A few tokens' sums are held in registers while the weights pass by. More tokens take turns on a
 // slab of the panel that stays in the CPU's first cache, unpacked once for all of them. Either way
 // a token's sum takes the same steps in the same order.
 #pragma once
 
-#include "kernels/simd/formats.h"
 #include "kernels/simd/quantize.h"
 
 namespace spectune {
 namespace {
 
-constexpr int tokens_in_registers = lanes == 16 ? 8 : lanes == 8 ? 5 : 4;
-constexpr int cache_line_bytes = 64;
+template <class Own>
+constexpr int tokens_in_registers = lanes == 16                         ? 8
+                                    : lanes == 4 || Own::run_words == 2 ? 4
+                                                                        : 5;
 
 // Asks for each stream's next slab, a little at a time and in turn, while the arithmetic runs.
 struct Prefetcher {
     Streams ahead;
+    int64_t bytes_left;  // In these panels. Then it moves on to the next task's.
+    const Streams* next;
     int64_t bytes_a_step;
     int stream = 0;
 
     SPECTUNE_INLINE void step() {
-        const uint8_t* next = ahead.first + stream * ahead.bytes_apart;
+        const uint8_t* wanted = ahead.first + stream * ahead.bytes_apart;
         for (int64_t at = 0; at < bytes_a_step; at += cache_line_bytes) {
-            __builtin_prefetch(next + at, 0, 2);
+            __builtin_prefetch(wanted + at, 0, 2);
         }
         if (++stream < ahead.count) return;
         stream = 0;
-        ahead.first += bytes_a_step;
+        advance(bytes_a_step);
+    }
+
+    SPECTUNE_INLINE void advance(int64_t bytes) {
+        ahead.first += bytes;
+        bytes_left -= bytes;
+        if (bytes_left > 0) return;
+        ahead = *next;
+        bytes_left = INT64_MAX;
     }
 };
 
-// Calls `body(weights)` for each group of so many columns, with a `Format` for each vector of rows.
-template <class Format, class Body>
+// A group with the work of reading it done, for many tokens to use.
+struct UnpackedGroup {
+    Words words[group_words][panel_vectors];
+    Floats scales[2][panel_vectors];
+    Floats minimums[2][panel_vectors];
+};
+
+struct Unpacked : Format {
+    static constexpr Type block = {"", group_size, {{{}, sizeof(UnpackedGroup) / panel_rows}}};
+    static constexpr const Type* type = &block;
+
+    Words word(int i) const { return words(4 * i); }
+    Floats scale(int part) const { return (Floats)words(group_size + 4 * part); }
+    Floats minimum(int part) const { return scale(2 + part); }
+};
+
+// Calls `body(weights)` for each group of so many columns, with a `Source` for each vector of rows.
+template <class Source, class Body>
 SPECTUNE_INLINE inline void for_each_group(const uint8_t* panel, int64_t columns, Body body) {
-    constexpr Block block = Format::block;
-    for (; columns > 0; columns -= block.weights, panel += block.bytes * panel_rows) {
-        unroll<block.weights / group_size>([&](size_t group) SPECTUNE_INLINE {
-            Format weights[panel_vectors];
-            unroll<panel_vectors>(
-                [&](size_t v) SPECTUNE_INLINE { weights[v] = {{panel, v * lanes, group}}; });
-            body(weights);
+    constexpr Type type = *Source::type;
+    const auto visit = [&](size_t group) SPECTUNE_INLINE {
+        Source weights[panel_vectors];
+        unroll<panel_vectors>([&](size_t v) SPECTUNE_INLINE {
+            static_cast<Format&>(weights[v]) = {panel, v * lanes, group};
         });
+        body(weights);
+    };
+    for (; columns > 0; columns -= type.weights, panel += type.bytes() * panel_rows) {
+        if constexpr (Source::is_costly) {  // Unrolled, it would not fit the CPU's cache of code.
+#pragma GCC unroll 1
+            for (int group = 0; group < type.weights / group_size; ++group) visit(group);
+        } else {
+            unroll<type.weights / group_size>(visit);
+        }
     }
 }
 
@@ -52,84 +86,94 @@ SPECTUNE_INLINE inline void for_each_sum(Body body) {
         [&](int at) SPECTUNE_INLINE { body(at / panel_vectors, at % panel_vectors); });
 }
 
-// Adds the products of `count` words, from word `first`.
-template <int first, int count, int tokens, class Format>
-SPECTUNE_INLINE inline void add_products(const Format* weights, const Group* group,
+// The products of one part of a group, in integers, with the weights' zero taken away.
+template <class Own, int part, int tokens, class Source>
+SPECTUNE_INLINE inline void sum_products(const Source* weights, const Group* group,
                                          Ints (&sums)[tokens][panel_vectors]) {
+    constexpr int runs = Own::runs / Own::parts;
     [[maybe_unused]] Shorts pairs[tokens][panel_vectors];
-    unroll<count>([&](int step) SPECTUNE_INLINE {
-        for_each_sum<tokens>([&, i = first + step](int t, int v) SPECTUNE_INLINE {
-            const Words of_rows = weights[v].word(i),
-                        of_token = splat(group[t * slab_groups].words[i]);
+    const auto add_word = [&](int run, int step, int t, int v) SPECTUNE_INLINE {
+        const Group& token = group[t * slab_groups];
+        const int i = run * Own::run_words + step;
+        const Words offset = Own::has_zero ? splat(token.offsets[run]) : Words{};
 #if SPECTUNE_DOT
-            sums[t][v] = dot(sums[t][v], of_rows, of_token);
+        if (step == 0) sums[t][v] = (Ints)offset;
+        sums[t][v] = dot(sums[t][v], weights[v].word(i), splat(token.words[i]));
 #else
-            constexpr int words_in_16_bits = bounds_pairs<Format> ? 1 << (8 - Format::bits) : 8;
-            const Shorts products = dot_pairs(of_rows, of_token);
-            pairs[t][v] = i % words_in_16_bits ? pairs[t][v] + products : products;
-            pin(pairs[t][v]);
-            if ((i + 1) % words_in_16_bits) return;
-            sums[t][v] += add_pairs(pairs[t][v]);
-            pin(sums[t][v]);
+        if (step == 0) pairs[t][v] = (Shorts)offset;
+        pairs[t][v] += dot_pairs(weights[v].word(i), splat(token.words[i]));
+        pin(pairs[t][v]);
+        if (step + 1 < Own::run_words) return;
+        if (run % runs == 0) sums[t][v] = Ints{};
+        sums[t][v] += add_pairs(pairs[t][v]);
+        pin(sums[t][v]);
 #endif
+    };
+    // A run of two words keeps them in registers, and a longer one keeps its 16-bit sums there.
+    constexpr int words_held = Own::run_words == 2 ? 2 : 1;
+    unroll<runs * Own::run_words / words_held>([&](int at) SPECTUNE_INLINE {
+        const int run = part * runs + at * words_held / Own::run_words;
+        const int step = at * words_held % Own::run_words;
+        for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
+            unroll<words_held>([&](int i) SPECTUNE_INLINE { add_word(run, step + i, t, v); });
         });
     });
 }
 
-template <int tokens, class Format>
-SPECTUNE_INLINE inline void add_group(const Format* weights, const Group* group, float* out) {
-    constexpr int span = group_words / Format::parts;
+template <class Own, int tokens, class Source>
+SPECTUNE_INLINE inline void add_group(const Source* weights, const Group* group, float* out) {
     Floats scaled[tokens][panel_vectors];
-    unroll<Format::parts>([&](auto part) SPECTUNE_INLINE {
+    unroll<Own::parts>([&](auto part) SPECTUNE_INLINE {
         Ints sums[tokens][panel_vectors];
+        sum_products<Own, part>(weights, group, sums);
         for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
-            sums[t][v] = Format::zero ? splat(group[t * slab_groups].offsets[part]) : Ints{};
+            const Group& token = group[t * slab_groups];
+            const Floats sum = to_floats(sums[t][v]);
+            const Floats scale = weights[v].scale(part);
+            Floats value = part ? fma(sum, scale, scaled[t][v]) : sum * scale;
+            if constexpr (Own::has_minimum) {
+                value = fma(weights[v].minimum(part), splat(token.sums[part]), value);
+            }
+            scaled[t][v] = value;
+            if (part + 1 < Own::parts) return;
+            float* total = out + t * panel_rows + v * lanes;
+            store(total, fma(value, splat(token.scale), load<Floats>(total)));
         });
-        add_products<part * span, span>(weights, group, sums);
-        for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
-            const Floats sum = to_floats(sums[t][v]), scale = weights[v].scale(part);
-            scaled[t][v] = part ? fma(sum, scale, scaled[t][v]) : sum * scale;
-        });
-    });
-    for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
-        const Group& own = group[t * slab_groups];
-        Floats value = scaled[t][v];
-        if constexpr (Format::has_minimum) value = fma(weights[v].minimum(), splat(own.sum), value);
-        float* sum = out + t * panel_rows + v * lanes;
-        store(sum, fma(value, splat(own.scale), load<Floats>(sum)));
     });
 }
 
-template <class Format, int tokens>
+template <class Own, class Source, int tokens>
 __attribute__((noinline)) void add_columns(const uint8_t* __restrict panel, int64_t columns,
                                            const Group* __restrict group, float* __restrict sums,
                                            Prefetcher& shared) {
     Prefetcher prefetcher = shared;
-    for_each_group<Format>(panel, columns, [&](const Format* weights) SPECTUNE_INLINE {
+    for_each_group<Source>(panel, columns, [&](const Source* weights) SPECTUNE_INLINE {
         prefetcher.step();
-        add_group<tokens>(weights, group++, sums);
+        add_group<Own, tokens>(weights, group++, sums);
     });
     shared = prefetcher;
 }
 
 // Every number of tokens has its own instance.
-template <class Format, int most, class... Arguments>
+template <class Own, class Source, int most, class... Arguments>
 SPECTUNE_INLINE inline void add_columns_for(int tokens, Arguments&&... arguments) {
     unroll<most>([&](auto i) SPECTUNE_INLINE {
-        if (tokens == i + 1) add_columns<Format, i + 1>(arguments...);
+        if (tokens == i + 1) add_columns<Own, Source, i + 1>(arguments...);
     });
 }
 
-template <class Format>
+template <class Source>
 __attribute__((noinline)) void unpack(const uint8_t* __restrict panel, int64_t columns,
                                       UnpackedGroup* __restrict out) {
-    for_each_group<Format>(panel, columns, [&](const Format* weights) SPECTUNE_INLINE {
+    for_each_group<Source>(panel, columns, [&](const Source* weights) SPECTUNE_INLINE {
         unroll<panel_vectors>([&](int v) SPECTUNE_INLINE {
             unroll<group_words>([&](int i)
                                     SPECTUNE_INLINE { out->words[i][v] = weights[v].word(i); });
-            out->scales[0][v] = weights[v].scale(0);
-            if constexpr (Format::parts > 1) out->scales[1][v] = weights[v].scale(1);
-            if constexpr (Format::has_minimum) out->scales[1][v] = weights[v].minimum();
+            unroll<Source::parts>([&](int part) SPECTUNE_INLINE {
+                out->scales[part][v] = weights[v].scale(part);
+                if constexpr (Source::has_minimum)
+                    out->minimums[part][v] = weights[v].minimum(part);
+            });
         });
         ++out;
     });
@@ -139,57 +183,58 @@ __attribute__((noinline)) void unpack(const uint8_t* __restrict panel, int64_t c
 struct Turns {
     int tokens, count, shortest, longer;
 
-    explicit Turns(int all)
-        : tokens(all),
-          count((all + tokens_in_registers - 1) / tokens_in_registers),
-          shortest(all / count),
-          longer(all % count) {}
+    Turns(int all, int most)
+        : tokens(all), count((all + most - 1) / most), shortest(all / count), longer(all % count) {}
 };
 
-template <class Format>
+template <class Source>
 SPECTUNE_INLINE inline void add_slab(const uint8_t* slab, int columns, const Group* groups,
                                      const Turns& turns, Sums& sums, Prefetcher& prefetcher) {
-    // Q8_0 needs no unpacking. For the others it pays from the third token.
-    constexpr bool is_plain = Format::bits == 8;
+    using Own = ShapeOf<Source>;
+    // Bytes need no unpacking. For most other weights it pays from the third token.
+    constexpr bool is_plain = Source::type->bytes() > Source::type->weights;
+    constexpr int most_direct = Source::is_costly ? 0 : 2;
     UnpackedGroup unpacked[slab_groups];
     if constexpr (!is_plain) {
-        if (turns.tokens <= 2) {
-            return add_columns_for<Format, 2>(turns.tokens, slab, columns, groups, sums[0],
-                                              prefetcher);
+        if (turns.tokens <= most_direct) {
+            return add_columns_for<Own, Source, most_direct>(turns.tokens, slab, columns, groups,
+                                                             sums[0], prefetcher);
         }
-        unpack<Format>(slab, columns, unpacked);
+        unpack<Source>(slab, columns, unpacked);
         slab = reinterpret_cast<const uint8_t*>(unpacked);
     }
-    using Source = std::conditional_t<is_plain, Format, Unpacked<Format>>;
+    using Ready = std::conditional_t<is_plain, Source, Unpacked>;
     for (int turn = 0, first = 0; turn < turns.count; ++turn) {
         const int tokens = turns.shortest + (turn < turns.longer);
-        add_columns_for<Source, tokens_in_registers>(
+        add_columns_for<Own, Ready, tokens_in_registers<Own>>(
             tokens, slab, columns, groups + first * slab_groups, sums[first], prefetcher);
         first += tokens;
     }
 }
 
-template <class Format>
-void multiply(Streams panels, int64_t columns, const Group* groups, int tokens, Sums* sums) {
-    constexpr int slab_bytes =
-        slab_columns / Format::block.weights * Format::block.bytes * panel_rows;
-    const Turns turns(tokens);
-    Prefetcher prefetcher = {panels, slab_bytes / slab_groups / turns.count};
-    prefetcher.ahead.first += slab_bytes;
-    for (int i = 0; i < panels.count; ++i) std::memset(sums[i], 0, tokens * sizeof sums[i][0]);
-    for (; columns > 0; columns -= slab_columns) {
+template <class Source>
+void multiply(const ProductTask& task, Sums* sums) {
+    constexpr Type type = *Source::type;
+    constexpr int slab_bytes = slab_columns / type.weights * type.bytes() * panel_rows;
+    const int64_t panel_bytes = task.columns / type.weights * type.bytes() * panel_rows;
+    const Turns turns(task.tokens, tokens_in_registers<ShapeOf<Source>>);
+    const int steps = slab_groups * turns.count;
+    Prefetcher prefetcher = {task.panels, panel_bytes, &task.next,
+                             (slab_bytes + steps - 1) / steps};
+    prefetcher.advance(slab_bytes);
+    Streams panels = task.panels;
+    for (int i = 0; i < panels.count; ++i) std::memset(sums[i], 0, task.tokens * sizeof sums[i][0]);
+    auto* groups = static_cast<const Group*>(task.activations);
+    for (int64_t columns = task.columns; columns > 0; columns -= slab_columns) {
         for (int i = 0; i < panels.count; ++i) {
-            add_slab<Format>(panels.first + i * panels.bytes_apart,
+            add_slab<Source>(panels.first + i * panels.bytes_apart,
                              columns < slab_columns ? columns : slab_columns, groups, turns,
                              sums[i], prefetcher);
         }
         panels.first += slab_bytes;
-        groups += tokens * slab_groups;
+        groups += task.tokens * slab_groups;
     }
 }
-
-template <class Format>
-constexpr ProductKernel product_kernel = {quantize<Format>, multiply<Format>};
 
 }  // namespace
 }  // namespace spectune

@@ -3,10 +3,13 @@
 //
 //   fma           a * b + c, rounded once
 //   load_halves   one vector, from 16-bit floats
+//   load_shorts   one vector, from 16-bit integers
+//   load_bytes    one vector, from 8-bit integers
+//   look_up       for each byte, which is below 16, that byte of a table
+//   gather        for each lane, that word of a table
 //   store_totals  the sums across four vectors, each added up in the same order
 //   store_bytes   each lane as one byte
 //   largest       of one vector's integers
-//   total         of one vector's integers
 //   dot           adds to each lane the products of its four weights and four activations
 //   dot_pairs     where there is no `dot`: sums of two products, which saturate at 16 bits
 //   add_pairs     and neighbours of those, added in 32 bits
@@ -15,6 +18,7 @@
 // instruction set's copy of a function for all of them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -33,7 +37,10 @@ using Floats = float __attribute__((vector_size(4 * lanes)));
 using Ints = int32_t __attribute__((vector_size(4 * lanes)));
 using Words = uint32_t __attribute__((vector_size(4 * lanes)));
 using Longs = uint64_t __attribute__((vector_size(4 * lanes)));
-using Shorts = int16_t __attribute__((vector_size(4 * lanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * lanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * lanes)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * lanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
 
 template <class Value>
 inline Value load(const void* at) {
@@ -56,8 +63,22 @@ inline Words splat(uint32_t value) { return value - Words{}; }
 constexpr float rounder = 0x1.8p23f;
 
 inline Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
+inline Floats to_floats(Words ints) { return to_floats((Ints)ints); }
 
 inline Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+inline Floats select(Ints when, Floats then, Floats otherwise) {
+    return (Floats)((when & (Ints)then) | (~when & (Ints)otherwise));
+}
+
+// An 8-bit float has a sign, four bits of exponent and three of mantissa.
+constexpr uint32_t e4m3_nan = 0x7f;
+
+inline Floats e4m3_magnitude(Words bytes) {
+    const Words bits = bytes & 127;
+    const Floats normal = (Floats)((bits << 20) + (120 << 23));
+    return select((Ints)bits < 8, to_floats(bits) / 512, normal);
+}
 
 // Keeps a running sum in its register. Compilers would rather multiply everything first, and spill.
 template <class Vector>
@@ -71,7 +92,8 @@ SPECTUNE_INLINE inline void pin([[maybe_unused]] Vector& sum) {
 
 // Calls `body(i)` for each i below `count`, with i known at compile time.
 template <class Body, int... indices>
-SPECTUNE_INLINE inline void unroll(Body body, std::integer_sequence<int, indices...>) {
+SPECTUNE_INLINE inline void unroll([[maybe_unused]] Body body,
+                                   std::integer_sequence<int, indices...>) {
     (body(std::integral_constant<int, indices>{}), ...);
 }
 

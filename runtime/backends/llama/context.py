@@ -10,6 +10,7 @@ import llama_cpp
 from spectune.runtime.backends.decoder import Decoder
 from spectune.runtime.backends.llama import library, native
 from spectune.runtime.backends.llama.cache.branches import Branches
+from spectune.runtime.backends.llama.cache.replay import ReplayRollback, can_replay
 from spectune.runtime.backends.llama.cache.rollback import Rollback, StateRollback
 from spectune.runtime.backends.llama.cache.window import (
     WindowRollback,
@@ -20,6 +21,7 @@ from spectune.runtime.backends.llama.devices import rpc
 from spectune.runtime.backends.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
+from spectune.runtime.backends.llama.threads import ThreadPools
 from spectune.runtime.cells import Cells
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError, SpectuneError
@@ -62,7 +64,8 @@ class LlamaContext(Decoder):
         # llama.cpp sets a row of logits aside for each sequence id, so the rows limit the ids.
         can_fork = trees and not weights.is_recurrent  # A recurrent state cannot.
         params.n_seq_max = max(slots, params.n_outputs_max) if can_fork else slots
-        params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
+        if not can_replay(weights):
+            params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
         params.n_threads = threads
         params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
@@ -102,6 +105,9 @@ class LlamaContext(Decoder):
         self.handle = handle
         self._hidden: list[HiddenStates] = []
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, params.n_seq_max)
+        self._pools = ThreadPools(handle)
+        self._pools.use(params.n_threads, params.n_threads_batch)
+        self._rollback = self._make_rollback(window)
         self.close = weights.closer(self._free)
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle),
@@ -111,7 +117,6 @@ class LlamaContext(Decoder):
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
         self._spans: list[Span] = []
-        self._rollback = self._make_rollback(window)
         self.checkpoints = self._rollback.checkpoints
         if weights.placement.workers and not weights.is_dry_run:
             rpc.rehearse(handle, self.max_rows)
@@ -210,9 +215,11 @@ class LlamaContext(Decoder):
         return [list(islice(rows, count)) for count in counts]
 
     def set_threads(self, threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+        self._pools.use(threads, threads)
 
     def _make_rollback(self, window: int) -> Rollback:
+        if can_replay(self.weights):
+            return ReplayRollback(self.handle, self.cached, self.weights, drafts=self._is_drafter)
         if self.is_recurrent:
             return StateRollback(self.handle, self.cached, drafts=self._is_drafter)
         if window:
@@ -235,7 +242,9 @@ class LlamaContext(Decoder):
 
     def _free(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
+        self._rollback.close()
         llama_cpp.llama_free(self.handle)
+        self._pools.close()
         self.outputs.close()
 
     def _check_ids(self, feeds: list[Feed]) -> None:

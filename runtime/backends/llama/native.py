@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -14,8 +15,14 @@ from spectune.runtime.errors import SpectuneError
 
 LIBRARY = Path(os.environ.get("SPECTUNE_NATIVE_LIBRARY") or Path(__file__).with_name("_native.so"))
 BUFFER_NAME = "CPU_SPECTUNE"
-TYPES = ("q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")
-"""The types of weights that our kernels take. Others stay with stock ggml."""
+TYPES = (
+    *("q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "q2_0", "q1_0"),
+    *("q6_K", "q5_K", "q4_K", "q3_K", "q2_K", "tq2_0", "tq1_0"),
+    *("iq4_nl", "iq4_xs", "mxfp4", "nvfp4"),
+    *("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"),
+    *("f16", "bf16", "f8_e4m3"),
+)
+"""The types of weights that our buffer takes. Our kernels also multiply f32, wherever it lies."""
 
 _selected: str | None = None
 _log = structlog.get_logger()
@@ -49,6 +56,11 @@ def select(instructions: str | None) -> None:
         index = instruction_sets().index(instructions) if instructions else -1
         _load().spectune_select(index)
         _selected = instructions
+
+
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """Returns one of native/api.cpp's functions, given its C types."""
+    return ctypes.CFUNCTYPE(result, *arguments)((f"spectune_{name}", _load()))
 
 
 @contextmanager

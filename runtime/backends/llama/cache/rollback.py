@@ -28,6 +28,9 @@ class Rollback:
         self.starts: dict[int, int] = {}
         """Where each feed of the last batch began, until something else is written to the cache."""
 
+    def close(self) -> None:
+        """Call it before the context is freed."""
+
     def make_room(self, feeds: list[Feed]) -> bool:
         """Makes room for the feeds before a launch. If it fails, their slots cannot be trusted."""
         return True

@@ -31,21 +31,30 @@ class _InitParams(ctypes.Structure):
 def can_quantise(type_name: str) -> bool:
     """Some types need an importance matrix, and some are not for weights."""
     number = library.tensor_type(type_name)
-    needs_importance = ggml("ggml_quantize_requires_imatrix", ctypes.c_bool, _INT)(number)
     is_quantised = ggml("ggml_is_quantized", ctypes.c_bool, _INT)(number)
-    return type_name in ("f32", "f16", "bf16") or (is_quantised and not needs_importance)
+    return type_name in ("f32", "f16", "bf16") or (is_quantised and not _needs_importance(number))
+
+
+def row_bytes(type_name: str, columns: int) -> int:
+    return int(ggml("ggml_row_size", _SIZE, _INT, _INDEX)(library.tensor_type(type_name), columns))
 
 
 def quantise(values: NDArray[np.float32], type_name: str) -> NDArray[np.uint8]:
     """Returns each row as ggml's blocks, made by ggml's own quantiser."""
     number = library.tensor_type(type_name)
     columns = values.shape[-1]
-    row_bytes = ggml("ggml_row_size", _SIZE, _INT, _INDEX)(number, columns)
     values = np.ascontiguousarray(values)
-    blocks = np.empty((*values.shape[:-1], row_bytes), np.uint8)
+    blocks = np.empty((*values.shape[:-1], row_bytes(type_name, columns)), np.uint8)
+    equal_importance = np.ones(columns, np.float32)
+    importance = equal_importance.ctypes.data if _needs_importance(number) else None
     write = ggml("ggml_quantize_chunk", _SIZE, _INT, _POINTER, _POINTER, *[_INDEX] * 3, _POINTER)
-    write(number, values.ctypes.data, blocks.ctypes.data, 0, values.size // columns, columns, None)
+    rows = values.size // columns
+    write(number, values.ctypes.data, blocks.ctypes.data, 0, rows, columns, importance)
     return blocks
+
+
+def _needs_importance(type_number: int) -> bool:
+    return bool(ggml("ggml_quantize_requires_imatrix", ctypes.c_bool, _INT)(type_number))
 
 
 class Graph(ExitStack):

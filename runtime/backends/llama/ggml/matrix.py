@@ -18,7 +18,7 @@ Floats = NDArray[np.float32]
 _BLOCK = 32
 
 
-class _TypeTraits(ctypes.Structure):
+class TypeTraits(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("block_size", ctypes.c_int64),
@@ -33,7 +33,7 @@ class Rows:
     """A tensor with a row for each token. Only the rows that are asked for are read."""
 
     def __init__(self, stored: Stored, count: int) -> None:
-        find = library.ggml("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), ctypes.c_int)
+        find = library.ggml("ggml_get_type_traits", ctypes.POINTER(TypeTraits), ctypes.c_int)
         traits = find(library.tensor_type(stored.type_name)).contents
         self.type_name = stored.type_name
         shape = (count, stored.size // count)

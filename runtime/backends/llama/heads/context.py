@@ -12,6 +12,7 @@ from spectune.runtime.backends.llama.context import LlamaContext, open_handle
 from spectune.runtime.backends.llama.hidden import read_rows
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.backends.llama.outputs import Outputs, Span
+from spectune.runtime.backends.llama.threads import ThreadPools
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError
 from spectune.runtime.model import Row, State
@@ -58,6 +59,8 @@ class HeadContext:
         )
         self._outputs.configure(params)
         self.handle = open_handle(weights, params)
+        self._pools = ThreadPools(self.handle)
+        self._pools.use(params.n_threads, params.n_threads_batch)
         self.params = params
         self.width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._weights = weights
@@ -121,6 +124,7 @@ class HeadContext:
     def _free(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self.handle)
+        self._pools.close()
         self._outputs.close()
 
 
