@@ -63,15 +63,13 @@ class BuildError(Exception):
 def build_library(output: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
     if (machine := platform.machine()) not in ISAS:
         raise BuildError(f"There are no kernels for {machine}.")
-    flags = [
-        *flags,
-        *header_flags("ggml/include", "ggml/src", "ggml/src/ggml-cpu", "include", "src"),
-    ]
+    folders = ["include", "src", "ggml/include", "ggml/src", "ggml/src/ggml-cpu"]
+    flags = [*flags, *header_flags(*folders)]
     build(output, GGML_SOURCES + KERNEL_SOURCES, ISAS[machine], flags, _SHARED)
 
 
 def build_shims(output: Path = SHIMS, flags: Sequence[str] = ()) -> None:
-    flags = [*flags, "-O1", *header_flags("common", "include", "ggml/include")]
+    flags = [*flags, "-O1", *header_flags("common", "include", "src", "ggml/include")]
     build(output, sorted(NATIVE.glob("common/*.cpp")), [], flags, _SHARED)
 
 

@@ -45,6 +45,12 @@ def write_sliding(path, window=WINDOW):
     return _finish(path, writer, [attention() | NORMED_HEADS | DENSE | norms] * 2)
 
 
+def write_alibi(path):
+    """Its attention knows positions only by a bias."""
+    layer = attention() | DENSE | {"ffn_norm.weight": LINE}
+    return _finish(path, _start(path, "refact", 1), [layer])
+
+
 def write_experts(path, experts=4):
     writer = _start(path, "llama", 2)
     writer.add_expert_count(experts)
@@ -70,9 +76,9 @@ def write_jamba(path):
     return _finish(path, writer, [recurrent | common, attention() | common])
 
 
-def write_qwen(path, *, head=False, lists_head=False, trunk=True):
+def write_qwen(path, *, head=False, lists_head=False, trunk=True, state=16):
     """A hybrid that it does keep snapshots for, with a multi-token-prediction head if asked."""
-    state, heads, kernel = 16, 2, 4
+    heads, kernel = 2, 4
     inner, convolved = state * heads, state * (2 + heads)
     writer = _start(path, "qwen35", 2 + (head or lists_head))
     _add_state(writer, kernel, inner, state, heads)

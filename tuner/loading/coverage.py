@@ -27,9 +27,9 @@ def coverage_of(weights: Weights, flash_attn: str) -> Coverage:
 
 
 def _is_ours(matrix: PlacedTensor) -> bool:
-    """Our kernels multiply by a single matrix of floats where it lies."""
+    """Our kernels multiply by f32 where it lies."""
     if matrix.type_name == "f32":
-        return matrix.device == HOST and matrix.stacked_matrices == 1
+        return matrix.device == HOST
     return matrix.buffer_name == native.BUFFER_NAME
 
 
@@ -43,6 +43,8 @@ def _reasons(weights: Weights, others: list[PlacedTensor], flash_attn: str) -> l
         return reasons or ["it runs on stock kernels"]
     if flash_attn == "off" or weights.architecture in _WITHOUT_FLASH_ATTENTION:
         reasons.append("flash attention is off")
+    elif weights.has_alibi:
+        reasons.append("stock kernels run its attention, which has ALiBi")
     if left := {_kind(matrix) for matrix in others if matrix.device == HOST}:
         reasons.append(f"stock kernels multiply its {', '.join(sorted(left))}")
     return reasons

@@ -39,7 +39,7 @@ def kernels_for_remainder(config: ModelConfig, setup: ModelSetup, *, for_draft: 
         return setup.kernel_set
     with library.without_warnings(), closing(setup.load(dry_run=True)) as weights:
         tensors = placed_tensors(weights)
-        experts_used = weights.metadata(f"{weights.architecture}.expert_used_count")
+        experts_used = weights.experts_used
     matrices = [matrix for matrix in multiplied(tensors) if matrix.device == HOST]
     if not matrices:
         return setup.kernel_set
@@ -55,7 +55,7 @@ def kernels_for_remainder(config: ModelConfig, setup: ModelSetup, *, for_draft: 
         cpu_seconds = multiplying_seconds(
             matrices,
             tokens=config.pass_tokens,
-            experts_used=int(experts_used) if experts_used else None,
+            experts_used=experts_used,
             threads=_prefill_threads(config, setup, for_draft=for_draft),
             instructions=instructions,
         )
@@ -72,15 +72,16 @@ def multiplying_seconds(
     matrices: list[PlacedTensor],
     *,
     tokens: int,
-    experts_used: int | None,
+    experts_used: int,
     threads: int,
     instructions: str,
 ) -> float:
-    """Returns the modelled time of a batch on our kernels. By default every expert is used."""
+    """Returns the modelled time of a batch on our kernels. A dense model uses 0 experts."""
     products = 0.0
     for matrix in matrices:
-        is_routed = "exps." in matrix.name
-        used_share = experts_used / matrix.stacked_matrices if is_routed and experts_used else 1
+        used_share = 1.0
+        if matrix.is_routed and experts_used:
+            used_share = experts_used / matrix.stacked_matrices
         products += tokens * matrix.weight_count * used_share
     has_dot_product = instructions in _WITH_DOT_PRODUCT
     rate = _DOT_PRODUCTS_PER_SECOND if has_dot_product else _PRODUCTS_PER_SECOND

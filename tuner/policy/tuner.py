@@ -8,6 +8,7 @@ from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
+from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.costs.step_costs import StepCosts
 from spectune.tuner.policy.drafter_set import DrafterSet
 from spectune.tuner.policy.drafting.backoff import Backoff
@@ -22,8 +23,11 @@ from spectune.tuner.policy.scoring.shares import add_to_served, plays_of
 class Tuner:
     """There is a bandit for each regime (greedy or sampled) and load (requests in the batch)."""
 
-    def __init__(self, config: TunerConfig, traits: Mapping[str, Traits]) -> None:
+    def __init__(
+        self, config: TunerConfig, traits: Mapping[str, Traits], experts: Experts | None = None
+    ) -> None:
         self.config = config
+        self._experts = experts
         self.drafters = DrafterSet(traits)
         self.arms = Arms(config, self.drafters)
         self.backoff = Backoff(self.drafters)
@@ -104,7 +108,7 @@ class Tuner:
         return self.costs.target_only_seconds(step)
 
     def _start_cold(self) -> None:
-        self.costs = StepCosts(self.drafters.models, self.config.optimism)
+        self.costs = StepCosts(self.drafters.models, self.config.optimism, self._experts)
         self.regimes = {regime: RegimeStats(self.config, self.arms) for regime in REGIMES}
         self._planner = Planner(self.config, self.arms, self.costs)
         self._requests: dict[Request, RequestStats] = {}

@@ -9,6 +9,7 @@ from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
+from spectune.tuner.loading.experts import experts_of
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.models import Models
@@ -29,7 +30,7 @@ class Service:
         self.composer = Composer(config, self.models.target.weights)
         engine = self.models.engine(config)
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
-        self.tuner = Tuner(config, engine.traits)
+        self.tuner = Tuner(config, engine.traits, experts_of(models.target.weights))
         self._metrics = metrics
         self._report_fields = {
             "target_fingerprint": fingerprint(self.models.setup.target.path),

@@ -1,4 +1,4 @@
-"""A context's CPU threads. Without a pool, a build that has no OpenMP starts them for every pass."""
+"""A context's CPU threads. Without a pool or OpenMP, ggml starts them anew for every pass."""
 
 import ctypes
 

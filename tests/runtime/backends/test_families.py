@@ -43,10 +43,14 @@ def load(tmp_path_factory):
 every_family = pytest.mark.parametrize("family", families.WRITERS)
 
 
-@every_family
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [*((family, "auto") for family in families.WRITERS), ("hybrid-with-snapshots", "stock")],
+)
 @pytest.mark.parametrize("seed", range(3))
-def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, seed):
-    context, reference = load(family, ctx_size=256).target, load(family).target
+def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, kernels, seed):
+    context = load(family, ctx_size=256, kernels=kernels).target
+    reference = load(family, kernels=kernels).target
     rng, parked = random.Random(seed), []
     for _ in range(120):
         slot, other = rng.sample(range(4), 2)
@@ -176,7 +180,8 @@ def test_a_recurrent_draft_model_does_not_start_over_after_a_rejection(load, fam
 
 
 def test_snapshots_take_back_a_short_draft_without_another_pass(load, monkeypatch):
-    target, passes, decode = load("hybrid-with-snapshots").target, [], llama_cpp.llama_decode
+    target = load("hybrid-with-snapshots", kernels="stock").target
+    passes, decode = [], llama_cpp.llama_decode
     monkeypatch.setattr(
         llama_cpp, "llama_decode", lambda *given: passes.append(1) or decode(*given)
     )

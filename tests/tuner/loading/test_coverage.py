@@ -6,7 +6,7 @@ from contextlib import closing
 import gguf
 import pytest
 
-from spectune.runtime.backends.llama import native
+from spectune.runtime.backends.llama import library, native
 from spectune.tuner.config import Config
 from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.loading import models
@@ -81,3 +81,17 @@ def test_the_log_the_status_and_the_doctor_agree(serve, small_model):
     assert str(Coverage(**daemon.http.get("/status").json()["coverage"])) == ALL_OURS
     for command in ["doctor", *flags], ["status", "--url", daemon.url]:
         assert ALL_OURS in " ".join(spectune(*command).stdout.split())
+
+
+@pytest.mark.parametrize("quantisation", [None, "F16", "BF16", "IQ4_NL", "Q5_1"])
+def test_experts_of_any_type_are_ours(coverage, tmp_path, quantisation):
+    model = families.write_experts(tmp_path / "floats.gguf")
+    if quantisation:
+        library.quantise(model, model := tmp_path / "quantised.gguf", quantisation)
+    assert str(coverage(model)) == ALL_OURS
+
+
+def test_attention_with_alibi_ends_the_promise(coverage, tmp_path):
+    found = coverage(families.write_alibi(tmp_path / "model.gguf"))
+    assert found.own_share == 1
+    assert found.reason == "stock kernels run its attention, which has ALiBi"

@@ -6,6 +6,7 @@ import numpy as np
 
 from spectune.bandit import Floats
 from spectune.runtime.shape import SETTLED
+from spectune.tuner.policy.costs.experts import Experts
 
 # Spreads of the prior, in log seconds. None of it describes a machine: the slope covers a flat
 # curve and a linear one, and each width is free to differ from its neighbours.
@@ -46,10 +47,18 @@ class CostCurve:
     """
 
     def __init__(
-        self, widths: int, first_cost: float = 1.0, first_cost_sd: float | None = None
+        self,
+        widths: int,
+        first_cost: float = 1.0,
+        first_cost_sd: float | None = None,
+        experts: Experts | None = None,
     ) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
         slope = np.log1p(_TOKEN_PASSES * np.arange(widths))
+        if (
+            experts
+        ):  # A pass takes the longer of multiplying, and reading the experts that it wakes.
+            slope = np.maximum(slope, np.log(experts.reading(widths)))
         self.mean: Floats = np.append(slope, [0, 0, math.log(first_cost), 0, 0])
         others = (
             _CHANGE_SD,

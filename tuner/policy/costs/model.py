@@ -9,6 +9,7 @@ import numpy as np
 from spectune.runtime.draft import Pass
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.policy.costs.curve import CostCurve
+from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Costs, scaled
 
 _FIRST_DRAFT_PASSES = 0.1
@@ -30,8 +31,9 @@ def draft_curve() -> CostCurve:
 class CostModel:
     """A curve for the target, and one for each drafter that runs a model."""
 
-    def __init__(self, drafters: Iterable[str] = ()) -> None:
-        self.verify = CostCurve(VERIFY_WIDTHS)
+    def __init__(self, drafters: Iterable[str] = (), experts: Experts | None = None) -> None:
+        self._experts = experts
+        self.verify = CostCurve(VERIFY_WIDTHS, experts=self._experts)
         self.draft = {name: draft_curve() for name in drafters}
         self._widths_run: set[int] = set()
         self._skipped_seconds = 0.0
@@ -60,7 +62,7 @@ class CostModel:
         """
         if isinstance(retry, int) and self.verify.is_refuted(width, depth, seconds):
             pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
-            self.verify = CostCurve(VERIFY_WIDTHS)
+            self.verify = CostCurve(VERIFY_WIDTHS, experts=self._experts)
             self.verify.observe(1, depth, pass_seconds)
         if not self._is_warming_up(depth, width, seconds):
             self.verify.observe(width, depth, seconds, repeats)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from spectune.runtime.step import Step
+from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.costs.model import CostModel
 from spectune.tuner.policy.costs.overhead import Overhead
 from spectune.tuner.policy.costs.retry import RetrySchedule, Timed
@@ -12,8 +13,10 @@ from spectune.tuner.policy.costs.table import DRAFT_WIDTHS, change_passes
 class StepCosts:
     """They belong to the machine, so every regime and load shares them."""
 
-    def __init__(self, drafters: Sequence[str], optimism: float) -> None:
-        self.model = CostModel(drafters)
+    def __init__(
+        self, drafters: Sequence[str], optimism: float, experts: Experts | None = None
+    ) -> None:
+        self.model = CostModel(drafters, experts)
         self.retries = RetrySchedule()
         self._overhead = Overhead()
         self._optimism = optimism

@@ -4,20 +4,14 @@ import ctypes
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
-import llama_cpp
-
+from spectune.runtime.backends.llama import common
 from spectune.runtime.backends.llama.devices.device import HOST
 from spectune.runtime.backends.llama.library import ggml
 from spectune.runtime.backends.llama.model.weights import Weights
 
 _POINTER = ctypes.c_void_p
-_COUNT_SYMBOL = "_ZNK11llama_model9n_tensorsEv"
-_LIST_SYMBOLS = (
-    "_Z29llama_internal_get_tensor_mapB5cxx11PK11llama_model",  # With libstdc++.
-    "_Z29llama_internal_get_tensor_mapPK11llama_model",  # With libc++.
-)
+_Report = ctypes.CFUNCTYPE(None, _POINTER)
 _EMBEDDING = "token_embd.weight"
 _OUTPUT = "output.weight"
 _NOT_MULTIPLIED = re.compile(
@@ -51,10 +45,18 @@ class PlacedTensor:
     def stacked_matrices(self) -> int:
         return math.prod(self.shape[2:])
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether it is a stack of experts, of which a token meets only some."""
+        return "exps." in self.name
+
 
 def placed_tensors(weights: Weights) -> list[PlacedTensor]:
     """Returns every tensor that the model holds. One that is in two buffers comes twice."""
-    return [_describe(address) for address in _addresses(weights)]
+    addresses: list[int] = []
+    list_tensors = common.function("spectune_list_tensors", None, _POINTER, _Report)
+    list_tensors(weights.handle, _Report(addresses.append))
+    return [_describe(address) for address in addresses]
 
 
 def multiplied(tensors: list[PlacedTensor]) -> list[PlacedTensor]:
@@ -74,20 +76,6 @@ def _is_matrix(tensor: PlacedTensor) -> bool:
 
 def _specialisation(tensor: PlacedTensor) -> tuple[bool, bool]:
     return tensor.device != HOST, tensor.buffer_name not in ("CPU", "CPU_Mapped")
-
-
-def _addresses(weights: Weights) -> list[int]:
-    """Reads a std::vector of pairs, each of a std::string and a tensor's address."""
-    libllama: Any = llama_cpp.llama_cpp._lib
-    count = ctypes.CFUNCTYPE(ctypes.c_size_t, _POINTER)((_COUNT_SYMBOL, libllama))(weights.handle)
-    if not count:
-        return []
-    symbol = next(symbol for symbol in _LIST_SYMBOLS if hasattr(libllama, symbol))
-    get_vector = ctypes.CFUNCTYPE(ctypes.POINTER(_POINTER), _POINTER)((symbol, libllama))
-    start, end = get_vector(weights.handle)[:2]
-    words = (ctypes.c_size_t * ((end - start) // ctypes.sizeof(_POINTER))).from_address(start)
-    pair_words = len(words) // count
-    return list(words[pair_words - 1 :: pair_words])
 
 
 def _describe(address: int) -> PlacedTensor:

@@ -81,6 +81,10 @@ class Weights:
         """
         self.buffers: list[str] = re.findall(r"(\S+) model buffer size", "".join(log))
         """The names of the kinds of memory that hold its weights."""
+        self.has_alibi = bool(re.search(r"f_max_alibi_bias += [1-9]", "".join(log)))
+        used = re.search(r"n_expert_used += (\d+)", "".join(log))
+        self.experts_used = int(used[1]) if used else 0
+        """By one token, in a layer."""
         self.device_names = list(dict.fromkeys(",".join(self.layer_devices).split(",")))
         self.device = ",".join(self.device_names)
         self.is_dry_run = dry_run
