@@ -1,6 +1,6 @@
-"""A real model's pass at each width: on our kernels, on stock, and in ik_llama.cpp.
+"""A model's pass at each width: on our kernels, on stock, and in ik_llama.cpp.
 
-Run it with `.venv/bin/python benchmarks/passes.py MODEL`, on an idle machine. Contenders take
+Run it with `.venv/bin/python benchmarks/passes.py MODEL...`, on an idle machine. Contenders take
 turns. Each peer runs with and without flash attention, and is judged by its faster at each width.
 Up to 64 tokens a pass gives logits for all of them, as in verifying, and beyond that for the last.
 """
@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
+from spectune.bandit import Floats
 from spectune.runtime.backends.llama.context import FlashAttention, LlamaContext
 from spectune.runtime.backends.llama.ggml.selftest import best_instruction_set
 from spectune.runtime.backends.llama.model.weights import Weights
@@ -79,44 +80,57 @@ def spread(ratios: np.ndarray) -> str:
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
+def race(contenders: dict[str, list[Timer]], widths: list[int], rounds: int) -> dict[str, Floats]:
+    """Returns each contender's seconds by width and round, with its faster variant at each width."""
+    seconds = {
+        name: np.empty((len(widths), len(timers), rounds)) for name, timers in contenders.items()
+    }
+    for turn in range(-1, rounds):  # The first warms up, and the last overwrites it.
+        for at, width in enumerate(widths):
+            rows = width if width <= MOST_ROWS else 1
+            for name, timers in contenders.items():
+                for variant, timer in enumerate(timers):
+                    time.sleep(SETTLE_SECONDS)
+                    seconds[name][at, variant, turn] = timer(width, rows)
+    return {
+        name: np.array([min(variants, key=np.median) for variants in by_width])
+        for name, by_width in seconds.items()
+    }
+
+
+def report(seconds: dict[str, Floats], widths: list[int]) -> None:
+    own = seconds["own"]
+    peers = [name for name in seconds if name != "own"]
+    headings = [f"{name} ms | over own" for name in peers]
+    print("width | own ms | in own single passes", *headings, sep=" | ")
+    for at, width in enumerate(widths):
+        cells = [str(width), f"{np.median(own[at]) * 1e3:.1f}", spread(own[at] / own[0])]
+        for name in peers:
+            theirs = seconds[name][at]
+            cells += [f"{np.median(theirs) * 1e3:.1f}", spread(theirs / own[at])]
+        print(*cells, sep=" | ", flush=True)
+
+
 @click.command()
-@click.argument("model", type=click.Path(exists=True, path_type=Path))
+@click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--ik", type=click.Path(exists=True, path_type=Path), help="Its checkout, built.")
-@click.option("--widths", default="2,3,4,6,8,12,16,24,32,256", show_default=True, help="Beside 1.")
-@click.option("--depth", default=256, show_default=True, help="Tokens in the cache.")
+@click.option("--widths", default="1,2,4,8,16,32,64", show_default=True, help="Starting with 1.")
+@click.option("--depth", default=128, show_default=True, help="Tokens in the cache.")
 @click.option("--rounds", default=7, show_default=True)
 @click.option("--threads", default=usable_cores())
-def main(model: Path, ik: Path | None, widths: str, depth: int, rounds: int, threads: int) -> None:
-    sizes = [1, *map(int, widths.split(","))]
-    with Engines(model, depth, depth + max(sizes), threads) as engines:
-        contenders = {"own": engines.here(best_instruction_set(), "on")}
-        contenders["stock"] = engines.here(None, "off", "on")
-        if ik:
-            contenders["ik"] = engines.ik(ik.resolve())
-        seconds = {
-            name: np.empty((len(sizes), len(each), rounds)) for name, each in contenders.items()
-        }
-        for turn in range(-1, rounds):  # The first warms up, and the last overwrites it.
-            for at, width in enumerate(sizes):
-                for name, timers in contenders.items():
-                    for variant, timer in enumerate(timers):
-                        time.sleep(SETTLE_SECONDS)
-                        seconds[name][at, variant, turn] = timer(
-                            width, width if width <= MOST_ROWS else 1
-                        )
-    own = seconds.pop("own")[:, 0]
+def main(
+    models: list[Path], ik: Path | None, widths: str, depth: int, rounds: int, threads: int
+) -> None:
+    sizes = [int(width) for width in widths.split(",")]
     print("Ratios are medians and quartiles over the rounds.")
-    print(
-        "width | own ms | in own single passes",
-        *(f"{each} ms | over own" for each in seconds),
-        sep=" | ",
-    )
-    for at, width in enumerate(sizes):
-        cells = [str(width), f"{np.median(own[at]) * 1e3:.0f}", spread(own[at] / own[0])]
-        for variants in seconds.values():
-            best = min(variants[at], key=np.median)
-            cells += [f"{np.median(best) * 1e3:.0f}", spread(best / own[at])]
-        print(*cells, sep=" | ")
+    for model in models:
+        print(model.name)
+        with Engines(model, depth, depth + max(sizes), threads) as engines:
+            contenders = {"own": engines.here(best_instruction_set(), "on")}
+            contenders["stock"] = engines.here(None, "off", "on")
+            if ik:
+                contenders["ik"] = engines.ik(ik.resolve())
+            report(race(contenders, sizes, rounds), sizes)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,13 @@ struct Run {
 struct Type {
     std::string_view name;  // As in ggml.
     int weights;            // In a block.
-    Run runs[3];            // A block's parts, in order.
+    Run runs[4];            // A block's parts, in order.
 
-    constexpr int bytes() const { return runs[0].bytes + runs[1].bytes + runs[2].bytes; }
+    constexpr int bytes() const {
+        int total = 0;
+        for (const Run& run : runs) total += run.bytes;
+        return total;
+    }
     constexpr bool is_float() const { return weights == 1; }
 };
 
@@ -49,9 +53,9 @@ inline constexpr Type types[] = {
     {"iq4_xs", 256, {{Field::halves, 4}, {Field::words, 132}}},
     {"mxfp4", 32, {{Field::bytes, 1}, {Field::words, 16}}},
     {"nvfp4", 64, {{Field::words, 36}}},
-    {"iq3_s", 256, {{Field::halves, 2}, {Field::words, 108}}},
+    {"iq3_s", 256, {{Field::halves, 2}, {Field::words, 72}, {Field::bits, 32}, {Field::words, 4}}},
     {"iq3_xxs", 256, {{Field::halves, 2}, {Field::words, 96}}},
-    {"iq2_s", 256, {{Field::halves, 2}, {Field::words, 80}}},
+    {"iq2_s", 256, {{Field::halves, 2}, {Field::words, 32}, {Field::bits, 32}, {Field::words, 16}}},
     {"iq2_xs", 256, {{Field::halves, 2}, {Field::words, 72}}},
     {"iq2_xxs", 256, {{Field::halves, 2}, {Field::words, 64}}},
     {"iq1_m", 256, {{Field::words, 56}}},

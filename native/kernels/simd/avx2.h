@@ -21,8 +21,20 @@ inline Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(twice, (__m256i)indices);
 }
 
-inline Words gather(const uint32_t* table, Words indices) {
-    return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
+// Single loads outrun the gather instruction on AMD's cores, and on Intel's with its security fix.
+// They are volatile so that the indices are read from memory, and not taken out of a register.
+SPECTUNE_INLINE inline Words gather(const uint32_t* table, const Words& indices) {
+    using TwoIndices = __attribute__((may_alias)) uint64_t;
+    const auto* stored = reinterpret_cast<const volatile TwoIndices*>(&indices);
+    __m256i words = {};
+    unroll<lanes / 2>([&](auto pair) SPECTUNE_INLINE {
+        constexpr int lane = 2 * decltype(pair)::value;
+        const uint64_t two = stored[pair];
+        const __m256i first = _mm256_set1_epi32(table[two & UINT32_MAX]);
+        words = lane ? _mm256_blend_epi32(words, first, 1 << lane) : first;
+        words = _mm256_blend_epi32(words, _mm256_set1_epi32(table[two >> 32]), 2 << lane);
+    });
+    return (Words)words;
 }
 
 inline void store_totals(const Floats (&of)[4], float* totals) {

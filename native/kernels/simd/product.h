@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/simd/quantize.h"
+#include "kernels/simd/unpack.h"
 
 namespace spectune {
 namespace {
@@ -41,43 +42,6 @@ struct Prefetcher {
         bytes_left = INT64_MAX;
     }
 };
-
-// A group with the work of reading it done, for many tokens to use.
-struct UnpackedGroup {
-    Words words[group_words][panel_vectors];
-    Floats scales[2][panel_vectors];
-    Floats minimums[2][panel_vectors];
-};
-
-struct Unpacked : Format {
-    static constexpr Type block = {"", group_size, {{{}, sizeof(UnpackedGroup) / panel_rows}}};
-    static constexpr const Type* type = &block;
-
-    Words word(int i) const { return words(4 * i); }
-    Floats scale(int part) const { return (Floats)words(group_size + 4 * part); }
-    Floats minimum(int part) const { return scale(2 + part); }
-};
-
-// Calls `body(weights)` for each group of so many columns, with a `Source` for each vector of rows.
-template <class Source, class Body>
-SPECTUNE_INLINE inline void for_each_group(const uint8_t* panel, int64_t columns, Body body) {
-    constexpr Type type = *Source::type;
-    const auto visit = [&](size_t group) SPECTUNE_INLINE {
-        Source weights[panel_vectors];
-        unroll<panel_vectors>([&](size_t v) SPECTUNE_INLINE {
-            static_cast<Format&>(weights[v]) = {panel, v * lanes, group};
-        });
-        body(weights);
-    };
-    for (; columns > 0; columns -= type.weights, panel += type.bytes() * panel_rows) {
-        if constexpr (Source::is_costly) {  // Unrolled, it would not fit the CPU's cache of code.
-#pragma GCC unroll 1
-            for (int group = 0; group < type.weights / group_size; ++group) visit(group);
-        } else {
-            unroll<type.weights / group_size>(visit);
-        }
-    }
-}
 
 // Calls `body(token, vector of rows)` for each sum in registers.
 template <int tokens, class Body>
@@ -162,23 +126,6 @@ SPECTUNE_INLINE inline void add_columns_for(int tokens, Arguments&&... arguments
     });
 }
 
-template <class Source>
-__attribute__((noinline)) void unpack(const uint8_t* __restrict panel, int64_t columns,
-                                      UnpackedGroup* __restrict out) {
-    for_each_group<Source>(panel, columns, [&](const Source* weights) SPECTUNE_INLINE {
-        unroll<panel_vectors>([&](int v) SPECTUNE_INLINE {
-            unroll<group_words>([&](int i)
-                                    SPECTUNE_INLINE { out->words[i][v] = weights[v].word(i); });
-            unroll<Source::parts>([&](int part) SPECTUNE_INLINE {
-                out->scales[part][v] = weights[v].scale(part);
-                if constexpr (Source::has_minimum)
-                    out->minimums[part][v] = weights[v].minimum(part);
-            });
-        });
-        ++out;
-    });
-}
-
 // How tokens take turns on a slab: as few turns as the registers allow, and nearly equal ones.
 struct Turns {
     int tokens, count, shortest, longer;
@@ -193,7 +140,7 @@ SPECTUNE_INLINE inline void add_slab(const uint8_t* slab, int columns, const Gro
     using Own = ShapeOf<Source>;
     // Bytes need no unpacking. For most other weights it pays from the third token.
     constexpr bool is_plain = Source::type->bytes() > Source::type->weights;
-    constexpr int most_direct = Source::is_costly ? 0 : 2;
+    constexpr int most_direct = Source::is_coded ? 0 : 2;
     UnpackedGroup unpacked[slab_groups];
     if constexpr (!is_plain) {
         if (turns.tokens <= most_direct) {

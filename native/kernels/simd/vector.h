@@ -90,6 +90,12 @@ SPECTUNE_INLINE inline void pin([[maybe_unused]] Vector& sum) {
 #endif
 }
 
+// A constant that the compiler cannot see, and so multiplies by. It would rather shift and add.
+inline Words opaque(uint32_t value) {
+    asm("" : "+r"(value));
+    return splat(value);
+}
+
 // Calls `body(i)` for each i below `count`, with i known at compile time.
 template <class Body, int... indices>
 SPECTUNE_INLINE inline void unroll([[maybe_unused]] Body body,

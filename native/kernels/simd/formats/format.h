@@ -13,13 +13,17 @@ namespace {
 constexpr int group_words = group_size / 4;
 constexpr int panel_vectors = panel_rows / lanes;
 
+SPECTUNE_INLINE inline Words moved(Words words, int from, int to) {
+    return from >= to ? words >> (from - to) : words << (to - from);
+}
+
 // One group of `lanes` neighbouring rows. Offsets are those of the fields in ggml's own block.
 struct Format {
     // Each format also has its `type`, and `top`, which is its largest byte.
     static constexpr int zero = 0;
     static constexpr int parts = 1;  // How many scales a group has.
     static constexpr bool has_minimum = false;
-    static constexpr bool is_costly = false;  // Whether reading it outweighs a token's products.
+    static constexpr bool is_coded = false;  // See codebooks.h.
 
     const uint8_t* start;
     size_t first_row;
@@ -33,16 +37,16 @@ struct Format {
     Words bytes(size_t at) const { return load_bytes(field(at, 1)); }
     Floats halves(size_t at) const { return load_halves(field(at, 2)); }
 
-    // `count` bits as a number, from bit `first` of the words that start at `at`.
-    SPECTUNE_INLINE Words number(size_t at, int first, int count) const {
-        return words(at + first / 32 * 4) >> first % 32 & ((1u << count) - 1);
+    // `count` bits as a number, from bit `first` of the words that start at `at`, moved to bit
+    // `to`.
+    SPECTUNE_INLINE Words number(size_t at, int first, int count, int to = 0) const {
+        return moved(words(at + first / 32 * 4), first % 32, to) & ((1u << count) - 1) << to;
     }
 };
 
 // `count` bits of every byte, moved from bit `from` to bit `to`.
 SPECTUNE_INLINE inline Words bits_of(Words words, int from, int count, int to = 0) {
-    const Words moved = from >= to ? words >> (from - to) : words << (to - from);
-    return moved & (((1u << count) - 1) << to) * 0x01010101u;
+    return moved(words, from, to) & (((1u << count) - 1) << to) * 0x01010101u;
 }
 
 // Word i of a group that is stored as 16 bytes: its first half low, and its second half high.

@@ -25,7 +25,7 @@ struct IQ4_XS : NonLinear {
 
     SPECTUNE_INLINE Words word(int i) const { return values.of(nibbles(*this, 8 + 16 * group, i)); }
     SPECTUNE_INLINE Floats scale(int) const {
-        const Words high = shorts(2) << 4 >> 2 * group & 48;
+        const Words high = moved(shorts(2), 2 * group, 4) & 48;
         return halves(0) * to_floats((number(4, 4 * group, 4) | high) - 32);
     }
 };
