@@ -81,7 +81,7 @@ def spread(ratios: np.ndarray) -> str:
 
 
 def race(contenders: dict[str, list[Timer]], widths: list[int], rounds: int) -> dict[str, Floats]:
-    """Returns each contender's seconds by width and round, with its faster variant at each width."""
+    """Returns each contender's seconds by width and round, for its faster variant at each width."""
     seconds = {
         name: np.empty((len(widths), len(timers), rounds)) for name, timers in contenders.items()
     }

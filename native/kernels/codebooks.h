@@ -6,6 +6,7 @@
 namespace spectune {
 
 struct Codebooks {
+    uint32_t margin_before[3] = {};  // A lookup may read an entry's neighbours.
     // An entry has four weights, one to a byte.
     uint32_t iq3_s[512];
     uint32_t iq3_xxs[256];
@@ -14,6 +15,7 @@ struct Codebooks {
     uint32_t iq2_xs[512];
     uint32_t iq2_xxs[256];
     uint32_t iq1[2048];
+    uint32_t margin_after[3] = {};
 
     Codebooks();
 };

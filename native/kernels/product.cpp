@@ -8,6 +8,7 @@ namespace spectune {
 namespace {
 
 constexpr int least_tasks_a_thread = 4;
+constexpr int parts_of_what_is_left = 4;
 
 int64_t slabs_of(const Matrix& matrix) { return divide_up(matrix.columns, slab_columns); }
 
@@ -52,11 +53,18 @@ void Product::run() {
     new (&cursors_[team_.thread].taken) std::atomic<int64_t>(first_task(team_.thread));
     prepare();
     team_.meet();
-    for (int i = 0; i < team_.threads; ++i) {
-        const int share = (team_.thread + i) % team_.threads;
-        const int64_t end = first_task(share + 1);
-        std::atomic<int64_t>& taken = cursors_[share].taken;
-        for (int64_t task; taken < end && (task = taken++) < end;) run_task(task);
+    for (int i = 0; i < team_.threads; ++i) run_share((team_.thread + i) % team_.threads);
+}
+
+// Taking tasks waits for the last ones' results to be stored. So a part of what is left is taken at
+// once, which comes down to single tasks at the end.
+void Product::run_share(int share) const {
+    const int64_t end = first_task(share + 1);
+    std::atomic<int64_t>& taken = cursors_[share].taken;
+    for (int64_t left; (left = end - taken) > 0;) {
+        const int64_t count = divide_up(left, parts_of_what_is_left);
+        const int64_t first = taken.fetch_add(count);
+        for (int64_t task = first; task < std::min(end, first + count); ++task) run_task(task);
     }
 }
 

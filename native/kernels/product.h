@@ -48,6 +48,7 @@ class Product {
     Streams streams(int64_t task) const;
     int64_t first_task(int share) const;
     void prepare() const;
+    void run_share(int share) const;
     void run_task(int64_t task) const;
 
     const ProductKernel& kernel_;

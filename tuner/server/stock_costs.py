@@ -25,7 +25,7 @@ _ROUNDS = 2
 _MAX_BYTES = 64 * 2**20
 """A CPU whose cache holds all of this makes one token look cheap, which errs against drafting."""
 _MAX_SPREAD = 1.25
-"""Rounds that differ by more were disturbed, and their result is not kept."""
+"""Rounds whose curves differ by more were disturbed, and their result is not kept."""
 
 
 class _Timings(BaseModel):
@@ -54,7 +54,8 @@ def stock_curve(target: ModelSetup, cache_dir: Path) -> Floats:
         rounds = np.array([[products.seconds(width) for width in _WIDTHS] for _ in range(_ROUNDS)])
     best_seconds = rounds.min(axis=0)
     timings = _Timings(seconds=best_seconds.tolist())
-    disturbed = np.count_nonzero(rounds > _MAX_SPREAD * best_seconds)
+    slowdowns = np.log(rounds[0] / rounds[1])
+    disturbed = np.count_nonzero(abs(slowdowns - np.median(slowdowns)) > np.log(_MAX_SPREAD))
     is_steady = disturbed <= 1  # The first product also starts the threads.
     if is_steady and size_bytes == _MAX_BYTES:
         with suppress(ConfigError, OSError):  # The next start then times them again.

@@ -26,15 +26,17 @@ inline Words look_up(const uint8_t* table, Words indices) {
 SPECTUNE_INLINE inline Words gather(const uint32_t* table, const Words& indices) {
     using TwoIndices = __attribute__((may_alias)) uint64_t;
     const auto* stored = reinterpret_cast<const volatile TwoIndices*>(&indices);
-    __m256i words = {};
-    unroll<lanes / 2>([&](auto pair) SPECTUNE_INLINE {
-        constexpr int lane = 2 * decltype(pair)::value;
-        const uint64_t two = stored[pair];
-        const __m256i first = _mm256_set1_epi32(table[two & UINT32_MAX]);
-        words = lane ? _mm256_blend_epi32(words, first, 1 << lane) : first;
-        words = _mm256_blend_epi32(words, _mm256_set1_epi32(table[two >> 32]), 2 << lane);
-    });
-    return (Words)words;
+    // Four words of the table are read at a time, placed so that the wanted one is in its lane. So
+    // the three words before the table, and the three after it, must be readable.
+    const auto four = [&](int first) SPECTUNE_INLINE {
+        const uint64_t low = stored[first];
+        const uint64_t high = stored[first + 1];
+        __m128i words = _mm_cvtsi32_si128(table[low & UINT32_MAX]);
+        words = _mm_blend_epi32(words, load<__m128i>(table + (low >> 32) - 1), 2);
+        words = _mm_blend_epi32(words, load<__m128i>(table + (high & UINT32_MAX) - 2), 4);
+        return _mm_blend_epi32(words, load<__m128i>(table + (high >> 32) - 3), 8);
+    };
+    return (Words)_mm256_set_m128i(four(2), four(0));
 }
 
 inline void store_totals(const Floats (&of)[4], float* totals) {

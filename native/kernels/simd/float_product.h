@@ -6,28 +6,39 @@
 
 #include "kernels/isa.h"
 #include "kernels/simd/vector.h"
+#include "kernels/team.h"
 
 namespace spectune {
 namespace {
 
+// A type's `read` gives one vector of weights. Where it has two `sweeps`, the first takes the even
+// columns and the second the odd ones.
 struct F32 {
     static constexpr const Type* type = type_named("f32");
-    static Floats read(const void* at) { return load<Floats>(at); }
+    static constexpr int sweeps = 1;
+    static Floats read(const uint8_t* at, int) { return load<Floats>(at); }
 };
 
 struct F16 {
     static constexpr const Type* type = type_named("f16");
-    static Floats read(const void* at) { return load_halves(at); }
+    static constexpr int sweeps = 1;
+    static Floats read(const uint8_t* at, int) { return load_halves(at); }
 };
 
+// It is the top half of a float, so a sweep takes only a shift or a mask.
 struct BF16 {
     static constexpr const Type* type = type_named("bf16");
-    static Floats read(const void* at) { return (Floats)(load_shorts(at) << 16); }
+    static constexpr int sweeps = 2;
+    static Floats read(const uint8_t* at, int sweep) {
+        const Words pairs = load<Words>(at);
+        return (Floats)(sweep ? pairs & 0xffff0000u : pairs << 16);
+    }
 };
 
 struct F8_E4M3 {
     static constexpr const Type* type = type_named("f8_e4m3");
-    static Floats read(const void* at) {
+    static constexpr int sweeps = 1;
+    static Floats read(const uint8_t* at, int) {
         const Words bytes = load_bytes(at);
         const Words is_nan = (Words)((bytes & 127) == e4m3_nan);
         return (Floats)((Words)e4m3_magnitude(bytes) | bytes >> 7 << 31 | is_nan);
@@ -37,10 +48,16 @@ struct F8_E4M3 {
 constexpr int float_rows = 4;
 constexpr int float_tokens = lanes == 8 ? 3 : 6;
 
+// Each sweep's activations lie together, and are padded with zeros to whole vectors.
+template <class Source>
 void copy_activations(const float* activations, int64_t columns, void* slab) {
-    auto* floats = static_cast<float*>(slab);
-    std::memcpy(floats, activations, columns * sizeof(float));
-    for (; columns % lanes; ++columns) floats[columns] = 0;
+    for (int sweep = 0; sweep < Source::sweeps; ++sweep) {
+        float* floats = static_cast<float*>(slab) + sweep * slab_columns / Source::sweeps;
+        int64_t column = sweep;
+        for (; column < columns; column += Source::sweeps) *floats++ = activations[column];
+        const int64_t padded = round_up(columns, Source::sweeps * lanes);
+        for (; column < padded; column += Source::sweeps) *floats++ = 0;
+    }
 }
 
 // Four rows of one slab.
@@ -51,35 +68,42 @@ struct Strip {
 };
 
 template <class Source, int tokens>
-SPECTUNE_INLINE inline void add_strip(const Strip& strip, const float* activations, float* out) {
-    constexpr int weight_bytes = Source::type->bytes();
-    constexpr int line_columns = cache_line_bytes / weight_bytes;
+__attribute__((noinline)) void add_strip(const Strip& strip, const float* activations, float* out) {
+    constexpr int vector_bytes = Source::sweeps * lanes * Source::type->bytes();
+    constexpr int step_bytes = std::max(vector_bytes, cache_line_bytes);
+    const int64_t bytes = strip.columns * Source::type->bytes();
     Floats sums[tokens][float_rows] = {};
-    const auto add_vector = [&](int column, auto read) SPECTUNE_INLINE {
-        unroll<float_rows>([&](int row) SPECTUNE_INLINE {
-            const Floats weights = read(strip.rows[row] + column * weight_bytes);
-            unroll<tokens>([&](int t) SPECTUNE_INLINE {
-                const Floats token = load<Floats>(activations + t * slab_columns + column);
-                sums[t][row] = fma(weights, token, sums[t][row]);
+    unroll<Source::sweeps>([&](int sweep) SPECTUNE_INLINE {
+        const float* next = activations + sweep * slab_columns / Source::sweeps;
+        const auto add_vector = [&](auto weights_of_row) SPECTUNE_INLINE {
+            unroll<float_rows>([&](int row) SPECTUNE_INLINE {
+                const Floats weights = Source::read(weights_of_row(row), sweep);
+                unroll<tokens>([&](int t) SPECTUNE_INLINE {
+                    sums[t][row] =
+                        fma(weights, load<Floats>(next + t * slab_columns), sums[t][row]);
+                });
             });
-        });
-    };
-    int column = 0;
-    for (; column + line_columns <= strip.columns; column += line_columns) {
-        for (const uint8_t* row : strip.rows) {
-            __builtin_prefetch(row + column * weight_bytes + strip.bytes_ahead, 0, 2);
+            next += lanes;
+        };
+        int64_t at = 0;
+        for (; at + step_bytes <= bytes; at += step_bytes) {
+            unroll<float_rows / Source::sweeps>([&](int row) SPECTUNE_INLINE {
+                const uint8_t* start = strip.rows[row * Source::sweeps + sweep];
+                __builtin_prefetch(start + at + strip.bytes_ahead, 0, 2);
+            });
+            unroll<step_bytes / vector_bytes>([&](int i) SPECTUNE_INLINE {
+                add_vector([&](int row) { return strip.rows[row] + at + i * vector_bytes; });
+            });
         }
-        unroll<line_columns / lanes>(
-            [&](int i) SPECTUNE_INLINE { add_vector(column + i * lanes, Source::read); });
-    }
-    for (; column < strip.columns; column += lanes) {
-        const int count = std::min(lanes, strip.columns - column);
-        add_vector(column, [count](const uint8_t* weights) SPECTUNE_INLINE {
-            uint8_t padded[lanes * weight_bytes] = {};
-            for (int at = 0; at < count * weight_bytes; ++at) padded[at] = weights[at];
-            return Source::read(padded);
-        });
-    }
+        for (; at < bytes; at += vector_bytes) {
+            uint8_t padded[float_rows][vector_bytes] = {};
+            for (int row = 0; row < float_rows; ++row) {
+                for (int i = 0; i < vector_bytes && at + i < bytes; ++i)
+                    padded[row][i] = strip.rows[row][at + i];
+            }
+            add_vector([&](int row) { return padded[row]; });
+        }
+    });
     unroll<tokens>([&](int t) SPECTUNE_INLINE {
         float totals[float_rows];
         store_totals(sums[t], totals);

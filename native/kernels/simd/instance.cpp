@@ -16,7 +16,7 @@ namespace {
 template <class Source>
 constexpr ProductKernel product_kernel() {
     if constexpr (Source::type->is_float()) {
-        return {copy_activations, multiply_floats<Source>};
+        return {copy_activations<Source>, multiply_floats<Source>};
     } else {
         return {quantize<Source>, multiply<Source>};
     }

@@ -85,7 +85,8 @@ SPECTUNE_INLINE inline void sum_products(const Source* weights, const Group* gro
 }
 
 template <class Own, int tokens, class Source>
-SPECTUNE_INLINE inline void add_group(const Source* weights, const Group* group, float* out) {
+SPECTUNE_INLINE inline void add_group(const Source* weights, const Group* group,
+                                      Floats (&totals)[tokens][panel_vectors]) {
     Floats scaled[tokens][panel_vectors];
     unroll<Own::parts>([&](auto part) SPECTUNE_INLINE {
         Ints sums[tokens][panel_vectors];
@@ -99,9 +100,7 @@ SPECTUNE_INLINE inline void add_group(const Source* weights, const Group* group,
                 value = fma(weights[v].minimum(part), splat(token.sums[part]), value);
             }
             scaled[t][v] = value;
-            if (part + 1 < Own::parts) return;
-            float* total = out + t * panel_rows + v * lanes;
-            store(total, fma(value, splat(token.scale), load<Floats>(total)));
+            if (part + 1 == Own::parts) totals[t][v] = fma(value, splat(token.scale), totals[t][v]);
         });
     });
 }
@@ -111,9 +110,16 @@ __attribute__((noinline)) void add_columns(const uint8_t* __restrict panel, int6
                                            const Group* __restrict group, float* __restrict sums,
                                            Prefetcher& shared) {
     Prefetcher prefetcher = shared;
+    Floats totals[tokens][panel_vectors];
+    for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
+        totals[t][v] = load<Floats>(sums + t * panel_rows + v * lanes);
+    });
     for_each_group<Source>(panel, columns, [&](const Source* weights) SPECTUNE_INLINE {
         prefetcher.step();
-        add_group<Own, tokens>(weights, group++, sums);
+        add_group<Own, tokens>(weights, group++, totals);
+    });
+    for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
+        store(sums + t * panel_rows + v * lanes, totals[t][v]);
     });
     shared = prefetcher;
 }
@@ -138,9 +144,9 @@ template <class Source>
 SPECTUNE_INLINE inline void add_slab(const uint8_t* slab, int columns, const Group* groups,
                                      const Turns& turns, Sums& sums, Prefetcher& prefetcher) {
     using Own = ShapeOf<Source>;
-    // Bytes need no unpacking. For most other weights it pays from the third token.
+    // Bytes need no unpacking. For most other weights it pays once the sums crowd the registers.
     constexpr bool is_plain = Source::type->bytes() > Source::type->weights;
-    constexpr int most_direct = Source::is_coded ? 0 : 2;
+    constexpr int most_direct = Source::is_coded ? 0 : Own::runs > 1 ? 2 : 4;
     UnpackedGroup unpacked[slab_groups];
     if constexpr (!is_plain) {
         if (turns.tokens <= most_direct) {
