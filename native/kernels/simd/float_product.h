@@ -46,6 +46,8 @@ struct F8_E4M3 {
 };
 
 constexpr int float_rows = 4;
+constexpr int near_bytes_ahead = 4 * cache_line_bytes;
+constexpr int strips = panel_rows / float_rows;
 constexpr int float_tokens = lanes == 8 ? 3 : 6;
 
 // Each sweep's activations lie together, and are padded with zeros to whole vectors.
@@ -60,11 +62,11 @@ void copy_activations(const float* activations, int64_t columns, void* slab) {
     }
 }
 
-// Four rows of one slab.
+// Every fourth row of one slab. The next strip has the rows that follow these in memory.
 struct Strip {
     const uint8_t* rows[float_rows];
     int columns;
-    int64_t bytes_ahead;  // From each row to what will be read in its place next.
+    int64_t bytes_ahead;  // From each row to what it prefetches.
 };
 
 template <class Source, int tokens>
@@ -107,7 +109,8 @@ __attribute__((noinline)) void add_strip(const Strip& strip, const float* activa
     unroll<tokens>([&](int t) SPECTUNE_INLINE {
         float totals[float_rows];
         store_totals(sums[t], totals);
-        for (int row = 0; row < float_rows; ++row) out[t * panel_rows + row] += totals[row];
+        for (int row = 0; row < float_rows; ++row)
+            out[t * panel_rows + row * strips] += totals[row];
     });
 }
 
@@ -119,7 +122,8 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
                          int64_t bytes_ahead) SPECTUNE_INLINE {
         Strip strip;
         for (int row = 0; row < float_rows; ++row) {
-            const uint8_t* start = std::min(panel + (first_row + row) * row_bytes, task.last_row);
+            const uint8_t* start =
+                std::min(panel + (first_row + row * strips) * row_bytes, task.last_row);
             strip.rows[row] = start + column * weight_bytes;
         }
         strip.columns = std::min<int64_t>(slab_columns, task.columns - column);
@@ -130,10 +134,10 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
     std::memset(sums, 0, task.tokens * sizeof sums[0]);
     // A few tokens wait on memory, which is read fastest in order.
     if (task.tokens <= 2 * float_tokens) {
-        for (int row = 0; row < panel_rows; row += float_rows) {
+        for (int row = 0; row < strips; ++row) {
             for (int64_t column = 0; column < task.columns; column += slab_columns) {
                 in_tiles<float_tokens>(task.tokens, [&](int token, auto tokens) SPECTUNE_INLINE {
-                    add(row, column, token, tokens, float_rows * row_bytes);
+                    add(row, column, token, tokens, near_bytes_ahead);
                 });
             }
         }
@@ -144,7 +148,7 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
         const bool is_last = column + slab_columns >= task.columns;
         const int64_t columns_ahead = is_last ? panel_rows * task.columns - column : slab_columns;
         in_tiles<float_tokens>(task.tokens, [&](int token, auto tokens) SPECTUNE_INLINE {
-            for (int row = 0; row < panel_rows; row += float_rows) {
+            for (int row = 0; row < strips; ++row) {
                 add(row, column, token, tokens, columns_ahead * weight_bytes);
             }
         });
