@@ -14,16 +14,17 @@ from spectune.runtime.model import Feed
 from support import families
 
 TOKENS = 70
+WRITERS = families.WRITERS | {"latent": families.write_latent}
 
 
-@pytest.fixture(scope="module", params=["135M", "135M Q4_K_M", *families.WRITERS])
+@pytest.fixture(scope="module", params=["135M", "135M Q4_K_M", *WRITERS])
 def model(request, small_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("same")
     if request.param == "135M":
         return small_model
     if request.param == "135M Q4_K_M":
         return request.getfixturevalue("small_q4_model")
-    written = families.WRITERS[request.param](folder / "floats.gguf")
+    written = WRITERS[request.param](folder / "floats.gguf")
     library.quantise(written, folder / "quantised.gguf", "Q8_0")
     return folder / "quantised.gguf"
 
@@ -50,6 +51,8 @@ def one_at_a_time(weights, text, **options):
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_width_threads_and_another_request_move_no_logit(weights, cache):
+    if cache == "q8_0" and weights.architecture == "deepseek2":
+        pytest.skip("its keys are no multiple of a block")
     text, widths, rows = words(0, TOKENS), random.Random(1), []
     with open_context(weights, 2, cache_types=(cache, cache)) as context:
         while len(rows) < len(text):

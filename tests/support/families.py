@@ -61,6 +61,32 @@ def write_experts(path, experts=4):
     return _finish(path, writer, [attention() | shapes] * 2)
 
 
+def write_latent(path, heads=3, rank=64, rotated=16, value=24):
+    """Latent attention, whose heads each have their own matrix of a stack."""
+    writer = _start(path, "deepseek2", 2, heads=heads)
+    writer.add_leading_dense_block_count(2)
+    writer.add_expert_feed_forward_length(WIDTH)
+    writer.add_expert_shared_count(0)
+    writer.add_q_lora_rank(0)
+    writer.add_kv_lora_rank(rank)
+    writer.add_rope_dimension_count(rotated)
+    writer.add_key_length(rank + rotated)
+    writer.add_value_length(rank)
+    writer.add_key_length_mla(WIDTH + rotated)
+    writer.add_value_length_mla(value)
+    layer = DENSE | {
+        "attn_norm.weight": LINE,
+        "ffn_norm.weight": LINE,
+        "attn_q.weight": (heads * (WIDTH + rotated), WIDTH),
+        "attn_kv_a_mqa.weight": (rank + rotated, WIDTH),
+        "attn_kv_a_norm.weight": (rank,),
+        "attn_k_b.weight": (heads, rank, WIDTH),
+        "attn_v_b.weight": (heads, value, rank),
+        "attn_output.weight": (WIDTH, heads * value),
+    }
+    return _finish(path, writer, [layer] * 2)
+
+
 def write_jamba(path):
     """A hybrid that llama.cpp keeps no snapshots for."""
     inner, state, rank, kernel = 2 * WIDTH, 16, 4, 4

@@ -7,6 +7,7 @@ import gguf
 import pytest
 
 from spectune.runtime.backends.llama import library, native
+from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
 from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.loading import models
@@ -95,3 +96,25 @@ def test_attention_with_alibi_ends_the_promise(coverage, tmp_path):
     found = coverage(families.write_alibi(tmp_path / "model.gguf"))
     assert found.own_share == 1
     assert found.reason == "stock kernels run its attention, which has ALiBi"
+
+
+def test_the_stacks_of_latent_attention_are_ours(coverage, tmp_path):
+    floats = families.write_latent(tmp_path / "floats.gguf")
+    library.quantise(floats, tmp_path / "quantised.gguf", "IQ4_NL")
+    assert str(coverage(tmp_path / "quantised.gguf")) == ALL_OURS
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [
+        (200, "invalid ggml type 200"),
+        (gguf.GGMLQuantizationType.IQ4_XS, "not a multiple of block size"),
+    ],
+)
+def test_a_damaged_type_is_refused_with_its_cause(coverage, tmp_path, number, cause):
+    model = families.write_deep(tmp_path / "model.gguf", layers=1)
+    *_, stored_type, _ = gguf.GGUFReader(model, "r+").tensors[-2].field.parts
+    stored_type[0] = number
+    stored_type.flush()
+    with pytest.raises(ConfigError, match=cause):
+        coverage(model)

@@ -1,13 +1,16 @@
 """Before any width is timed, the tuner expects it to cost what the experts that it wakes do."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.draft import NO_DRAFT
 from spectune.tuner.config import Config
 from spectune.tuner.loading.experts import experts_of
 from spectune.tuner.policy.costs.experts import Experts
+from spectune.tuner.policy.drafting.rules import padded
 from spectune.tuner.policy.tuner import Tuner
 from support import families
 from support.exact import HAS_GPU
@@ -31,3 +34,9 @@ def test_a_second_token_is_expected_to_wake_its_own_experts_also_after_a_reset()
     sparse.reset()
     assert sparse.costs.expected.verify[1] == pytest.approx(1 + 0.5 * 120 / 128)
     assert Tuner(Config(), {}).costs.expected.verify[1] == pytest.approx(1.3)
+
+
+@pytest.mark.parametrize(("text", "filler"), [([5, 6, 7, 8], [6, 7, 8]), ([5, 6], [5, 6, 5])])
+def test_filler_is_varied_so_that_it_wakes_experts_as_a_draft_would(text, filler):
+    draft = padded(NO_DRAFT, 3, SimpleNamespace(tokens=text, room=9))
+    assert [node.token for node in draft.nodes] == filler

@@ -75,6 +75,16 @@ def test_a_ratio_spreads_as_far_as_its_prompts_disagree():
     assert re.search(r"tuned +1.33 \(1.00-2.00\) +1.43 \(1.11-2.00\)", shown(tally(race)))
 
 
+def test_an_answer_that_was_held_back_counts_only_with_prefill():
+    race = race_of("target-only", "ik-suffix-tuned")
+    held = race.results[-1]
+    held.first_token_seconds = held.seconds - 1e-4
+    clocks = tally(race).contenders["ik-suffix-tuned"].clocks
+    assert clocks["from_first_token"]["all"].speedup.value == pytest.approx(2)
+    assert clocks["with_prefill"]["all"].speedup.value == pytest.approx(2)
+    assert "ik-suffix-tuned" in shown(tally(race))
+
+
 def test_texts_are_compared_with_no_draft_on_the_same_kernels():
     standings = tally(race_of())
     contenders = standings.contenders.values()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from spectune.runtime.draft import NO_DRAFT, PADDING, Draft, DraftToken
 from spectune.runtime.drafters.fixed import fixed_drafts
@@ -72,9 +73,14 @@ class PaddedRule:
 
 
 def padded(draft: Draft, length: int, view: RequestView) -> Draft:
-    """Returns the draft with a chain of filler after its last node, up to `length` nodes."""
+    """Returns the draft with a chain of filler after its last node, up to `length` nodes.
+
+    The filler repeats the text's end. One token over and over would wake fewer experts than a
+    draft does, and make its width look cheap.
+    """
     parents = range(len(draft.nodes) - 1, min(length, view.room) - 1)
     if not parents:
         return draft
-    filler = DraftToken(PADDING, view.request.prompt[-1], 0.0)
-    return Draft(draft.nodes + (filler,) * len(parents), (*draft.parents, *parents))
+    tokens = islice(cycle(view.tokens[-len(parents) :]), len(parents))
+    filler = tuple(DraftToken(PADDING, token, 0.0) for token in tokens)
+    return Draft(draft.nodes + filler, (*draft.parents, *parents))

@@ -15,6 +15,8 @@ Clock = Literal["decode", "from_first_token", "with_prefill"]
 CLOCKS: tuple[Clock, ...] = ("decode", "from_first_token", "with_prefill")
 
 _RESAMPLES = 2000
+_HELD_BACK_RATIO = 20
+"""An answer that comes this many times as fast as its server's usual was sent all at once."""
 
 
 class Ratio(BaseModel):
@@ -50,9 +52,13 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
     measured = {
         contender.name: _measure(race, contender.name, clock) for contender in race.contenders
     }
+    tasks = _tasks(race, len(measured[baseline]))
+    if clock != "with_prefill":
+        is_streamed = _streamed(race)
+        tasks = {task: mask & is_streamed for task, mask in tasks.items()}
 
     def ratio(name: str, other: str | None, mask: Flags) -> Ratio:
-        if name not in measured or other not in measured:
+        if name not in measured or other not in measured or not mask.any():
             return Ratio()
         if clock == "decode" and race.reference(name) != race.reference(other):
             return Ratio()
@@ -66,7 +72,7 @@ def _compare(race: Race, clock: Clock, baseline: str) -> dict[str, dict[str, Spe
                 over_reference=ratio(name, race.reference(name), mask),
                 tuned_over_it=ratio(TUNED, name, mask),
             )
-            for task, mask in _tasks(race, len(rows)).items()
+            for task, mask in tasks.items()
         }
         for name, rows in measured.items()
     }
@@ -90,6 +96,17 @@ def _measure(race: Race, name: str, clock: Clock) -> Floats:
         prefill_seconds = [answer.first_token_seconds for answer in race.results_of(prefill_source)]
         measured[:, 1] -= prefill_seconds or np.nan
     return measured
+
+
+def _streamed(race: Race) -> Flags:
+    """Marks the prompts that every contender streamed. On the others, one has no first token."""
+    is_streamed = np.ones(len(race.prompts), dtype=bool)
+    for contender in race.contenders:
+        tokens, seconds = _measure(race, contender.name, "from_first_token").T
+        token_seconds = seconds / np.maximum(1, tokens)
+        is_held_back = token_seconds * _HELD_BACK_RATIO < np.median(token_seconds)
+        is_streamed &= ~is_held_back | (tokens <= _HELD_BACK_RATIO)
+    return is_streamed
 
 
 def _tasks(race: Race, rows: int) -> dict[str, Flags]:
