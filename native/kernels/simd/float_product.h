@@ -143,15 +143,15 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
         }
         return;
     }
-    // Many take turns on a slab, and each turn's activations meet all the rows.
+    // Many take turns on a strip, and a slab's activations stay in cache for all its strips.
     for (int64_t column = 0; column < task.columns; column += slab_columns) {
         const bool is_last = column + slab_columns >= task.columns;
         const int64_t columns_ahead = is_last ? panel_rows * task.columns - column : slab_columns;
-        in_tiles<float_tokens>(task.tokens, [&](int token, auto tokens) SPECTUNE_INLINE {
-            for (int row = 0; row < strips; ++row) {
+        for (int row = 0; row < strips; ++row) {
+            in_tiles<float_tokens>(task.tokens, [&](int token, auto tokens) SPECTUNE_INLINE {
                 add(row, column, token, tokens, columns_ahead * weight_bytes);
-            }
-        });
+            });
+        }
     }
 }
 
