@@ -9,12 +9,12 @@ from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
-from spectune.tuner.loading.experts import experts_of
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.export.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.experts import experts_of
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.stock_costs import stock_curve
 from spectune.tuner.state.file import StateFile

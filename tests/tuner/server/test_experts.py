@@ -8,10 +8,10 @@ import pytest
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.draft import NO_DRAFT
 from spectune.tuner.config import Config
-from spectune.tuner.loading.experts import experts_of
 from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.drafting.rules import padded
 from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.experts import experts_of
 from support import families
 from support.exact import HAS_GPU
 from support.tiny import VOCABULARY, WIDTH
