@@ -126,8 +126,9 @@ const Type* type_of(const ggml_tensor* tensor) {
     static const auto by_number = [] {
         std::array<const Type*, GGML_TYPE_COUNT> found = {};
         for (int number = 0; number < GGML_TYPE_COUNT; ++number) {
-            if (const char* name = ggml_type_name(ggml_type(number)))
+            if (const char* name = ggml_type_name(ggml_type(number))) {
                 found[number] = type_named(name);
+            }
         }
         return found;
     }();

@@ -183,8 +183,9 @@ class Task {
 void merge(const Attention& attention, const Partials& partials, int parts, int token, int head) {
     const float sink = attention.sinks ? attention.sinks[head] : -INFINITY;
     float peak = sink;
-    for (int part = 0; part < parts; ++part)
+    for (int part = 0; part < parts; ++part) {
         peak = std::max(peak, partials.at(token, head, part)[0]);
+    }
 
     const int size = attention.values.size;
     auto* result = reinterpret_cast<float*>(attention.results.at(token, head));

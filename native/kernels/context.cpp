@@ -143,7 +143,8 @@ std::vector<Part> gather_parts(const Attention& attention, const uint32_t* hashe
     size_t count = 0;
     for (int32_t column = 0; column < attention.columns; ++column) {
         wanted[count] = column;
-        count += (is_seen[column] != 0) & (part_at(column) - first_part < wanted_parts);
+        const bool is_in_range = part_at(column) - first_part < wanted_parts;
+        count += (is_seen[column] != 0) & is_in_range;
     }
     wanted.resize(count);
 

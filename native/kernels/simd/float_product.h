@@ -100,8 +100,9 @@ __attribute__((noinline)) void add_strip(const Strip& strip, const float* activa
         for (; at < bytes; at += vector_bytes) {
             uint8_t padded[float_rows][vector_bytes] = {};
             for (int row = 0; row < float_rows; ++row) {
-                for (int i = 0; i < vector_bytes && at + i < bytes; ++i)
+                for (int i = 0; i < vector_bytes && at + i < bytes; ++i) {
                     padded[row][i] = strip.rows[row][at + i];
+                }
             }
             add_vector([&](int row) { return padded[row]; });
         }
@@ -109,8 +110,9 @@ __attribute__((noinline)) void add_strip(const Strip& strip, const float* activa
     unroll<tokens>([&](int t) SPECTUNE_INLINE {
         float totals[float_rows];
         store_totals(sums[t], totals);
-        for (int row = 0; row < float_rows; ++row)
+        for (int row = 0; row < float_rows; ++row) {
             out[t * panel_rows + row * strips] += totals[row];
+        }
     });
 }
 

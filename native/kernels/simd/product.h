@@ -7,14 +7,15 @@
 
 #include "kernels/simd/quantize.h"
 #include "kernels/simd/unpack.h"
+#include "kernels/team.h"
 
 namespace spectune {
 namespace {
 
-template <class Own>
-constexpr int tokens_in_registers = lanes == 16                         ? 8
-                                    : lanes == 4 || Own::run_words == 2 ? 4
-                                                                        : 5;
+template <class Shape>
+constexpr int tokens_in_registers = lanes == 16                           ? 8
+                                    : lanes == 4 || Shape::run_words == 2 ? 4
+                                                                          : 5;
 
 // Asks for each stream's next slab, a little at a time and in turn, while the arithmetic runs.
 struct Prefetcher {
@@ -51,15 +52,15 @@ SPECTUNE_INLINE inline void for_each_sum(Body body) {
 }
 
 // The products of one part of a group, in integers, with the weights' zero taken away.
-template <class Own, int part, int tokens, class Source>
+template <class Shape, int part, int tokens, class Source>
 SPECTUNE_INLINE inline void sum_products(const Source* weights, const Group* group,
                                          Ints (&sums)[tokens][panel_vectors]) {
-    constexpr int runs = Own::runs / Own::parts;
+    constexpr int runs = Shape::runs / Shape::parts;
     [[maybe_unused]] Shorts pairs[tokens][panel_vectors];
     const auto add_word = [&](int run, int step, int t, int v) SPECTUNE_INLINE {
         const Group& token = group[t * slab_groups];
-        const int i = run * Own::run_words + step;
-        const Words offset = Own::has_zero ? splat(token.offsets[run]) : Words{};
+        const int i = run * Shape::run_words + step;
+        const Words offset = Shape::has_zero ? splat(token.offsets[run]) : Words{};
 #if SPECTUNE_DOT
         if (step == 0) sums[t][v] = (Ints)offset;
         sums[t][v] = dot(sums[t][v], weights[v].word(i), splat(token.words[i]));
@@ -67,45 +68,47 @@ SPECTUNE_INLINE inline void sum_products(const Source* weights, const Group* gro
         if (step == 0) pairs[t][v] = (Shorts)offset;
         pairs[t][v] += dot_pairs(weights[v].word(i), splat(token.words[i]));
         pin(pairs[t][v]);
-        if (step + 1 < Own::run_words) return;
+        if (step + 1 < Shape::run_words) return;
         if (run % runs == 0) sums[t][v] = Ints{};
         sums[t][v] += add_pairs(pairs[t][v]);
         pin(sums[t][v]);
 #endif
     };
     // A run of two words keeps them in registers, and a longer one keeps its 16-bit sums there.
-    constexpr int words_held = Own::run_words == 2 ? 2 : 1;
-    unroll<runs * Own::run_words / words_held>([&](int at) SPECTUNE_INLINE {
-        const int run = part * runs + at * words_held / Own::run_words;
-        const int step = at * words_held % Own::run_words;
+    constexpr int words_held = Shape::run_words == 2 ? 2 : 1;
+    unroll<runs * Shape::run_words / words_held>([&](int at) SPECTUNE_INLINE {
+        const int run = part * runs + at * words_held / Shape::run_words;
+        const int step = at * words_held % Shape::run_words;
         for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
             unroll<words_held>([&](int i) SPECTUNE_INLINE { add_word(run, step + i, t, v); });
         });
     });
 }
 
-template <class Own, int tokens, class Source>
+template <class Shape, int tokens, class Source>
 SPECTUNE_INLINE inline void add_group(const Source* weights, const Group* group,
                                       Floats (&totals)[tokens][panel_vectors]) {
     Floats scaled[tokens][panel_vectors];
-    unroll<Own::parts>([&](auto part) SPECTUNE_INLINE {
+    unroll<Shape::parts>([&](auto part) SPECTUNE_INLINE {
         Ints sums[tokens][panel_vectors];
-        sum_products<Own, part>(weights, group, sums);
+        sum_products<Shape, part>(weights, group, sums);
         for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
             const Group& token = group[t * slab_groups];
             const Floats sum = to_floats(sums[t][v]);
             const Floats scale = weights[v].scale(part);
             Floats value = part ? fma(sum, scale, scaled[t][v]) : sum * scale;
-            if constexpr (Own::has_minimum) {
+            if constexpr (Shape::has_minimum) {
                 value = fma(weights[v].minimum(part), splat(token.sums[part]), value);
             }
             scaled[t][v] = value;
-            if (part + 1 == Own::parts) totals[t][v] = fma(value, splat(token.scale), totals[t][v]);
+            if (part + 1 == Shape::parts) {
+                totals[t][v] = fma(value, splat(token.scale), totals[t][v]);
+            }
         });
     });
 }
 
-template <class Own, class Source, int tokens>
+template <class Shape, class Source, int tokens>
 __attribute__((noinline)) void add_columns(const uint8_t* __restrict panel, int64_t columns,
                                            const Group* __restrict group, float* __restrict sums,
                                            Prefetcher& shared) {
@@ -116,7 +119,7 @@ __attribute__((noinline)) void add_columns(const uint8_t* __restrict panel, int6
     });
     for_each_group<Source>(panel, columns, [&](const Source* weights) SPECTUNE_INLINE {
         prefetcher.step();
-        add_group<Own, tokens>(weights, group++, totals);
+        add_group<Shape, tokens>(weights, group++, totals);
     });
     for_each_sum<tokens>([&](int t, int v) SPECTUNE_INLINE {
         store(sums + t * panel_rows + v * lanes, totals[t][v]);
@@ -125,10 +128,10 @@ __attribute__((noinline)) void add_columns(const uint8_t* __restrict panel, int6
 }
 
 // Every number of tokens has its own instance.
-template <class Own, class Source, int most, class... Arguments>
+template <class Shape, class Source, int most, class... Arguments>
 SPECTUNE_INLINE inline void add_columns_for(int tokens, Arguments&&... arguments) {
     unroll<most>([&](auto i) SPECTUNE_INLINE {
-        if (tokens == i + 1) add_columns<Own, Source, i + 1>(arguments...);
+        if (tokens == i + 1) add_columns<Shape, Source, i + 1>(arguments...);
     });
 }
 
@@ -143,15 +146,15 @@ struct Turns {
 template <class Source>
 SPECTUNE_INLINE inline void add_slab(const uint8_t* slab, int columns, const Group* groups,
                                      const Turns& turns, Sums& sums, Prefetcher& prefetcher) {
-    using Own = ShapeOf<Source>;
+    using Shape = ShapeOf<Source>;
     // Bytes need no unpacking. For most other weights it pays once the sums crowd the registers.
     constexpr bool is_plain = Source::type->bytes() > Source::type->weights;
-    constexpr int most_direct = Source::is_coded ? 0 : Own::runs > 1 ? 2 : 4;
+    constexpr int most_direct = Source::is_coded ? 0 : Shape::runs > 1 ? 2 : 4;
     UnpackedGroup unpacked[slab_groups];
     if constexpr (!is_plain) {
         if (turns.tokens <= most_direct) {
-            return add_columns_for<Own, Source, most_direct>(turns.tokens, slab, columns, groups,
-                                                             sums[0], prefetcher);
+            return add_columns_for<Shape, Source, most_direct>(turns.tokens, slab, columns, groups,
+                                                               sums[0], prefetcher);
         }
         unpack<Source>(slab, columns, unpacked);
         slab = reinterpret_cast<const uint8_t*>(unpacked);
@@ -159,7 +162,7 @@ SPECTUNE_INLINE inline void add_slab(const uint8_t* slab, int columns, const Gro
     using Ready = std::conditional_t<is_plain, Source, Unpacked>;
     for (int turn = 0, first = 0; turn < turns.count; ++turn) {
         const int tokens = turns.shortest + (turn < turns.longer);
-        add_columns_for<Own, Ready, tokens_in_registers<Own>>(
+        add_columns_for<Shape, Ready, tokens_in_registers<Shape>>(
             tokens, slab, columns, groups + first * slab_groups, sums[first], prefetcher);
         first += tokens;
     }
@@ -172,8 +175,7 @@ void multiply(const ProductTask& task, Sums* sums) {
     const int64_t panel_bytes = task.columns / type.weights * type.bytes() * panel_rows;
     const Turns turns(task.tokens, tokens_in_registers<ShapeOf<Source>>);
     const int steps = slab_groups * turns.count;
-    Prefetcher prefetcher = {task.panels, panel_bytes, &task.next,
-                             (slab_bytes + steps - 1) / steps};
+    Prefetcher prefetcher = {task.panels, panel_bytes, &task.next, divide_up(slab_bytes, steps)};
     prefetcher.advance(slab_bytes);
     Streams panels = task.panels;
     for (int i = 0; i < panels.count; ++i) std::memset(sums[i], 0, task.tokens * sizeof sums[i][0]);

@@ -13,7 +13,7 @@ namespace {
 // activations are scaled to make sure that they do. That costs the widest weights' activations
 // about half a bit, and saves moving each weight's sign onto its activation.
 template <int run_words_, int parts_, bool has_zero_, bool has_minimum_>
-struct Shape {
+struct BasicShape {
     static constexpr int run_words = run_words_;
     static constexpr int parts = parts_;
     static constexpr bool has_zero = has_zero_;
@@ -33,7 +33,7 @@ constexpr int run_words_of() {
 
 template <class Source>
 using ShapeOf =
-    Shape<run_words_of<Source>(), Source::parts, Source::zero != 0, Source::has_minimum>;
+    BasicShape<run_words_of<Source>(), Source::parts, Source::zero != 0, Source::has_minimum>;
 
 // One word's activations.
 using Quad = float __attribute__((vector_size(16)));
@@ -74,7 +74,7 @@ SPECTUNE_INLINE inline float peak_of(const float* activations) {
 
 template <class Source>
 void quantize(const float* activations, int64_t columns, void* slab) {
-    using Own = ShapeOf<Source>;
+    using Shape = ShapeOf<Source>;
     constexpr float least_scale = 0x1p-120f;
     auto* group = static_cast<Group*>(slab);
     for (const float* x = activations; x < activations + columns; x += group_size, ++group) {
@@ -88,13 +88,13 @@ void quantize(const float* activations, int64_t columns, void* slab) {
             store_bytes(group->words + i * lanes / 4, (Ints)ints);
             store(words + i * lanes / 4, ints);
         });
-        unroll<Own::runs>([&](int run) SPECTUNE_INLINE {
+        unroll<Shape::runs>([&](int run) SPECTUNE_INLINE {
             IntQuad sums = {};
-            for (int i = 0; i < Own::run_words; ++i) sums += words[run * Own::run_words + i];
+            for (int i = 0; i < Shape::run_words; ++i) sums += words[run * Shape::run_words + i];
             const uint32_t low = -(sums[0] + sums[1]);
             const uint32_t high = -(sums[2] + sums[3]);
-            if constexpr (Own::has_minimum) {
-                static_assert(Own::runs == Own::parts && !Own::has_zero);
+            if constexpr (Shape::has_minimum) {
+                static_assert(Shape::runs == Shape::parts && !Shape::has_zero);
                 group->sums[run] = static_cast<int32_t>(low + high);
             } else if constexpr (has_dot) {
                 group->offsets[run] = Source::zero * (low + high);

@@ -72,8 +72,9 @@ __attribute__((noinline)) void unpack(const uint8_t* __restrict panel, int64_t c
             });
             unroll<Source::parts>([&](int part) SPECTUNE_INLINE {
                 out->scales[part][v] = weights[v].scale(part);
-                if constexpr (Source::has_minimum)
+                if constexpr (Source::has_minimum) {
                     out->minimums[part][v] = weights[v].minimum(part);
+                }
             });
         });
         ++out;
