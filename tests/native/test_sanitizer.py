@@ -10,7 +10,9 @@ from support.kernels import BUILD
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's runtime")
 def test_the_kernels_compile_without_warnings_and_pass_under_the_address_sanitizer(tmp_path):
     library = tmp_path / "sanitized.so"
-    BUILD["build_library"](library, ["-O1", "-Werror", "-fsanitize=address"])
+    # Tracking the scopes of the unrolled loops' variables would make the build take many minutes.
+    sanitizer = ["-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
+    BUILD["build_library"](library, ["-O1", "-Werror", *sanitizer])
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
