@@ -86,7 +86,7 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     cache_type_v_draft: Annotated[CacheType, Also("-ctvd --spec-draft-type-v")] = "f16"
     """The same for its values."""
     state_snapshots: Length = DEFAULT_SNAPSHOTS
-    """The longest draft that a hybrid target rolls back for free. Each costs a state per slot."""
+    """The longest draft that a hybrid with no journal rolls back for free. Each costs one state."""
     load_mode: Annotated[LoadMode, Also("-lm")] = "auto"
     """How model files are read: auto, none, mmap, mlock, mmap+mlock or dio."""
     mmap: bool | None = None

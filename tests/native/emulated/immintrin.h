@@ -10,7 +10,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// The two that it lacks.
+// Those that it lacks.
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
 inline simde__m512 emulated_cvtph_ps(uint16_t mask, __m256i halves) {
@@ -19,3 +19,28 @@ inline simde__m512 emulated_cvtph_ps(uint16_t mask, __m256i halves) {
     return simde_mm512_maskz_mov_ps(mask, simde_mm512_loadu_ps(parts));
 }
 #define _mm512_maskz_cvtph_ps emulated_cvtph_ps
+
+// The kernels give these a mask of all lanes.
+template <class Lane>
+inline simde__m512i emulated_lanes(Lane lane) {
+    uint32_t lanes[16];
+    for (int at = 0; at < 16; ++at) lanes[at] = lane(at);
+    return simde_mm512_loadu_si512(lanes);
+}
+
+inline simde__m512i emulated_cvtepu16_epi32(uint16_t, __m256i shorts) {
+    return emulated_lanes([&](int at) { return ((__v16hu)shorts)[at]; });
+}
+#define _mm512_maskz_cvtepu16_epi32 emulated_cvtepu16_epi32
+
+inline simde__m512i emulated_cvtepu8_epi32(uint16_t, __m128i bytes) {
+    return emulated_lanes([&](int at) { return ((__v16qu)bytes)[at]; });
+}
+#define _mm512_maskz_cvtepu8_epi32 emulated_cvtepu8_epi32
+
+inline simde__m512i emulated_gather(simde__m512i, uint16_t, simde__m512i indices,
+                                    const uint32_t* table, int) {
+    return emulated_lanes([&](int at) { return table[((__v16su)indices)[at]]; });
+}
+#undef _mm512_mask_i32gather_epi32
+#define _mm512_mask_i32gather_epi32 emulated_gather
