@@ -51,11 +51,11 @@ def write_alibi(path):
     return _finish(path, _start(path, "refact", 1), [layer])
 
 
-def write_experts(path, experts=4):
+def write_experts(path, experts=4, used=None):
     writer = _start(path, "llama", 2)
     writer.add_expert_count(experts)
     # A GPU's rounding can tip the router, and another expert moves a logit as a wrong state would.
-    writer.add_expert_used_count(experts if HAS_GPU else 2)
+    writer.add_expert_used_count(used or (experts if HAS_GPU else 2))
     shapes = {f"ffn_{name}_exps.weight": (experts, *SQUARE) for name in ("gate", "up", "down")}
     shapes |= {"ffn_gate_inp.weight": (experts, WIDTH), "ffn_norm.weight": LINE}
     return _finish(path, writer, [attention() | shapes] * 2)

@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def experts(folder):
     path = folder / "q8_0.gguf"
-    library.quantise(families.write_experts(folder / "f32.gguf", experts=1024), path, "Q8_0")
+    floats = families.write_experts(folder / "f32.gguf", experts=1024, used=2)
+    library.quantise(floats, path, "Q8_0")
     return path
 
 
@@ -55,7 +56,7 @@ def expert_bytes(path, prefix="blk."):
         ("ffn_up_exps", 8, 128, "avx512", 19),
         ("ffn_up_exps", 8, 128, "avx512_vnni", 11),
         ("ffn_up_exps", 4, 32, "dotprod", 21),
-        ("ffn_up_exps", None, 32, "avx2", 304),
+        ("ffn_up_exps", 0, 32, "avx2", 304),
         ("ffn_up", 8, 1, "avx_vnni", 166),
         ("attn_k_b", 8, 128, "avx2", 304),
     ],

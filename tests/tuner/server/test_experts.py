@@ -13,15 +13,15 @@ from spectune.tuner.policy.drafting.rules import padded
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.experts import experts_of
 from support import families
-from support.exact import HAS_GPU
 from support.tiny import VOCABULARY, WIDTH
 
 
 def test_a_files_experts_are_counted_and_weighed(tmp_path, tiny_model):
-    with closing(Weights(families.write_experts(tmp_path / "model.gguf", experts=8))) as weights:
+    model = families.write_experts(tmp_path / "model.gguf", experts=8, used=2)
+    with closing(Weights(model)) as weights:
         assert experts_of(weights) == Experts(
             count=8,
-            used=8 if HAS_GPU else 2,
+            used=2,
             expert_bytes=4 * 2 * 3 * 8 * WIDTH**2,
             other_bytes=4 * WIDTH * (2 * (4 * WIDTH + 8) + VOCABULARY),
         )
