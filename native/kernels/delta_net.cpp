@@ -4,6 +4,12 @@
 #include <cmath>
 
 namespace spectune {
+namespace {
+
+// A key, deltas and a decay, padded so that the next entry starts on a whole vector.
+size_t entry_floats(int size) { return 2 * size + state_multiple; }
+
+}  // namespace
 
 Journal::Journal(const DeltaNetKernel& kernel, int heads, int size)
     : kernel_(kernel), heads_(heads), size_(size) {}
@@ -12,7 +18,7 @@ void Journal::begin(int sure, int drafted) {
     accepted_ += held_;
     held_ = 0;
     sure_left_ = INT_MAX;
-    const size_t floats = static_cast<size_t>(drafted) * heads_ * (2 * size_ + state_multiple);
+    const size_t floats = static_cast<size_t>(drafted) * heads_ * entry_floats(size_);
     if (entries_.size() < floats) entries_.resize(floats);
     if (drafted) sure_left_ = sure;
 }
@@ -73,8 +79,7 @@ void Journal::clear() {
 }
 
 float* Journal::entry(int token, int head) {
-    return &entries_.at((static_cast<size_t>(token) * heads_ + head) *
-                        (2 * size_ + state_multiple));
+    return &entries_.at((static_cast<size_t>(token) * heads_ + head) * entry_floats(size_));
 }
 
 void Journal::replay(int head, int tokens, const float* from, float* to) {

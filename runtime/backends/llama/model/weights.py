@@ -66,23 +66,24 @@ class Weights:
             setattr(params, name, value)
         should_lock = is_packed and load_mode == "mlock" and not dry_run
         locking = native.locking_weights() if should_lock else nullcontext()
-        with library.listening() as log, locking:
+        with library.listening() as log_lines, locking:
             handle = open_model(path, params)
+        log = "".join(log_lines)
         self.params = params
         self.path = path
         self.handle = handle
         self.placement = placement
         self.close = self.closer(partial(llama_cpp.llama_model_free, handle))
         self.instructions = instructions
-        self.layer_devices = _layer_devices("".join(log), placement)
+        self.layer_devices = _layer_devices(log, placement)
         """The name of each layer's device. As in -ngl, the output counts as a last layer.
 
         A layer that is split by tensor has several names, with commas between them.
         """
-        self.buffers: list[str] = re.findall(r"(\S+) model buffer size", "".join(log))
+        self.buffers: list[str] = re.findall(r"(\S+) model buffer size", log)
         """The names of the kinds of memory that hold its weights."""
-        self.has_alibi = bool(re.search(r"f_max_alibi_bias += [1-9]", "".join(log)))
-        used = re.search(r"n_expert_used += (\d+)", "".join(log))
+        self.has_alibi = bool(re.search(r"f_max_alibi_bias += [1-9]", log))
+        used = re.search(r"n_expert_used += (\d+)", log)
         self.experts_used = int(used[1]) if used else 0
         """By one token, in a layer."""
         self.device_names = list(dict.fromkeys(",".join(self.layer_devices).split(",")))
