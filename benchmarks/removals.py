@@ -8,7 +8,7 @@ NEVER = 1e9
 
 @dataclass(frozen=True)
 class Removal:
-    numbers: dict[str, float] = field(default_factory=dict)
+    numbers: dict[str, Any] = field(default_factory=dict)
     methods: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -25,6 +25,8 @@ MECHANISMS = {
     "optimism": Removal(settings={"optimism": 0}),
     "trees": Removal(settings={"tree_tokens": 0}),
     "recycling": Removal(settings={"recycle": False}),
+    "the survey": _without("tuner.tools.replay.Replay._survey"),
+    "guesses": _without("tuner.policy.drafting.proposer.Proposer.guess"),
     "retries": _without("tuner.policy.costs.retry.RetrySchedule.pick"),
     "precomputed lookups": _without("tuner.policy.drafting.proposer.Proposer.plan_next_lookups"),
     "backoff": _without("tuner.policy.drafting.backoff.Backoff.observe"),
@@ -36,7 +38,7 @@ MECHANISMS = {
     "learning overhead": _without("tuner.policy.costs.overhead.Overhead.observe"),
 }
 
-NUMBERS: dict[str, float] = {
+NUMBERS: dict[str, Any] = {
     "tuner.policy.drafting.budget._SHARE": 0,
     "tuner.policy.drafting.budget._MAX_SECONDS": NEVER,
     "tuner.policy.costs.model._FIRST_DRAFT_PASSES": 1,
@@ -67,6 +69,9 @@ NUMBERS: dict[str, float] = {
     "bandit.bandit._HOPED_SPEEDUP": 1,
     "bandit.bandit._UPSET_RATIO": 1,
     "bandit.bandit._UPSET_ERRORS": 0,
+    "tuner.policy.costs.survey._WIDTHS": (1,),
+    "tuner.policy.costs.survey._ROUNDS": 1,
+    "tuner.policy.costs.survey._SECONDS": NEVER,
     "tuner.policy.costs.retry._STALE_STEPS": 1,
     "tuner.policy.costs.retry._SHARE": 1,
     "tuner.policy.drafting.steady._LEARNING_RATE": 0,
@@ -79,6 +84,7 @@ NUMBERS: dict[str, float] = {
     "tuner.policy.drafting.objective._CAUTION": 0,
     "tuner.policy.drafting.chain._GOOD_PROBABILITY": 0,
     "tuner.policy.drafting.chain._RISE": 0,
+    "tuner.policy.drafting.proposer._MIN_GUESS_REACH": 0,
     "tuner.policy.drafting.lookups.MIN_REACH": 0,
     "tuner.policy.drafting.model_choice._MAX_ASKED_TOKENS": 64,
     "tuner.policy.scoring.scorer._COPY_BATCH_TOKENS": 1,
@@ -106,6 +112,7 @@ BEYOND_REPLAY = {
     ],
     "It acts only under load, where tests hold it": [
         "tuner.policy.costs.table._RAGGED_RATIO",
+        "tuner.policy.drafting.request_stats._PACE_RATE",
         "tuner.policy.drafting.objective._SHARED_GAIN_DISCOUNT",
     ],
     "It shapes only `spectune best`": [

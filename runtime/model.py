@@ -58,7 +58,7 @@ class TokenSampler(Protocol):
         """Draws one of the top-k tokens, which come best first."""
 
     def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
-        """Returns the noisy scores of those tokens. A draw takes the largest."""
+        """Returns a drafter's logits for those tokens, moved by the noise of the target's draw."""
 
 
 class Row(Protocol):

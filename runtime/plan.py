@@ -55,6 +55,7 @@ class Drafters(Protocol):
         idle_work: Mapping[RequestView, Work] | None = None,
         width: int = 1,
         length: int = MAX_DRAFT_TOKENS,
+        guesses: Mapping[RequestView, int | None] | None = None,
     ) -> dict[RequestView, DraftToken]:
         """Returns one drafter's token after each request's path, where it has one.
 
@@ -89,9 +90,8 @@ class Plan:
     motive: Literal["exploit", "explore", "probe"] = "exploit"
     retry: int | str | None = None
     """The batch width, or the drafter, that the step is there to time again."""
-    is_once: bool = False
 
     @property
     def is_repeatable(self) -> bool:
         """Whether it may serve further steps of the same requests."""
-        return not self.is_once and self.motive != "probe"
+        return self.motive != "probe"

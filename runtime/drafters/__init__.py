@@ -53,6 +53,8 @@ class Traits:
     """How many tokens one pass of its model yields."""
     max_depth: int = MAX_DRAFT_TOKENS
     """How far beyond the text it can propose."""
+    takes_guesses: bool = False
+    """Whether it answers the next query with no pass, if this one's `guess` comes true."""
     needs_logits: bool = False
     """Whether it is shown the target's rows."""
     is_certain: bool = False
@@ -78,6 +80,8 @@ class Query(NamedTuple):
     """A drafter may fill a narrower pass out to this, so that its shape stays the same."""
     length: int = MAX_DRAFT_TOKENS
     """The most tokens that this step will ask it for along one path."""
+    guess: int | None = None
+    """A token that may well be the answer. Two tokens cost a small model little more than one."""
 
 
 class Drafter(DrafterCache, ABC):

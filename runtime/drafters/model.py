@@ -1,7 +1,7 @@
 """Drafts with a small model that shares the target's vocabulary."""
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from spectune.runtime.draft import DraftToken, Outcome, Pass
@@ -37,6 +37,8 @@ class ModelDrafter(Drafter):
     traits = Traits(runs_model=True, spec_type="draft-simple")
 
     def __init__(self, context: Context, clock: Callable[[], float], hindsight_tokens: int) -> None:
+        # A recurrent state cannot take back a wrong guess for nothing.
+        self.traits = replace(self.traits, takes_guesses=not context.is_recurrent)
         self._context = context
         self._clock = clock
         self._hindsight_tokens = min(hindsight_tokens, context.max_rows)
@@ -128,7 +130,10 @@ class ModelDrafter(Drafter):
             return None
         state = self._slots[slot]
         cached = self._context.cached[slot]
-        reused_tokens = self._reusable_tokens(query)
+        known_tokens = self._known_tokens(query)
+        if known_tokens == position and position in state.proposals:
+            return state.proposals[position]
+        reused_tokens = min(known_tokens, position - 1)  # The last is decoded, for its logits.
         unreported_tokens = position - state.reported_to + 1
         read_rows = min(position - reused_tokens, unreported_tokens, self._hindsight_tokens)
         read_rows = max(read_rows, 1)
@@ -140,7 +145,14 @@ class ModelDrafter(Drafter):
         self._roll_back(slot, reused_tokens)
 
         pending = text[len(cached) :] + query.after[max(0, len(cached) - len(text)) :]
-        state.reserved_tokens = position
+        end = position
+        has_room = position < self._space(slot) and asked_rows < self._context.max_rows
+        if query.guess is not None and has_room:
+            pending.append(query.guess)
+            end += 1
+            read_rows += 1
+            asked_rows += 1
+        state.reserved_tokens = end
         while pending and not sequence.request.cancelled.is_set():
             # The odd chunk goes first, so that the last one holds every row that is wanted.
             width = (len(pending) - 1) % self._context.batch_size + 1
@@ -148,21 +160,20 @@ class ModelDrafter(Drafter):
             pending = pending[width:]
             rows = yield Feed(slot, chunk, rows=0 if pending else min(asked_rows, width))
             rows = rows[-read_rows:]
-            for row_position, row in enumerate(rows, start=position - len(rows) + 1):
+            for row_position, row in enumerate(rows, start=end - len(rows) + 1):
                 proposal = row.proposal(self.name, sequence.sampler, row_position)
                 state.proposals[row_position] = proposal
             state.true_tokens = min(len(cached), len(text))
         state.reserved_tokens = 0
         return state.proposals.get(position)
 
-    def _reusable_tokens(self, query: Query) -> int:
-        """The last token before the query's position is always decoded, for its logits."""
+    def _known_tokens(self, query: Query) -> int:
+        """Returns how much of the text, and then of the query's path, is in the cache."""
         slot = query.sequence.slot
-        text_tokens = len(query.sequence.tokens)
         count = self._slots[slot].true_tokens
-        if count == text_tokens:
+        if count == len(query.sequence.tokens):
             count += shared_prefix(self._context.cached[slot][count:], query.after)
-        return min(count, text_tokens + len(query.after) - 1)
+        return count
 
     def _decode(
         self, passes: list[Pass], queries: list[Query], feeds: list[Feed]

@@ -74,6 +74,7 @@ class DrafterPool:
         idle_work: Mapping[RequestView, Work] | None = None,
         width: int = 1,
         length: int = MAX_DRAFT_TOKENS,
+        guesses: Mapping[RequestView, int | None] | None = None,
     ) -> dict[RequestView, DraftToken]:
         queries = {}
         for view, path in paths.items():
@@ -84,7 +85,8 @@ class DrafterPool:
                 running.update_lookups()
             after = [node.token for node in path]
             work = idle_work.get(view) if idle_work else None
-            queries[view] = Query(running.sequence, after, work, width, length)
+            guess = guesses.get(view) if guesses else None
+            queries[view] = Query(running.sequence, after, work, width, length, guess)
         if not queries:
             return {}
         started_at = self.clock()

@@ -122,6 +122,12 @@ class KVCacheManager:
             self._slots.clear(idle[0])
         return True
 
+    def clear(self) -> None:
+        """Empties every slot, and keeps nothing of it. No request may be running."""
+        for entry in self._slots.entries:
+            self._index.remove(entry)
+            self._slots.clear(entry.slot)
+
     def _swap_out(self, slot: int) -> bool:
         """Offers a slot's conversation to the tier below. Says whether the slot may be emptied."""
         return self.host_cache.offer(slot)

@@ -22,6 +22,7 @@ from spectune.runtime.sampling_params import BANNED, Sampling
 MAX_DEVICE_TOP_K = 64
 """A request with a `top_k` up to this needs no more of a row than its likeliest tokens."""
 
+_DRAFT_NOISE_SHARE = 0.65
 _COLUMNS = 1024
 _BANDS_PER_LOGIT = 64
 _BANDS = 4096
@@ -127,9 +128,18 @@ class Sampler:
         return int(tokens[scores.argmax()])
 
     def scores(self, tokens: Tokens, logits: Floats, position: int) -> Floats:
-        """Returns noisy scores for the tokens that pass top-p and min-p. The largest is drawn."""
+        """Returns a drafter's logits, which come best first, moved by the noise of the draw.
+
+        The target's logits will differ from these, so the noise decides less here than it does
+        there. It lifts no token over the best one unless that token passes top-p and min-p.
+        """
+        noise = self._noise(tokens, position)
         kept = self._kept(logits)
-        return self._noisy(tokens[:kept], logits[:kept], position)
+        if self.sampling.top_k > 0:
+            kept = min(kept, self.sampling.top_k)
+        noise[kept:] = np.minimum(noise[kept:], noise[0])
+        scores: Floats = logits + _DRAFT_NOISE_SHARE * self.sampling.temperature * noise
+        return scores
 
     def _kept(self, logits: Floats) -> int:
         """Returns how many of the logits, which come best first, pass min-p and top-p."""

@@ -42,6 +42,7 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
 
 SHARED = {*VARIABLES, "check_tensors", "device_draft", "op_offload", "override_kv"}
 SHARED |= {"override_tensor_draft", "threads_batch", "threads_batch_draft"}
+SHARED |= {"spec_ngram_simple_size_n", "spec_ngram_simple_size_m"}
 """The settings that llama-server has under the same long flag."""
 
 

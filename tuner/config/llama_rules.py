@@ -27,6 +27,7 @@ _NGRAM_SIZES = [f"mod-n-{size}" for size in ("min", "max", "match")] + [
     kind + size
     for kind in ("", "simple-", "map-k-", "map-k4v-")
     for size in ("size-n", "size-m", "min-hits")
+    if kind != "simple-" or size == "min-hits"
 ]
 
 _UNUSED = {

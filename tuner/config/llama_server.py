@@ -38,6 +38,10 @@ class DraftingConfig(TunerConfig, ModelConfig):
     def names_draft_model(self) -> bool:
         return "draft-simple" in self.spec_type
 
+    @property
+    def has_fixed_ngram(self) -> bool:
+        return not self.tune and not self.pinned_lookahead and "ngram-simple" in self.spec_type
+
     def wants_head(self, *, has_draft: bool) -> bool:
         wants_both = {"draft-simple", "draft-mtp"} <= set(self.spec_type)
         return super().wants_head(has_draft=has_draft and not wants_both)
@@ -63,6 +67,10 @@ class DraftingConfig(TunerConfig, ModelConfig):
                 raise ValueError(f"spec_type {kind} cannot go with --no-mtp")
             if is_head and kind != "draft-mtp" and not (has_draft_model or self.hf_repo):
                 raise ValueError(f"spec_type {kind} needs a head: name its file with -md or -hfd")
-            if kind.startswith("ngram") and not self.is_adaptive:
-                raise ValueError(f"spec_type {kind} needs the tuner, and all its arms")
+            is_fixed_ngram = kind == "ngram-simple" and self.has_fixed_ngram
+            if kind.startswith("ngram") and not (self.is_adaptive or is_fixed_ngram):
+                raise ValueError(
+                    f"spec_type {kind} needs the tuner, and all its arms. "
+                    "Only ngram-simple can be held with --no-tune"
+                )
         return self

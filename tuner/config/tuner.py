@@ -50,11 +50,15 @@ def _verifiable(length: int) -> int:
 
 class TunerConfig(Section):
     tune: bool = True
-    """With --no-tune, the length and threshold below are the only arm."""
+    """With --no-tune, the setting that the next four flags give is the only arm."""
     spec_draft_n_max: Annotated[Count, AfterValidator(_verifiable)] | None = None
     """A length for the grid; 63 at most is used. With --no-tune, 3 by default; 0 is target-only."""
     spec_draft_p_min: Share | None = None
     """A confidence threshold that joins the grid. With --no-tune, 0 by default."""
+    spec_ngram_simple_size_n: Positive = 12
+    """With --no-tune and --spec-type ngram-simple, the tokens that must match earlier text."""
+    spec_ngram_simple_size_m: Annotated[Positive, AfterValidator(_verifiable)] = 48
+    """How many tokens are then copied, in place of a model's draft; 63 at most is used."""
     arms: Literal["all", "fixed"] = "all"
     """With fixed, only target-only and the grid play: no adaptive arm, no suffix drafter."""
     draft_lengths: Annotated[
@@ -121,6 +125,11 @@ class TunerConfig(Section):
     @property
     def is_adaptive(self) -> bool:
         return self.tune and self.arms == "all"
+
+    @property
+    def has_fixed_ngram(self) -> bool:
+        """Whether the one arm of --no-tune copies from earlier text."""
+        return False
 
     @property
     def pinned_lookahead(self) -> WindowSizes | None:

@@ -98,7 +98,7 @@ DRAFTERS: dict[str, Callable[[Parts], Drafter | None]] = {
 
 
 def make_drafters(parts: Parts) -> list[Drafter]:
-    """Returns the drafters to load. Only the adaptive arm can use one that runs no model."""
+    """Returns the drafters to load. Of those that run no model, a fixed arm can use only one."""
     if lookahead := _lookahead(parts):
         return [lookahead]
     drafters = []
@@ -106,6 +106,8 @@ def make_drafters(parts: Parts) -> list[Drafter]:
         drafter = make_drafter(parts)
         if drafter and (drafter.traits.runs_model or parts.config.is_adaptive):
             drafters.append(drafter)
+    if parts.config.has_fixed_ngram:  # Like llama-server, it remembers no earlier answers.
+        drafters.append(SuffixDrafter(memory_tokens=0))
     return drafters
 
 

@@ -1,4 +1,4 @@
-"""Makes each step's `Plan`: it times what needs timing, or else asks the bandit for an arm."""
+"""Makes each step's `Plan`: it times again what has gone stale, or else asks the bandit for an arm."""
 
 import math
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from spectune.tuner.policy.drafting.objective import Objective
 from spectune.tuner.policy.drafting.request_stats import RequestStats, mean_speedup
 from spectune.tuner.policy.drafting.rules import (
     CostProbe,
-    FixedRule,
     LookaheadRule,
     NoDraft,
     PaddedRule,
+    rule_of,
 )
 from spectune.tuner.policy.scoring.arms import ADAPTIVE, Arms
 
@@ -42,10 +42,8 @@ class Planner:
         """The oldest request's bandit chooses for the whole batch."""
         if not requests:
             return Plan(self._off, NoDraft())
-        oldest_view, oldest_stats = next(iter(requests.items()))
+        oldest_stats = next(iter(requests.values()))
         bandit = oldest_stats.load.bandit
-        if may_probe and self._config.tune and (plan := self._first_timing(oldest_view)):
-            return plan
         is_retry_due = may_probe and bandit.is_choosing and self._costs.retries.is_due
         if is_retry_due and (plan := self._retry(requests)):
             return plan
@@ -60,9 +58,8 @@ class Planner:
 
     def _rule_of(self, arm: int, requests: Requests) -> Rule:
         if arm != self._arms.adaptive:
-            setting = self._arms.fixed[arm]
-            drafter = self._arms.drafter_of(arm)
-            return FixedRule(drafter, setting.n_max, setting.p_min) if drafter else NoDraft()
+            model = self._arms.drafter_of(arm)
+            return rule_of(self._arms.fixed[arm], model=model, lookup=self._arms.drafters.ngram)
         if self._config.pinned_lookahead:
             return LookaheadRule()
         max_depth = self._config.adaptive_n_max
@@ -90,12 +87,6 @@ class Planner:
             tokens_left=sum(stats.tokens_left for stats in requests.values()) / len(requests),
             can_probe=can_probe,
         )
-
-    def _first_timing(self, view: RequestView) -> Plan | None:
-        for model in self._models:
-            if not self._costs.model.draft[model].is_timed and view.catch_up_tokens(model):
-                return Plan(self._off, CostProbe(model), "explore", is_once=True)
-        return None
 
     def _retry(self, requests: Requests) -> Plan | None:
         """Plans to time what has gone unused for longest, whatever it is believed to cost."""

@@ -109,7 +109,7 @@ class Tuner:
 
     def _start_cold(self) -> None:
         self.costs = StepCosts(self.drafters.models, self.config.optimism, self._experts)
-        self.regimes = {regime: RegimeStats(self.config, self.arms) for regime in REGIMES}
+        self.regimes = {regime: RegimeStats(regime, self.config, self.arms) for regime in REGIMES}
         self._planner = Planner(self.config, self.arms, self.costs)
         self._requests: dict[Request, RequestStats] = {}
 

@@ -3,13 +3,14 @@
 Arms, settings, drafters and kinds of token are stored by name, so it outlives a change in any.
 """
 
+import math
 from dataclasses import astuple
 from typing import Annotated, Any, Final, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from spectune.tuner.policy.acceptance.histogram import AcceptanceHistogram
+from spectune.tuner.policy.acceptance.histogram import SHAPE
 from spectune.tuner.policy.costs.model import CostModel, draft_curve
 from spectune.tuner.policy.costs.table import COSTED_ITEMS, VERIFY_WIDTHS
 from spectune.tuner.policy.export.report import Report
@@ -147,7 +148,7 @@ class State(_Stored):
 
     def _has_right_sizes(self) -> bool:
         draft_terms = len(draft_curve().mean)
-        histogram_size = AcceptanceHistogram().counts.size
+        histogram_size = math.prod(SHAPE)
         fits = [self.verify_costs.fits(len(CostModel().verify.mean))]
         fits += [curve.fits(draft_terms) for curve in self.draft_costs.values()]
         for regime in self.learners.values():

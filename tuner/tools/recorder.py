@@ -54,18 +54,22 @@ class _LogitRecorder(Drafter):
         self.choices += [_rounded(row.likeliest(RUNNERS_UP)) for row in rows]
 
 
-def record_traces(models: Models, conversation: Conversation, max_tokens: int) -> Iterator[Trace]:
-    """Yields a trace for each turn of the conversation.
+def record_traces(
+    models: Models, conversation: Conversation, max_tokens: int, temperature: float = 0.0
+) -> Iterator[Trace]:
+    """Yields a trace for each turn. The conversation's own limit and temperature come first.
 
     A sampled answer is seeded by its prompt, so it can be recorded again.
     """
     composer = Composer(RequestConfig(), models.target.weights)
     messages = conversation.messages
     max_tokens = conversation.max_tokens or max_tokens
+    if conversation.temperature is not None:
+        temperature = conversation.temperature
     for number, turn in enumerate([conversation.prompt, *conversation.follow_ups]):
         if number:
             messages.append({"role": "user", "content": turn})
-        sampling = Sampling(conversation.temperature, seed=zlib.crc32(turn.encode()))
+        sampling = Sampling(temperature, seed=zlib.crc32(turn.encode()))
         request = Request(tuple(composer.prompt(messages)), max_tokens, sampling)
         trace = _record(models, request)
         messages.append({"role": "assistant", "content": trace.text})

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 from spectune.runtime.backends.recorded import (
     END_TOKEN,
@@ -13,6 +14,7 @@ from spectune.runtime.backends.recorded import (
     VirtualClock,
 )
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
+from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.plan import Plan, RequestView
@@ -21,7 +23,8 @@ from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.step import Round, Step
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
-from spectune.tuner.policy.drafting.rules import FixedRule
+from spectune.tuner.policy.costs import survey
+from spectune.tuner.policy.drafting.rules import rule_of
 from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.tools.traces import CostTable, Trace
@@ -32,6 +35,7 @@ FIXED_CANDIDATES = [
     for n_max in (1, 2, 3, 4, 5, 7, 11, 16)
     for p_min in (0, 0.3, 0.5, 0.75, 0.9)
 ]
+NGRAM_CANDIDATES = ((2, 3), (3, 3), (3, 5), (3, 7), (4, 7), (6, 7), (6, 15), (8, 15), (12, 31))
 
 
 @dataclass(slots=True)
@@ -103,12 +107,16 @@ class Replay:
         config = config.model_copy(update={"tuner_seed": seed, "tune": config.tune and not fixed})
         draft_model = draft if costs.draft_ms else None
         parts = Parts(config, self.clock, draft_model, store=open_datastore(config))
-        self.engine = Engine(self.target, RecordedVocabulary(), make_drafters(parts), self.clock)
+        drafters = make_drafters(parts)
+        if fixed and fixed.ngram_n:
+            drafters.append(SuffixDrafter(memory_tokens=0))
+        self.engine = Engine(self.target, RecordedVocabulary(), drafters, self.clock)
         self.tuner = Tuner(config, self.engine.traits)
         self._fixed_plan = None
         if fixed:
-            drafter = next(iter(self.tuner.drafters.models), "")
-            self._fixed_plan = Plan(fixed.name, FixedRule(drafter, fixed.n_max, fixed.p_min))
+            model = next(iter(self.tuner.drafters.models), None)
+            rule = rule_of(fixed, model=model, lookup=self.tuner.drafters.ngram)
+            self._fixed_plan = Plan(fixed.name, rule)
 
     def run(self, traces: list[Trace]) -> Score:
         for _ in self.steps(traces):
@@ -116,6 +124,8 @@ class Replay:
         return self.score
 
     def steps(self, traces: list[Trace]) -> Iterator[Step]:
+        if not self._fixed_plan and not self.tuner.costs.model.verify.is_timed:
+            self._survey()
         longest = max(len(trace.output_tokens) for trace in traces)
         waiting = deque(traces)
         tasks: dict[Request, str] = {}
@@ -154,6 +164,12 @@ class Replay:
                         )
                 yield step
 
+    def _survey(self) -> None:
+        recording = Recording(survey.PROMPT, tuple(range(1000, 2000)), [], [], [])
+        for slot in range(len(self.target.cached)):
+            self.target.recordings[slot] = recording
+        survey.survey(self.engine, self.tuner.costs)
+
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))
         self.engine.add(request, self.tuner.backoff.resting)
@@ -165,16 +181,42 @@ class Replay:
         return self._fixed_plan or self.tuner.choose(views)
 
 
-def best_fixed(
-    traces: list[Trace], costs: CostTable, clients: int = 1, own_time: bool = False
-) -> tuple[Setting, Score]:
-    """Returns the one setting that is fastest over all the traces in hindsight, and its score."""
-    replay = partial(Replay, costs, TunerConfig(), noise=0, clients=clients, own_time=own_time)
-    settings = [Setting()]
-    if costs.draft_ms:
-        settings += FIXED_CANDIDATES
-    scores = {setting: replay(fixed=setting).run(traces) for setting in settings}
-    return max(scores.items(), key=lambda item: item[1].speedups()[ALL])
+class Fixed(NamedTuple):
+    setting: Setting
+    score: Score
+
+
+class FixedSearch:
+    """Finds the one setting that is fastest over all the traces, in hindsight."""
+
+    def __init__(
+        self, traces: list[Trace], costs: CostTable, clients: int = 1, own_time: bool = False
+    ) -> None:
+        def play(setting: Setting) -> Fixed:
+            replay = Replay(
+                costs, TunerConfig(), fixed=setting, noise=0, clients=clients, own_time=own_time
+            )
+            return Fixed(setting, replay.run(traces))
+
+        self._play = cache(play)
+        self._grid = [Setting()]
+        if costs.draft_ms:
+            self._grid += FIXED_CANDIDATES
+
+    def without_lookup(self) -> Fixed:
+        return self._best(self._grid)
+
+    def with_lookup(self) -> Fixed:
+        """Tries each lookup beside the best of the grid, and then the grid beside the best one."""
+        plain = self.without_lookup().setting
+        by_size = [replace(plain, ngram_n=n, ngram_m=m) for n, m in NGRAM_CANDIDATES]
+        sized = self._best(by_size).setting
+        return self._best(
+            [replace(sized, n_max=setting.n_max, p_min=setting.p_min) for setting in self._grid]
+        )
+
+    def _best(self, settings: list[Setting]) -> Fixed:
+        return max(map(self._play, settings), key=lambda fixed: fixed.score.speedups()[ALL])
 
 
 def _recording(trace: Trace, limit: int) -> Recording:

@@ -6,7 +6,9 @@ import pytest
 
 from spectune.bandit.bandit import OFF
 from spectune.tuner.config import TunerConfig
-from spectune.tuner.tools.replay import Replay, best_fixed
+from spectune.tuner.policy.drafting import adaptive
+from spectune.tuner.tools.replay import FixedSearch, Replay
+from spectune.tuner.tools.traces import CostTable
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
 pytestmark = pytest.mark.slow
@@ -26,7 +28,7 @@ def test_total_speed_is_not_below_target_only_at_the_same_load(costs, clients, a
 def test_under_load_it_beats_the_best_fixed_setting():
     traces = recorded()
     tuned = Replay(JAGGED, TunerConfig(), clients=4).run(traces).speedups()["all"]
-    assert tuned > best_fixed(traces, JAGGED, clients=4)[1].speedups()["all"]
+    assert tuned > FixedSearch(traces, JAGGED, clients=4).without_lookup().score.speedups()["all"]
 
 
 def test_drafting_that_pays_for_one_client_stops_when_the_batch_is_full():
@@ -100,3 +102,19 @@ def test_a_reset_in_mid_answer_forgets_everything_and_the_answer_goes_on():
             assert not replay.tuner.costs.model.verify.is_timed
     regime = replay.tuner.regimes["greedy"]
     assert (tokens, regime.served.tokens, regime.bandit.resets) == (160, 160 - before, 1)
+
+
+def test_a_short_request_is_not_slowed_to_a_crawl_by_long_drafts(monkeypatch):
+    costs = CostTable(verify_ms={1: 60, 4: 70, 8: 105, 16: 205, 32: 400})
+    long = edits(6)
+    short = prose(1, answer=24)
+    traces = long[:3] + short + long[3:]
+
+    def speedups():
+        return Replay(costs, TunerConfig(), clients=4, noise=0.03).run(traces).speedups()
+
+    fair = speedups()
+    monkeypatch.setattr(adaptive, "fair_weights", lambda requests: [1.0] * len(requests))
+    greedy = speedups()
+    assert fair["prose"] > 1.4 * greedy["prose"]
+    assert fair["all"] > 0.85 * greedy["all"]

@@ -13,7 +13,7 @@ from spectune.runtime.sampling_params import GREEDY, Sampling
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.tools.replay import Replay, best_fixed
+from spectune.tuner.tools.replay import FixedSearch, Replay
 from support.engines import END, depth_of, letter_engine, run_tuned
 from support.traces import CHEAP_WIDTH, COSTLY_WIDTH, JAGGED, edits, prose, recorded
 
@@ -43,7 +43,7 @@ def drafting_share(steps):
 @pytest.mark.parametrize("costs", CURVES.values(), ids=CURVES)
 def test_the_tuner_is_ahead_of_the_best_fixed_setting_and_its_grid_is_close_behind(costs):
     traces = recorded()
-    fixed = best_fixed(traces, costs)[1].speedups()["all"]
+    fixed = FixedSearch(traces, costs).without_lookup().score.speedups()["all"]
     assert start(costs).run(traces).speedups()["all"] > fixed
     assert start(costs, arms="fixed").run(traces).speedups()["all"] > 0.93 * fixed
 
@@ -68,7 +68,10 @@ def test_a_draft_model_that_slows_prose_is_left_and_the_export_says_off(arms):
 def test_the_export_is_close_to_the_best_fixed_setting_while_the_adaptive_arm_leads():
     traces, replay = prose(10, acceptance=0.75), start(JAGGED)
     arms = Counter(step.arm for step in replay.steps(traces))
-    winner, best = winner_of(replay), best_fixed(traces, JAGGED)[1].speedups()["all"]
+    winner, best = (
+        winner_of(replay),
+        FixedSearch(traces, JAGGED).without_lookup().score.speedups()["all"],
+    )
     assert arms["adaptive"] > 0.8 * arms.total()
     exported = start(
         JAGGED, tune=False, spec_draft_n_max=winner.n_max, spec_draft_p_min=winner.p_min

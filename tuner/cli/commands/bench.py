@@ -4,7 +4,11 @@ import click
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
+from spectune.tuner.cli.commands.options import (
+    max_tokens_option,
+    prompts_option,
+    temperature_option,
+)
 from spectune.tuner.config import Config, ModelConfig, TunerConfig
 from spectune.tuner.config.settings import with_config
 from spectune.tuner.policy.scoring.shadow import Setting
@@ -18,15 +22,19 @@ def _settings(
 ) -> list[Setting] | None:
     if not values:
         return None
-    settings = []
-    for value in values:
-        if value == "none":
-            continue
-        length, _comma, threshold = value.partition(",")
-        n_max = click.IntRange(1, MAX_DRAFT_TOKENS)(length)
-        p_min = click.FloatRange(0, 1)(threshold or 0)
-        settings.append(Setting(n_max, p_min))
-    return settings
+    return [_setting(value) for value in values if value != "none"]
+
+
+def _setting(text: str) -> Setting:
+    length, _comma, rest = text.partition(",")
+    threshold, _comma, ngram = rest.partition(",")
+    n_max = click.IntRange(0 if ngram else 1, MAX_DRAFT_TOKENS)(length)
+    p_min = click.FloatRange(0, 1)(threshold or 0)
+    if not ngram:
+        return Setting(n_max, p_min)
+    size_n, _by, size_m = ngram.lower().replace("×", "x").partition("x")
+    sizes = click.IntRange(1, MAX_DRAFT_TOKENS)
+    return Setting(n_max, p_min, ngram_n=sizes(size_n), ngram_m=sizes(size_m))
 
 
 def _whole_rounds(prompts: list[Prompt], clients: int) -> list[Prompt]:
@@ -44,7 +52,7 @@ def _whole_rounds(prompts: list[Prompt], clients: int) -> list[Prompt]:
 @click.command()
 @prompts_option
 @max_tokens_option(96)
-@click.option("--temperature", type=click.FloatRange(0), default=0.0, show_default=True)
+@temperature_option
 @click.option(
     "--clients",
     type=click.IntRange(1, 32),
@@ -55,9 +63,10 @@ def _whole_rounds(prompts: list[Prompt], clients: int) -> list[Prompt]:
 @click.option(
     "--fixed",
     multiple=True,
-    metavar="LENGTH,THRESHOLD",
+    metavar="LENGTH,THRESHOLD[,NxM]",
     callback=_settings,
-    help="A fixed setting to race, or none. Repeatable. With a draft model, 3,0 by default.",
+    help="A fixed setting to race, or none. With NxM, it copies M tokens wherever N match earlier "
+    "text. Repeatable. With a draft model, 3,0 and 3,0,3x7 by default.",
 )
 @click.option("--alone", is_flag=True, help="Also race the tuner without the draft model.")
 @click.option(
@@ -138,6 +147,9 @@ def bench(
     entered = contenders.own_contenders(
         config, setup, fixed=fixed, alone=alone, state_dir=state_dir
     )
+    with_lookup = contenders.DEFAULT_WITH_LOOKUP.name
+    if fixed is None and race.began_without(with_lookup, folder):
+        entered = [contender for contender in entered if contender.name != with_lookup]
     if stock:
         entered += contenders.stock_contenders(config, state_dir)
     if peer:

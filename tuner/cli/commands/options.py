@@ -37,3 +37,12 @@ def max_tokens_option(default: int) -> Callable[[Command], Command]:
         show_default=True,
         help="For each answer.",
     )
+
+
+temperature_option = click.option(
+    "--temperature",
+    type=click.FloatRange(0, 100),
+    default=0.0,
+    show_default=True,
+    help="For each prompt that has none of its own. Chat clients mostly send 0.7 to 1.",
+)

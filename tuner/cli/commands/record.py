@@ -3,7 +3,11 @@ from pathlib import Path
 import click
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.cli.commands.options import max_tokens_option, prompts_option
+from spectune.tuner.cli.commands.options import (
+    max_tokens_option,
+    prompts_option,
+    temperature_option,
+)
 from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.config.settings import with_config
 
@@ -11,6 +15,7 @@ from spectune.tuner.config.settings import with_config
 @click.command()
 @prompts_option
 @max_tokens_option(192)
+@temperature_option
 @click.option(
     "--traces",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -33,6 +38,7 @@ from spectune.tuner.config.settings import with_config
 def record(
     prompts: Path | None,
     max_tokens: int,
+    temperature: float,
     traces: Path | None,
     costs: Path | None,
     depth: int,
@@ -60,6 +66,6 @@ def record(
     if traces:
         lines = ""
         for conversation in tqdm(conversations, desc="Recording", unit="prompt"):
-            for trace in recorder.record_traces(loaded, conversation, max_tokens):
+            for trace in recorder.record_traces(loaded, conversation, max_tokens, temperature):
                 lines += trace.model_dump_json() + "\n"
             write_atomically(traces, lines)

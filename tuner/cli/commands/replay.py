@@ -45,7 +45,7 @@ def replay(
     config: Config,
 ) -> None:
     """Run the real loop and tuner over recorded answers, from a cold start, on modelled costs."""
-    from spectune.tuner.tools.replay import Replay, best_fixed
+    from spectune.tuner.tools.replay import FixedSearch, Replay
     from spectune.tuner.tools.traces import read_costs, read_traces
 
     traces = read_traces(traces_file)
@@ -58,25 +58,47 @@ def replay(
     tuned = _means([score.speedups() for score in scores])
     tokens_a_step = _means([score.tokens_a_step() for score in scores])
     misses = _means([score.shares_accepting_nothing() for score in scores])
-    setting, fixed_score = best_fixed(traces, table, clients=clients, own_time=own_time)
-    fixed = fixed_score.speedups()
+    search = FixedSearch(traces, table, clients=clients, own_time=own_time)
+    plain = search.without_lookup()
+    combined = search.with_lookup()
+    plain_speedups = plain.score.speedups()
+    combined_speedups = combined.score.speedups()
 
     if as_json:
         report = {
             "tuned": tuned,
-            "best_fixed": fixed,
-            "best_setting": {"n_max": setting.n_max, "p_min": setting.p_min},
+            "best_fixed": plain_speedups,
+            "best_setting": {"n_max": plain.setting.n_max, "p_min": plain.setting.p_min},
+            "best_with_lookup": combined_speedups,
+            "best_setting_with_lookup": {
+                "n_max": combined.setting.n_max,
+                "p_min": combined.setting.p_min,
+                "ngram": {"size_n": combined.setting.ngram_n, "size_m": combined.setting.ngram_m},
+            },
             "tokens_a_step": tokens_a_step,
             "accepting_nothing": misses,
         }
         click.echo(json.dumps(report))
         return
-    click.echo(f"Modelled speed-up over target-only. The best fixed setting is {setting.name}.\n")
+    click.echo(
+        f"Modelled speed-up over target-only. The best fixed setting is {plain.setting.name}"
+    )
+    click.echo(f"and, with lookup, {combined.setting.name}. Each ratio is the tuner's over it.\n")
     width = max(map(len, ["task", *tuned]))
-    click.echo(f"{'task':{width}}  tuned  best fixed  ratio  tokens a step  accepting nothing")
+    headings = "tuned  best fixed  ratio  with lookup  ratio  tokens a step  accepting nothing"
+    click.echo(f"{'task':{width}}  {headings}")
     for task, speedup in tuned.items():
-        speeds = f"{speedup:5.2f}  {fixed[task]:10.2f}  {speedup / fixed[task]:5.2f}"
-        click.echo(f"{task:{width}}  {speeds}  {tokens_a_step[task]:13.2f}  {misses[task]:17.0%}")
+        cells = [
+            f"{task:{width}}",
+            f"{speedup:5.2f}",
+            f"{plain_speedups[task]:10.2f}",
+            f"{speedup / plain_speedups[task]:5.2f}",
+            f"{combined_speedups[task]:11.2f}",
+            f"{speedup / combined_speedups[task]:5.2f}",
+            f"{tokens_a_step[task]:13.2f}",
+            f"{misses[task]:17.0%}",
+        ]
+        click.echo("  ".join(cells))
 
 
 def _means(runs: list[dict[str, float]]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from spectune.runtime.drafters import log_odds
 from spectune.tuner.policy import fading
 from spectune.tuner.policy.acceptance.histogram import AcceptanceHistogram
 from spectune.tuner.policy.acceptance.logistic import LogisticRegression, logistic
+from spectune.tuner.policy.acceptance.prior import ANY_MODEL, Prior
 from spectune.tuner.policy.drafter_set import DrafterSet
 
 _OFFSET_RATE = 0.2
@@ -44,11 +45,22 @@ class _Estimate(NamedTuple):
 class AcceptanceModel:
     """What has been learned from all requests."""
 
-    def __init__(self, drafters: DrafterSet) -> None:
+    def __init__(self, drafters: DrafterSet, prior: Prior) -> None:
         self.drafters = drafters
         self.regressions: dict[str, LogisticRegression] = {}
         """By kind of token. Each is made when its first token is seen."""
-        self.histograms = {name: AcceptanceHistogram() for name in drafters.models}
+        self.histograms = {name: AcceptanceHistogram(prior.histogram) for name in drafters.models}
+        self._prior = prior
+
+    def start(self, kind: str, size: int, first_weight: float) -> LogisticRegression:
+        """The log odds of a kind that has no prior start as `first_weight` × its first value."""
+        drafter, space, role = kind.partition(" ")
+        prior_kind = ANY_MODEL + space + role if drafter in self.drafters.models else kind
+        weights = self._prior.weights.get(prior_kind, [])
+        if len(weights) != size:
+            weights = [0.0, first_weight, *[0.0] * size][:size]
+        self.regressions[kind] = LogisticRegression(weights)
+        return self.regressions[kind]
 
 
 class RequestAcceptance:
@@ -62,8 +74,9 @@ class RequestAcceptance:
 
     def __init__(self, model: AcceptanceModel) -> None:
         self.histograms = {
-            name: AcceptanceHistogram(overall) for name, overall in model.histograms.items()
+            name: overall.for_request() for name, overall in model.histograms.items()
         }
+        self._model = model
         self._traits = model.drafters.traits
         self._regressions = model.regressions
         # Long shots and likely tokens apart: the many long shots say little about the rest.
@@ -163,13 +176,10 @@ class RequestAcceptance:
     def _estimate(
         self, proposal: DraftToken, kind: str, values: list[float], first_weight: float = 1
     ) -> Candidate:
-        """Until a kind's weights are learned, its log odds are `first_weight` × `values[0]`."""
         features = [1.0, *values]
         regression = self._regressions.get(kind)
         if regression is None or len(regression.weights) != len(features):
-            prior = [0.0, first_weight, *[0.0] * len(values)][: len(features)]
-            regression = LogisticRegression(prior)
-            self._regressions[kind] = regression
+            regression = self._model.start(kind, len(features), first_weight)
         shared_log_odds = regression.log_odds(features)
         is_likely = shared_log_odds > 0
         candidate = Candidate(proposal, logistic(shared_log_odds + self._offsets[kind, is_likely]))

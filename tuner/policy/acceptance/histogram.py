@@ -3,12 +3,14 @@
 from bisect import bisect
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from spectune.bandit import Floats
 from spectune.tuner.policy import fading
 
 BINS = 8
 _LOOKUP_BINS = 4
+SHAPE = (2, _LOOKUP_BINS, BINS)
 
 # Closer together near 1, where a small difference decides how long a draft gets.
 _POINTS = 1 - np.linspace(1, 0, 2 * BINS + 1) ** 2
@@ -27,18 +29,18 @@ class AcceptanceHistogram:
     that a draft goes on with.
     """
 
-    def __init__(self, overall: "AcceptanceHistogram | None" = None) -> None:
-        """A request's histogram starts from the `overall` one, and teaches it too."""
-        if overall:
-            prior = overall.counts + overall.prior
-        else:  # Asking is taken never to make the best token less likely.
-            floors = np.arange(_LOOKUP_BINS)[:, None] / _LOOKUP_BINS
-            prior = np.stack([floors <= CENTRES] * 2)
+    def __init__(self, shares: ArrayLike, overall: "AcceptanceHistogram | None" = None) -> None:
+        """`shares` are those of its cells before it has seen any token."""
+        prior = np.resize(shares, SHAPE)
         self.prior: Floats = fading.PRIOR_TOKENS * prior / prior.sum()
         self.counts: Floats = np.zeros_like(self.prior)
         """By whether a run is on, the probability before, and the probability after."""
         self._overall = overall
         self._in_a_run = False
+
+    def for_request(self) -> "AcceptanceHistogram":
+        """Returns a histogram that starts from this one, fades sooner, and teaches this one too."""
+        return AcceptanceHistogram(self.counts + self.prior, overall=self)
 
     @property
     def borrowed(self) -> float:

@@ -14,9 +14,11 @@ class MovingRatio:
     (3.0, 2.5)
     """
 
-    def __init__(self, mean: float, overall: "MovingRatio | None" = None) -> None:
-        self.above = mean * fading.PRIOR_TOKENS
-        self.below = float(fading.PRIOR_TOKENS)
+    def __init__(
+        self, mean: float, weight: float = fading.PRIOR_TOKENS, overall: "MovingRatio | None" = None
+    ) -> None:
+        self.above = mean * weight
+        self.below = weight
         self._overall = overall
 
     @property
@@ -25,7 +27,7 @@ class MovingRatio:
 
     def for_request(self) -> "MovingRatio":
         """Returns a ratio that starts from this one, fades sooner, and teaches this one too."""
-        return MovingRatio(self.mean, self)
+        return MovingRatio(self.mean, min(self.below, fading.PRIOR_TOKENS), overall=self)
 
     def observe(self, above: float, below: float, tokens: float) -> None:
         kept = (fading.KEPT_IN_A_REQUEST if self._overall else fading.KEPT_OVERALL) ** tokens

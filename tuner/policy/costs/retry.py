@@ -30,8 +30,7 @@ class RetrySchedule:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._timed_at: defaultdict[Timed, int] = defaultdict(lambda: -_STALE_STEPS)
-        """What has not been timed since the start is stale from the start."""
+        self._timed_at: defaultdict[Timed, int] = defaultdict(int)
         self._retried_at = 0
         self._debt_passes = 0.0
 

@@ -10,7 +10,7 @@ from spectune.runtime.plan import Decision, Drafters, RequestView
 from spectune.tuner.policy.drafting.asking import ask_models
 from spectune.tuner.policy.drafting.objective import Objective
 from spectune.tuner.policy.drafting.proposer import Proposer
-from spectune.tuner.policy.drafting.request_stats import RequestStats
+from spectune.tuner.policy.drafting.request_stats import RequestStats, fair_weights
 from spectune.tuner.policy.drafting.rules import padded
 from spectune.tuner.policy.drafting.steady import choose_lengths
 from spectune.tuner.policy.drafting.tree import Tree, TreeBuilder
@@ -37,9 +37,10 @@ class AdaptiveRule:
         if objective.holds_shape:
             for steady in self._steady_lengths:
                 steady.learn(objective.change_price)
+        weights = fair_weights(requests.values())
         self._proposers = [
-            Proposer(view, stats, objective, may_fork=self._may_fork)
-            for view, stats in requests.items()
+            Proposer(view, stats, objective, weight=weight, may_fork=self._may_fork)
+            for (view, stats), weight in zip(requests.items(), weights, strict=True)
         ]
 
     def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
@@ -62,6 +63,7 @@ class AdaptiveRule:
                 room=min(self._max_tokens, proposer.view.room),
                 max_depth=proposer.depth,
                 quotas=dict(self._drafter_set.quotas),
+                weight=proposer.weight,
             )
             for proposer in self._proposers
         ]
@@ -84,7 +86,8 @@ class AdaptiveRule:
             values = self._objective.width_values[
                 width_without_it - 1 : width_without_it + rooms[number]
             ]
-            totals.append(self._steady_lengths[number].totals(chain.values_if_padded(values)))
+            step_values = chain.values_if_padded(values, self._proposers[number].weight)
+            totals.append(self._steady_lengths[number].totals(step_values))
         can_hold = last_lengths == [view.chain_length for view in views]
         lengths = choose_lengths(
             totals, last_lengths if can_hold else None, self._objective.change_price

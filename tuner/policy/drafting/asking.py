@@ -56,6 +56,7 @@ class _Asker:
             {proposer.view: proposer.chain.path for proposer in group},
             idle_work={proposer.view: proposer.candidates_at_end for proposer in group},
             width=self._width,
+            guesses={proposer.view: proposer.guess() for proposer in group},
         )
         for proposer in group:
             proposer.take(proposals.get(proposer.view))

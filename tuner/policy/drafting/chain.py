@@ -1,7 +1,6 @@
 """The likeliest path of a draft as it grows, and the length at which it is worth most."""
 
 from dataclasses import dataclass, field
-from operator import add
 
 from spectune.runtime.draft import DraftToken
 from spectune.tuner.policy.acceptance.estimator import Candidate
@@ -46,10 +45,11 @@ class Chain:
     def best_value(self) -> float:
         return self.expected[self.best_length] + self.stop_values[self.best_length]
 
-    def values_if_padded(self, verify_values: list[float]) -> list[float]:
+    def values_if_padded(self, verify_values: list[float], weight: float) -> list[float]:
         """Returns the objective for each length, with padding beyond the chain's end."""
         expected = self.expected + self.expected[-1:] * len(verify_values)
-        return list(map(add, verify_values, expected))
+        pairs = zip(verify_values, expected, strict=False)
+        return [value + weight * tokens for value, tokens in pairs]
 
     def add(self, candidate: Candidate) -> None:
         self.path.append(candidate.proposal)

@@ -3,10 +3,12 @@
 The aim is the most tokens a second in the long run. A step that takes longer must therefore yield
 at least what that time yields on average, so the arm picks the drafts with the largest
 
-    value = sum of reach(token)  -  rate × (verify(width) + change + drafting)
+    value = sum of weight × reach(token)  -  rate × (verify(width) + change + drafting)
 
 reach(token)   The probability that the token and all before it in the draft are accepted.
                The sum is the expected number of accepted tokens. `acceptance/` estimates it.
+weight         It is 1 for a request alone. Among several, it is their mean tokens a step over the
+               request's own, so that one's long drafts do not slow the others to a crawl.
 verify(width)  What the target's pass costs with that many tokens in the batch. `costs/` learns it.
                A width that is doubtful is discounted, so that it gets tried and timed.
 change         What it adds if the batch has another shape than the last. That matters on a GPU.
@@ -40,6 +42,8 @@ This file works out the second term. `stopping.py` decides, from a `Chain` like 
 one more pass of a drafter's model would raise the value. The final maximum is taken in
 `TreeBuilder.drafts`, or in `steady.choose_lengths` where the batch holds its shape.
 """
+
+from copy import copy
 
 import numpy as np
 
@@ -83,6 +87,19 @@ class Objective:
         self.gain_discount = 0.0
         if requests > 1 and not self.holds_shape:
             self.gain_discount = _SHARED_GAIN_DISCOUNT
+
+    def for_request(self, weight: float) -> "Objective":
+        """Returns it in the tokens of a request whose every token counts `weight` times."""
+        if weight == 1:
+            return self
+        weighted = copy(self)
+        weighted.rate = self.rate / weight
+        weighted.length_values = [value / weight for value in self.length_values]
+        weighted.optimistic_length_values = [
+            value / weight for value in self.optimistic_length_values
+        ]
+        weighted.pass_prices = {name: price / weight for name, price in self.pass_prices.items()}
+        return weighted
 
     def pass_price(self, drafter: str, requests: int) -> float:
         """Returns what each of so many requests pays for a shared pass of the drafter's."""

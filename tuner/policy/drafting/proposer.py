@@ -3,6 +3,7 @@
 from functools import partial
 
 from spectune.runtime.draft import DraftToken, Work
+from spectune.runtime.drafters import Traits
 from spectune.runtime.plan import Drafters, RequestView
 from spectune.tuner.policy.acceptance.estimator import Candidate, is_confident_hit
 from spectune.tuner.policy.drafting import lookups
@@ -13,6 +14,9 @@ from spectune.tuner.policy.drafting.objective import Objective
 from spectune.tuner.policy.drafting.request_stats import RequestStats
 from spectune.tuner.policy.drafting.stopping import StoppingValues
 
+_MIN_GUESS_REACH = 0.03
+"""A guess that is reached less often does not pay for its place in the pass."""
+
 
 class Proposer:
     """Lookups are asked at every node. A model is costly, so one is asked along one chain.
@@ -21,14 +25,21 @@ class Proposer:
     """
 
     def __init__(
-        self, view: RequestView, stats: RequestStats, objective: Objective, *, may_fork: bool
+        self,
+        view: RequestView,
+        stats: RequestStats,
+        objective: Objective,
+        *,
+        weight: float,
+        may_fork: bool,
     ) -> None:
         self.view = view
+        self.weight = weight
         self._stats = stats
-        self._objective = objective
+        self._objective = objective.for_request(weight)
         self._may_fork = may_fork
         self._idle_seconds = objective.costs.idle_seconds
-        self._models = ModelChoice(view, stats, objective)
+        self._models = ModelChoice(view, stats, self._objective)
         stats.lookups.prepare(view)
 
     def begin(self, drafters: Drafters, depth: int) -> None:
@@ -44,6 +55,9 @@ class Proposer:
         self._answered: dict[Path, list[Candidate]] = {}
         self._stopping: StoppingValues | None = None
         """The chosen model's, for as long as that has tokens to offer."""
+        self._guess: int | None = None
+        self._guessed_length: int | None = None
+        """The chain's length just after a guess came true."""
 
     @property
     def can_ask(self) -> bool:
@@ -71,9 +85,8 @@ class Proposer:
 
     def wants_model(self, pass_price: float) -> bool:
         """Grows the chain from lookups, up to the next position where the model is worth asking."""
-        price = self.next_token_price(pass_price)
         while self.can_ask and self.chain.is_open:
-            if self.gain_of_asking() > price:
+            if self.gain_of_asking() > self.next_token_price(pass_price):
                 return True
             if not self._is_copying or not (candidates := self.candidates_at_end()):
                 break
@@ -95,13 +108,19 @@ class Proposer:
             taking = stopping.value_of_taking(length, chain.reach * lookup_probability)
             without_asking = max(taking, stop_value)
         asking = stopping.value_of_asking(length, chain.reach, lookup_probability, stop_value)
-        return asking - without_asking
+        return self.weight * (asking - without_asking)
 
     def next_token_price(self, pass_price: float) -> float:
-        """The first token of a block has paid for the rest."""
-        traits = self._stats.regime.arms.drafters.traits
-        is_paid = self._answered and traits[self._stats.model or ""].block_tokens > 1
-        return 0.0 if is_paid else pass_price
+        return 0.0 if self._is_paid_for else pass_price
+
+    def guess(self) -> int | None:
+        """Returns the lookups' token at the end of the chain, for the model to go on from."""
+        self._guess = None
+        if self._traits.takes_guesses and not self._is_paid_for and not self._objective.holds_shape:
+            candidates = self.candidates_at_end()
+            if candidates and candidates[0].probability * self.chain.reach > _MIN_GUESS_REACH:
+                self._guess = candidates[0].proposal.token
+        return self._guess
 
     def is_copying_ahead_of(self, drafter: str, tokens: int) -> bool:
         """Says whether a run of copies has left the model more than so many tokens behind."""
@@ -122,6 +141,8 @@ class Proposer:
         self._answered[_tokens(self.chain.path)] = candidates
         if candidates:
             self.chain.add(candidates[0])
+            if candidates[0].proposal.token == self._guess:
+                self._guessed_length = len(self.chain.path)
         else:
             self._stopping = None
 
@@ -139,6 +160,17 @@ class Proposer:
         deadline = self._drafters.clock() + self._idle_seconds
         precompute = self._stats.lookups.precompute
         self.idle_work.append(partial(precompute, self._drafters, self.view, draft, deadline))
+
+    @property
+    def _traits(self) -> Traits:
+        return self._stats.regime.arms.drafters.traits[self._stats.model or ""]
+
+    @property
+    def _is_paid_for(self) -> bool:
+        """Whether the model's last pass gave its next token too: in a block, or after a guess."""
+        if self._traits.block_tokens > 1:
+            return bool(self._answered)
+        return self._guessed_length == len(self.chain.path)
 
     def _lookups_after(self, path: Path) -> list[Candidate]:
         if len(path) >= self.depth:

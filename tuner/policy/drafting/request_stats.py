@@ -17,6 +17,9 @@ from spectune.tuner.policy.drafting.steady import SteadyLength
 from spectune.tuner.policy.scoring.regime_stats import LoadStats, RegimeStats
 from spectune.tuner.policy.scoring.scorer import Play, Scorer
 
+_PACE_RATE = 0.1
+"""The weight of one step in a request's pace."""
+
 
 class RequestStats:
     def __init__(self, request: Request, regime: RegimeStats) -> None:
@@ -26,6 +29,8 @@ class RequestStats:
         self.generated = 0
         self.earlier_tokens: int | None = None
         """What earlier turns of its conversation generated. None until its prefill begins."""
+        self.pace = 1.0
+        """The tokens that a step has lately given it."""
         self.steady = SteadyLength()
         self.model: str | None = None
         """The drafter whose model was last found worth asking."""
@@ -52,6 +57,7 @@ class RequestStats:
 
     def observe(self, round_: Round, play: Play, costs: Costs) -> None:
         self.generated = round_.index + len(round_.tokens)
+        self.pace += _PACE_RATE * (len(round_.tokens) - self.pace)
         if play.arm == self.regime.arms.adaptive:
             tokens = len(round_.tokens)
             overhead = costs.overhead / costs.token_passes(play.requests)
@@ -90,3 +96,12 @@ class RequestStats:
 def mean_speedup(requests: Collection[RequestStats]) -> float:
     """Returns the adaptive arm's recent speed over drafting nothing at the same load."""
     return sum([stats.speedup.mean for stats in requests]) / len(requests)
+
+
+def fair_weights(requests: Collection[RequestStats]) -> list[float]:
+    """Returns how much a token of each request counts: more, the fewer it has been getting.
+
+    That maximises the product of their speeds, as a proportionally fair scheduler does.
+    """
+    mean_pace = sum([stats.pace for stats in requests]) / len(requests)
+    return [mean_pace / stats.pace for stats in requests]

@@ -10,6 +10,7 @@ from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.plan import Decision, Drafters, RequestView, Rule
 from spectune.runtime.request import Pinned
 from spectune.tuner.policy.costs.table import PREFILL_WIDTH
+from spectune.tuner.policy.scoring.shadow import Setting
 
 
 class NoDraft:
@@ -30,6 +31,45 @@ class FixedRule:
         return Decision(fixed_drafts(drafters, self.drafter, settings))
 
 
+@dataclass(frozen=True, slots=True)
+class NgramRule:
+    """Where the last `size_n` tokens have occurred before, copies `size_m` of what followed them.
+
+    That is llama-server's `ngram-simple`. The other requests are left to another rule.
+    """
+
+    lookup: str
+    size_n: int
+    size_m: int
+    otherwise: Rule
+
+    def decide(self, views: Sequence[RequestView], drafters: Drafters, width: int) -> Decision:
+        drafts = {view: self._copy(view, drafters) for view in views}
+        unmatched = [view for view in views if not drafts[view].nodes]
+        decision = self.otherwise.decide(unmatched, drafters, width)
+        drafts.update(zip(unmatched, decision.drafts, strict=True))
+        return Decision(list(drafts.values()))
+
+    def _copy(self, view: RequestView, drafters: Drafters) -> Draft:
+        path: list[DraftToken] = []
+        while len(path) < self.size_m:
+            proposal = drafters.propose(self.lookup, {view: path}).get(view)
+            if not proposal or proposal.match_tokens < self.size_n:
+                break
+            path.append(proposal)
+        return Draft.chain(path)
+
+
+def rule_of(setting: Setting, *, model: str | None, lookup: str | None) -> Rule:
+    """Returns the rule that plays a fixed setting with those drafters."""
+    rule: Rule = NoDraft()
+    if model and setting.n_max:
+        rule = FixedRule(model, setting.n_max, setting.p_min)
+    if lookup and setting.ngram_n:
+        rule = NgramRule(lookup, setting.ngram_n, setting.ngram_m, otherwise=rule)
+    return rule
+
+
 class LookaheadRule:
     """Lookahead decoding as its paper has it: the whole window, and every guess from the pool."""
 
@@ -41,10 +81,7 @@ class LookaheadRule:
 
 @dataclass(frozen=True, slots=True)
 class CostProbe:
-    """Drafts nothing, and times a drafter's model on the first few tokens that it is behind by.
-
-    Until then nobody knows whether its catch-up would pay, and finding out by trying is costly.
-    """
+    """Drafts nothing, and times a drafter's model on the first few tokens that it is behind by."""
 
     drafter: str
 

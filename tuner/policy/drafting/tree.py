@@ -20,6 +20,8 @@ class Tree:
     max_depth: int
     quotas: dict[str, int]
     """How many more nodes each drafter may add."""
+    weight: float = 1.0
+    """How much each of its tokens counts."""
     nodes: list[DraftToken] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
 
@@ -34,7 +36,7 @@ class _Leaf(NamedTuple):
     path: list[DraftToken]
     parent: int
     reach: float
-    """The probability that the whole path is accepted."""
+    """The probability that the whole path is accepted, times its tree's weight."""
     is_unexplored: bool
 
 
@@ -51,7 +53,8 @@ class TreeBuilder:
         self._serials = itertools.count()
         self._frontier: list[_Leaf] = []
         for tree in trees:
-            root = _Leaf(-1.0, 0, tree, path=[], parent=-1, reach=1.0, is_unexplored=True)
+            reach = tree.weight
+            root = _Leaf(-reach, 0, tree, path=[], parent=-1, reach=reach, is_unexplored=True)
             self._offer(root)
 
     def drafts(self, width_values: list[float]) -> list[Draft]:

@@ -52,7 +52,10 @@ class Arms:
 
     def _add_groups(self, config: TunerConfig) -> None:
         ngram_sizes = NGRAM_SIZES if self.drafters.ngram else ()
-        self._add(None, [Setting()], [Setting(ngram_n=n, ngram_m=m) for n, m in ngram_sizes])
+        without_a_model = [Setting()]
+        if config.has_fixed_ngram and self.drafters.ngram:
+            without_a_model.append(_with_own_ngram(Setting(), config))
+        self._add(None, without_a_model, [Setting(ngram_n=n, ngram_m=m) for n, m in ngram_sizes])
         for number, name in enumerate(self.drafters.models):
             max_depth = self.drafters.traits[name].max_depth
             label = name if number else None  # The first model's arms have plain names.
@@ -71,7 +74,7 @@ class Arms:
     def _add(self, drafter: str | None, arms: list[Setting], only_scored: list[Setting]) -> None:
         if not arms:
             return
-        settings = arms + only_scored
+        settings = list(dict.fromkeys(arms + only_scored))
         block_tokens = self.drafters.traits[drafter].block_tokens if drafter else 1
         self.groups[drafter] = Group(
             drafter=drafter,
@@ -90,7 +93,8 @@ class Arms:
                 model_of[group.arms] = number
         first = self.adaptive
         if first is None:
-            drafting = self.fixed[1:] or self.fixed
+            with_a_model = [setting for setting in self.fixed if setting.n_max]
+            drafting = with_a_model or self.fixed[-1:]
             first = self.fixed.index(min(drafting, key=lambda setting: _distance(setting, config)))
         return ArmTable(model_of, first, is_pinned=not config.tune, favourite=self.adaptive)
 
@@ -103,9 +107,17 @@ def _own_setting(config: TunerConfig, n_max: int, p_min: float) -> Setting:
     )
 
 
+def _with_own_ngram(setting: Setting, config: TunerConfig) -> Setting:
+    size_n = config.spec_ngram_simple_size_n
+    size_m = config.spec_ngram_simple_size_m
+    return replace(setting, ngram_n=size_n, ngram_m=size_m)
+
+
 def _grid(config: TunerConfig) -> list[Setting]:
     if not config.tune:
         own = _own_setting(config, LLAMA_SERVER_N_MAX, 0.0)
+        if config.has_fixed_ngram:
+            own = _with_own_ngram(own, config)
         return [own] if own.n_max else []
     own = _own_setting(config, config.draft_lengths[0], config.draft_thresholds[0])
     return [

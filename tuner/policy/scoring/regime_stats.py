@@ -15,6 +15,7 @@ from spectune.runtime.request import Request
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.acceptance.estimator import AcceptanceModel
 from spectune.tuner.policy.acceptance.length import AnswerLengths
+from spectune.tuner.policy.acceptance.prior import prior_of
 from spectune.tuner.policy.acceptance.ratio import MovingRatio
 from spectune.tuner.policy.costs.table import Costs
 from spectune.tuner.policy.scoring.arms import Arms
@@ -66,10 +67,10 @@ class LoadStats:
 
 
 class RegimeStats:
-    def __init__(self, config: TunerConfig, arms: Arms) -> None:
+    def __init__(self, regime: Regime, config: TunerConfig, arms: Arms) -> None:
         self.arms = arms
         self.config = config
-        self.acceptance = AcceptanceModel(arms.drafters)
+        self.acceptance = AcceptanceModel(arms.drafters, prior_of(regime))
         self.lengths = AnswerLengths()
         self.totals = Totals(len(arms.scored))
         self.served = Served()
@@ -107,7 +108,7 @@ class RegimeStats:
         return int(np.nan_to_num(passes, nan=1).argmin())
 
     def _new_load(self, table: ArmTable) -> LoadStats:
-        gains = {name: MovingRatio(0.0) for name in self.arms.drafters.models}
+        gains = {name: MovingRatio(0.0, weight=1) for name in self.arms.drafters.models}
         return LoadStats(_bandit(self.config, table), MovingRatio(1.0), gains)
 
 

@@ -43,8 +43,8 @@ class Contender(BaseModel):
     def is_target_only(self) -> bool:
         if self.has_draft_model:
             return False
-        if self.is_own:
-            return "--no-tune" in self.command
+        if self.is_own and "--no-tune" not in self.command:
+            return False
         return not re.search(r"--spec-type[ =](?!none)|--spec-default", " ".join(self.command))
 
 

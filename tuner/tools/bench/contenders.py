@@ -26,6 +26,7 @@ TARGET_ONLY = "target-only"
 TUNED = "tuned"
 
 _LLAMA_SERVER_DEFAULT = Setting(3, 0)
+DEFAULT_WITH_LOOKUP = Setting(3, 0, ngram_n=3, ngram_m=7)
 _RESOLVED = {"model", "hf_repo", "ctx_size", "ubatch_size", "parallel", "n_gpu_layers"}
 _RESOLVED |= {"threads", "flash_attn", "repack", "head"}
 """These, and their twins for the draft model, are passed as resolved rather than as set."""
@@ -50,8 +51,8 @@ def own_contenders(
     """
     has_draft = bool(setup.draft or setup.target.with_head or setup.learned_head)
     if fixed is None:
-        fixed = [_LLAMA_SERVER_DEFAULT] if has_draft else []
-    if fixed and not has_draft:
+        fixed = [_LLAMA_SERVER_DEFAULT, DEFAULT_WITH_LOOKUP] if has_draft else []
+    if any(setting.n_max for setting in fixed) and not has_draft:
         raise ConfigError("--fixed needs a draft model: name one with -md or -hfd.")
 
     target_flags = _target_flags(config, setup.target)
@@ -62,9 +63,8 @@ def own_contenders(
 
     flags_by_name = {TARGET_ONLY: ["--no-tune", "--no-mtp"]}
     for setting in fixed:
-        length_flags = ["--spec-draft-n-max", str(setting.n_max)]
-        threshold_flags = ["--spec-draft-p-min", str(setting.p_min)]
-        flags_by_name[setting.name] = [*draft_flags, "--no-tune", *length_flags, *threshold_flags]
+        model_flags = draft_flags if setting.n_max else ["--no-mtp"]
+        flags_by_name[setting.name] = [*model_flags, "--no-tune", *_setting_flags(setting)]
     if alone and has_draft:
         flags_by_name["tuned-alone"] = [*tuner_flags, "--no-mtp"]
     flags_by_name[TUNED] = draft_flags + tuner_flags
@@ -76,6 +76,15 @@ def own_contenders(
         )
         for name, flags in flags_by_name.items()
     ]
+
+
+def _setting_flags(setting: Setting) -> list[str]:
+    flags = ["--spec-draft-n-max", str(setting.n_max), "--spec-draft-p-min", str(setting.p_min)]
+    if setting.ngram_n:
+        flags += ["--spec-type", "ngram-simple"]
+        flags += ["--spec-ngram-simple-size-n", str(setting.ngram_n)]
+        flags += ["--spec-ngram-simple-size-m", str(setting.ngram_m)]
+    return flags
 
 
 def on_stock(config: Config) -> Config:

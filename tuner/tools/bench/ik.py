@@ -24,7 +24,7 @@ def contenders(
     shared = [str(program.absolute()), *_target_flags(config, setup.target)]
     drafters = {"suffix": ["--spec-type", _SUFFIX]}
     if setup.draft and not setup.draft.head_kind:
-        setting = fixed[0] if fixed else _DRAFT
+        setting = next((setting for setting in fixed or () if setting.n_max), _DRAFT)
         drafters["draft"] = _draft_flags(config, setup.draft, setting)
     flags_by_name = {"ik": ["-np", str(config.parallel)]}
     for name, flags in drafters.items():

@@ -57,7 +57,7 @@ class Conversation(Prompt):
     """A prompt with the further fields that `spectune record` takes."""
 
     follow_ups: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     max_tokens: Annotated[int, Field(ge=2)] | None = None
 
     @model_validator(mode="after")

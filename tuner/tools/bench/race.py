@@ -83,6 +83,15 @@ def began_on_stock(folder: Path) -> bool:
     return {saved.process(name).kernels.name for name in names} == {STOCK}
 
 
+def began_without(contender: str, folder: Path) -> bool:
+    """Returns whether the folder holds a race that lacks that contender."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        return False
+    saved = parse_json(Race, read_text(path), str(path))
+    return contender not in {entered.name for entered in saved.contenders}
+
+
 def resumed(race: Race, path: Path) -> Race:
     """Returns the race that is saved at `path`, which must have been set up as `race` is."""
     saved = parse_json(Race, read_text(path), str(path))

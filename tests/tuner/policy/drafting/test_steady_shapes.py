@@ -7,7 +7,7 @@ import pytest
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.export.report import make_report
-from spectune.tuner.tools.replay import Replay, Score, best_fixed
+from spectune.tuner.tools.replay import FixedSearch, Replay, Score
 from support.traces import GPU, JAGGED, edits, prose, recorded
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def test_it_beats_the_best_fixed_setting(clients):
     replay.score = Score()
     assert (
         replay.run(recorded()).speedups()["all"]
-        > 1.02 * best_fixed(recorded(), GPU, clients)[1].speedups()["all"]
+        > 1.02 * FixedSearch(recorded(), GPU, clients).without_lookup().score.speedups()["all"]
     )
 
 
