@@ -62,6 +62,7 @@ class GenerationStats:
         }
         if self._detail:
             result["time_split_ms"] = self._time_split(self._detail.split)
+            result["disturbed_steps"] = self._detail.split.disturbed_steps
             result["started_unix_seconds"] = self._detail.started_unix_seconds
         if self._mode == "baseline":
             return result

@@ -152,6 +152,7 @@ def test_detail_splits_the_time_after_the_first_token_with_nothing_left_out(twin
         assert split["draft_prefill"] > 0
         assert split["draft"] <= done["draft_time_ms"]
         assert split["verify"] < done["target_time_ms"]
+    assert done["disturbed_steps"] == 0
     assert done["started_unix_seconds"] == twins.http.get("/status").json()["started_unix_seconds"]
 
 
