@@ -8,7 +8,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spectune.tuner.telemetry.status import Event, HeadStatus, RegimeStatus, Speed, Status
+from spectune.tuner.telemetry.status import (
+    Event,
+    HeadAdvice,
+    HeadStatus,
+    RegimeStatus,
+    Speed,
+    Status,
+)
 
 _ARMS_SHOWN = 5
 _EVENTS_SHOWN = 4
@@ -18,6 +25,8 @@ _POSITIONS_SHOWN = 6
 
 def render(status: Status) -> RenderableType:
     parts: list[RenderableType] = [_summary(status)]
+    if status.head_advice:
+        parts.append(_head_advice(status.head_advice))
     parts += [_arms(name, regime) for name, regime in status.regimes.items() if regime.steps]
     if status.drafters:
         parts.append(_drafters(status))
@@ -61,6 +70,19 @@ def _summary(status: Status) -> Table:
 def _head(head: HeadStatus) -> str:
     shares = " ".join(f"{share:.0%}" for share in head.acceptance)
     return f"taught on {head.taught_tokens:,} tokens; {shares} accepted on held-out text"
+
+
+def _head_advice(advice: HeadAdvice) -> RenderableType:
+    """It stands outside the summary's table, which would cut a long path short."""
+    lines = [
+        Text(),
+        Text(f"A learned head should pay here: an estimated {advice.gain:.2f}× on prose."),
+        Text("Train one, then restart the daemon:"),
+        Text(advice.command, style="bold", overflow="fold"),
+    ]
+    if advice.needs_state_dir:
+        lines.append(Text("The daemon's log has the command with its folder filled in."))
+    return Group(*lines)
 
 
 def _speed(speed: Speed | None) -> str:
@@ -111,9 +133,13 @@ def _drafters(status: Status) -> Table:
             f"{drafter.accepted_tokens / drafted:.0%}" if drafted else "",
             "" if drafter.gain_share is None else f"{drafter.gain_share:.0%}",
             f"{drafter.seconds:.1f}",
-            f"{drafter.saved_seconds:+.1f}",
+            _signed(drafter.saved_seconds),
         )
     return table
+
+
+def _signed(seconds: float) -> str:
+    return f"{seconds:+.1f}" if round(seconds, 1) else "0.0"
 
 
 def _event(event: Event) -> Text:

@@ -1,5 +1,6 @@
 """Collects the daemon's `Status` from the tuner, the engine and the models."""
 
+import os
 import time
 from collections.abc import Collection
 from itertools import zip_longest
@@ -7,8 +8,10 @@ from itertools import zip_longest
 from spectune.bandit.bandit import Bandit
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.devices.device import HOST
+from spectune.tuner.config import Config
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.costs.table import DRAFT_WIDTHS
+from spectune.tuner.policy.export import head_advice
 from spectune.tuner.policy.scoring.arms import Arms
 from spectune.tuner.policy.scoring.regime_stats import Regime, Served
 from spectune.tuner.policy.tuner import Tuner
@@ -17,7 +20,7 @@ from spectune.tuner.telemetry import status
 from spectune.tuner.telemetry.history import Counts, Recent
 
 
-def collect_status(service: Service) -> status.Status:
+def collect_status(service: Service, config: Config) -> status.Status:
     """Returns the present status. It waits for the tuner's lock, which is free while models run."""
     tuner = service.tuner
     loop = service.loop
@@ -33,6 +36,7 @@ def collect_status(service: Service) -> status.Status:
             kernels=models.setup.target.kernel_set,
             coverage=models.coverage,
             head=_head(service),
+            head_advice=_head_advice(service, config),
             is_frozen=tuner.is_frozen,
             uptime_seconds=time.monotonic() - history.started_at,
             started_unix_seconds=history.started_unix_seconds,
@@ -85,7 +89,7 @@ def _drafters(names: Collection[str], counts: Counts) -> list[status.DrafterStat
             accepted_tokens=counts.accepted_by[name],
             seconds=counts.seconds_by[name],
             gain_share=counts.accepted_by[name] / total_accepted if total_accepted else None,
-            saved_seconds=counts.saved_by[name] - counts.seconds_by[name],
+            saved_seconds=counts.saved_seconds(name),
         )
         for name in names
     ]
@@ -97,6 +101,19 @@ def _head(service: Service) -> status.HeadStatus | None:
         return None
     header = head.file.header
     return status.HeadStatus(taught_tokens=header.taught_tokens, acceptance=header.acceptance)
+
+
+def _head_advice(service: Service, config: Config) -> status.HeadAdvice | None:
+    """Names the target's file, as `/props` does, but not the state's folder."""
+    gain = head_advice.advised_gain(service.tuner, config)
+    if gain is None:
+        return None
+    command = head_advice.train_command(service.models.target.weights.path)
+    command = os.fsencode(command).decode(errors="replace")  # A path need not be UTF-8.
+    needs_state_dir = head_advice.needs_state_dir(config.state_dir)
+    if needs_state_dir:
+        command += " --state-dir <DIR>"  # A shell refuses this, so it cannot be run unfilled.
+    return status.HeadAdvice(gain=gain, command=command, needs_state_dir=needs_state_dir)
 
 
 def _speed(*totals: Served | Recent) -> status.Speed | None:

@@ -12,7 +12,7 @@ import structlog
 
 from spectune.bandit import Flags
 from spectune.bandit.bandit import Bandit
-from spectune.runtime.draft import WINDOW
+from spectune.runtime.draft import PADDING, WINDOW
 from spectune.runtime.drafters.lookahead import LookaheadDrafter
 from spectune.runtime.step import Round, Step
 from spectune.tuner.policy.costs.overhead import STALL_RATIO
@@ -54,8 +54,10 @@ class Counts:
         self.drafted_by: Counter[str] = Counter()
         self.accepted_by: Counter[str] = Counter()
         self.seconds_by: defaultdict[str, float] = defaultdict(float)
-        self.saved_by: defaultdict[str, float] = defaultdict(float)
-        """The target's seconds that each drafter saved, before its own time is taken off."""
+        self._spared_seconds_by: defaultdict[str, float] = defaultdict(float)
+        """The time of the target's passes that each drafter's accepted tokens made needless."""
+        self._width_seconds_by: defaultdict[str, float] = defaultdict(float)
+        """What each drafter's rows added to the target's passes."""
         self.recent = Recent()
 
     def add(self, load: int, arm: str, round_: Round) -> None:
@@ -73,6 +75,7 @@ class Counts:
         """Adds the time that each drafter saved in the step.
 
         An accepted token saves its pass, and each drafted row pays its part of the wider batch.
+        A draft's tokens also pay for its padding.
         """
         requests = len(step.rounds)
         draft_rows = step.width - requests
@@ -83,10 +86,19 @@ class Counts:
         verify_seconds = min(step.target_seconds, stall_seconds)
         row_seconds = (verify_seconds - requests * token_seconds) / draft_rows
         for round_ in tuned:
-            for node_index, node in enumerate(round_.draft.nodes):
-                drafter = LookaheadDrafter.name if node.drafter == WINDOW else node.drafter
-                is_accepted = node_index in round_.path
-                self.saved_by[drafter] += token_seconds * is_accepted - row_seconds
+            nodes = round_.draft.nodes
+            payers = [node.drafter for node in nodes if node.drafter != PADDING]
+            for label in payers:
+                drafter = LookaheadDrafter.name if label == WINDOW else label
+                self._width_seconds_by[drafter] += row_seconds * len(nodes) / len(payers)
+            for node_index in round_.path:
+                self._spared_seconds_by[nodes[node_index].drafter] += token_seconds
+
+    def saved_seconds(self, drafter: str) -> float:
+        """Returns the time that the drafter's accepted tokens saved, less all that it cost."""
+        # A wide pass can be timed below a plain pass's estimate, but that is no drafter's merit.
+        width_seconds = max(0.0, self._width_seconds_by[drafter])
+        return self._spared_seconds_by[drafter] - width_seconds - self.seconds_by[drafter]
 
 
 class _BanditState(NamedTuple):

@@ -1,10 +1,13 @@
-"""What the log says about serving: counts and arm names, never text."""
+"""What the log says about serving: counts, arm names and advice, never text."""
 
 from collections import Counter
+from pathlib import Path
 
 import structlog
 
 from spectune.runtime.step import Step
+from spectune.tuner.config import Config
+from spectune.tuner.policy.export.head_advice import advised_gain, train_command
 from spectune.tuner.policy.scoring.regime_stats import regime_of
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.usage import Ending, Usage
@@ -59,4 +62,33 @@ class Journal:
             drafted_tokens=usage.drafted_tokens,
             accepted_tokens=usage.accepted_tokens,
             tokens_per_second=round(usage.tokens_per_second or 0, 1),
+        )
+
+
+class HeadAdviceLog:
+    """Logs the advice to train a head once, as soon as the cost curve bears it out."""
+
+    def __init__(self, tuner: Tuner, config: Config, target: Path) -> None:
+        self._tuner = tuner
+        self._config = config
+        self._command = train_command(target, config.state_dir)
+        self._is_logged = False
+        self._advise()
+
+    def observe(self, step: Step) -> None:
+        """Looks again only as a request ends, which keeps the work out of the other steps."""
+        if any(round_.finish_reason for round_ in step.rounds):
+            self._advise()
+
+    def _advise(self) -> None:
+        if self._is_logged:
+            return
+        gain = advised_gain(self._tuner, self._config)
+        if gain is None:
+            return
+        self._is_logged = True
+        _log.info(
+            "a learned head should pay here: train one, then restart",
+            estimated_gain_on_prose=round(gain, 2),
+            command=self._command,
         )

@@ -102,6 +102,16 @@ class HeadStatus(BaseModel):
     """The acceptance on held-out text at each draft position, once those before were accepted."""
 
 
+class HeadAdvice(BaseModel):
+    """Advises training a head."""
+
+    gain: float
+    """An estimate of the speed on prose with a head, over that without."""
+    command: str
+    needs_state_dir: bool
+    """Whether `command` has a placeholder for the state's folder, which only the log names."""
+
+
 class Restored(BaseModel):
     """How much had been served when the saved state was written."""
 
@@ -129,6 +139,7 @@ class Status(BaseModel):
     coverage: Coverage | None = None
     """The target's. Only an older daemon has none."""
     head: HeadStatus | None = None
+    head_advice: HeadAdvice | None = None
     is_frozen: bool
     uptime_seconds: float
     started_unix_seconds: float = 0.0

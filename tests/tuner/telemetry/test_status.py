@@ -1,10 +1,12 @@
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
 
+from spectune.runtime.draft import PADDING, WINDOW, Draft, DraftToken
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.cli.status_display import render
@@ -14,7 +16,7 @@ from spectune.tuner.telemetry.history import Counts, History
 from spectune.tuner.telemetry.status import HeadStatus, Restored, Status
 from support import families
 from support.daemon import Daemon, eventually
-from support.engines import letter_engine, one_step
+from support.engines import fixed, letter_engine, one_step
 
 
 @pytest.fixture(scope="module")
@@ -169,8 +171,66 @@ def test_the_drafters_savings_add_up_to_the_targets(requests):
             counts.add_savings(step, list(step.rounds), tuner.costs.expected)
             if step.width > len(step.rounds):
                 expected += tuner.target_only_seconds(step) - step.target_seconds
-    assert sum(counts.saved_by.values()) == pytest.approx(expected)
+    assert sum(map(counts.saved_seconds, engine.drafters)) == pytest.approx(expected)
     assert expected
+
+
+def savings_of_a_rejected_draft(labels, passes):
+    """Returns the counts after one step that took so many passes, and a pass's seconds."""
+    engine = letter_engine()
+    tuner = Tuner(TunerConfig(), engine.traits)
+    engine.add(Request((1, 2, 3), 60, GREEDY))
+    one_step(engine, fixed())
+    step = one_step(engine, fixed())
+    tuner.observe(step)
+    costs = tuner.costs.expected
+    draft = Draft.chain([DraftToken(label, 1, 0.0) for label in labels])
+    rounds = (replace(step.rounds[0], draft=draft),)
+    phase_seconds = {"verify": passes * costs.pass_seconds}
+    step = replace(step, rounds=rounds, width=1 + len(labels), phase_seconds=phase_seconds)
+    counts = Counts()
+    counts.add_savings(step, list(rounds), costs)
+    return counts, costs.pass_seconds
+
+
+@pytest.mark.parametrize(("label", "drafter"), [(WINDOW, "lookahead"), ("suffix", "suffix")])
+def test_a_quick_pass_saves_no_time_for_a_drafter_with_nothing_accepted(label, drafter):
+    counts, _ = savings_of_a_rejected_draft([label] * 3, passes=0.5)
+    assert counts.saved_seconds(drafter) == 0
+
+
+def test_a_draft_pays_for_its_padding():
+    counts, pass_seconds = savings_of_a_rejected_draft(["suffix", PADDING, PADDING], passes=1.5)
+    assert counts.saved_seconds("suffix") == pytest.approx(-0.5 * pass_seconds)
+
+
+def test_a_terminal_shows_no_gain_for_an_idle_drafter(daemon):
+    status = ask(daemon, "/reset")
+    console = Console(width=200)
+    with console.capture() as printed:
+        console.print(render(status))
+    assert ["model", "0", "0.0", "0.0"] in [line.split() for line in printed.get().splitlines()]
+
+
+def test_steps_that_serve_another_request_disturb_a_run_after_its_first_token():
+    engine = letter_engine(slots=2)
+    splits = History(Tuner(TunerConfig(), engine.traits)).time_splits
+    followed = Request((1, 2, 3), 60, GREEDY)
+    other = Request((2, 3), 60, GREEDY)
+    split = splits.follow(followed)
+
+    def disturbed_after_a_step():
+        splits.observe(one_step(engine, fixed()))
+        return split.disturbed_steps
+
+    engine.add(other)
+    engine.add(followed)
+    assert disturbed_after_a_step() == 0, "their prefill"
+    engine.remove(other)
+    assert disturbed_after_a_step() == 0, "alone"
+    engine.add(Request((3, 2), 60, GREEDY))
+    assert disturbed_after_a_step() == 1, "a newcomer's prefill"
+    assert disturbed_after_a_step() == 2, "a shared batch"
 
 
 def test_only_a_request_whose_split_is_held_is_followed():

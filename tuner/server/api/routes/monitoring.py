@@ -32,7 +32,7 @@ def _best(frontend: Frontend, _: Request) -> Response:
 
 
 def _status(frontend: Frontend, _: Request) -> Response:
-    return _json(collect_status(frontend.ready()))
+    return _json(collect_status(frontend.ready(), frontend.config))
 
 
 def _freeze(frontend: Frontend, is_frozen: bool, http: Request) -> Response:
