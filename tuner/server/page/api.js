@@ -1,11 +1,11 @@
 // The daemon's routes. They are relative, so the page also works behind a proxy's prefix.
 
 import { ask, byId } from "./dom.js";
+import { keep, recall } from "./storage.js";
 
-const STORED_KEY = "spectune-api-key";
 const COMMAND_PATIENCE_MS = 15000;
 
-let key = storage((store) => store.getItem(STORED_KEY));
+let key = recall("key");
 let asking = null;
 
 export const getStatus = (patienceMs) => json("status", { patienceMs });
@@ -69,7 +69,7 @@ async function askForKey() {
   // Nothing works without it, so a dismissed dialog comes back.
   while (!(await ask(byId("key-dialog"))));
   key = byId("key").value.trim();
-  storage((store) => store.setItem(STORED_KEY, key));
+  keep("key", key);
   asking = null;
 }
 
@@ -81,12 +81,3 @@ async function failure(response) {
 
 /** A header holds bytes, and `fetch` throws on any other character. */
 const bytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
-
-/** A browser that blocks site data throws at the first touch. The key then lasts until a reload. */
-function storage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}

@@ -1,6 +1,7 @@
 // The arms, as a map of length by threshold for each drafter that runs a model.
 
-import { NONE, byId, html, plural, times } from "./dom.js";
+import { NONE, byId, html, plural, show, times } from "./dom.js";
+import { ARM_MEANINGS, definition } from "./meanings.js";
 import { showWithReadout } from "./readout.js";
 
 /** The score, and its inverse, at which a cell's colour is at its strongest. */
@@ -27,6 +28,15 @@ export function drawArms({ arms, leader }) {
     );
   const picture = [html("ul", {}, others), grids.length > 0 && html("div", {}, grids)];
   showWithReadout(byId("arms"), "Arms", picture);
+  explainKinds(arms);
+}
+
+function explainKinds(arms) {
+  const kinds = new Set(arms.map((arm) => (arm.n_max ? "grid" : arm.name)));
+  const entries = [...ARM_MEANINGS]
+    .filter(([kind]) => kinds.has(kind))
+    .map(([kind, meaning]) => definition(kind === "grid" ? "nN-pP, the grid" : kind, meaning));
+  show(byId("arm-meanings"), entries);
 }
 
 /** `names` is null for all of them. */

@@ -1,12 +1,11 @@
 // The four charts: what happened, beside what theory and the cost curve expect.
 
-import { byId, count, duration, percent, plural, show, times } from "./dom.js";
+import { byId, count, duration, percent, plural, quoted, show, times } from "./dom.js";
 import { empty, plot } from "./plot.js";
 import * as theory from "./theory.js";
 
 const MAX_LENGTH = 16;
 const THIN_DRAFTS = 8;
-const QUOTED_CHARACTERS = 28;
 /** A level line overhangs the first and last bars by this much of a band. */
 const OVERHANG = 0.45;
 
@@ -81,12 +80,12 @@ function drawLengths(allPositions, tone) {
 }
 
 function drawSpeedups(trial, costs) {
-  const { alpha, baseline, question } = trial;
+  const { alpha, question } = trial;
   if (Number.isNaN(alpha)) {
     show(byId("speedups-about"), "On one prompt, over the baseline.");
     return empty(byId("speedups"), "Compare to measure one K, or sweep to measure seven.");
   }
-  const about = `On “${opening(question.prompt)}”, where α = ${alpha.toFixed(2)}.`;
+  const about = `On ${quoted(question.prompt)}, where α = ${alpha.toFixed(2)}.`;
   show(byId("speedups-about"), about);
   const named = (name, pairs) => ({
     name,
@@ -96,8 +95,8 @@ function drawSpeedups(trial, costs) {
   });
   const lengths = costs?.draft ? theory.range(MAX_LENGTH + 1) : [];
   const curve = (speedup) => lengths.map((k) => [k, speedup(alpha, k, costs)]);
-  const measured = [...trial.byLength].map(([k, run]) => [k, run.over(baseline)]);
-  const tuner = trial.auto?.over(baseline);
+  const measured = [...trial.byLength].map(([k, run]) => [k, run.speedup]);
+  const tuner = trial.auto?.speedup;
   plot(byId("speedups"), {
     name: "Speed-up against K",
     first: 0,
@@ -155,9 +154,3 @@ function drawCosts(costs) {
 }
 
 const level = (y, first, last) => [first - OVERHANG, last + OVERHANG].map((x) => ({ x, y }));
-
-function opening(prompt) {
-  const characters = [...prompt.trim().slice(0, 4 * QUOTED_CHARACTERS)];
-  const cut = characters.length > QUOTED_CHARACTERS ? "…" : "";
-  return characters.slice(0, QUOTED_CHARACTERS).join("").trimEnd() + cut;
-}

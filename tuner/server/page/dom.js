@@ -28,6 +28,17 @@ export function show(parent, ...children) {
   if (fresh.innerHTML !== parent.innerHTML) parent.replaceChildren(...fresh.childNodes);
 }
 
+/** A double click or a held key is one press, or its second half would undo its first. */
+export function onPress(button, act) {
+  button.addEventListener("click", (event) => {
+    event.preventDefault();
+    if (event.detail <= 1) act();
+  });
+  button.addEventListener("keydown", (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  });
+}
+
 /** Opens a modal dialog, and gives the value of the button that closed it. */
 export function ask(dialog) {
   dialog.returnValue = "";
@@ -39,6 +50,15 @@ export function ask(dialog) {
 }
 
 export const NONE = "–";
+
+const QUOTED_CHARACTERS = 28;
+
+/** Enough of a prompt to know it by, in quotation marks. */
+export function quoted(prompt) {
+  const characters = [...prompt.trim().slice(0, 4 * QUOTED_CHARACTERS)];
+  const opening = characters.slice(0, QUOTED_CHARACTERS).join("").trimEnd();
+  return characters.length > QUOTED_CHARACTERS ? `“${opening}…”` : `“${opening}”`;
+}
 
 export const count = (number) => number.toLocaleString("en");
 

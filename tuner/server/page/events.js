@@ -2,6 +2,7 @@
 
 import { flash } from "./arms.js";
 import { byId, html, plural, show } from "./dom.js";
+import { EVENT_MEANINGS, definition } from "./meanings.js";
 
 const MAX_NAMED_ARMS = 3;
 
@@ -19,14 +20,26 @@ const EVENTS = {
 
 let lastSeen = null;
 
+export function explainEvents() {
+  const entries = [...EVENT_MEANINGS].map(([kind, meaning]) => {
+    const [title] = EVENTS[kind];
+    return definition(title, meaning);
+  });
+  show(byId("event-meanings"), entries);
+}
+
 export function drawEvents(status, regime, load) {
   const events = status.events.filter(
     (each) => (each.regime ?? regime) === regime && (each.load ?? load) === load,
   );
+  const newestOfKind = new Map(events.map(({ kind, number }) => [kind, number]));
   const entries = events.map(({ number, kind, arms, unix_seconds }) => {
     const [title, detail, colour] = EVENTS[kind] ?? [kind, listed];
     if (colour && number > (lastSeen ?? Infinity)) flash(arms.length ? arms : null, colour);
-    return entry(kind in EVENTS ? kind : "ink", title, unix_seconds, detail(arms));
+    const item = entry(kind in EVENTS ? kind : "ink", title, unix_seconds, detail(arms));
+    const meaning = number === newestOfKind.get(kind) && EVENT_MEANINGS.get(kind);
+    if (meaning) item.append(html("span", { class: "meaning" }, meaning));
+    return item;
   });
   lastSeen = status.events.at(-1)?.number ?? 0;
   if (status.restored) {

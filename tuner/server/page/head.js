@@ -1,7 +1,15 @@
-// How good the learned head is.
+// How good the learned head is, or what one would gain.
 
-import { byId, html, percent, plural, show } from "./dom.js";
+import { byId, html, percent, plural, show, times } from "./dom.js";
 import { empty, plot } from "./plot.js";
+
+export function drawHeadAdvice(advice) {
+  byId("advice").hidden = !advice;
+  if (!advice) return;
+  show(byId("advice-gain"), times(advice.gain));
+  show(byId("advice-command"), advice.command);
+  byId("advice-folder").hidden = !advice.needs_state_dir;
+}
 
 export function drawHead(head) {
   byId("head").hidden = !head;

@@ -1,8 +1,9 @@
 // One way of answering: its speed and the reason for it, its text, and a column for each pass.
 
 import { PARTS, behind, cause, evidenceOf } from "./cause.js";
-import { count, duration, html, percent, plural, rate, show, times } from "./dom.js";
+import { count, duration, html, onPress, percent, plural, rate, show, times } from "./dom.js";
 import { isDrafter, toneOf } from "./drafters.js";
+import { DISTURBED } from "./run.js";
 import { range } from "./theory.js";
 
 const FULL_COLUMN_TOKENS = 12;
@@ -16,7 +17,7 @@ export class Lane {
     Object.assign(this, { mode, title });
     this.heading = html("h3", {}, title);
     this.button = html("button", { class: "small", "aria-label": `Run ${title}` }, "Run");
-    this.button.addEventListener("click", onRun);
+    onPress(this.button, onRun);
     this.fastest = html("span", { class: "fastest", hidden: "" }, "Fastest");
     this.speed = html("p", { class: "speed" });
     this.split = html("div", { class: "split" });
@@ -41,12 +42,15 @@ export class Lane {
     show(this.heading, run?.mode === "speculative" ? `${this.title} = ${run.K}` : this.title);
   }
 
-  /** `slowest` is the least speed of any lane, which scales every bar. `winner` is a lane. */
-  draw(baseline, slowest, winner) {
+  /**
+   * `shownBaseline` is the run in the baseline's lane. `slowest` is the least speed of any lane,
+   * which scales every bar. `winner` is a lane.
+   */
+  draw(shownBaseline, slowest, winner) {
     const { run } = this;
-    const other = run !== baseline && baseline?.isDone ? baseline : null;
+    const baseline = run?.baseline;
     const isTimed = run?.isDone && run.passes.length > 1;
-    const speedup = run?.over(other);
+    const speedup = run?.speedup;
     if (run?.state === "running") this.element.setAttribute("aria-busy", true);
     else this.element.removeAttribute("aria-busy");
     this.#drawPasses();
@@ -59,13 +63,18 @@ export class Lane {
     );
     show(this.split, isTimed && split(run, slowest));
     // The cause already holds each lane against the baseline.
-    const rival = isTimed && other && ![run, baseline].includes(winner?.run) && winner;
+    const rival = isTimed && baseline && ![run, baseline].includes(winner?.run) && winner;
     const gap = rival && behind(run, rival.run, rival.heading.textContent);
-    show(this.cause, run?.isDone && this.#cause(other), gap && html("small", {}, gap));
-    show(this.facts, run && facts(run, other));
+    const earlier = Number.isFinite(speedup) && baseline !== shownBaseline && against(baseline);
+    const notes = [earlier, gap].filter(Boolean).map((note) => html("small", {}, note));
+    show(this.cause, run?.isAnswered && this.#cause(baseline), notes);
+    show(this.facts, run && facts(run, baseline));
   }
 
   #cause(baseline) {
+    if (this.run.state === "disturbed") {
+      return html("span", { class: "fault", role: "alert" }, DISTURBED);
+    }
     if (this.run.passes.length < 2) return "The answer is too short to time.";
     if (this.mode === "baseline") return "The yardstick: with no draft, a pass gives one token.";
     if (!(baseline?.passes.length > 1)) return "Run the baseline to see what this gained, and why.";
@@ -85,6 +94,9 @@ export class Lane {
     if (isFollowing) text.scrollTop = text.scrollHeight;
   }
 }
+
+const against = (baseline) =>
+  `Measured against an earlier baseline, of ${rate(baseline.tokensPerSecond)} tokens/s.`;
 
 const badge = (speedup) =>
   html(

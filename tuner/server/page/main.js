@@ -3,9 +3,10 @@
 import { control, getStatus } from "./api.js";
 import { drawBeliefs, followTraffic } from "./beliefs.js";
 import { drawCharts } from "./charts.js";
-import { ask, byId, choose, chosen, show } from "./dom.js";
+import { ask, byId, choose, chosen, onPress, show } from "./dom.js";
+import { explainEvents } from "./events.js";
 import { drawDrafters } from "./gains.js";
-import { drawHead } from "./head.js";
+import { drawHead, drawHeadAdvice } from "./head.js";
 import { drawOverview } from "./overview.js";
 import { setUpPrompt } from "./prompt.js";
 import { Race } from "./race.js";
@@ -23,6 +24,7 @@ const touched = new Set();
 let commands = 0;
 
 setUpPrompt();
+explainEvents();
 const race = new Race((mode) => {
   if (mode === "speculative" && !touched.has("source")) choose("source", "fixed");
   draw();
@@ -34,6 +36,7 @@ function draw() {
   drawBeliefs(status);
   drawDrafters(status);
   drawHead(status.head);
+  drawHeadAdvice(status.head_advice);
   drawCharts(status, race.trial, chosen("source"));
 }
 
@@ -68,8 +71,8 @@ async function poll() {
   if (latest && commands === before) take(latest);
 }
 
-byId("freeze").addEventListener("click", () => command(status.is_frozen ? "unfreeze" : "freeze"));
-byId("reset").addEventListener("click", async () => {
+onPress(byId("freeze"), () => command(status.is_frozen ? "unfreeze" : "freeze"));
+onPress(byId("reset"), async () => {
   if ((await ask(byId("reset-dialog"))) === "forget") await command("reset");
 });
 for (const name of ["source", "regime", "load"]) {

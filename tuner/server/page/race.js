@@ -1,9 +1,9 @@
 // Runs one prompt through the lanes or through a sweep, and keeps the runs for the charts.
 
-import { byId, show } from "./dom.js";
+import { byId, onPress, plural, quoted, show } from "./dom.js";
 import { Lane } from "./lane.js";
 import { question } from "./prompt.js";
-import { Run, Trial } from "./run.js";
+import { DISTURBED, Run, Trial } from "./run.js";
 
 const SWEPT_LENGTHS = [1, 2, 3, 5, 7, 11, 15];
 /** The first length runs twice, since its first run pays for the draft model's prefill. */
@@ -12,6 +12,9 @@ const SWEEP = [
   ["auto"],
   ...[SWEPT_LENGTHS[0], ...SWEPT_LENGTHS].map((k) => ["speculative", k]),
 ];
+
+const described = ({ prompt, max_new_tokens }) =>
+  `${quoted(prompt)}, at up to ${plural(max_new_tokens, "token")}`;
 
 export class Race {
   hasDraft = false;
@@ -33,11 +36,13 @@ export class Race {
       speculative: lane("speculative", "Fixed K", "The draft model always drafts K tokens."),
     };
     byId("lanes").append(...Object.values(this.lanes).map((each) => each.element));
-    this.#toggle(byId("compare"), () => {
-      // After the fixed K, the tuner would find the draft model's prefill already paid for.
-      this.#compare(["baseline", "auto", ...(this.hasDraft ? ["speculative"] : [])]);
-    });
+    this.#toggle(byId("compare"), () => this.#compareAll());
     this.#toggle(byId("sweep"), () => this.#sweep());
+    byId("ask").addEventListener("submit", (event) => {
+      event.preventDefault();
+      this.#compareAll();
+    });
+    byId("ask").addEventListener("input", () => this.#markEarlier());
     byId("show-rejected").addEventListener("change", (event) => {
       byId("lanes").classList.toggle("with-rejected", event.target.checked);
     });
@@ -62,11 +67,15 @@ export class Race {
   }
 
   #toggle(button, start) {
-    button.addEventListener("click", (event) => {
-      event.preventDefault();
+    onPress(button, () => {
       if (this.#work?.button === button) this.#work.controller.abort();
       else start();
     });
+  }
+
+  /** After the fixed K, the tuner would find the draft model's prefill already paid for. */
+  #compareAll() {
+    this.#compare(["baseline", "auto", ...(this.hasDraft ? ["speculative"] : [])]);
   }
 
   /** The modes take turns, so that none competes with another for the machine. */
@@ -76,18 +85,25 @@ export class Race {
     const stale = this.#asked.isOf(asked) ? modes : Object.keys(this.lanes);
     for (const mode of stale) this.lanes[mode].hold(null);
     this.#asked = new Trial(asked);
+    if (modes.includes("baseline")) this.trial.baseline = null;
     for (const mode of modes) {
       const run = new Run(mode, length);
       this.lanes[mode].hold(run);
-      if (!(await this.#play(run, asked, () => this.#drawLanes()))) break;
-      if (!this.trial.isOf(asked)) {
-        this.trial = new Trial(asked);
-        show(byId("sweep-note"));
-      }
-      this.trial.add(run);
-      this.#onChange(mode);
+      await this.#play(run, asked, () => this.#drawLanes());
+      if (!run.isAnswered) break;
+      if (run.isDone) this.#chart(run, asked);
     }
     this.#end();
+  }
+
+  #chart(run, asked) {
+    const isNewQuestion = !this.trial.isOf(asked);
+    const replacesLength = run.mode === "speculative" && this.trial.byLength.has(run.K);
+    if (isNewQuestion) this.trial = new Trial(asked);
+    // The sweep's verdict goes with the runs that it rests on.
+    if (isNewQuestion || replacesLength) show(byId("sweep-note"));
+    this.trial.add(run);
+    this.#onChange(run.mode);
   }
 
   async #sweep() {
@@ -100,7 +116,8 @@ export class Race {
       const name = length ? `K = ${length}` : this.lanes[mode].title.toLowerCase();
       show(byId("sweep-note"), `Run ${at + 1} of ${SWEEP.length}: ${name}`);
       const advance = () => (bar.value = at + run.tokens / trial.question.max_new_tokens);
-      if (!(await this.#play(run, trial.question, advance))) break;
+      await this.#play(run, trial.question, advance);
+      if (!run.isDone) break;
       if (at && !this.#isOfThisDaemon(trial.baseline)) {
         Object.assign(run, { state: "failed", fault: "The daemon restarted." });
         break;
@@ -122,7 +139,8 @@ export class Race {
   }
 
   #whyNoSweep(run) {
-    const why = run.state === "stopped" ? "Sweep stopped." : `Sweep failed. ${run.fault}`;
+    const fault = run.state === "disturbed" ? DISTURBED : run.fault;
+    const why = run.state === "stopped" ? "Sweep stopped." : `Sweep failed. ${fault}`;
     return this.trial.byLength.size ? `${why} The chart keeps the runs from before it.` : why;
   }
 
@@ -131,8 +149,7 @@ export class Race {
     onProgress();
     await run.stream(asked, this.#work.controller.signal, onProgress);
     // A run can reach a new daemon before a poll does.
-    if (run.isDone) this.meet(run.result.started_unix_seconds);
-    return run.isDone;
+    if (run.isAnswered) this.meet(run.result.started_unix_seconds);
   }
 
   #isOfThisDaemon(run) {
@@ -167,9 +184,24 @@ export class Race {
     const lanes = Object.values(this.lanes);
     const runs = lanes.map((lane) => lane.run).filter(Boolean);
     const speeds = runs.map((run) => run.isDone && run.tokensPerSecond).filter(Boolean);
-    const isDecided = !this.#work && speeds.length > 1 && speeds.length === runs.length;
+    const baseline = this.lanes.baseline.run;
+    const isOneRace = runs.every((run) => !run.baseline || run.baseline === baseline);
+    const areAllTimed = speeds.length > 1 && speeds.length === runs.length;
+    const isDecided = !this.#work && areAllTimed && isOneRace;
     const isFastest = (lane) => lane.run?.tokensPerSecond === Math.max(...speeds);
     const winner = isDecided ? lanes.find(isFastest) : null;
-    for (const lane of lanes) lane.draw(this.lanes.baseline.run, Math.min(...speeds), winner);
+    for (const lane of lanes) lane.draw(baseline, Math.min(...speeds), winner);
+    this.#markEarlier();
+  }
+
+  /** Once the form asks something else, the lanes and the charts say what they answered. */
+  #markEarlier() {
+    const hasRuns = Object.values(this.lanes).some((lane) => lane.run);
+    const areLanesEarlier = hasRuns && !this.#asked.isOf(question());
+    byId("earlier").hidden = !areLanesEarlier;
+    byId("lanes").classList.toggle("earlier", areLanesEarlier);
+    if (areLanesEarlier) show(byId("earlier-question"), described(this.#asked.question));
+    const isChartEarlier = this.trial.question && !this.trial.isOf(question());
+    show(byId("fixed-source"), `Fixed K, ${isChartEarlier ? "earlier" : "this"} prompt`);
   }
 }

@@ -6,12 +6,18 @@ import { acceptance, positionsOf } from "./theory.js";
 /** The browser may share its cores with the models, so it draws at one pace whatever theirs. */
 const DRAW_MS = 125;
 
+export const DISTURBED =
+  "The run was disturbed: the daemon served other requests during it, so its speed does not " +
+  "count. Run it again when the daemon is idle.";
+
 export class Run {
   /** The `tokens` events so far, each with its round's `proposed` and `accepted`. */
   passes = [];
   tokens = 0;
-  /** "running", and then "done", "stopped" or "failed". Only a run that is done is compared. */
+  /** "running", then "done", "disturbed", "stopped" or "failed". Only "done" is compared. */
   state = "running";
+  /** The baseline that it is measured against. Once set, it stays. */
+  baseline = null;
   result = null;
   fault = "";
   #wasHeldUp = false;
@@ -26,7 +32,7 @@ export class Run {
       const body = { ...question, mode: this.mode, K: this.K };
       for await (const event of generate(body, signal)) this.#take(event);
       if (this.#wasHeldUp) throw new Error("The daemon paused during this run. Run it again.");
-      this.state = "done";
+      this.state = this.result.disturbed_steps ? "disturbed" : "done";
     } catch (error) {
       this.state = signal.aborted ? "stopped" : "failed";
       this.fault = error.message;
@@ -41,6 +47,11 @@ export class Run {
 
   get isDone() {
     return this.state === "done";
+  }
+
+  /** Whether the answer is whole, though other requests may have spoilt its timing. */
+  get isAnswered() {
+    return this.isDone || this.state === "disturbed";
   }
 
   /** The first token comes with the prompt, so every figure is counted from there. */
@@ -58,8 +69,8 @@ export class Run {
   }
 
   /** The measured speed-up. Nothing else on the page works it out. */
-  over(baseline) {
-    return this.isDone && baseline?.isDone ? this.tokensPerSecond / baseline.tokensPerSecond : NaN;
+  get speedup() {
+    return this.baseline ? this.tokensPerSecond / this.baseline.tokensPerSecond : NaN;
   }
 
   #take(event) {
@@ -74,6 +85,7 @@ export class Run {
 
 /** Finished runs of one question. */
 export class Trial {
+  /** The baseline for the runs to come. */
   baseline = null;
   auto = null;
   byLength = new Map();
@@ -89,6 +101,8 @@ export class Trial {
   add(run) {
     if (run.mode === "speculative") this.byLength.set(run.K, run);
     else this[run.mode] = run;
+    const compared = [this.auto, ...this.byLength.values()].filter(Boolean);
+    for (const each of compared) each.baseline ??= this.baseline;
   }
 
   /** Of all its runs at a fixed K together, so that every chart has the same α. */

@@ -1,13 +1,15 @@
-"""The kernels, the drafters, a learned head and the arms for each load."""
+"""The kernels, the drafters, a learned head, the arms for each load, and what they all mean."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 from playwright.sync_api import expect
 
+from spectune.tuner.telemetry.status import EventKind
 from support.daemon import Daemon, eventually, spectune
-from support.page import overflowing, values, visit
+from support.page import edit_status, overflowing, values, visit
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +91,44 @@ def test_the_arms_of_a_larger_batch_can_be_chosen(page, marked_up):
         cell = page.locator(f"[data-arm='{arm['name']}']")
         expect(cell).to_have_attribute("data-value", re.compile(f"played {arm['pulls']:,} step"))
     expect(page.locator(".arm.leader")).to_have_attribute("data-arm", pair["leader"])
+
+
+def test_each_kind_of_arm_that_the_daemon_has_is_explained(page, marked_up, serve, tiny_model):
+    kinds = page.locator("#arm-meanings dt")
+    visit(page, marked_up.url)
+    assert kinds.all_inner_texts() == ["off", "adaptive", "nN-pP, the grid"]
+    expect(page.locator("#arm-meanings dd").last).to_contain_text("up to N tokens")
+    visit(page, serve("-m", tiny_model, "-t", 1, "--lookahead", "3,3,3").url)
+    assert kinds.all_inner_texts() == ["off", "lookahead"]
+
+
+def test_each_kind_of_event_is_explained_at_its_newest_entry_and_in_a_list(page, marked_up):
+    kinds = get_args(EventKind)
+    events = [
+        {"number": number, "unix_seconds": 0, "kind": kind, "arms": ["off"]}
+        for number, kind in enumerate(kinds * 2, start=1)
+    ]
+    edit_status(page, lambda status: status.update(events=events))
+    visit(page, marked_up.url)
+    titles = page.locator("#event-meanings dt").all_inner_texts()
+    sentences = page.locator("#event-meanings dd").all_inner_texts()
+    meanings = dict(zip(titles, sentences, strict=True))
+    assert len(set(sentences)) == len(kinds)
+    newest = page.locator("#events li").all()[: len(kinds)]
+    for entry in newest:
+        assert entry.locator(".meaning").inner_text() == meanings[entry.locator("b").inner_text()]
+    expect(page.locator("#events .meaning")).to_have_count(len(kinds))
+
+
+@pytest.mark.parametrize("needs_state_dir", [True, False])
+def test_the_advice_to_train_a_head_shows_its_command_as_text(page, marked_up, needs_state_dir):
+    page.set_viewport_size({"width": 320, "height": 740})
+    visit(page, marked_up.url)
+    expect(page.locator("#advice")).to_be_hidden()
+    command = f"spectune head train -m '/<b id=named>/{'long' * 30}.gguf'"
+    advice = {"gain": 1.25, "command": command, "needs_state_dir": needs_state_dir}
+    edit_status(page, lambda status: status.update(head_advice=advice))
+    expect(page.locator("#advice")).to_contain_text("Estimated gain on prose: 1.25×")
+    expect(page.locator("#advice code")).to_have_text(command)
+    expect(page.locator("#advice-folder")).to_be_visible(visible=needs_state_dir)
+    assert overflowing(page) == []
