@@ -19,6 +19,7 @@ from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.stock_costs import stock_curve
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import restore, snapshot
+from spectune.tuner.telemetry.journal import HeadAdviceLog
 from spectune.tuner.telemetry.metrics import Metrics
 
 _log = structlog.get_logger()
@@ -57,6 +58,7 @@ class Service:
         self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.
         self.loop.observers.insert(0, MappedFiles(self.models.mapped_files(config)))
+        self.loop.observers.append(HeadAdviceLog(self.tuner, config, setup.target.path))
         library.release_freed_memory()
 
     def report(self) -> Report:
