@@ -124,7 +124,7 @@ def _arms(name: str, regime: RegimeStatus) -> RenderableType:
 
 
 def _drafters(status: Status) -> Table:
-    table = _table("drafter", "drafted", "accepted", "share of gain", "seconds", "saved")
+    table = _table("drafter", "drafted", "accepted", "share of accepted", "seconds", "saved")
     for drafter in status.drafters:
         drafted = drafter.drafted_tokens
         table.add_row(

@@ -80,7 +80,7 @@ def test_a_terminal_shows_what_was_restored_the_head_and_the_gains(daemon):
     status.head = HeadStatus(taught_tokens=5000, acceptance=[0.5, 0.25])
     with console.capture() as printed:
         console.print(render(status))
-    for words in "from 1,234 tokens", "5,000 tokens; 50% 25%", "share of gain":
+    for words in "from 1,234 tokens", "5,000 tokens; 50% 25%", "share of accepted":
         assert words in printed.get()
 
 

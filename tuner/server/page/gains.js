@@ -23,7 +23,7 @@ function row({ name, drafted_tokens, accepted_tokens, seconds, gain_share, saved
       DRAFTERS.has(name) && html("small", {}, DRAFTERS.get(name)),
     ),
     cell(
-      "Share of the gain",
+      "Share of accepted tokens",
       html("span", { class: "meter", "--share": gain_share ?? 0 }),
       html("span", {}, percent(gain_share)),
     ),

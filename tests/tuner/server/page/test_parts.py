@@ -38,13 +38,13 @@ def test_the_kernels_in_use_are_named(page, marked_up, learning):
     assert name.startswith("llama.cpp")
 
 
-def test_each_drafter_has_its_share_of_the_gain(page, serve, tiny_model):
+def test_each_drafter_has_its_share_of_the_accepted_tokens(page, serve, tiny_model):
     daemon = serve("-m", tiny_model, "-md", tiny_model, "-t", 1, "--arms", "fixed")
     daemon.complete("a", max_tokens=100, ignore_eos=True)
     visit(page, daemon.url)
     (model,) = (each for each in status_of(daemon)["drafters"] if each["name"] == "model")
     row = page.locator("#drafters .model")
-    expect(row.locator("[data-label='Share of the gain']")).to_have_text("100%")
+    expect(row.locator("[data-label='Share of accepted tokens']")).to_have_text("100%")
     expect(row.locator("[data-label=Drafted]")).to_have_text(str(model["drafted_tokens"]))
     saved = row.locator("[data-label='Time saved']").inner_text()
     assert saved[0] == ("+" if model["saved_seconds"] > 0 else "−")
