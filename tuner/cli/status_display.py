@@ -78,7 +78,7 @@ def _head_advice(advice: HeadAdvice) -> RenderableType:
         Text(),
         Text(f"A learned head should pay here: an estimated {advice.gain:.2f}× on prose."),
         Text("Train one, then restart the daemon:"),
-        Text(advice.command, style="bold", overflow="fold"),
+        Text(advice.command, style="bold", no_wrap=True, overflow="ignore"),
     ]
     if advice.needs_state_dir:
         lines.append(Text("The daemon's log has the command with its folder filled in."))

@@ -23,6 +23,7 @@ from spectune.tuner.loading.abort_handler import exit_on_losing
 from spectune.tuner.loading.calibration import read_calibration
 from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head, open_target
 from spectune.tuner.loading.coverage import coverage_of
+from spectune.tuner.loading.draft_copy import load_draft
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
 from spectune.tuner.loading.finding import find_models
 from spectune.tuner.loading.kernel_set import fits_in_memory
@@ -66,7 +67,7 @@ class Models:
     def mapped_files(self, config: Config) -> list[Path]:
         """Returns the files that are read while the daemon serves."""
         loaded = [model.weights for model in (self.target, self.draft, self.head) if model]
-        paths = [weights.path for weights in loaded if weights.is_mapped]
+        paths = [weights.copy or weights.path for weights in loaded if weights.is_mapped]
         if self.learned:  # A learned head reads rows from the target's file.
             paths.append(self.target.weights.path)
         files = [part for path in dict.fromkeys(paths) for part in parts_of(path)]
@@ -148,7 +149,7 @@ def _settle_remainder(config: ModelConfig, setup: ModelSetup, *, for_draft: bool
 def load(config: ModelConfig) -> Models:
     setup = arrange(config)
     weights = setup.target.load()
-    draft_weights = setup.draft.load() if setup.draft else None
+    draft_weights = load_draft(setup.draft, config.cache_dir) if setup.draft else None
     if draft_weights and setup.draft:
         check_pair(weights, draft_weights, setup.draft.head_kind)
 

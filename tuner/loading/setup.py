@@ -63,10 +63,11 @@ class ModelSetup(BaseModel):
         is_split = self.placement.split_mode == "tensor" and self.placement.is_offloaded
         return is_split or self.cache_types[1] not in ("f32", "f16", "bf16")
 
-    def load(self, *, dry_run: bool = False) -> Weights:
+    def load(self, *, copy: Path | None = None, dry_run: bool = False) -> Weights:
         return Weights(
             self.path,
             self.fitted_placement or self.placement,
+            copy=copy,
             instructions=self.kernel_set.instructions,
             repack=self.kernels.repack,
             load_mode=self.load_mode,

@@ -1,4 +1,4 @@
-"""Makes each step's `Plan`: it times again what has gone stale, or else asks the bandit for an arm."""
+"""Makes each step's `Plan`: it times again what is stale, or else asks the bandit for an arm."""
 
 import math
 from collections.abc import Mapping

@@ -15,6 +15,7 @@ from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, JobQueue
 from spectune.tuner.server.pauses import Pauses
 from spectune.tuner.server.running import RunningJobs
+from spectune.tuner.survey import survey
 from spectune.tuner.telemetry.history import History
 from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
@@ -95,8 +96,19 @@ class Loop:
                 return True
             if job := self._take_job():
                 self._pipeline.flush()  # Starting may take long, and no reply should wait.
+                if not self._running:
+                    self.survey_if_untimed()
                 self._running.start(job)
         return False
+
+    def survey_if_untimed(self) -> None:
+        """Times the models after a cold start or a reset. No request may be running."""
+        if self.tuner.costs.model.verify.is_timed:
+            return
+        try:
+            survey(self.engine, self.tuner)
+        except Exception:  # The first answers then do that job.
+            _log.exception("could not time the models")
 
     def _recover(self, error: Exception) -> None:
         """Finds the request that made a step fail, by giving each request a step of its own."""

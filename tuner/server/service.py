@@ -16,7 +16,7 @@ from spectune.tuner.policy.export.report import Report, make_report
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.experts import experts_of
 from spectune.tuner.server.loop import Loop
-from spectune.tuner.server.stock_costs import stock_curve
+from spectune.tuner.server.stock_costs import stock_costs
 from spectune.tuner.state.file import StateFile
 from spectune.tuner.state.snapshot import restore, snapshot
 from spectune.tuner.telemetry.journal import HeadAdviceLog
@@ -51,10 +51,11 @@ class Service:
         setup = self.models.setup
         setups_by_role = zip(self.devices, setup.models, strict=False)
         metrics.name_kernels({role: model.kernel_set for role, model in setups_by_role})
-        self._stock_curve = None
+        self._stock = None
         if setup.target.kernel_set.instructions and not setup.target.placement.is_offloaded:
-            self._stock_curve = stock_curve(setup.target, config.cache_dir)
+            self._stock = stock_costs(models, config.cache_dir)
         self.loop = Loop(engine, self.tuner, metrics, config.summary_steps)
+        self.loop.survey_if_untimed()
         self.loop.on_tuner_fault = self._start_afresh
         # First, so that nothing that was made from a changed file is sent.
         self.loop.observers.insert(0, MappedFiles(self.models.mapped_files(config)))
@@ -66,9 +67,7 @@ class Service:
         draft = self.models.setup.draft
         with self.tuner.lock:
             draft_path = draft.path if draft else None
-            report = make_report(
-                self.tuner, target.path, draft_model=draft_path, stock_curve=self._stock_curve
-            )
+            report = make_report(self.tuner, target.path, draft_model=draft_path, stock=self._stock)
         return report.model_copy(update=self._report_fields)
 
     def freeze(self, is_frozen: bool) -> None:

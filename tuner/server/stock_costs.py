@@ -13,10 +13,12 @@ from spectune.runtime.backends.llama.devices.device import local_devices
 from spectune.runtime.backends.llama.ggml.graph import can_quantise
 from spectune.runtime.backends.llama.ggml.products import Products
 from spectune.runtime.backends.llama.model.tensors import type_bytes
+from spectune.runtime.drafters.model import ModelDrafter
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.loading.fingerprint import digest
+from spectune.tuner.loading.models import Models
 from spectune.tuner.loading.setup import ModelSetup
-from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS, Stock
 from spectune.tuner.util.files import write_atomically
 from spectune.tuner.util.reading import parse_json, read_text
 
@@ -32,6 +34,14 @@ class _Timings(BaseModel):
     seconds: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(
         min_length=len(_WIDTHS), max_length=len(_WIDTHS)
     )
+
+
+def stock_costs(models: Models, cache_dir: Path) -> Stock:
+    draft_sizes = {}
+    if models.draft and (copy := models.draft.weights.copy):
+        file_bytes = type_bytes(models.draft.weights.path).total()
+        draft_sizes[ModelDrafter.name] = file_bytes / (type_bytes(copy).total() or file_bytes)
+    return Stock(stock_curve(models.setup.target, cache_dir), draft_sizes)
 
 
 def stock_curve(target: ModelSetup, cache_dir: Path) -> Floats:

@@ -21,9 +21,9 @@ from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.step import Round, Step
+from spectune.tuner import survey
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
-from spectune.tuner.policy.costs import survey
 from spectune.tuner.policy.drafting.rules import rule_of
 from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.policy.tuner import Tuner
@@ -168,7 +168,7 @@ class Replay:
         recording = Recording(survey.PROMPT, tuple(range(1000, 2000)), [], [], [])
         for slot in range(len(self.target.cached)):
             self.target.recordings[slot] = recording
-        survey.survey(self.engine, self.tuner.costs)
+        survey.survey(self.engine, self.tuner)
 
     def _add(self, trace: Trace, limit: int) -> Request:
         request = Request(tuple(trace.prompt_tokens), limit, Sampling(trace.temperature, seed=0))

@@ -17,6 +17,8 @@ from spectune.runtime.drafters.learned.network import (
 )
 from spectune.tuner.training.batches import Batch, Indices, Positions, run
 
+MIN_SHARE = 0.01
+"""The target's less likely choices are left out of the loss."""
 _STATE_WEIGHT = 10.0
 """This weighs the predicted state's error. A state says far more than a token's few choices do."""
 
@@ -29,7 +31,7 @@ def loss_and_gradients(
         loss = cross-entropy with the target's choices
                + _STATE_WEIGHT × mean squared error of the predicted final state
 
-    The softmax runs over `tokens` alone, which are sorted and hold all the target's choices.
+    The softmax runs over `tokens` alone, which are sorted and hold the target's choices.
     """
     count = len(at)
     result = run(network, batch)
@@ -41,17 +43,20 @@ def loss_and_gradients(
     exponentials = np.exp(logits)
     totals = exponentials.sum(axis=1, keepdims=True)
 
-    choice_columns = tokens.searchsorted(positions.choices[at])
-    chosen = (np.arange(count)[:, None], choice_columns)
     shares = positions.shares[at]
+    is_chosen = shares >= MIN_SHARE
+    chosen_rows = is_chosen.nonzero()[0]
+    chosen = (chosen_rows, tokens.searchsorted(positions.choices[at][is_chosen]))
+    chosen_shares = shares[is_chosen]
+    row_shares = (shares * is_chosen).sum(axis=1, keepdims=True)
     true_states = network.standardised(positions.states(at))[:, -network.width :]
     errors = result.forecast - true_states
-    loss = (shares * (np.log(totals) - logits[chosen])).sum() / count
+    loss = (chosen_shares * (np.log(totals[chosen_rows, 0]) - logits[chosen])).sum() / count
     loss += _STATE_WEIGHT * np.square(errors).mean()
 
     grad_logits = exponentials  # The array is large, so it is reused in place.
-    grad_logits *= shares.sum(axis=1, keepdims=True) / (totals * count)
-    grad_logits[chosen] -= shares / count
+    grad_logits *= row_shares / (totals * count)
+    grad_logits[chosen] -= chosen_shares / count
     state_scale = network.sharpness * network.spread[-network.width :]
     grad_forecast = (grad_logits @ output_matrix) * state_scale
     grad_forecast += 2 * _STATE_WEIGHT / errors.size * errors

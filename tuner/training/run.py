@@ -6,12 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 from filelock import FileLock, Timeout
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.ggml.matrix import TokenRows
@@ -26,16 +23,16 @@ from spectune.tuner.loading.setup import ModelSetup
 from spectune.tuner.training.batches import Positions
 from spectune.tuner.training.collector import SLOT_TOKENS, SLOTS, Script, collect
 from spectune.tuner.training.dataset import MOST_BYTES, Dataset
+from spectune.tuner.training.ensemble import members_of, merged
 from spectune.tuner.training.examples import Example
+from spectune.tuner.training.fitting import fit
+from spectune.tuner.training.progress import advance, progress_bar
 from spectune.tuner.training.questions import Questions
-from spectune.tuner.training.trainer import BATCH, Trainer, acceptance, new_network
+from spectune.tuner.training.trainer import acceptance, new_members
 from spectune.tuner.util.files import replacing, scratch_beside
 
 _OWN_ANSWERS = "answers"
-_RECORDING_SHARE = 0.6
-_EPOCHS = 5
-"""With more epochs, the head learns its examples by heart."""
-_WARM_UP_STEPS = 20
+_RECORDING_SHARE = 0.77
 _STORING_SECONDS = 60
 
 
@@ -137,19 +134,29 @@ def _train(
             )
 
     training, held_out = _split(dataset.examples(sources), rows)
-    network = new_network(
-        training, taps=len(origin.taps), target_bytes=setup.path.stat().st_size, random=random
-    )
-    trainer = Trainer(old_head.network if old_head else network, random)
-    with threadpool_limits(setup.kernels.threads, "blas"):
-        deadline = max(started_at + seconds, clock() + seconds / 10)
-        _fit(trainer, training, deadline=deadline, clock=clock)
-        rates = acceptance(trainer.network, held_out)
-        if old_head and acceptance(old_head.network, held_out)[:1] > rates[:1]:
-            return Trained(old_head, is_new=False)
+    if old_head:
+        members = members_of(old_head.network, old_head.header.members)
+    else:
+        target_bytes = setup.path.stat().st_size
+        members = new_members(
+            training, taps=len(origin.taps), target_bytes=target_bytes, random=random
+        )
+    deadline = max(started_at + seconds, clock() + seconds / 10)
+    threads = setup.kernels.threads
+    fit(members, training, random=random, threads=threads, deadline=deadline, clock=clock)
+    network = merged(members)
+    rates = acceptance(network, held_out)
+    if old_head and acceptance(old_head.network, held_out)[:1] > rates[:1]:
+        return Trained(old_head, is_new=False)
 
-    header = Header(**dict(origin), taught_tokens=len(training), acceptance=rates, sources=sources)
-    head = HeadFile(header, trainer.network)
+    header = Header(
+        **dict(origin),
+        taught_tokens=len(training),
+        acceptance=rates,
+        sources=sources,
+        members=len(members),
+    )
+    head = HeadFile(header, network)
     save(output, head)
     return Trained(head, is_new=True)
 
@@ -205,10 +212,10 @@ def _record(
 
     def should_continue() -> bool:
         progress = (clock() - started_at) / seconds
-        _advance(bar, progress, f"{tokens:,} tokens")
+        advance(bar, progress, f"{tokens:,} tokens")
         return progress < 1 and state_bytes < MOST_BYTES
 
-    with _bar("Recording") as bar:
+    with progress_bar("Recording") as bar:
         try:
             for example in collect_examples(should_continue):
                 unstored.append(example)
@@ -237,29 +244,3 @@ def _split(examples: list[Example], rows: TokenRows) -> tuple[Positions, Positio
             "larger --corpus. What has been recorded is kept."
         )
     return Positions(training, rows), Positions(held_out, rows)
-
-
-def _fit(
-    trainer: Trainer, positions: Positions, *, deadline: float, clock: Callable[[], float]
-) -> None:
-    """Trains until the last epoch or the deadline. The learning rate falls to nothing by then."""
-    started_at = clock()
-    total_steps = max(_EPOCHS * len(positions) / BATCH, 2 * _WARM_UP_STEPS)
-    progress = 0.0
-    with _bar("Fitting") as bar:
-        while progress < 1:
-            warm_up_share = (trainer.steps + 1) / _WARM_UP_STEPS
-            loss = trainer.step(positions, rate_share=min(warm_up_share, 1 - progress))
-            time_progress = (clock() - started_at) / (deadline - started_at)
-            progress = max(trainer.steps / total_steps, time_progress)
-            _advance(bar, progress, f"loss {loss:.2f}")
-
-
-def _bar(phase: str) -> "tqdm[NoReturn]":
-    bar_format = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-    return tqdm(desc=phase, total=1.0, bar_format=bar_format, mininterval=1, smoothing=0)
-
-
-def _advance(bar: "tqdm[NoReturn]", progress: float, postfix: str) -> None:
-    bar.set_postfix_str(postfix, refresh=False)
-    bar.update(min(progress, 1) - bar.n)

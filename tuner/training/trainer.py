@@ -1,5 +1,7 @@
 """A head in training: its start, a step of AdamW, and its acceptance on held-out text."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,21 +10,26 @@ from numpy.typing import NDArray
 from spectune.runtime.drafters.learned.mentions import KINDS
 from spectune.runtime.drafters.learned.network import MATRICES, Floats, Network, Parameters, shapes
 from spectune.tuner.training.batches import Indices, Positions, run
-from spectune.tuner.training.gradients import loss_and_gradients
+from spectune.tuner.training.gradients import MIN_SHARE, loss_and_gradients
 
 BATCH = 320
+MEMBERS = 4
+"""Of a new head's ensemble."""
 
+_RUN_TOKENS = 16
+"""A batch is made of runs of a text, whose tokens mention much the same others."""
 _DEPTH_SHARES = (0.7, 0.22, 0.08)
 """Each depth in a draft gets this share of a batch."""
+_RATE_BY_WIDTH = 3.0
+_MAX_RATE = 0.004
 _BETA_1 = 0.9
 _BETA_2 = 0.95
-_WEIGHT_DECAY = 0.1
-_DROPOUT = 0.1
+_WEIGHT_DECAY = 0.3
+_DROPOUT = 0.2
 
-# These four say what the softmax runs over in training, besides the target's choices.
+# These three say what the softmax runs over in training, besides the target's choices.
 _COMMON_TOKENS = 1024
 _RANDOM_TOKENS = 256
-_ROWS_WITH_ALL_MENTIONS = 24
 _FIRST_MATCH_KIND = 4
 
 _MAX_VOCABULARY = 16384
@@ -32,32 +39,35 @@ _SAMPLED_POSITIONS = 8192
 _MAX_EVALUATED_POSITIONS = 8192
 
 
-def new_network(
+def new_members(
     positions: Positions, *, taps: int, target_bytes: int, random: np.random.Generator
-) -> Network:
-    """Returns an untrained head, whose statistics come from a sample of the positions."""
+) -> list[Network]:
+    """Returns untrained networks, whose statistics come from a sample of the positions."""
     embeddings, outputs = positions.rows
     sample_size = min(_SAMPLED_POSITIONS, 8 * len(positions))
     indices = random.integers(len(positions), size=sample_size)
     states = positions.states(indices).astype(np.float32)
     width = states.shape[1] // taps
-    inner = max(32, width // 128 * 32)
+    inner = max(32, width // 256 * 32)
     parameter_shapes = shapes(
         state=states.shape[1], width=width, embedding=embeddings.width, inner=inner
     )
-    parameters = _initial_parameters(parameter_shapes, random)
     sharpness = _sharpness(positions, indices, states[:, -width:])
     sampled_tokens = random.integers(len(embeddings.blocks), size=len(indices))
     affordable_tokens = int(_VOCABULARY_SHARE * target_bytes / outputs.blocks.shape[1])
     vocabulary_size = min(max(affordable_tokens, _COMMON_TOKENS), _MAX_VOCABULARY)
-    return Network(
-        parameters=parameters,
+    network = Network(
+        parameters={},
         mean=states.mean(axis=0),
         spread=states.std(axis=0) + 1e-3,
         embedding_mean=embeddings[sampled_tokens].mean(axis=0),
         sharpness=sharpness,
         vocabulary=_commonest(positions, vocabulary_size),
     )
+    return [
+        replace(network, parameters=_initial_parameters(parameter_shapes, random))
+        for _ in range(MEMBERS)
+    ]
 
 
 def _initial_parameters(
@@ -85,54 +95,64 @@ def _sharpness(positions: Positions, indices: Indices, final_states: Floats) -> 
 
 
 class Trainer:
-    def __init__(self, network: Network, random: np.random.Generator) -> None:
-        self.network = copied(network)
+    """It changes its network in place."""
+
+    def __init__(self, network: Network, positions: Positions, random: np.random.Generator) -> None:
+        self.network = network
         self.steps = 0
+        self._positions = positions
         self._random = random
         self._moments = {
             name: np.zeros((2, *weights.shape), np.float32)
             for name, weights in network.parameters.items()
         }
-        self._common_tokens_cache: tuple[Positions, NDArray[np.int32]] | None = None
+        self._common_tokens = _commonest(positions, _COMMON_TOKENS)
+        self._batches = self._shuffled_batches()
 
-    def step(self, positions: Positions, rate_share: float) -> float:
+    def step(self, rate_share: float) -> float:
         """Trains on one batch, at that share of the full learning rate. Returns the loss."""
-        indices = self._random.choice(positions.earlier.nonzero()[0], BATCH)
+        positions = self._positions
+        indices = next(self._batches)
         depths = 1 + self._random.choice(len(_DEPTH_SHARES), BATCH, p=_DEPTH_SHARES)
         depths = np.minimum(depths, positions.earlier[indices])
         batch = positions.batch(self.network, indices, depths)
         self._apply_dropout(batch.inputs)
-        tokens = self._softmax_tokens(positions, indices)
+        tokens = self._softmax_tokens(indices)
         loss, gradients = loss_and_gradients(
             self.network, positions, at=indices, batch=batch, tokens=tokens
         )
         self.steps += 1
-        full_rate = min(1 / self.network.inner, 0.004)
+        full_rate = min(_RATE_BY_WIDTH / self.network.width, _MAX_RATE)
         self._apply_adamw(gradients, learning_rate=rate_share * full_rate)
         return loss
+
+    def _shuffled_batches(self) -> Iterator[Indices]:
+        """Yields every position once in each epoch, which cuts the runs at other places."""
+        (usable,) = self._positions.earlier.nonzero()
+        whole_batches = math.ceil(len(usable) / BATCH) * BATCH
+        while True:
+            rolled = np.roll(usable, self._random.integers(len(usable)))
+            runs = np.resize(rolled, whole_batches).reshape(-1, _RUN_TOKENS)
+            yield from self._random.permutation(runs).reshape(-1, BATCH)
 
     def _apply_dropout(self, inputs: Floats) -> None:
         is_kept = self._random.integers(256, size=inputs.shape, dtype=np.uint8) >= 256 * _DROPOUT
         inputs *= is_kept * np.float32(1 / (1 - _DROPOUT))
 
-    def _softmax_tokens(self, positions: Positions, indices: Indices) -> NDArray[np.int32]:
+    def _softmax_tokens(self, indices: Indices) -> NDArray[np.int32]:
         """Returns the tokens that this batch's softmax runs over, in order."""
+        positions = self._positions
         mentioned = positions.mentioned[indices]
         kinds = positions.kinds[indices]
         follows_match = (kinds >= _FIRST_MATCH_KIND) & (kinds < KINDS)
         parts = [
-            self._common_tokens(positions),
-            positions.choices[indices],
+            self._common_tokens,
+            positions.choices[indices][positions.shares[indices] >= MIN_SHARE],
             mentioned[follows_match],
-            mentioned[:_ROWS_WITH_ALL_MENTIONS],
+            mentioned[_RUN_TOKENS - 1 :: _RUN_TOKENS],
             self._random.choice(self.network.vocabulary, _RANDOM_TOKENS),
         ]
         return np.unique(np.concatenate(parts, axis=None))
-
-    def _common_tokens(self, positions: Positions) -> NDArray[np.int32]:
-        if not self._common_tokens_cache or self._common_tokens_cache[0] is not positions:
-            self._common_tokens_cache = (positions, _commonest(positions, _COMMON_TOKENS))
-        return self._common_tokens_cache[1]
 
     def _apply_adamw(self, gradients: Parameters, learning_rate: float) -> None:
         """Updates the parameters. It overwrites the gradients, which serve as scratch space."""
@@ -175,11 +195,6 @@ def acceptance(network: Network, positions: Positions) -> list[float]:
         is_same_example = positions.earlier[next_indices] > positions.earlier[indices]
         indices = next_indices[came_true & is_same_example]
     return rates
-
-
-def copied(network: Network) -> Network:
-    parameters = {name: weights.copy() for name, weights in network.parameters.items()}
-    return replace(network, parameters=parameters)
 
 
 def _favourites(

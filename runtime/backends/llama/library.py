@@ -196,9 +196,12 @@ def quantisations() -> dict[str, int]:
     }
 
 
-def quantise(source: Path, destination: Path, quantisation: str) -> None:
+def quantise(source: Path, destination: Path, quantisation: str, *, is_pure: bool = False) -> None:
+    """Unless it `is_pure`, the matrices that matter most get more bits than the rest."""
     initialise()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = quantisations()[quantisation]
+    params.pure = is_pure
+    params.allow_requantize = True
     if llama_cpp.llama_model_quantize(bytes(source), bytes(destination), ctypes.byref(params)):
         raise ConfigError(f"Could not quantise to {quantisation}: {take_error()}")

@@ -34,6 +34,8 @@ class Header(Origin):
     """The rate on held-out text at each position of a draft, if those before were accepted."""
     sources: tuple[Annotated[str, Field(pattern=r"^\w*$")], ...] = (UNKNOWN_SOURCE,)
     """A name for each body of text that it was taught. None says anything of that text."""
+    members: int = Field(default=1, ge=1)
+    """How many narrow networks this one is the mean of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,7 @@ def read_head(path: Path) -> HeadFile:
         header_json, arrays = read_arrays(path)
         header = Header.model_validate_json(header_json)
         network = _network_from(arrays)
-        _check(network, len(header.taps))
+        _check(network, header)
     except ValidationError as error:
         is_newer = any(problem["loc"] == ("version",) for problem in error.errors())
         reason = "a later spectune wrote it" if is_newer else "its header is wrong"
@@ -105,8 +107,8 @@ def _network_from(arrays: dict[str, NDArray[Any]]) -> Network:
     )
 
 
-def _check(network: Network, taps: int) -> None:
-    state_width = taps * network.width
+def _check(network: Network, header: Header) -> None:
+    state_width = len(header.taps) * network.width
     wanted_shapes = shapes(
         state=state_width,
         width=network.width,
@@ -116,7 +118,7 @@ def _check(network: Network, taps: int) -> None:
     wanted_shapes |= {"mean": (state_width,), "spread": (state_width,), "sharpness": ()}
     arrays = network.parameters | {name: getattr(network, name) for name in _STATISTICS}
     found_shapes = {name: array.shape for name, array in arrays.items() if name != "embedding_mean"}
-    if found_shapes != wanted_shapes:
+    if found_shapes != wanted_shapes or network.inner % header.members:
         raise ValueError("an array has the wrong shape")
     is_finite = all(np.isfinite(array).all() for array in arrays.values())
     if not is_finite or network.spread.min() <= 0:

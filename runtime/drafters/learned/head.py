@@ -32,8 +32,8 @@ class LearnedHead:
         """Each token's index in the head's vocabulary, or -1 if that lacks it."""
         self._logit_indices[network.vocabulary] = np.arange(len(network.vocabulary))
         self._graph = Graph(target.weights.instructions, target.params.n_threads)
-        outputs = self.rows.outputs
-        self._output = product(self._graph, outputs.blocks[network.vocabulary], outputs.type_name)
+        self._output = product(self._graph, *self.rows.outputs.roughly(network.vocabulary))
+        """Its logits only pick the tokens whose exact ones are worth reading."""
         self._products = {name: product(self._graph, network.parameters[name]) for name in MATRICES}
 
     def answer(self, questions: list[Question]) -> list[Answer]:
@@ -79,16 +79,16 @@ class LearnedHead:
     ) -> TopRow:
         """Returns the likeliest tokens, once each mentioned token has had its bonus.
 
-        A mentioned token that the head's vocabulary lacks has its row read from the target's file.
+        A mentioned token that the head's vocabulary lacks is always among them.
         """
         indices = self._logit_indices[mentioned]
         is_rare = indices < 0
-        logits[indices[~is_rare]] += bonuses[~is_rare]
-        best_indices, best_logits = top_tokens(logits, CONFIDENCE_TOKENS)
-        rare_tokens = mentioned[is_rare]
-        tokens = np.concatenate([self.file.network.vocabulary[best_indices], rare_tokens])
-        rare_logits = self.rows.outputs[rare_tokens] @ final_state + bonuses[is_rare]
-        return TopRow(tokens, np.concatenate([best_logits, rare_logits], dtype=np.float32))
+        common_bonuses = np.zeros_like(logits)
+        common_bonuses[indices[~is_rare]] = bonuses[~is_rare]
+        best_indices, _ = top_tokens(logits + common_bonuses, CONFIDENCE_TOKENS)
+        tokens = np.concatenate([self.file.network.vocabulary[best_indices], mentioned[is_rare]])
+        token_bonuses = np.concatenate([common_bonuses[best_indices], bonuses[is_rare]])
+        return TopRow(tokens, self.rows.outputs[tokens] @ final_state + token_bonuses)
 
     def _multiply(self, name: str, inputs: Floats) -> Floats:
         return self._products[name](inputs)

@@ -15,7 +15,7 @@ from spectune.runtime.backends.llama.ggml.products import Products
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config, TunerConfig
 from spectune.tuner.loading import kernel_set, models
-from spectune.tuner.policy.costs.table import VERIFY_WIDTHS
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS, Stock
 from spectune.tuner.policy.export.report import make_report
 from spectune.tuner.server.stock_costs import stock_curve
 from spectune.tuner.tools import export
@@ -142,7 +142,7 @@ def test_best_exports_to_llama_server_only_what_pays_on_stock_kernels():
     replay.run(edits(4))
     files, no_gain_from_width = (Path("target"), Path("draft")), np.arange(1.0, VERIFY_WIDTHS + 1)
     on_own = make_report(replay.tuner, *files).winner
-    report = make_report(replay.tuner, *files, stock_curve=no_gain_from_width)
+    report = make_report(replay.tuner, *files, stock=Stock(no_gain_from_width))
     assert on_own.speedup > 1.5
     assert report.own_winner == on_own
     assert export.as_flags(report, report.winner) == "--spec-type none"

@@ -9,8 +9,8 @@ from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.config import Config, TunerConfig
 from spectune.tuner.loading import models
 from spectune.tuner.policy.acceptance.prior import prior_of
-from spectune.tuner.policy.costs.survey import survey
 from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.survey import survey
 from spectune.tuner.tools.replay import FixedSearch, Replay
 from spectune.tuner.tools.traces import CostTable
 from support.engines import run_tuned, tokens_of
@@ -90,7 +90,7 @@ def test_timing_real_models_leaves_nothing_behind(tiny_model, tmp_path):
     request = Request((1, 5, 9), 20, GREEDY)
     before = tokens_of(run_tuned(engine, request, Tuner(config, engine.traits)))
     tuner = Tuner(config, engine.traits)
-    survey(engine, tuner.costs)
+    survey(engine, tuner)
     assert tuner.costs.model.verify.is_timed
     assert tuner.costs.model.draft["model"].is_timed
     assert not any(engine.target.cached)

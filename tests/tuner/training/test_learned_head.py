@@ -28,7 +28,9 @@ from spectune.tuner.loading.setup import learned_head_path
 from spectune.tuner.policy.drafting.rules import FixedRule, NoDraft
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.training.batches import Positions
+from spectune.tuner.training.batches import run as run_network
 from spectune.tuner.training.dataset import Dataset
+from spectune.tuner.training.ensemble import members_of, merged
 from spectune.tuner.training.gradients import loss_and_gradients
 from spectune.tuner.training.run import train
 from support import families
@@ -110,6 +112,41 @@ def test_the_gradients_are_the_slopes_of_the_loss(trained):
         values += direction
         assert measure()[0] - loss == pytest.approx((gradients[name] * direction).sum(), rel=0.01)
         values -= direction
+
+
+def test_an_ensemble_comes_apart_as_it_was_merged(trained):
+    _, path, _ = trained
+    head = read_head(path)
+    members = members_of(head.network, head.header.members)
+    assert len(members) == 4
+    assert not np.allclose(members[0].parameters["up"], members[1].parameters["up"])
+    for name, values in merged(members).parameters.items():
+        assert np.allclose(values, head.network.parameters[name])
+
+
+def test_a_merged_network_predicts_what_its_like_members_do(trained):
+    config, _, head = trained
+    weights = models.settle(config).target.load()
+    dataset = Dataset(next((config.cache_dir / "lessons").iterdir()), origin_of(weights))
+    examples = Positions(dataset.examples(head.header.sources)[:3], TokenRows.of(weights))
+    at = (examples.earlier > 2).nonzero()[0][:40]
+    member = members_of(head.network, 4)[1]
+
+    def forecast(network):
+        return run_network(network, examples.batch(network, at, 1 + at % 3)).forecast
+
+    assert np.allclose(forecast(merged([member] * 3)), forecast(member), atol=1e-3)
+
+
+def test_going_on_keeps_the_members_and_what_they_knew(trained, tmp_path):
+    config, path, head = trained
+    copy, clock = shutil.copy(path, tmp_path / "head.npz"), partial(next, itertools.count())
+    config = config.model_copy(update={"cache_dir": tmp_path})
+    later = train(config, models.settle(config).target, copy, 400, None, clock=clock).head
+    assert later.header.members == 4
+    for name in "entry", "up":
+        before, after = head.network.parameters[name], later.network.parameters[name]
+        assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.8
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=30))

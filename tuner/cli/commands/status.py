@@ -44,7 +44,7 @@ def status(watch: bool, interval: float, as_json: bool, url: str | None, config:
     elif as_json:
         click.echo(first.model_dump_json(indent=2))
     else:
-        rich.print(render(first))
+        rich.get_console().print(render(first), crop=False)
 
 
 def _updates(client: "Client", first: "Status", seconds: float) -> "Iterator[Status | str]":

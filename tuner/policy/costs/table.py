@@ -1,7 +1,7 @@
 """The cost of everything that an arm can do, as it is believed to be at one moment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,16 @@ _RAGGED_RATIO = 1.1
 
 Change = tuple[float, float]
 """What a new shape adds to its first pass and to its second. The curves leave that out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stock:
+    """How llama-server's costs differ from those on our own kernels."""
+
+    curve: Floats
+    """What its matrix products cost at each width."""
+    draft_sizes: Mapping[str, float] = field(default_factory=dict)
+    """The size of a drafter's file, over that of the copy which we run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,14 +123,17 @@ class Costs:
             search=self.search / unit,
         )
 
-    def at_least(self, curve: Floats) -> "Costs":
-        """Returns the costs on kernels whose products cost `curve`, for the drafters too.
+    def on_stock(self, stock: Stock) -> "Costs":
+        """Returns the costs in llama-server, for the drafters too.
 
-        No width gets cheaper: attention and experts, which such a curve leaves out, cost there too.
+        No width gets cheaper: attention and experts, which that curve leaves out, cost there too.
         """
-        verify = np.maximum(self.verify, curve)
+        verify = np.maximum(self.verify, stock.curve)
         growth = (verify / self.verify)[[*range(DRAFT_WIDTHS), -1]]
-        draft = {name: own_curve * growth for name, own_curve in self.draft.items()}
+        draft = {
+            name: own_curve * growth * stock.draft_sizes.get(name, 1)
+            for name, own_curve in self.draft.items()
+        }
         return replace(self, verify=verify, draft=draft)
 
     def of(self, usage: Floats, drafter: str | None = None) -> Floats:

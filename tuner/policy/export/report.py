@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 
 from spectune.bandit import Floats
-from spectune.tuner.policy.costs.table import VERIFY_WIDTHS, Costs
+from spectune.tuner.policy.costs.table import VERIFY_WIDTHS, Costs, Stock
 from spectune.tuner.policy.scoring.regime_stats import Regime, RegimeStats
 from spectune.tuner.policy.scoring.shadow import Setting
 from spectune.tuner.policy.tuner import Tuner
@@ -92,15 +92,15 @@ class Report(BaseModel):
 
 
 def make_report(
-    tuner: Tuner, target_model: Path, draft_model: Path | None, stock_curve: Floats | None = None
+    tuner: Tuner, target_model: Path, draft_model: Path | None, stock: Stock | None = None
 ) -> Report:
-    """`stock_curve` is what each width costs on stock kernels, if the tuner ran on our own."""
+    """`stock` is given if the tuner ran on our own kernels."""
     regime = max(tuner.regimes, key=lambda name: tuner.regimes[name].served.target_only_seconds)
     used = {name: stats for name, stats in tuner.regimes.items() if stats.served.steps}
     entries, own_winner = _overall_entries(tuner, list(used.values()), None), None
-    if stock_curve is not None:
+    if stock:
         own_winner = max(entries, key=_merit, default=None)
-        entries = _overall_entries(tuner, list(used.values()), stock_curve)
+        entries = _overall_entries(tuner, list(used.values()), stock)
     seconds = sum(stats.served.seconds for stats in used.values())
     target_only_seconds = sum(stats.served.target_only_seconds for stats in used.values())
     spec_types = [tuner.drafters.traits[name].spec_type for name in tuner.drafters.models]
@@ -128,9 +128,7 @@ def _merit(entry: Entry) -> float:
     return math.sqrt(entry.speedup * entry.speedup_low) / _MIN_GAIN**parts
 
 
-def _overall_entries(
-    tuner: Tuner, regimes: list[RegimeStats], stock_curve: Floats | None
-) -> list[Entry]:
+def _overall_entries(tuner: Tuner, regimes: list[RegimeStats], stock: Stock | None) -> list[Entry]:
     """Each setting over all the traffic: its time is the sum of its times for each kind.
 
     If a kind of request has no evidence on a setting, the setting is taken to gain nothing there.
@@ -138,7 +136,7 @@ def _overall_entries(
     estimates = []
     for stats in regimes:
         costs = tuner.costs.model.costs(stats.served.depth_tokens // stats.served.steps)
-        costs = costs if stock_curve is None else costs.at_least(stock_curve)
+        costs = costs.on_stock(stock) if stock else costs
         estimates.append(_estimates(tuner, stats, costs))
     plain_seconds = np.array([stats.served.target_only_seconds for stats in regimes])
     tokens = sum(stats.served.tokens for stats in regimes)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.backends.llama import library
-from spectune.runtime.backends.llama.ggml.graph import Graph, quantise
+from spectune.runtime.backends.llama.ggml.graph import Graph, quantise, row_bytes
 from spectune.runtime.backends.llama.model.tensors import Stored, stored_tensors
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import ConfigError
@@ -16,6 +16,8 @@ from spectune.runtime.errors import ConfigError
 Floats = NDArray[np.float32]
 
 _BLOCK = 32
+_ROUGH_TYPE = "q4_0"
+_CHUNK_ROWS = 512
 
 
 class TypeTraits(ctypes.Structure):
@@ -49,6 +51,13 @@ class Rows:
         values = np.empty((len(tokens), self.width), np.float32)
         self._to_float(blocks.ctypes.data, values.ctypes.data, values.size)
         return values
+
+    def roughly(self, tokens: NDArray[np.integer[Any]]) -> tuple[NDArray[np.uint8], str]:
+        """Returns those rows' blocks at about four bits a weight, and the name of their type."""
+        if self.width % _BLOCK or self.blocks.shape[1] <= row_bytes(_ROUGH_TYPE, self.width):
+            return self.blocks[tokens], self.type_name
+        chunks = np.array_split(tokens, len(tokens) // _CHUNK_ROWS + 1)
+        return np.vstack([quantise(self[chunk], _ROUGH_TYPE) for chunk in chunks]), _ROUGH_TYPE
 
 
 class TokenRows(NamedTuple):

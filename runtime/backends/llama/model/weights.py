@@ -33,6 +33,7 @@ class Weights:
         path: Path,
         placement: Placement = Placement(),  # noqa: B008  It is frozen.
         *,
+        copy: Path | None = None,
         instructions: str | None = None,
         repack: bool = True,
         load_mode: str = "auto",
@@ -44,7 +45,8 @@ class Weights:
     ) -> None:
         """`instructions` picks our kernels, and None picks stock.
 
-        A dry run lays the model out, and neither reads nor allocates a tensor.
+        A `copy` of the model in another type is loaded in its place. A dry run lays the model out,
+        and neither reads nor allocates a tensor.
         """
         check_gguf(path)
         self._file_stamp = _stamp(path)
@@ -67,10 +69,11 @@ class Weights:
         should_lock = is_packed and load_mode == "mlock" and not dry_run
         locking = native.locking_weights() if should_lock else nullcontext()
         with library.listening() as log_lines, locking:
-            handle = open_model(path, params)
+            handle = open_model(copy or path, params)
         log = "".join(log_lines)
         self.params = params
         self.path = path
+        self.copy = copy
         self.handle = handle
         self.placement = placement
         self.close = self.closer(partial(llama_cpp.llama_model_free, handle))
