@@ -25,7 +25,7 @@ MECHANISMS = {
     "optimism": Removal(settings={"optimism": 0}),
     "trees": Removal(settings={"tree_tokens": 0}),
     "recycling": Removal(settings={"recycle": False}),
-    "the survey": _without("tuner.tools.replay.Replay._survey"),
+    "the survey": _without("tuner.tools.replay.Replay.survey"),
     "guesses": _without("tuner.policy.drafting.proposer.Proposer.guess"),
     "retries": _without("tuner.policy.costs.retry.RetrySchedule.pick"),
     "precomputed lookups": _without("tuner.policy.drafting.proposer.Proposer.plan_next_lookups"),
@@ -41,7 +41,6 @@ MECHANISMS = {
 NUMBERS: dict[str, Any] = {
     "tuner.policy.drafting.budget._SHARE": 0,
     "tuner.policy.drafting.budget._MAX_SECONDS": NEVER,
-    "tuner.policy.costs.model._FIRST_DRAFT_PASSES": 1,
     "tuner.policy.costs.model._PREFILL_SD": 0,
     "tuner.policy.costs.model._WARM_UP_RATIO": NEVER,
     "tuner.policy.costs.model._SAMPLE_SECONDS": 0,
@@ -78,12 +77,12 @@ NUMBERS: dict[str, Any] = {
     "tuner.policy.acceptance.estimator._OFFSET_RATE": 0,
     "tuner.policy.acceptance.estimator._MIN_PROBABILITY": 1e-6,
     "tuner.policy.drafting.objective._MIN_SPEEDUP": 1,
-    "tuner.policy.drafting.objective._CAUTION": 0,
     "tuner.policy.drafting.chain._GOOD_PROBABILITY": 0,
     "tuner.policy.drafting.chain._RISE": 0,
     "tuner.policy.drafting.proposer._MIN_GUESS_REACH": 0,
     "tuner.policy.drafting.lookups.MIN_REACH": 0,
     "tuner.policy.drafting.model_choice._MAX_ASKED_TOKENS": 64,
+    "tuner.policy.drafting.model_choice._DOUBT_PASSES": 0,
     "tuner.policy.scoring.scorer._COPY_BATCH_TOKENS": 1,
     "tuner.policy.planner._CAUGHT_UP_TOKENS": 2,
 }
@@ -110,7 +109,6 @@ BEYOND_REPLAY = {
     "It acts only under load, where tests hold it": [
         "tuner.policy.costs.table._RAGGED_RATIO",
         "tuner.policy.drafting.request_stats._PACE_RATE",
-        "tuner.policy.drafting.objective._SHARED_GAIN_DISCOUNT",
     ],
     "It shapes only `spectune best`": [
         "tuner.policy.export.report.THIN_STEPS",

@@ -8,6 +8,7 @@ import json
 import lzma
 from pathlib import Path
 
+from spectune.runtime.drafters.model import ModelDrafter
 from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.acceptance import prior
 from spectune.tuner.policy.acceptance.estimator import AcceptanceModel
@@ -23,10 +24,10 @@ MIN_SHARE = 0.001
 
 
 def as_prior(acceptance: AcceptanceModel) -> prior.Prior:
-    counts = acceptance.histograms[prior.ANY_MODEL].counts.ravel()
+    counts = acceptance.histograms[ModelDrafter.name].counts.ravel()
     return prior.Prior(
         weights={
-            kind: [round(weight, 2) for weight in regression.weights]
+            acceptance.prior_kind(kind): [round(weight, 2) for weight in regression.weights]
             for kind, regression in sorted(acceptance.regressions.items())
         },
         histogram=(counts / counts.sum()).clip(MIN_SHARE).round(3).tolist(),

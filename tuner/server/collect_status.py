@@ -11,12 +11,11 @@ from spectune.runtime.backends.llama.devices.device import HOST
 from spectune.tuner.config import Config
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.costs.table import DRAFT_WIDTHS
-from spectune.tuner.policy.export import head_advice
 from spectune.tuner.policy.scoring.arms import Arms
 from spectune.tuner.policy.scoring.regime_stats import Regime, Served
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.service import Service
-from spectune.tuner.telemetry import status
+from spectune.tuner.telemetry import head_advice, status
 from spectune.tuner.telemetry.history import Counts, Recent
 
 

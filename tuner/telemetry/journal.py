@@ -7,9 +7,9 @@ import structlog
 
 from spectune.runtime.step import Step
 from spectune.tuner.config import Config
-from spectune.tuner.policy.export.head_advice import advised_gain, train_command
 from spectune.tuner.policy.scoring.regime_stats import regime_of
 from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.telemetry.head_advice import advised_gain, train_command
 from spectune.tuner.telemetry.usage import Ending, Usage
 
 _log = structlog.get_logger()

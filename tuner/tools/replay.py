@@ -125,7 +125,7 @@ class Replay:
 
     def steps(self, traces: list[Trace]) -> Iterator[Step]:
         if not self._fixed_plan and not self.tuner.costs.model.verify.is_timed:
-            self._survey()
+            self.survey()
         longest = max(len(trace.output_tokens) for trace in traces)
         waiting = deque(traces)
         tasks: dict[Request, str] = {}
@@ -164,7 +164,8 @@ class Replay:
                         )
                 yield step
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
+        """Times the modelled passes, as a daemon does at its start."""
         recording = Recording(survey.PROMPT, tuple(range(1000, 2000)), [], [], [])
         for slot in range(len(self.target.cached)):
             self.target.recordings[slot] = recording

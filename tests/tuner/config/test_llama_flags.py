@@ -100,7 +100,7 @@ def test_a_llama_server_command_line_serves(serve, tiny_model, tmp_path):
     assert (NO_GPU in events) == (not local_gpus())
     reasons = {name: each["reason"] for each in lines for name in each.get("flags", ())}
     assert reasons.keys() == {
-        *("--metrics", "-cb", "--spec-ngram-simple-size-n", "--draft-min"),
+        *("--metrics", "-cb", "--draft-min"),
         *("LLAMA_ARG_CACHE_REUSE", "LLAMA_ARG_TYPO"),
     }
     assert "the tuner chooses" in reasons["--draft-min"]

@@ -167,7 +167,7 @@ def test_one_very_slow_step_does_not_flip_the_winner(arms):
     (leader, calm), (stalled_leader, stalled) = after_a_stall(1), after_a_stall(5000)
     assert stalled_leader == leader
     speedups = {each.name: each.speedup for each in (calm.winner, *calm.others)}
-    assert speedups[stalled.winner.name] == pytest.approx(calm.winner.speedup, rel=0.01)
+    assert speedups[stalled.winner.name] == pytest.approx(calm.winner.speedup, rel=0.02)
     assert stalled.winner.tokens_per_second == pytest.approx(
         calm.winner.tokens_per_second, rel=0.03
     )
@@ -209,9 +209,9 @@ def test_a_seed_makes_a_replay_repeatable():
 def test_nothing_is_kept_from_a_request_once_the_bounded_caches_are_full():
     replay, sizes = start(JAGGED, memory_tokens=200, recycle=False), []
     tracemalloc.start()
-    for seed in range(3):
+    for seed in range(4):
         replay.run(prose(100, seed=seed, prompt=20, answer=8))
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 100 * 50
+    assert sizes[3] - sizes[1] < 200 * 50

@@ -14,10 +14,10 @@ from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.cli.status_display import render
 from spectune.tuner.config import Config
 from spectune.tuner.loading.models import load
-from spectune.tuner.policy.export.head_advice import advised_gain, train_command
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.collect_status import collect_status
 from spectune.tuner.server.service import Service
+from spectune.tuner.telemetry.head_advice import advised_gain, train_command
 from spectune.tuner.telemetry.journal import HeadAdviceLog
 from spectune.tuner.telemetry.metrics import Metrics
 from support.engines import fixed, letter_engine, one_step

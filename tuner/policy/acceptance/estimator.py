@@ -52,11 +52,14 @@ class AcceptanceModel:
         self.histograms = {name: AcceptanceHistogram(prior.histogram) for name in drafters.models}
         self._prior = prior
 
+    def prior_kind(self, kind: str) -> str:
+        """Returns the kind's name in the prior, which all drafters that run a model share."""
+        drafter, space, role = kind.partition(" ")
+        return ANY_MODEL + space + role if drafter in self.drafters.models else kind
+
     def start(self, kind: str, size: int, first_weight: float) -> LogisticRegression:
         """The log odds of a kind that has no prior start as `first_weight` × its first value."""
-        drafter, space, role = kind.partition(" ")
-        prior_kind = ANY_MODEL + space + role if drafter in self.drafters.models else kind
-        weights = self._prior.weights.get(prior_kind, [])
+        weights = self._prior.weights.get(self.prior_kind(kind), [])
         if len(weights) != size:
             weights = [0.0, first_weight, *[0.0] * size][:size]
         self.regressions[kind] = LogisticRegression(weights)

@@ -40,7 +40,7 @@ class AcceptanceHistogram:
 
     def for_request(self) -> "AcceptanceHistogram":
         """Returns a histogram that starts from this one, fades sooner, and teaches this one too."""
-        return AcceptanceHistogram(self.counts + self.prior, overall=self)
+        return AcceptanceHistogram(self.counts + self.borrowed * self.prior, overall=self)
 
     @property
     def borrowed(self) -> float:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pydantic import BaseModel, TypeAdapter
 
 FILE = files(__package__) / "prior.json"
-ANY_MODEL = "model"
+ANY_MODEL = "*"
 """In the names of kinds, this stands for whichever drafter runs a model."""
 
 

@@ -41,32 +41,19 @@ class CostCurve:
 
     >>> curve = CostCurve(4)
     >>> for width, seconds in [(1, 0.1), (2, 0.1), (3, 0.2)] * 50:
-    ...     curve.observe(width, 0, seconds)
+    ...     _ = curve.observe(width, 0, seconds)
     >>> curve.estimate(0)[:3].round(2).tolist()
     [0.1, 0.1, 0.2]
     """
 
-    def __init__(
-        self,
-        widths: int,
-        first_cost: float = 1.0,
-        first_cost_sd: float | None = None,
-        experts: Experts | None = None,
-    ) -> None:
+    def __init__(self, widths: int, experts: Experts | None = None) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
         slope = np.log1p(_TOKEN_PASSES * np.arange(widths))
-        if (
-            experts
-        ):  # A pass takes the longer of multiplying, and reading the experts that it wakes.
+        # A pass takes the longer of multiplying, and reading the experts that it wakes.
+        if experts:
             slope = np.maximum(slope, np.log(experts.reading(widths)))
-        self.mean: Floats = np.append(slope, [0, 0, math.log(first_cost), 0, 0])
-        others = (
-            _CHANGE_SD,
-            _CHANGE_SD / 2,
-            first_cost_sd or _FIRST_COST_SD,
-            _DEPTH_SD,
-            _DEPTH_WIDTH_SD,
-        )
+        others = (_CHANGE_SD, _CHANGE_SD / 2, _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD)
+        self.mean: Floats = np.append(slope, np.zeros(len(others)))
         self.covariance: Floats = np.diag(np.square([*[_JAG_SD] * widths, *others]))
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
         apart = self._log_widths[:, None] - self._log_widths
@@ -79,7 +66,8 @@ class CostCurve:
     def is_timed(self) -> bool:
         return bool(self.covariance[_PACE, 0])
 
-    def observe(self, width: int, depth: int, cost: float, repeats: int = SETTLED) -> None:
+    def observe(self, width: int, depth: int, cost: float, repeats: int = SETTLED) -> bool:
+        """Returns whether the timing was far from what it expected."""
         variances = self.covariance.ravel()[:: len(self.mean) + 1]  # A view of the diagonal.
         row = np.zeros(len(self.mean))
         deep = _deep(depth)
@@ -100,6 +88,7 @@ class CostCurve:
             # A hiccup, a new pace or a wrong shape: believe little, and let the next timings say.
             variances[_PACE] += min(surprise**2, _MAX_PACE_JUMP)
             variances[width - 1] += (_JAG_SD / 2) ** 2
+        return abs(surprise) > limit
 
     def is_refuted(self, width: int, depth: int, cost: float) -> bool:
         """Whether a timing is too quick for the estimate to be true."""
@@ -108,6 +97,11 @@ class CostCurve:
     def doubt(self, width: int, sd: float) -> None:
         """Frees one width from its neighbours."""
         self.covariance[width - 1, width - 1] += sd**2
+
+    def doubt_slope(self) -> None:
+        """Frees what each further token adds."""
+        slope_sds = _BEND_SD * self._log_widths
+        self.covariance[:_CHANGE, :_CHANGE] += np.outer(slope_sds, slope_sds)
 
     def estimate(self, depth: int) -> Floats:
         """Each width's cost, from width 1 up."""

@@ -12,7 +12,6 @@ from spectune.tuner.policy.costs.curve import CostCurve
 from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Costs, scaled
 
-_FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.2
@@ -23,7 +22,7 @@ _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 
 def draft_curve() -> CostCurve:
     """Returns a curve in passes, which stays true while it sits idle and the pace changes."""
-    curve = CostCurve(PREFILL_WIDTH, _FIRST_DRAFT_PASSES, first_cost_sd=1)
+    curve = CostCurve(PREFILL_WIDTH)
     curve.doubt(PREFILL_WIDTH, _PREFILL_SD)
     return curve
 
@@ -54,9 +53,10 @@ class CostModel:
         draft_passes: Sequence[Pass] = (),
         retry: int | str | None = None,
         repeats: int = SETTLED,
-    ) -> None:
-        """Takes one step's timings. `seconds` is the part that its width accounts for.
+    ) -> bool:
+        """Takes one step's timings, and returns whether the target's was a surprise.
 
+        `seconds` is the part of the step that its width accounts for.
         A `retry` that comes in far below its estimate shows that the curve was learned at a bad
         moment, so that curve starts afresh.
         """
@@ -64,10 +64,12 @@ class CostModel:
             pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
             self.verify = CostCurve(VERIFY_WIDTHS, experts=self._experts)
             self.verify.observe(1, depth, pass_seconds)
+        is_surprise = False
         if not self._is_warming_up(depth, width, seconds):
-            self.verify.observe(width, depth, seconds, repeats)
+            is_surprise = self.verify.observe(width, depth, seconds, repeats)
         if draft_passes:
             self._observe_drafters(depth, draft_passes, retry)
+        return is_surprise
 
     def costs(
         self, depth: int, upkeep: float = 0.0, search: float = 0.0, idle_seconds: float = 0.0
@@ -98,6 +100,9 @@ class CostModel:
         on a GPU, that price is taken to be high until it is known, and elsewhere to be low.
         """
         verify = costs.measured * np.exp(-optimism * self.verify.spread(depth))
+        # It stops halfway to the cost of width 1, or padding would look free.
+        halfway = verify.item(0) * np.sqrt(costs.measured)
+        verify = np.maximum(verify, np.minimum(costs.measured, halfway))
         change = self.verify.change(_CHANGE_ERRORS if costs.idle_seconds else -_CHANGE_ERRORS)
         return replace(costs, verify=np.minimum(verify, _CEILINGS), change=change)
 

@@ -48,6 +48,9 @@ class RetrySchedule:
                 urgency[timed] = age_steps / math.sqrt(width)
         return max(urgency, key=urgency.__getitem__, default=None)
 
+    def expire(self, timed: Timed) -> None:
+        self._timed_at[timed] = min(self._timed_at[timed], self._steps - _STALE_STEPS)
+
     def served(self, passes: float, timed: list[Timed]) -> None:
         self._steps += 1
         self._debt_passes = max(0.0, self._debt_passes - _SHARE * passes)

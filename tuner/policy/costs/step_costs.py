@@ -36,7 +36,7 @@ class StepCosts:
         self._idle_seconds = step.idle_seconds
         seconds = self._overhead.verify_seconds(step, is_adaptive, self.expected.pass_seconds)
         if self.model.is_news(step.repeats, seconds) or step.draft_passes or step.plan.retry:
-            self.model.observe(
+            is_surprise = self.model.observe(
                 depth=step.depth,
                 width=step.width,
                 seconds=seconds,
@@ -44,6 +44,8 @@ class StepCosts:
                 retry=step.plan.retry,
                 repeats=step.repeats,
             )
+            if is_surprise:  # Only a pass with no draft tells a new pace from a wrong curve.
+                self.retries.expire(len(step.rounds))
             self.refresh(step.depth)
         self._overhead.observe(step, is_adaptive, self.expected.pass_seconds)
 

@@ -8,6 +8,8 @@ from spectune.tuner.policy.drafting.stopping import StoppingValues
 
 _MAX_ASKED_TOKENS = 17
 """Deeper than this, only looked-up tokens are taken."""
+_DOUBT_PASSES = 0.08
+"""Taken off a model's gain a token, until this request's own text has borne that out."""
 
 
 class ModelChoice:
@@ -72,6 +74,6 @@ class ModelChoice:
 
     def _later_saved_passes(self, name: str) -> float:
         passes_a_token = self._stats.gains[name].mean
-        if discount := self._objective.gain_discount:
-            passes_a_token -= discount * self._stats.acceptance.histograms[name].borrowed
+        if not self._objective.holds_shape:  # On a GPU, a catch-up risks next to nothing.
+            passes_a_token -= _DOUBT_PASSES * self._stats.acceptance.histograms[name].borrowed
         return max(0.0, passes_a_token) * self._stats.tokens_left

@@ -7,15 +7,15 @@ at least what that time yields on average, so the arm picks the drafts with the 
 
 reach(token)   The probability that the token and all before it in the draft are accepted.
                The sum is the expected number of accepted tokens. `acceptance/` estimates it.
-weight         It is 1 for a request alone. Among several, it is their mean tokens a step over the
-               request's own, so that one's long drafts do not slow the others to a crawl.
+weight         It is 1, unless the request gets more tokens a step than the batch's mean. Then it is
+               the mean over its own, so that its long drafts do not slow the others to a crawl.
 verify(width)  What the target's pass costs with that many tokens in the batch. `costs/` learns it.
                A width that is doubtful is discounted, so that it gets tried and timed.
 change         What it adds if the batch has another shape than the last. That matters on a GPU.
 drafting       What the passes of a drafter's model cost. It is weighed before each such pass, and
                is spent by the time that the length is chosen.
-rate           The tokens that the arm has lately yielded for each pass of cost. It has a floor,
-               which rises while a request runs slower than target-only, to make it more cautious.
+rate           The tokens that the arm has lately yielded for each pass of cost. Its floor is a
+               little above target-only's.
 
 Costs are in passes: multiples of the target's time for one token. So values are in tokens.
 
@@ -53,10 +53,6 @@ from spectune.tuner.policy.costs.table import Costs
 _MIN_SPEEDUP = 1.05
 """A token that looks just worth drafting has, more often than not, been overrated. This floor on
 the rate keeps such tokens from adding up to less than target-only."""
-_CAUTION = 4.0
-"""How sharply that floor rises while a request runs slower than target-only."""
-_SHARED_GAIN_DISCOUNT = 0.05
-"""Passes a token. Under load, a model's gain is forecast as if every request shared its passes."""
 
 
 class Objective:
@@ -70,8 +66,7 @@ class Objective:
         self._requests = requests
         self._max_depth = max_depth
 
-        speedup_floor = _MIN_SPEEDUP + _CAUTION * max(0.0, 1 - speedup)
-        self.rate = max(speedup, speedup_floor) / (costs.token_passes(requests) + costs.overhead)
+        self.rate = max(speedup, _MIN_SPEEDUP) / (costs.token_passes(requests) + costs.overhead)
         self.width_values: list[float] = (-self.rate * optimistic.verify).tolist()
         """The value of verifying a batch, by its width less one."""
 
@@ -84,9 +79,6 @@ class Objective:
         self.length_values = self._request_values(costs.verify)
         self.optimistic_length_values = self._request_values(optimistic.verify)
         self.pass_prices = {name: self.pass_price(name, requests) for name in costs.draft}
-        self.gain_discount = 0.0
-        if requests > 1 and not self.holds_shape:
-            self.gain_discount = _SHARED_GAIN_DISCOUNT
 
     def for_request(self, weight: float) -> "Objective":
         """Returns it in the tokens of a request whose every token counts `weight` times."""

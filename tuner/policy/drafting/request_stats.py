@@ -99,9 +99,9 @@ def mean_speedup(requests: Collection[RequestStats]) -> float:
 
 
 def fair_weights(requests: Collection[RequestStats]) -> list[float]:
-    """Returns how much a token of each request counts: more, the fewer it has been getting.
+    """Returns how much a token of each request counts: less, if it gets more than the others do.
 
-    That maximises the product of their speeds, as a proportionally fair scheduler does.
+    A proportionally fair scheduler would also raise the slower ones. That only wastes width here.
     """
     mean_pace = sum([stats.pace for stats in requests]) / len(requests)
-    return [mean_pace / stats.pace for stats in requests]
+    return [min(1.0, mean_pace / stats.pace) for stats in requests]

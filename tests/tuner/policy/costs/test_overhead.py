@@ -26,6 +26,8 @@ def slowed(replay, owner, method, seconds):
 def served(replay, traces, metrics=None):
     """Runs the daemon's own loop. Returns it, its jobs and the true speed-up."""
     loop, jobs = Loop(replay.engine, replay.tuner, metrics or Metrics(0.1), 10**6), []
+    replay.survey()
+    started_at = replay.clock.true_seconds
     for trace in traces:
         jobs.append(Job(Request(tuple(trace.prompt_tokens), 160, GREEDY), lambda reply: None))
         replay.engine.target.recordings[0] = _recording(trace, 160)
@@ -35,7 +37,8 @@ def served(replay, traces, metrics=None):
             loop.step()
     prefill_seconds = sum(NO_MODEL.verify_seconds(len(each.prompt_tokens)) for each in traces)
     tokens = sum(each.generated_tokens - 1 for each in jobs)
-    return loop, jobs, tokens * PASS_SECONDS / (replay.clock.true_seconds - prefill_seconds)
+    seconds = replay.clock.true_seconds - started_at - prefill_seconds
+    return loop, jobs, tokens * PASS_SECONDS / seconds
 
 
 @pytest.mark.parametrize("text", [prose, edits])

@@ -1,5 +1,6 @@
 """The price of a change of shape: learned from modelled timings, and then avoided."""
 
+import statistics
 from pathlib import Path
 
 import pytest
@@ -42,13 +43,14 @@ def test_where_a_change_is_free_no_shape_is_held(costs):
 
 @pytest.mark.parametrize("clients", [1, 4])
 def test_it_beats_the_best_fixed_setting(clients):
-    replay = Replay(GPU, TunerConfig(), clients=clients)
-    replay.run(prose(12, acceptance=0.7) + edits(4))
-    replay.score = Score()
-    assert (
-        replay.run(recorded()).speedups()["all"]
-        > 1.02 * FixedSearch(recorded(), GPU, clients).without_lookup().score.speedups()["all"]
-    )
+    speedups = []
+    for seed in range(4):
+        replay = Replay(GPU, TunerConfig(), clients=clients, seed=seed)
+        replay.run(prose(12, acceptance=0.7) + edits(4))
+        replay.score = Score()
+        speedups.append(replay.run(recorded()).speedups()["all"])
+    fixed = FixedSearch(recorded(), GPU, clients).without_lookup()
+    assert statistics.mean(speedups) > 1.02 * fixed.score.speedups()["all"]
 
 
 def test_text_that_nothing_can_draft_is_not_padded():

@@ -8,7 +8,7 @@ from spectune.tuner.policy.drafting.stopping import StoppingValues
 
 
 def histogram_of(probability):
-    histogram = AcceptanceHistogram(AcceptanceHistogram())
+    histogram = AcceptanceHistogram(shares=1.0).for_request()
     for _ in range(300):
         histogram.observe(0.0, probability, accepted=True)
     return histogram
