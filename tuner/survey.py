@@ -46,8 +46,6 @@ def _time_widths(engine: Engine, tuner: Tuner) -> None:
         _play(engine, tuner, PaddedRule(NoDraft(), width - 1), passes)
         if engine.clock() > deadline:
             break
-    with tuner.lock:  # A real draft's tokens also have to be found, and may fork.
-        tuner.costs.model.verify.doubt_slope()
 
 
 def _play(engine: Engine, tuner: Tuner, rule: Rule, passes: int) -> None:

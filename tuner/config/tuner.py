@@ -89,7 +89,7 @@ class TunerConfig(Section):
     """The longest continuation that is drafted from it."""
     epsilon: Share = 0.15
     """The share of steps that explore among the arms that are not quarantined."""
-    optimism: Annotated[float, Field(ge=0, le=5)] = 0.75
+    optimism: Annotated[float, Field(ge=0, le=5)] = 0.25
     """Standard errors by which a batch width's cost is discounted, so doubtful ones get timed."""
     sample_tokens: Positive = 16
     """Tokens in one sample. A single step says too little to count as one."""

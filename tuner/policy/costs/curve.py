@@ -99,9 +99,10 @@ class CostCurve:
         self.covariance[width - 1, width - 1] += sd**2
 
     def doubt_slope(self) -> None:
-        """Frees what each further token adds."""
-        slope_sds = _BEND_SD * self._log_widths
-        self.covariance[:_CHANGE, :_CHANGE] += np.outer(slope_sds, slope_sds)
+        """Frees what each further token adds, unless that is as unknown as it was at first."""
+        if self.covariance[1, 1] < self._ceiling[1]:
+            slope_sds = _BEND_SD * self._log_widths
+            self.covariance[:_CHANGE, :_CHANGE] += np.outer(slope_sds, slope_sds)
 
     def estimate(self, depth: int) -> Floats:
         """Each width's cost, from width 1 up."""

@@ -64,6 +64,8 @@ class CostModel:
             pass_seconds = min(seconds, self.verify.estimate(depth).item(0))
             self.verify = CostCurve(VERIFY_WIDTHS, experts=self._experts)
             self.verify.observe(1, depth, pass_seconds)
+        elif retry == 1 and seconds < self.verify.estimate(depth).item(0):
+            self.verify.doubt_slope()  # Slow wide passes may have been put down to the pace.
         is_surprise = False
         if not self._is_warming_up(depth, width, seconds):
             is_surprise = self.verify.observe(width, depth, seconds, repeats)

@@ -108,8 +108,11 @@ class RegimeStats:
         return int(np.nan_to_num(passes, nan=1).argmin())
 
     def _new_load(self, table: ArmTable) -> LoadStats:
+        """The speed-up starts at the bandit's hope. Too low a one would draft far too much."""
+        bandit = _bandit(self.config, table)
+        speedup = MovingRatio(bandit.speedups.item(table.first), self.config.sample_tokens / 2)
         gains = {name: MovingRatio(0.0, weight=1) for name in self.arms.drafters.models}
-        return LoadStats(_bandit(self.config, table), MovingRatio(1.0), gains)
+        return LoadStats(bandit, speedup, gains)
 
 
 def _bandit(config: TunerConfig, table: ArmTable) -> Bandit:
