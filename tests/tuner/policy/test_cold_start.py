@@ -105,3 +105,30 @@ def test_timing_real_models_leaves_nothing_behind(tiny_model, tmp_path):
     assert not any(engine.target.cached)
     assert (engine.sequences, tuner.steps) == ({}, 0)
     assert tokens_of(run_tuned(engine, request, tuner)) == before
+
+
+@pytest.mark.parametrize("slow_passes", [1, 3, 6, 100])
+@pytest.mark.parametrize("floor_ms", [100, 200])
+def test_a_disturbed_survey_does_not_make_width_look_free(slow_passes, floor_ms):
+    """Memory is slow just after a load, which holds up narrow passes and not wide ones."""
+
+    def first_answer(slow_passes, seed):
+        replay = Replay(ROOFLINE, TunerConfig(), seed=seed, noise=0.05)
+        run, passes = replay.target.run, itertools.count()
+
+        def disturbed(feeds):
+            usual_ms = 1000 * ROOFLINE.verify_seconds(len(feeds[0].tokens))
+            is_slow = next(passes) <= slow_passes
+            replay.clock.slowdown = max(1, floor_ms / usual_ms) if is_slow else 1
+            return run(feeds)
+
+        replay.target.run = disturbed
+        replay.survey()
+        replay.target.run, replay.clock.slowdown = run, 1
+        speedup = replay.run(prose(1, seed=seed, answer=96, acceptance=0.6)).speedups()["all"]
+        served = replay.tuner.regimes["greedy"].served
+        assert served.target_only_seconds / served.seconds == pytest.approx(speedup, rel=0.2)
+        return speedup
+
+    disturbed, calm = (sum(first_answer(n, seed) for seed in range(4)) for n in (slow_passes, -1))
+    assert disturbed > 0.9 * calm

@@ -16,7 +16,8 @@ class RetrySchedule:
 
     A width that seems slower than that many single passes was probably timed on a busy machine,
     where retries run up the largest debts. So such a suspect waits at most until the run has
-    doubled in length, which is ever rarer if it really is that costly.
+    doubled in length, which is ever rarer if it really is that costly. A pass with no draft is
+    always a suspect, since no other timing can show that the whole curve is too flat.
 
     >>> retries = RetrySchedule()
     >>> for _ in range(100):

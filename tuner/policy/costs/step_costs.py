@@ -18,6 +18,7 @@ class StepCosts:
     ) -> None:
         self.model = CostModel(drafters, experts)
         self.retries = RetrySchedule()
+        self.retries.expire(1)  # All else is measured by it, and it may have been timed badly.
         self._overhead = Overhead()
         self._optimism = optimism
         self._idle_seconds = 0.0
@@ -70,7 +71,7 @@ class StepCosts:
         doublings = (max_length + 1).bit_length()
         widths = [requests << doubling for doubling in range(doublings)]
         suspects = [width for width in widths if self.expected.measured.item(width - 1) > width]
-        return self.retries.pick([*widths, *idle], [*suspects])
+        return self.retries.pick([*widths, *idle], [requests, *suspects])
 
     def book_retries(self, step: Step, speedup: float) -> None:
         passes = self.passes(step)
