@@ -41,6 +41,7 @@ MECHANISMS = {
 NUMBERS: dict[str, Any] = {
     "tuner.policy.drafting.budget._SHARE": 0,
     "tuner.policy.drafting.budget._MAX_SECONDS": NEVER,
+    "tuner.policy.costs.model._FIRST_DRAFT_PASSES": 1,
     "tuner.policy.costs.model._PREFILL_SD": 0,
     "tuner.policy.costs.model._WARM_UP_RATIO": NEVER,
     "tuner.policy.costs.model._SAMPLE_SECONDS": 0,
@@ -79,7 +80,6 @@ NUMBERS: dict[str, Any] = {
     "tuner.policy.drafting.objective._MIN_SPEEDUP": 1,
     "tuner.policy.drafting.chain._GOOD_PROBABILITY": 0,
     "tuner.policy.drafting.chain._RISE": 0,
-    "tuner.policy.drafting.proposer._MIN_GUESS_REACH": 0,
     "tuner.policy.drafting.lookups.MIN_REACH": 0,
     "tuner.policy.drafting.model_choice._MAX_ASKED_TOKENS": 64,
     "tuner.policy.drafting.model_choice._DOUBT_PASSES": 0,

@@ -15,13 +15,13 @@ import platformdirs
 from spectune.tuner.config import Config
 from spectune.tuner.policy.tuner import Tuner
 
-_HEAD_NODES = (0.48, 0.2, 0.12, 0.09, 0.06, 0.05, 0.04)
+_HEAD_NODES = (0.46, 0.18, 0.1, 0.07, 0.05, 0.04, 0.03)
 """The probability that each node of the best tree is accepted, for a 30-minute head on prose."""
 _LOOKUP_NODES = (0.15, 0.05, 0.03)
 """The same for the lookups alone, which cost nothing to draft."""
 _HEAD_PASSES = 2
 """In each step."""
-_HEAD_PASS_COST = 0.03
+_HEAD_PASS_COST = 0.035
 """In passes of the target."""
 _MIN_HEAD_PASS_SECONDS = 0.001
 """The head runs on the CPU, however fast the target's device is."""
@@ -33,14 +33,14 @@ def head_gain(verify: Sequence[float], pass_seconds: float) -> float:
 
     >>> cheap_width = [1 + 0.05 * nodes for nodes in range(8)]
     >>> round(head_gain(cheap_width, pass_seconds=0.05), 2)
-    1.37
+    1.3
 
     A head is too slow for a very quick target, and no use where a token costs a pass to verify.
 
     >>> round(head_gain(cheap_width, pass_seconds=0.002), 2)
-    0.79
+    0.75
     >>> round(head_gain([1, 2, 3, 4], pass_seconds=0.05), 2)
-    0.94
+    0.93
     """
     head_pass_cost = max(_HEAD_PASS_COST, _MIN_HEAD_PASS_SECONDS / pass_seconds)
     with_head = _best_speed(_HEAD_NODES, verify, drafting=_HEAD_PASSES * head_pass_cost)

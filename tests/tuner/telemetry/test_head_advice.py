@@ -49,7 +49,7 @@ def service_of(model, state_dir):
 
 @pytest.mark.parametrize(
     ("curve", "gain"),
-    [({}, 1.37), ({"row_cost": 0.6}, None), ({"pass_seconds": 0.003}, None)],
+    [({}, 1.3), ({"row_cost": 0.6}, None), ({"pass_seconds": 0.003}, None)],
     ids=["cheap width", "costly width", "a quick device"],
 )
 def test_the_advice_follows_the_cost_curve(curve, gain):

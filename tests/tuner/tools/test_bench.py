@@ -72,6 +72,7 @@ def test_a_prefill_so_noisy_that_no_time_is_left_gives_no_figure(capsys):
 
 def test_a_race_takes_turns_saves_each_row_and_resumes(tmp_path, tiny_model, prompts):
     flags = ["-m", tiny_model, "-md", tiny_model, "--prompts", prompts, "-o", tmp_path / "race"]
+    flags += ["--fixed", "3,0"]
     table = spectune("bench", *flags, "--max-tokens", 12, "--epsilon", 0.3)
     assert "same text" in table.stdout
     assert "█" in table.stdout
@@ -163,7 +164,7 @@ def test_under_load_the_speed_is_all_tokens_over_the_time_until_the_last_answer(
 def test_clients_race_in_full_heats_and_every_contender_gets_the_settings(tmp_path, tiny_model):
     (tmp_path / "prompts").write_text("".join(f"Count to {n}.\n" for n in range(5)))
     flags = ["-m", tiny_model, "-md", tiny_model, "-t", 1, "--prompts", tmp_path / "prompts"]
-    flags += ["--max-tokens", 12, "-cram", 7, "-o", tmp_path, "--json"]
+    flags += ["--max-tokens", 12, "-cram", 7, "--fixed", "3,0", "-o", tmp_path, "--json"]
     assert "6 clients need as many prompts" in spectune("bench", *flags, "--clients", 6).stderr
     raced = spectune("bench", *flags, "--clients", 2)
     assert "first 4 of 5" in raced.stderr
@@ -185,7 +186,8 @@ def test_an_mtp_head_races_as_a_draft_model_does(tmp_path):
     flags = ["-m", target, "-t", 1, "--prompts", tmp_path / "one", "--max-tokens", 8, "--alone"]
     raced = spectune("bench", *flags, "-o", tmp_path, "--json")
     contenders = json.loads(raced.stdout)["contenders"]
-    assert list(contenders) == ["target-only", "n3-p0", "tuned-alone", "tuned"]
+    assert list(contenders) == ["target-only", "n3-p0", "n3-p0+ngram3x7", "tuned-alone", "tuned"]
+    assert contenders["n3-p0+ngram3x7"]["same_text"] == 1
     assert (contenders["target-only"]["drafted_tokens"], contenders["n3-p0"]["same_text"]) == (0, 1)
     assert contenders["n3-p0"]["drafters"]["model"]["drafted_tokens"] > 0
     assert "model" not in contenders["tuned-alone"]["drafters"]

@@ -106,8 +106,16 @@ def test_ik_gets_the_same_sizes_and_one_slot_when_it_drafts(commands_of, fake_se
 def test_contenders_are_picked_and_given_flags_by_name(commands_of, fake_server):
     flags = ["--only", "peer,tuned", "--only", "n3*", "--extra-flags", "pe*=-fa on --a=b"]
     commands = commands_of("--peer", fake_server, *flags)
-    assert list(commands) == ["n3-p0", "tuned", "peer"]
-    assert [each.endswith("-fa on --a=b") for each in commands.values()] == [False, False, True]
+    assert list(commands) == ["n3-p0", "n3-p0+ngram3x7", "tuned", "peer"]
+    assert [name for name in commands if commands[name].endswith("-fa on --a=b")] == ["peer"]
+
+
+def test_a_fixed_setting_may_have_a_lookup_or_be_only_that(commands_of):
+    commands = commands_of("--fixed", "4,0.5,2x9", "--fixed", "0,0,3X7", "--only", "n*")
+    assert list(commands) == ["n4-p0.5+ngram2x9", "ngram3x7"]
+    sizes = "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 9"
+    assert sizes in commands["n4-p0.5+ngram2x9"]
+    assert [" -md " in command for command in commands.values()] == [True, False]
 
 
 @pytest.mark.parametrize(

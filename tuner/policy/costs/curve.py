@@ -46,7 +46,9 @@ class CostCurve:
     [0.1, 0.1, 0.2]
     """
 
-    def __init__(self, widths: int, experts: Experts | None = None) -> None:
+    def __init__(
+        self, widths: int, first_cost: float = 1.0, experts: Experts | None = None
+    ) -> None:
         self._log_widths = np.log(np.arange(1, widths + 1))
         slope = np.log1p(_TOKEN_PASSES * np.arange(widths))
         # A pass takes the longer of multiplying, and reading the experts that it wakes.
@@ -54,6 +56,7 @@ class CostCurve:
             slope = np.maximum(slope, np.log(experts.reading(widths)))
         others = (_CHANGE_SD, _CHANGE_SD / 2, _FIRST_COST_SD, _DEPTH_SD, _DEPTH_WIDTH_SD)
         self.mean: Floats = np.append(slope, np.zeros(len(others)))
+        self.mean[_PACE] = math.log(first_cost)
         self.covariance: Floats = np.diag(np.square([*[_JAG_SD] * widths, *others]))
         self.covariance[:widths, :widths] += _SLOPE_SD**2 * np.outer(slope, slope)
         apart = self._log_widths[:, None] - self._log_widths

@@ -12,6 +12,7 @@ from spectune.tuner.policy.costs.curve import CostCurve
 from spectune.tuner.policy.costs.experts import Experts
 from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Costs, scaled
 
+_FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.2
@@ -22,7 +23,7 @@ _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 
 def draft_curve() -> CostCurve:
     """Returns a curve in passes, which stays true while it sits idle and the pace changes."""
-    curve = CostCurve(PREFILL_WIDTH)
+    curve = CostCurve(PREFILL_WIDTH, _FIRST_DRAFT_PASSES)
     curve.doubt(PREFILL_WIDTH, _PREFILL_SD)
     return curve
 

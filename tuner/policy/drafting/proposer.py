@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from spectune.runtime.draft import DraftToken, Work
+from spectune.runtime.draft import MIN_SHARE, DraftToken, Work
 from spectune.runtime.drafters import Traits
 from spectune.runtime.plan import Drafters, RequestView
 from spectune.tuner.policy.acceptance.estimator import Candidate, is_confident_hit
@@ -13,9 +13,6 @@ from spectune.tuner.policy.drafting.model_choice import ModelChoice
 from spectune.tuner.policy.drafting.objective import Objective
 from spectune.tuner.policy.drafting.request_stats import RequestStats
 from spectune.tuner.policy.drafting.stopping import StoppingValues
-
-_MIN_GUESS_REACH = 0.03
-"""A guess that is reached less often does not pay for its place in the pass."""
 
 
 class Proposer:
@@ -118,7 +115,7 @@ class Proposer:
         self._guess = None
         if self._traits.takes_guesses and not self._is_paid_for and not self._objective.holds_shape:
             candidates = self.candidates_at_end()
-            if candidates and candidates[0].probability * self.chain.reach > _MIN_GUESS_REACH:
+            if candidates and candidates[0].probability * self.chain.reach > MIN_SHARE:
                 self._guess = candidates[0].proposal.token
         return self._guess
 
