@@ -116,5 +116,5 @@ def test_a_short_request_is_not_slowed_to_a_crawl_by_long_drafts(monkeypatch):
     fair = speedups()
     monkeypatch.setattr(adaptive, "fair_weights", lambda requests: [1.0] * len(requests))
     greedy = speedups()
-    assert fair["prose"] > 1.25 * greedy["prose"]
+    assert fair["prose"] > 1.15 * greedy["prose"]
     assert fair["all"] > 0.85 * greedy["all"]

@@ -53,9 +53,11 @@ def test_the_status_model_loads_without_llama_cpp():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_the_status_agrees_with_what_was_served(daemon):
+def test_the_status_agrees_with_what_was_served(serve, tiny_model):
+    """The setting is held, since a tuner would seldom use a draft model as large as its target."""
+    daemon = serve("-m", tiny_model, "-md", tiny_model, "-t", 1, "--no-tune")
+    daemon.complete("w3", max_tokens=8)
     ask(daemon, "/reset")
-    padded_before = daemon.metric("drafter_draft_tokens_total", drafter="padding")
     answer = daemon.complete("w1 w2", max_tokens=200, ignore_eos=True)
     status = ask(daemon)
     greedy, drafters = status.regimes["greedy"], {each.name: each for each in status.drafters}
@@ -64,8 +66,7 @@ def test_the_status_agrees_with_what_was_served(daemon):
     assert (greedy.tokens, status.regimes["sampled"].tokens) == (199, 0)
     assert sum(arm.pulls for arm in greedy.arms) == greedy.steps
     assert greedy.leader in {arm.name for arm in greedy.arms if not arm.is_quarantined}
-    padding = daemon.metric("drafter_draft_tokens_total", drafter="padding") - padded_before
-    assert drafters["model"].drafted_tokens + padding == answer["timings"]["draft_n"]
+    assert drafters["model"].drafted_tokens == answer["timings"]["draft_n"]
     assert drafters["model"].seconds > 0
     assert sum(each.accepted for each in status.positions) == answer["timings"]["draft_n_accepted"]
     assert status.speed.speedup == pytest.approx(daemon.metric("speedup_ratio"))

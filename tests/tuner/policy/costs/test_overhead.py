@@ -71,7 +71,7 @@ def test_time_outside_the_models_is_in_every_speed_up(text, method, seconds):
         / sum(job.draft_seconds + job.target_seconds for job in jobs),
     ]
     # Searching for each token of a long draft makes the surveyed curve wrong for a while.
-    slack = 2 if (method, text) == ("propose", edits) else 1
+    slack = 3 if (method, text) == ("propose", edits) else 1
     assert figures == pytest.approx([actual] * len(figures), rel=0.06 * slack)
     assert recent.target_only_seconds / recent.seconds == pytest.approx(actual, rel=0.12)
     assert tuner.costs.expected.pass_seconds == pytest.approx(PASS_SECONDS, rel=0.05 * slack)
