@@ -39,7 +39,7 @@ def test_the_kernels_in_use_are_named(page, marked_up, learning):
 
 
 def test_each_drafter_has_its_share_of_the_accepted_tokens(page, serve, tiny_model):
-    daemon = serve("-m", tiny_model, "-md", tiny_model, "-t", 1, "--arms", "fixed")
+    daemon = serve("-m", tiny_model, "-md", tiny_model, "-t", 1, "--no-tune")
     daemon.complete("a", max_tokens=100, ignore_eos=True)
     visit(page, daemon.url)
     (model,) = (each for each in status_of(daemon)["drafters"] if each["name"] == "model")
