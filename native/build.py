@@ -69,7 +69,8 @@ def build_library(output: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
 
 
 def build_shims(output: Path = SHIMS, flags: Sequence[str] = ()) -> None:
-    flags = [*flags, "-O1", *header_flags("common", "include", "src", "ggml/include")]
+    folders = ["common", "include", "src", "ggml/include", "ggml/src"]
+    flags = [*flags, "-O1", *header_flags(*folders)]
     build(output, sorted(NATIVE.glob("common/*.cpp")), [], flags, _SHARED)
 
 

@@ -49,11 +49,12 @@ class Cells:
             counted.add(slot)
         return total
 
-    def fit_unshared(self, size: int) -> bool:
-        """Says whether a cache of that size, with no cell shared, has as much room for drafts."""
-        if not any(self._common):
+    def fit_unshared(self, size: int, slots: Collection[int]) -> bool:
+        """Says whether those slots have as much room for drafts in a cache that shares no cell."""
+        if not any(self.common(slot, slots) for slot in slots):
             return True
-        return sum(map(len, self._cached)) + len(self._cached) + MAX_DRAFT_TOKENS < size
+        cells = sum(len(self._cached[slot]) for slot in slots)
+        return cells + len(self._cached) + MAX_DRAFT_TOKENS < size
 
     def _set(self, slot: int, other: int, count: int) -> None:
         for first, second in (slot, other), (other, slot):

@@ -17,6 +17,8 @@ Tokens = NDArray[np.signedinteger[Any]]
 State = NDArray[np.float32]
 """A model's hidden state at one token."""
 
+_SCANNED_TOKENS = 32
+
 
 class Logprob(NamedTuple):
     """The target's own log probability, before any bias, penalty, grammar or temperature."""
@@ -153,6 +155,14 @@ class Context(Protocol):
         """Whether the model has a recurrent state, in which going back may take a pass."""
 
     @property
+    def skips_idle_cells(self) -> bool:
+        """Whether attention leaves out the cells of the slots that are not in the batch."""
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it can save a range of a slot's tokens. If not, `save_rest` gives everything."""
+
+    @property
     def repeats(self) -> int:
         """How often the last batch's shape has been repeated, as `ShapeHistory` counts it."""
 
@@ -195,6 +205,31 @@ class Context(Protocol):
     ) -> None:
         """Puts back what `save` gave. If that fails, the slot is left empty."""
 
+    def save_block(self, slot: int, start: int, end: int) -> bytearray:
+        """Returns those tokens' keys and values, in the layers that attend to the whole context."""
+
+    def rest_bytes(self, slot: int) -> int: ...
+
+    def save_rest(self, slot: int) -> bytearray:
+        """Returns what no block holds: the recurrent state and the sliding window."""
+
+    def begin_load(self, slot: int, source: int, count: int) -> None:
+        """Leaves in the slot only what blocks would hold of the source's first `count` tokens.
+
+        Until `load_rest`, the slot may only be given blocks or be emptied.
+        """
+
+    def load_block(self, slot: int, tokens: list[int], data: bytearray) -> bool:
+        """Appends a block, and says whether it could."""
+
+    def load_rest(
+        self, slot: int, tokens: list[int], rest: bytearray, checkpoints: Sequence[Checkpoint]
+    ) -> None:
+        """Ends a load. If it fails, the slot is left empty.
+
+        If the last blocks were left out, the slot must now be cut to before them, with `keep`.
+        """
+
     def want_whole_rows(self, slot: int, is_whole: bool) -> None:
         """Says whether the slot's rows need every logit, or only the likeliest tokens'."""
 
@@ -213,6 +248,12 @@ def shared_prefix(left: list[int], right: list[int], start: int = 0) -> int:
     end = min(len(left), len(right))
     if left[start:end] == right[start:end]:  # The usual case, and much the quicker test.
         return end
+    while end - start > _SCANNED_TOKENS:  # Slices are compared far more quickly than items.
+        middle = (start + end) // 2
+        if left[start:middle] == right[start:middle]:
+            start = middle
+        else:
+            end = middle
     return next(index for index in range(start, end) if left[index] != right[index])
 
 

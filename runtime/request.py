@@ -51,6 +51,8 @@ class Request:
     """Whether it may draft from its owner's earlier answers, and add to them."""
     reuses_cache: bool = True
     """Whether its prompt may start from what is cached."""
+    slot: int | None = None
+    """The slot that it runs in, if that is free when its turn comes."""
     constraint: Constraint | None = field(default=None, repr=False)
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability."""

@@ -56,7 +56,7 @@ class Step:
     failures: Mapping[Request, Exception]
     """The requests whose own part of the step raised. They have no round, and must be ended."""
     depth: int
-    """Tokens of context behind the batch."""
+    """Tokens of context behind the batch, over all of its requests."""
     width: int
     """Tokens in the batch."""
     repeats: int

@@ -22,12 +22,13 @@ _WIDTHS = (1, 4, 8, 1, 2, 4, 16, 1, 3, 6, 2, 1, 5)
 """The most telling come first, since time may run out. The narrow ones come most often: if those
 seem slow, width looks free."""
 _ROUNDS = 3
+_OWNER = "survey"
 _SECONDS = 1.0
 """No width is begun after this."""
 
 
 def survey(engine: Engine, tuner: Tuner) -> None:
-    """The engine must be idle, and is left with an empty cache."""
+    """The engine must be idle. Nothing of the survey stays in its cache."""
     if not engine.drafters or engine.target.size <= len(PROMPT) + max(_WIDTHS):
         return
     try:
@@ -38,7 +39,7 @@ def survey(engine: Engine, tuner: Tuner) -> None:
     finally:
         for request in list(engine.sequences):
             engine.remove(request)
-        engine.cache.clear()
+        engine.cache.forget(_OWNER)
     with tuner.lock:
         for step in steps:
             tuner.costs.observe(step, is_adaptive=False)
@@ -72,7 +73,7 @@ def _play(engine: Engine, rule: Rule, passes: int) -> list[Step]:
     plan = Plan("survey", rule, "probe")
     pipeline = Pipeline(engine, lambda _: plan, steps.append)
     if not engine.sequences:  # The answer has not begun, or has come to an end.
-        engine.add(Request(PROMPT, sampling=GREEDY, uses_memory=False))
+        engine.add(Request(PROMPT, sampling=GREEDY, owner=_OWNER, uses_memory=False))
     while engine.is_prefilling:
         pipeline.step()
     for _ in range(passes):

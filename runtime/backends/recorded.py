@@ -107,6 +107,8 @@ class ListContext(Decoder):
     max_rows = MAX_DRAFT_TOKENS + 1
     is_async = False
     is_recurrent = False
+    skips_idle_cells = True
+    has_blocks = True
     retention = NO_CHECKPOINTS
 
     def __init__(self, slots: int) -> None:
@@ -163,6 +165,30 @@ class ListContext(Decoder):
     ) -> None:
         self.keep(slot, 0)
         self.cached[slot] += tokens
+
+    def save_block(self, slot: int, start: int, end: int) -> bytearray:
+        return bytearray(end - start)
+
+    def rest_bytes(self, slot: int) -> int:
+        return 0
+
+    def save_rest(self, slot: int) -> bytearray:
+        return bytearray()
+
+    def begin_load(self, slot: int, source: int, count: int) -> None:
+        if source == slot:
+            self.keep(slot, count)
+        else:
+            self.copy(source, slot, count)
+
+    def load_block(self, slot: int, tokens: list[int], data: bytearray) -> bool:
+        self.cached[slot] += tokens
+        return True
+
+    def load_rest(
+        self, slot: int, tokens: list[int], rest: bytearray, checkpoints: Sequence[Checkpoint]
+    ) -> None:
+        self.cached[slot][:] = tokens
 
     def append(self, feed: Feed) -> None:
         self.cached[feed.slot] += feed.tokens

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from spectune.runtime.draft import DraftToken, Outcome, Pass
-from spectune.runtime.drafters import Drafter, Query, Traits
+from spectune.runtime.drafters import Query, Traits
 from spectune.runtime.drafters.batching import in_batches
+from spectune.runtime.drafters.head import HeadDrafter
 from spectune.runtime.model import HeadFeed, HeadOutput, State, shared_prefix
 from spectune.runtime.sampling.sequence import Sequence
 
@@ -35,17 +36,17 @@ class _Progress:
     """The first position whose outcome has not been returned."""
 
 
-class AutoregressiveDrafter(Drafter):
+class AutoregressiveDrafter(HeadDrafter):
     """Like a draft model, it catches up only when asked, and proposes in hindsight as it does."""
 
     def __init__(
         self, head: "AutoregressiveHead", clock: Callable[[], float], hindsight_tokens: int
     ) -> None:
+        super().__init__(head.target, head.hidden.slots, head.hidden.width)
         self.name = head.kind
         self.traits = Traits(
             runs_model=True, max_depth=head.max_depth, spec_type=f"draft-{head.kind}"
         )
-        self._target = head.target
         self._head = head
         self._clock = clock
         self._hindsight_tokens = min(hindsight_tokens, head.target.max_rows)
@@ -54,6 +55,7 @@ class AutoregressiveDrafter(Drafter):
             head.cut(slot, 0)
 
     def start(self, sequence: Sequence) -> None:
+        super().start(sequence)
         self._progress[sequence.slot].reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
@@ -62,7 +64,7 @@ class AutoregressiveDrafter(Drafter):
         return max(1, len(sequence.tokens) - start)
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
-        if not self._has_room:
+        if not self._make_room():
             return
         count = min(count, self._rewind(sequence), self._target.batch_size)
         rows = count if count <= _ONE_PASS_TOKENS else 0
@@ -92,6 +94,7 @@ class AutoregressiveDrafter(Drafter):
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
+        super().finish(sequence)
         self.keep(sequence.slot, len(sequence.tokens))
 
     def keep(self, slot: int, count: int) -> None:
@@ -108,7 +111,7 @@ class AutoregressiveDrafter(Drafter):
         self, sequence: Sequence, after: list[int], passes: list[Pass]
     ) -> Generator[HeadFeed, HeadOutput, DraftToken | None]:
         """Feeds the head what it lacks of the text and of `after`, and proposes the next token."""
-        if len(after) >= self._head.max_depth or not self._has_room:
+        if len(after) >= self._head.max_depth or not self._make_room():
             return None
         slot = sequence.slot
         progress = self._progress[slot]
@@ -177,7 +180,7 @@ class AutoregressiveDrafter(Drafter):
     def _first_with_state(self, slot: int) -> int:
         """Returns the first position that the head can process with a hidden state of the target's.
 
-        The target keeps only so many states, and none from before a swap to RAM.
+        The target keeps only so many states, and fewer from before a swap.
         """
         usable_states = len(self._head.hidden.slots[slot])
         if self._head.shares_cache:
@@ -185,16 +188,12 @@ class AutoregressiveDrafter(Drafter):
         missing_states = len(self._target.cached[slot]) - usable_states
         return missing_states + 1 if missing_states else self._head.first_position
 
-    @property
-    def _has_room(self) -> bool:
-        """A head that reads the target's cache must find free cells there, though it fills none.
-
-        Any other has a cache of the target's size, in which slots share no cells.
-        """
+    def _make_room(self) -> bool:
+        """A head that reads the target's cache must find free cells there, though it fills none."""
         target = self._target
         if self._head.shares_cache:
             return target.cells.held() + len(target.cached) <= target.size
-        return target.cells.fit_unshared(target.size)
+        return super()._make_room()
 
     def _advance(self, sequence: Sequence, count: int, *, rows: int, passes: list[Pass]) -> None:
         feed = self._text_feed(sequence, count, rows)

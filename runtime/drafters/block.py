@@ -6,7 +6,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from spectune.runtime.draft import DraftToken, Outcome, Pass
-from spectune.runtime.drafters import Drafter, Query, Traits
+from spectune.runtime.drafters import Query, Traits
+from spectune.runtime.drafters.head import HeadDrafter
 from spectune.runtime.model import Anchor, Place, State
 from spectune.runtime.sampling.sequence import Sequence
 from spectune.runtime.shape import SETTLED
@@ -27,18 +28,18 @@ class _Progress:
     """The length of the text that the block follows."""
 
 
-class BlockDrafter(Drafter):
+class BlockDrafter(HeadDrafter):
     """A step's first query pays for the block, and the rest read from it."""
 
     name = "dflash"
 
     def __init__(self, head: "BlockHead", clock: Callable[[], float]) -> None:
+        super().__init__(head.target, head.hidden.slots, head.hidden.width)
         depth = head.max_depth
         self.traits = Traits(
             runs_model=True, block_tokens=depth, max_depth=depth, spec_type="draft-dflash"
         )
         self._head = head
-        self._target = head.target
         self._clock = clock
         self._progress = [_Progress() for _ in head.target.cached]
         for slot in range(len(self._progress)):
@@ -74,6 +75,7 @@ class BlockDrafter(Drafter):
         return outcomes
 
     def finish(self, sequence: Sequence) -> None:
+        super().finish(sequence)
         self._progress[sequence.slot].block = None
 
     def keep(self, slot: int, count: int) -> None:
@@ -109,8 +111,8 @@ class BlockDrafter(Drafter):
         self, sequences: list[Sequence], passes: list[Pass], *, max_states: int, length: int
     ) -> dict[int, list[Place]]:
         """Injects up to `max_states` states for each sequence. Returns the next blocks, by slot."""
-        if not self._target.cells.fit_unshared(self._target.size):
-            return {}  # The head's cache has the target's size, and its slots share no cells.
+        if not self._make_room():
+            return {}
         started_at = self._clock()
         injections = []
         anchors = []

@@ -12,14 +12,26 @@ from spectune.runtime.model import Context, Feed, Row, shared_prefix
 from spectune.runtime.retention import reach
 from spectune.runtime.sampling.sequence import Sequence
 
+RECENT_TOKENS = 512
+"""The default for how much of a long text a draft model starts from."""
+_OPENING_TOKENS = 4
+"""These always stay, since attention rests on a text's first tokens (Xiao et al., 2023)."""
+_MAX_BEHIND = 2
+_MAX_HELD = 4
+"""It starts afresh when it is so many times the recent tokens behind, or would hold so many."""
+
 
 @dataclass(slots=True)
 class _Slot:
+    """Counts and positions here are in the draft model's text, unless they say otherwise."""
+
     is_running: bool = False
+    skipped: int = 0
+    """How many of the request's tokens its text leaves out, after the opening."""
     true_tokens: int = 0
     """How much of the slot's cache is known to be the true text."""
     reported_to: int = 0
-    """The first position whose outcome has not been returned."""
+    """The first position of the request whose outcome has not been returned."""
     proposals: dict[int, DraftToken] = field(default_factory=dict)
     """By position, each made on the cached tokens before it."""
     reserved_tokens: int = 0
@@ -31,17 +43,27 @@ class ModelDrafter(Drafter):
 
     While it catches up it also proposes for the last `hindsight_tokens` of the output. Those are
     known already, so they tell the tuner how drafting would have fared, for a few rows of logits.
+
+    Of a long text it reads only the end. So it is soon ready, its passes stay cheap at any depth,
+    and it drafts beyond the length that it was trained for. Lookups copy from further back.
     """
 
     name = "model"
     traits = Traits(runs_model=True, spec_type="draft-simple")
 
-    def __init__(self, context: Context, clock: Callable[[], float], hindsight_tokens: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        clock: Callable[[], float],
+        hindsight_tokens: int,
+        recent_tokens: int = RECENT_TOKENS,
+    ) -> None:
         # A recurrent state cannot take back a wrong guess for nothing.
         self.traits = replace(self.traits, takes_guesses=not context.is_recurrent)
         self._context = context
         self._clock = clock
         self._hindsight_tokens = min(hindsight_tokens, context.max_rows)
+        self._recent_tokens = recent_tokens
         self._slots = [_Slot() for _ in context.cached]
         for slot in range(len(self._slots)):
             context.keep(slot, 0)
@@ -52,16 +74,20 @@ class ModelDrafter(Drafter):
         state.reported_to = len(sequence.tokens) + 1
 
     def catch_up_tokens(self, sequence: Sequence) -> int | None:
-        if len(sequence.tokens) > self._space(sequence.slot):
+        state = self._slots[sequence.slot]
+        skipped = self._tokens_to_skip(sequence)
+        length = len(sequence.tokens) - skipped
+        if length > self._space(sequence.slot):
             return None
-        return max(1, len(sequence.tokens) - self._slots[sequence.slot].true_tokens)
+        return max(1, length - state.true_tokens) if skipped == state.skipped else length
 
     def catch_up(self, sequence: Sequence, count: int, passes: list[Pass]) -> None:
         slot = sequence.slot
         state = self._slots[slot]
+        text = self._text_to_draft_from(sequence)
         self._roll_back(slot, state.true_tokens)
         end = min(state.true_tokens + count, self._space(slot))
-        if chunk := sequence.tokens[state.true_tokens : end]:
+        if chunk := text[state.true_tokens : end]:
             self._decode(passes, [], [Feed(slot, chunk, rows=1)])
             state.true_tokens += len(chunk)
 
@@ -73,17 +99,18 @@ class ModelDrafter(Drafter):
         state = self._slots[sequence.slot]
         if not state.proposals:
             return []
-        text = sequence.tokens
+        text = _abridged(sequence.tokens, state.skipped)
         cached = self._context.cached[sequence.slot]
         state.true_tokens = shared_prefix(cached, text, state.true_tokens)
+        first_position = state.reported_to - state.skipped
         last_position = min(state.true_tokens, len(text) - 1)
-        prompt_tokens = len(sequence.request.prompt)
+        output_start = len(sequence.request.prompt) - state.skipped
         outcomes = [
-            Outcome(position - prompt_tokens, proposal, text[position])
+            Outcome(position - output_start, proposal, text[position])
             for position, proposal in sorted(state.proposals.items())
-            if state.reported_to <= position <= last_position
+            if first_position <= position <= last_position
         ]
-        state.reported_to = max(state.reported_to, last_position + 1)
+        state.reported_to = max(state.reported_to, state.skipped + last_position + 1)
         state.proposals.clear()
         return outcomes
 
@@ -91,40 +118,70 @@ class ModelDrafter(Drafter):
         state = self._slots[sequence.slot]
         state.is_running = False
         state.reserved_tokens = 0
-        self.keep(sequence.slot, state.true_tokens)
+        self._drop_drafts(sequence.slot)
 
     def keep(self, slot: int, count: int) -> None:
         state = self._slots[slot]
         state.proposals.clear()
-        self._roll_back(slot, min(count, state.true_tokens))
+        if count <= _OPENING_TOKENS + state.skipped:
+            state.skipped = 0
+            count = min(count, _OPENING_TOKENS)
+        self._roll_back(slot, min(count - state.skipped, state.true_tokens))
 
     def copy(self, source: int, slot: int, count: int) -> None:
-        count = min(count, self._slots[source].true_tokens)
-        if reach(count, self._context.floor(source), []) > self._slots[slot].true_tokens:
+        state = self._slots[slot]
+        skipped = self._slots[source].skipped
+        count = min(count - skipped, self._slots[source].true_tokens)
+        count = reach(count, self._context.floor(source), [])
+        if count > _OPENING_TOKENS and skipped + count > state.skipped + state.true_tokens:
             self._context.copy(source, slot, count)
-            self._slots[slot].true_tokens = len(self._context.cached[slot])
+            state.skipped = skipped
+            state.true_tokens = len(self._context.cached[slot])
 
     def state_bytes(self, slot: int) -> int:
         return self._context.state_bytes(slot) if self._slots[slot].true_tokens else 0
 
     def save(self, slot: int) -> DrafterState | None:
         state = self._slots[slot]
-        self.keep(slot, state.true_tokens)
+        self._drop_drafts(slot)
         if not state.true_tokens:
             return None
-        return DrafterState(list(self._context.cached[slot]), self._context.save(slot))
+        end = state.skipped + state.true_tokens
+        return DrafterState(state.skipped, end, self._context.save(slot))
 
-    def load(self, slot: int, state: DrafterState) -> None:
+    def load(self, slot: int, state: DrafterState, tokens: list[int]) -> None:
         self.keep(slot, 0)
-        if self._make_room(len(state.tokens)):
-            self._context.load(slot, state.tokens, state.data)
+        if self._make_room(state.end - state.start):
+            text = _abridged(tokens, state.start)[: state.end - state.start]
+            self._context.load(slot, text, state.data)
+            self._slots[slot].skipped = state.start
             self._slots[slot].true_tokens = len(self._context.cached[slot])
+
+    def _tokens_to_skip(self, sequence: Sequence) -> int:
+        state = self._slots[sequence.slot]
+        length = len(sequence.tokens)
+        if length <= _MAX_BEHIND * self._recent_tokens:
+            return state.skipped
+        held_tokens = length - state.skipped
+        is_far_behind = held_tokens - state.true_tokens > _MAX_BEHIND * self._recent_tokens
+        most_tokens = min(_MAX_HELD * self._recent_tokens, self._space(sequence.slot))
+        if is_far_behind or held_tokens > most_tokens:
+            return length - self._recent_tokens
+        return state.skipped
+
+    def _text_to_draft_from(self, sequence: Sequence) -> list[int]:
+        state = self._slots[sequence.slot]
+        skipped = self._tokens_to_skip(sequence)
+        if skipped != state.skipped:
+            self.keep(sequence.slot, 0)
+            state.skipped = skipped
+        return _abridged(sequence.tokens, skipped)
 
     def _answer(self, query: Query) -> Generator[Feed, list[Row], DraftToken | None]:
         """Brings the cache up to the query's position, and proposes the token there."""
         sequence = query.sequence
         slot = sequence.slot
-        text = sequence.tokens
+        text = self._text_to_draft_from(sequence)
         position = len(text) + len(query.after)
         if position > self._space(slot):
             return None
@@ -134,7 +191,7 @@ class ModelDrafter(Drafter):
         if known_tokens == position and position in state.proposals:
             return state.proposals[position]
         reused_tokens = min(known_tokens, position - 1)  # The last is decoded, for its logits.
-        unreported_tokens = position - state.reported_to + 1
+        unreported_tokens = state.skipped + position - state.reported_to + 1
         read_rows = min(position - reused_tokens, unreported_tokens, self._hindsight_tokens)
         read_rows = max(read_rows, 1)
         asked_rows = read_rows
@@ -161,7 +218,7 @@ class ModelDrafter(Drafter):
             rows = yield Feed(slot, chunk, rows=0 if pending else min(asked_rows, width))
             rows = rows[-read_rows:]
             for row_position, row in enumerate(rows, start=end - len(rows) + 1):
-                proposal = row.proposal(self.name, sequence.sampler, row_position)
+                proposal = row.proposal(self.name, sequence.sampler, state.skipped + row_position)
                 state.proposals[row_position] = proposal
             state.true_tokens = min(len(cached), len(text))
         state.reserved_tokens = 0
@@ -170,8 +227,9 @@ class ModelDrafter(Drafter):
     def _known_tokens(self, query: Query) -> int:
         """Returns how much of the text, and then of the query's path, is in the cache."""
         slot = query.sequence.slot
-        count = self._slots[slot].true_tokens
-        if count == len(query.sequence.tokens):
+        state = self._slots[slot]
+        count = state.true_tokens
+        if state.skipped + count == len(query.sequence.tokens):
             count += shared_prefix(self._context.cached[slot][count:], query.after)
         return count
 
@@ -204,6 +262,11 @@ class ModelDrafter(Drafter):
             self.keep(idle_slots[0], 0)
         return True
 
+    def _drop_drafts(self, slot: int) -> None:
+        state = self._slots[slot]
+        state.proposals.clear()
+        self._roll_back(slot, state.true_tokens)
+
     def _roll_back(self, slot: int, count: int) -> None:
         self._context.keep(slot, count)
         state = self._slots[slot]
@@ -216,3 +279,9 @@ class ModelDrafter(Drafter):
             if other != slot and state.is_running:
                 space -= max(len(self._context.cached[other]), state.reserved_tokens)
         return space
+
+
+def _abridged(tokens: list[int], skipped: int) -> list[int]:
+    if not skipped:
+        return tokens
+    return tokens[:_OPENING_TOKENS] + tokens[_OPENING_TOKENS + skipped :]

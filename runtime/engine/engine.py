@@ -13,11 +13,17 @@ from spectune.runtime.engine.pending_step import PendingStep
 from spectune.runtime.engine.scheduler import Scheduler
 from spectune.runtime.engine.timer import PhaseTimer
 from spectune.runtime.errors import ContextOverflowError, RequestError
+from spectune.runtime.kvcache.disk import Disk
 from spectune.runtime.kvcache.manager import KVCacheManager
 from spectune.runtime.model import Context, Row, Vocabulary
 from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.request import Request
 from spectune.runtime.sampling.sequence import Sequence
+
+_MOVING_SHARE = 0.25
+"""Between two steps, the cache may copy for this share of the first one's time."""
+_MOVING_SECONDS = 0.01
+"""With no step to run it copies for so long, and then new requests get a look."""
 
 
 class Engine:
@@ -30,6 +36,7 @@ class Engine:
         drafters: Iterable[Drafter],
         clock: Callable[[], float] = time.perf_counter,
         ram_bytes: float = 0,
+        disk: Disk | None = None,
     ) -> None:
         """Idle conversations may take `ram_bytes` outside the contexts."""
         self.target = target
@@ -37,29 +44,57 @@ class Engine:
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
-        self.cache = KVCacheManager(target, self.drafters, ram_bytes)
+        self.cache = KVCacheManager(target, self.drafters, ram_bytes, disk)
         self._pool = DrafterPool(self.drafters, clock)
         self._scheduler = Scheduler(target, self.cache)
         self._isolated: Request | None = None
         self._last_step_ended_at: float | None = None
+        self._last_step_seconds = 0.0
 
     @property
     def traits(self) -> dict[str, Traits]:
         return {name: drafter.traits for name, drafter in self.drafters.items()}
 
     @property
+    def free_slots(self) -> set[int]:
+        taken = {sequence.slot for sequence in self.sequences.values()}
+        return set(range(len(self.target.cached))).difference(taken, self.cache.reserved_slots)
+
+    @property
     def has_free_slot(self) -> bool:
-        return len(self.sequences) < len(self.target.cached)
+        return bool(self.free_slots)
+
+    @property
+    def can_step(self) -> bool:
+        """Whether any request is ready for a pass. All may be waiting for `move_conversations`."""
+        return bool(self._scheduler.prefilling or self._scheduler.decoding)
 
     @property
     def is_prefilling(self) -> bool:
-        return bool(self._scheduler.prefilling)
+        """Whether there are requests, and the next step will not be one with drafts."""
+        return bool(self.sequences) and not self._scheduler.decodes_next
+
+    @property
+    def has_moves(self) -> bool:
+        """Whether `move_conversations` has work. Chores never come before a request's first step."""
+        is_chores_turn = self._last_step_ended_at is not None or not self.sequences
+        return self.cache.is_awaited or (self.cache.has_chores and is_chores_turn)
 
     def tuned_requests(self) -> list[RequestView]:
         """Returns the requests that the next plan will draft for. A prefill has none."""
         if self.is_prefilling:
             return []
-        return [running for running in self._running_requests() if not running.is_pinned]
+        return [running for running in self._decoding_requests() if not running.is_pinned]
+
+    def move_conversations(self) -> None:
+        """Gives the cache's copies a turn. They wait for a disk only if that delays no answer."""
+        seconds = _MOVING_SHARE * self._last_step_seconds if self.can_step else _MOVING_SECONDS
+        may_wait = not self.can_step or (self.cache.is_awaited and not self._scheduler.decoding)
+        self._last_step_ended_at = None
+        try:
+            self.cache.work(self.clock, seconds, may_wait=may_wait)
+        finally:
+            self._reschedule()
 
     def step(self, plan: Plan, *, idle_work: Work, is_overlapped: bool) -> PendingStep:
         """Runs one pass of the target, and calls `idle_work` once that has been launched."""
@@ -87,9 +122,7 @@ class Engine:
     def add(self, request: Request, without: Collection[str] = ()) -> None:
         """Starts a request in a free slot, with every drafter but those named in `without`."""
         self.check(request)
-        taken = {sequence.slot for sequence in self.sequences.values()}
-        free = set(range(len(self.target.cached))) - taken
-        slot = self.cache.best_slot(free, request)
+        slot = self.cache.best_slot(self.free_slots, request)
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
         self.target.want_whole_rows(slot, sequence.needs_whole_rows)
         self.sequences[request] = sequence
@@ -108,6 +141,7 @@ class Engine:
 
     def recover(self) -> None:
         """Call it after a step has raised. Drafters may be in any state, so requests lose them."""
+        self._scheduler.update([])  # Each request claims its slot afresh.
         for request, sequence in self.sequences.items():
             with suppress(Exception):
                 self._pool[request].drop_drafters()
@@ -139,21 +173,20 @@ class Engine:
 
     def _add_prefill_chunks(self, pending: PendingStep) -> None:
         """Each request that is already answering gets one token beside them, with no draft."""
-        prefilling = self._scheduler.prefilling
-        requests = self._running_requests()
-        for running in requests:
-            if running.sequence not in prefilling:
-                pending.items.append(BatchItem.decoding(running, NO_DRAFT))
-        chunks = self._scheduler.prefill_chunks(decoding_tokens=len(pending.items))
-        for running in requests:
-            if feed := chunks.get(running.sequence):
+        scheduler = self._scheduler
+        for running in self._decoding_requests():
+            pending.items.append(BatchItem.decoding(running, NO_DRAFT))
+        chunks = scheduler.prefills.chunks(scheduler.prefilling, len(pending.items))
+        for sequence in scheduler.prefilling:
+            if feed := chunks.get(sequence):
+                running = self._pool[sequence.request]
                 depth = len(self.target.cached[feed.slot])
                 item = BatchItem(running, feed, depth, prefill_tokens=len(feed.tokens))
                 pending.items.append(item)
 
     def _add_drafts(self, pending: PendingStep) -> None:
         """Requests that pin their own setting go first, and the plan's rule drafts for the rest."""
-        requests = self._running_requests()
+        requests = self._decoding_requests()
         width = len(requests)
         if pinned := [running for running in requests if running.is_pinned]:
             drafts = self._pool.pinned_drafts(pinned)
@@ -166,8 +199,8 @@ class Engine:
 
     def _make_room(self, pending: PendingStep) -> None:
         pending.width = sum([len(item.feed.tokens) for item in pending.items])
-        self.cache.make_room(pending.width, self._scheduler.busy_slots)
-        pending.depth = sum(map(len, self.target.cached))
+        self.cache.make_room(pending.width)
+        pending.depth = sum([item.depth for item in pending.items])
 
     def _run_target(self, pending: PendingStep, idle_work: Work) -> list[list[Row]]:
         self.target.launch([item.feed for item in pending.items])
@@ -199,9 +232,12 @@ class Engine:
     def _finish(self, pending: PendingStep) -> None:
         """Removes the requests that have ended or failed, which may let others run."""
         self._last_step_ended_at = pending.timer.ended_at
+        self._last_step_seconds = pending.timer.seconds
         if pending.is_prefill:
             self._scheduler.note_prefill(pending.width, pending.timer.seconds)
-        running_before = self._scheduler.running
+        else:
+            self._scheduler.note_decode(pending.timer.seconds)
+        decoding_before = self._scheduler.decoding
         for item in pending.items:
             request = item.running.request
             if item.has_ended or request in pending.failures:
@@ -211,13 +247,13 @@ class Engine:
                 except Exception as error:
                     pending.failures.setdefault(request, error)
         self._reschedule()
-        pending.changes_requests = running_before != self._scheduler.running
+        pending.changes_requests = decoding_before != self._scheduler.decoding or self.is_prefilling
 
-    def _running_requests(self) -> list[RunningRequest]:
+    def _decoding_requests(self) -> list[RunningRequest]:
         """Returns them with this step's limits on their drafts."""
         room = self._scheduler.draft_room()
         branches = self.target.branches
-        requests = [self._pool[sequence.request] for sequence in self._scheduler.running]
+        requests = [self._pool[sequence.request] for sequence in self._scheduler.decoding]
         for running in requests:
             running.limit_draft(room, branches)
         return requests

@@ -37,7 +37,15 @@ class Pipeline:
         self._next_plan: Plan | None = None
 
     def step(self) -> None:
-        """Runs one step of the engine. It is observed now, or within the next few."""
+        """Runs one step of the engine, unless every request is waiting for the cache.
+
+        It is observed now, or within the next few.
+        """
+        if self._engine.has_moves:
+            self.flush()
+            self._engine.move_conversations()
+        if not self._engine.can_step:
+            return
         if self._engine.target.is_async and not self._engine.is_prefilling:
             self._step_beside_reports()
         else:

@@ -1,130 +1,144 @@
-"""Which requests have room in the context, and how much of their prompts the next batch takes."""
+"""Which requests have room in the context, and whether the next step prefills or decodes."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
-from spectune.runtime.engine.scoring import scored_feeds
-from spectune.runtime.kvcache.checkpoints import CheckpointPosition, checkpoint_positions
+from spectune.runtime.engine.prefills import Prefills
+from spectune.runtime.kvcache.claim import Claim
+from spectune.runtime.kvcache.conversation import WORTH_KEEPING_TOKENS
 from spectune.runtime.kvcache.manager import KVCacheManager
-from spectune.runtime.model import Context, Feed
+from spectune.runtime.model import Context, shared_prefix
 from spectune.runtime.sampling.sequence import Sequence
 
-_PAUSE_SECONDS = 0.25
-"""About how long a stream waits for its next token while another request's prompt is prefilled."""
-_TILE_TOKENS = 64
-"""The CPU's flash attention works in tiles of this many."""
-_MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
-"""A narrower batch prefills much less efficiently."""
+
+class _Newcomer(NamedTuple):
+    sequence: Sequence
+    source: int | None
+    """The slot to copy, if it fits only by sharing that one's cells."""
 
 
 class Scheduler:
-    """Any request may fill the context. When it is full the newest waits, and later goes on."""
+    """Any request may fill the context. When it is full the newest waits, and later goes on.
+
+    A running request first waits for its claim on the cache, then prefills, and then decodes.
+    """
 
     def __init__(self, target: Context, cache: KVCacheManager) -> None:
         self.running: list[Sequence] = []
         self.prefilling: list[Sequence] = []
         """Those with a prompt to prefill, or whose text was dropped while they waited."""
-        self.busy_slots: set[int] = set()
+        self.decoding: list[Sequence] = []
+        self.prefills = Prefills(target, cache)
         self._target = target
         self._cache = cache
+        self._claims: dict[Sequence, Claim] = {}
         self._free_cells = target.size
         """The cells that no running request needs. Idle conversations may still be in them."""
-        self._prefill_tokens_per_second = 0.0
-        self._checkpoints_due: dict[int, list[CheckpointPosition]] = {}
-        """For each slot, in order."""
+        self._owed_seconds = 0.0
+        """How long the answers may run by themselves, with drafts, before the next prefill."""
+
+    @property
+    def decodes_next(self) -> bool:
+        return bool(self.decoding) and (not self.prefilling or self._owed_seconds > 0)
 
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Decides which requests run, given all of them, oldest first."""
-        running_before = self.running
-        sources = self._admit(sequences, running_before)
-        newcomers = [sequence for sequence in self.running if sequence not in running_before]
-        for sequence in newcomers:
-            self._start(sequence, sources.get(sequence))
-        if newcomers:
-            self._admit(self.running, self.running)  # A copy may have failed.
-        self.prefilling = [sequence for sequence in self.running if self._prefills(sequence)]
+        sequences = list(sequences)
+        tried: list[Sequence] = []
+        while newcomer := self._admit(sequences, tried):
+            sequence, source = newcomer
+            tried.append(sequence)
+            self._claims[sequence] = self._cache.claim(sequence, source)
+        ready = [sequence for sequence in self.running if sequence not in self._claims]
+        self.prefilling = [sequence for sequence in ready if self._prefills(sequence)]
+        self.decoding = [sequence for sequence in ready if sequence not in self.prefilling]
+        if not (self.prefilling and self.decoding):
+            self._owed_seconds = 0.0
+
+    def note_prefill(self, width: int, seconds: float) -> None:
+        """Answers and prompts share the time by their numbers, and the prompts get at least half."""
+        self.prefills.note_speed(width, seconds)
+        share = min(1.0, len(self.decoding) / len(self.prefilling))
+        self._owed_seconds += share * seconds
+
+    def note_decode(self, seconds: float) -> None:
+        self._owed_seconds -= seconds
 
     def draft_room(self) -> int:
         """Returns the most tokens that each request may draft.
 
         The shares are even, so that no mixture of rules can overfill the batch or the context.
         """
-        free_rows = min(MAX_DRAFT_TOKENS + 1, self._target.batch_size) - len(self.running)
-        share = min(free_rows, self._free_cells) // max(1, len(self.running))
+        free_rows = min(MAX_DRAFT_TOKENS + 1, self._target.batch_size) - len(self.decoding)
+        share = min(free_rows, self._free_cells) // max(1, len(self.decoding))
         return min(share, self._target.max_rows - 1)
 
-    def prefill_chunks(self, decoding_tokens: int) -> dict[Sequence, Feed]:
-        """Returns what to prefill in a batch that holds so many tokens of running answers.
+    def _admit(self, sequences: list[Sequence], tried: list[Sequence]) -> _Newcomer | None:
+        """Runs those that fit, but only one new one: the next may do better to wait for that.
 
-        The shortest prompt goes first, so that a side request does not wait for a long one. A chunk
-        ends where a checkpoint is due, which is taken before the next chunk.
+        One that was `tried` and no longer fits has had a copy fail, and waits for the next update.
         """
-        free_tokens = self._batch_limit(decoding_tokens) - decoding_tokens
-        feeds = {}
-        for sequence in sorted(self.prefilling, key=self._uncached_tokens):
-            start = len(self._target.cached[sequence.slot])
-            self._take_due_checkpoints(sequence.slot, start)
-            end = min(start + free_tokens, self._next_stop(sequence))
-            if chunk := sequence.tokens[start:end]:
-                is_last = start + len(chunk) == len(sequence.tokens)
-                feeds[sequence] = Feed(sequence.slot, chunk, rows=int(is_last))
-                free_tokens -= len(chunk)
-        return feeds | scored_feeds(self._target, feeds, decoding_tokens)
-
-    def note_prefill(self, width: int, seconds: float) -> None:
-        if width >= _TILE_TOKENS and seconds > 0:
-            self._prefill_tokens_per_second = width / seconds
-
-    def _batch_limit(self, decoding_tokens: int) -> int:
-        if not decoding_tokens:
-            return self._target.batch_size
-        tiles = int(self._prefill_tokens_per_second * _PAUSE_SECONDS) // _TILE_TOKENS
-        return min(self._target.batch_size, max(tiles * _TILE_TOKENS, _MIN_CHUNK_TOKENS))
-
-    def _admit(
-        self, sequences: Iterable[Sequence], running_before: list[Sequence]
-    ) -> dict[Sequence, int]:
-        """Runs those that fit. Returns, for each that fits only as a copy, the slot to copy."""
+        self._start_claimed()
+        running_before = self.running
         self.running = []
         self._free_cells = self._target.size
-        continuing_slots: set[int] = set()
-        sources = {}
+        settled_slots: set[int] = set()
+        newcomer = None
         for sequence in sequences:
             cells = len(sequence.tokens)
-            is_continuing = sequence in running_before
-            if is_continuing:
-                cells -= self._target.cells.common(sequence.slot, continuing_slots)
-            elif cells > self._free_cells and not sequence.generated and not sequence.is_scoring:
-                source = self._cache.best_source(sequence, continuing_slots)
-                sources[sequence] = source.slot
-                cells -= source.saved_cells
+            source = None
+            is_new = sequence not in running_before
+            is_settled = not is_new and sequence not in self._claims
+            if is_new and (newcomer or sequence in tried or self._waits_for_a_prefill(sequence)):
+                continue
+            if is_settled:
+                cells -= self._target.cells.common(sequence.slot, settled_slots)
+            elif is_new and cells > self._free_cells and _is_plain_prompt(sequence):
+                source, saved_cells = self._cache.best_source(sequence, settled_slots)
+                cells -= saved_cells
             if cells > self._free_cells:
                 continue
             self.running.append(sequence)
             self._free_cells -= cells
-            if is_continuing:
-                continuing_slots.add(sequence.slot)
-        self.busy_slots = {sequence.slot for sequence in self.running}
-        return sources
+            if is_settled:
+                settled_slots.add(sequence.slot)
+            if is_new:
+                newcomer = _Newcomer(sequence, source)
+        self._note_running()
+        return newcomer
 
-    def _start(self, sequence: Sequence, source: int | None) -> None:
-        fork_position = self._cache.claim(sequence, self.busy_slots, source)
-        if sequence.is_scoring:  # The cache holds no logits, so what it lacks is read again.
-            self._target.keep(sequence.slot, sequence.scored)
-        positions = checkpoint_positions(self._target, sequence, fork_position)
-        self._checkpoints_due[sequence.slot] = positions
+    def _waits_for_a_prefill(self, sequence: Sequence) -> bool:
+        """Says whether an older request is about to cache more of its prompt than anything has."""
+        if not (_is_plain_prompt(sequence) and sequence.may_reuse_cache):
+            return False
+        for leader in self.running:
+            if leader.generated or leader.request.owner != sequence.request.owner:
+                continue
+            shared_tokens = shared_prefix(leader.tokens, sequence.tokens[:-1])
+            is_claiming = leader in self._claims
+            if not is_claiming and len(self._target.cached[leader.slot]) >= shared_tokens:
+                continue
+            if shared_tokens >= self._cache.known_tokens(sequence) + WORTH_KEEPING_TOKENS:
+                if not is_claiming:
+                    self.prefills.stop_at(leader, shared_tokens)
+                return True
+        return False
 
-    def _take_due_checkpoints(self, slot: int, cached_tokens: int) -> None:
-        due = self._checkpoints_due[slot]
-        while due and due[0].tokens <= cached_tokens:
-            self._cache.checkpoint(slot, due.pop(0).is_opening)
+    def _start_claimed(self) -> None:
+        for sequence in list(self._claims):
+            if not self._cache.is_claiming(sequence.slot):
+                self.prefills.start(sequence, self._claims.pop(sequence).fork_position)
 
-    def _next_stop(self, sequence: Sequence) -> int:
-        due = self._checkpoints_due[sequence.slot]
-        return due[0].tokens if due else len(sequence.tokens)
+    def _note_running(self) -> None:
+        for sequence in self._claims.keys() - self.running:
+            del self._claims[sequence]
+        wanted_cells = sum(map(self.prefills.uncached_tokens, self.running))
+        self._cache.note_running({sequence.slot for sequence in self.running}, wanted_cells)
 
     def _prefills(self, sequence: Sequence) -> bool:
-        return not sequence.generated or self._uncached_tokens(sequence) > 1
+        return not sequence.generated or self.prefills.uncached_tokens(sequence) > 1
 
-    def _uncached_tokens(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - len(self._target.cached[sequence.slot])
+
+def _is_plain_prompt(sequence: Sequence) -> bool:
+    return not sequence.generated and not sequence.is_scoring

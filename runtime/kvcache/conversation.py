@@ -1,9 +1,10 @@
-"""A cached conversation: its state as one value, and how any tier of the cache offers it."""
+"""A cached conversation: its state as one value, and how the prefix index offers it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from spectune.runtime.retention import TAIL_TOKENS, Checkpoint
+from spectune.runtime.kvcache.blocks import Block
+from spectune.runtime.retention import TAIL_TOKENS, Checkpoint, reach
 
 WORTH_KEEPING_TOKENS = 16
 """Fewer are prefilled again as quickly as they are moved."""
@@ -17,55 +18,53 @@ class Origin(NamedTuple):
 
 
 class DrafterState(NamedTuple):
-    """What one drafter holds of a conversation. It may have read only the start."""
+    """What one drafter holds of a conversation's tokens from `start` to `end`."""
 
-    tokens: list[int]
+    start: int
+    end: int
     data: bytearray
 
 
-@dataclass(frozen=True, slots=True)
-class ConversationState:
-    """All that the target and the drafters hold of one conversation, outside their contexts."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Conversation:
+    """All that the target and the drafters hold of one conversation, but for its blocks' data."""
 
     origin: Origin
     tokens: list[int]
-    target: bytearray
+    blocks: list[Block]
+    """Each may be in the context, in RAM or on disk, or may have been lost."""
+    rest: bytearray
+    """What `Context.save_rest` gave."""
     floor: int
-    """The fewest tokens that `target` can go back to without a checkpoint."""
+    """The fewest tokens that it can go back to without a checkpoint."""
     checkpoints: list[Checkpoint]
     drafters: dict[str, DrafterState]
 
     @property
-    def size_bytes(self) -> int:
-        """This leaves the checkpoints out, since conversations share them."""
-        return len(self.target) + sum(len(state.data) for state in self.drafters.values())
+    def own_bytes(self) -> int:
+        """This leaves out the blocks and the checkpoints, since conversations share them."""
+        return len(self.rest) + sum(len(state.data) for state in self.drafters.values())
+
+    def reusable_tokens(self, shared_tokens: int) -> int:
+        return reach(shared_tokens, self.floor, self.checkpoints)
 
 
-class Entry(Protocol):
-    """A conversation in one tier. Each tier keeps its entries in the manager's `PrefixIndex`."""
-
+class Text(Protocol):
     @property
     def origin(self) -> Origin: ...
 
     @property
     def tokens(self) -> list[int]: ...
 
-    @property
-    def overhead_tokens(self) -> int:
-        """Restoring it takes as long as prefilling so many tokens."""
 
-    @property
-    def new_cells(self) -> int:
-        """The free cells of the target's context that restoring it takes."""
+class Entry(Text, Protocol):
+    """A conversation in a slot or in RAM."""
 
     def reusable_tokens(self, shared_tokens: int) -> int:
         """Returns how much a prompt that shares so many tokens need not prefill."""
 
-    def restore(self, slot: int, shared_tokens: int) -> None:
-        """Leaves those tokens in the slot, as far as the target can roll back to them."""
 
-
-def is_superseded(entry: Entry, shared_tokens: int, new_tokens: int) -> bool:
+def is_superseded(entry: Text, shared_tokens: int, new_tokens: int) -> bool:
     """Says whether a text of `new_tokens` makes the entry not worth keeping beside it.
 
     A later turn does, even if it has the last answer written otherwise, such as without thoughts.

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from spectune.runtime.kvcache.conversation import ConversationState, DrafterState, Origin
+from spectune.runtime.kvcache.blocks import Block, blocks_of
+from spectune.runtime.kvcache.conversation import Conversation, DrafterState, Entry, Origin
+from spectune.runtime.kvcache.index import PrefixIndex
 from spectune.runtime.model import Context
 from spectune.runtime.retention import reach
 
@@ -28,17 +30,56 @@ class DrafterCache:
     def save(self, slot: int) -> DrafterState | None:
         return None
 
-    def load(self, slot: int, state: DrafterState) -> None:
-        """May take back what `save` gave."""
+    def load(self, slot: int, state: DrafterState, tokens: list[int]) -> None:
+        """May take back what `save` gave for those tokens, of which the target now has a start."""
+
+
+@dataclass(slots=True, eq=False)
+class SlotEntry:
+    """Whatever conversation a slot holds. Another slot shares its cells, which takes no time."""
+
+    target: Context
+    slot: int
+    origin: Origin
+    is_leaving: bool = False
+    """Whether it is being swapped out, so that nothing may count on its cells staying."""
+    is_loading: bool = False
+    """Whether it is being swapped in, and so is of no use yet."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.target.cached[self.slot]
+
+    def reusable_tokens(self, shared_tokens: int) -> int:
+        floor = self.target.floor(self.slot)
+        return reach(shared_tokens, floor, self.target.checkpoints[self.slot])
 
 
 class Slots:
     """Moves a conversation in the target's context and in every drafter's cache at once."""
 
-    def __init__(self, target: Context, drafters: Mapping[str, DrafterCache]) -> None:
+    def __init__(
+        self, target: Context, drafters: Mapping[str, DrafterCache], index: PrefixIndex[Entry]
+    ) -> None:
         self.target = target
-        self.entries = [SlotEntry(self, slot, Origin("", 0)) for slot in range(len(target.cached))]
+        self.entries = [
+            SlotEntry(target, slot, Origin("", 0)) for slot in range(len(target.cached))
+        ]
         self._drafters = drafters
+        self._index = index
+
+    def match(self, owner: str, tokens: list[int]) -> dict[Entry, int]:
+        """Asks the whole index. Slots grow at every step, so they are put in it only now."""
+        for entry in self.entries:
+            if entry.is_loading:
+                self._index.remove(entry)
+            elif entry.origin.owner == owner:
+                self._index.put(entry, owner, entry.tokens)
+        return self._index.match(owner, tokens)
+
+    def assign(self, slot: int, origin: Origin) -> None:
+        self._index.remove(self.entries[slot])
+        self.entries[slot].origin = origin
 
     def clear(self, slot: int) -> None:
         self.target.keep(slot, 0)
@@ -53,52 +94,34 @@ class Slots:
         for drafter in self._drafters.values():
             drafter.copy(source, slot, count)
 
+    def blocks(self, slot: int) -> list[Block]:
+        entry = self.entries[slot]
+        return blocks_of(entry.origin.owner, entry.tokens) if self.target.has_blocks else []
+
     def drafter_bytes(self, slot: int) -> int:
         return sum(drafter.state_bytes(slot) for drafter in self._drafters.values())
 
-    def save(self, slot: int, *, with_drafters: bool) -> ConversationState:
+    def save(self, slot: int, *, with_drafters: bool = True) -> Conversation:
         drafter_states = {}
         for name, drafter in self._drafters.items():
             if with_drafters and (state := drafter.save(slot)):
                 drafter_states[name] = state
-        return ConversationState(
+        return Conversation(
             origin=self.entries[slot].origin,
             tokens=list(self.target.cached[slot]),
-            target=self.target.save(slot),
+            blocks=self.blocks(slot),
+            rest=self.target.save_rest(slot),
             floor=self.target.floor(slot, once_saved=True),
             checkpoints=list(self.target.checkpoints[slot]),
             drafters=drafter_states,
         )
 
-    def load(self, slot: int, state: ConversationState, count: int) -> None:
-        """Puts the first `count` tokens of a saved conversation in the slot."""
-        self.target.load(slot, state.tokens, state.target, state.checkpoints)
+    def finish_load(self, slot: int, conversation: Conversation, count: int) -> None:
+        """Leaves the first `count` tokens in a slot that has been given their blocks."""
+        tokens = conversation.tokens
+        self.target.load_rest(slot, tokens, conversation.rest, conversation.checkpoints)
         self.target.keep(slot, count)
-        for name, drafter_state in state.drafters.items():
-            self._drafters[name].load(slot, drafter_state)
-            self._drafters[name].keep(slot, count)
-
-
-@dataclass(slots=True, eq=False)
-class SlotEntry:
-    """Whatever conversation a slot holds. Another slot shares its cells, which takes no time."""
-
-    slots: Slots
-    slot: int
-    origin: Origin
-    overhead_tokens = 0
-    new_cells = 0
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.slots.target.cached[self.slot]
-
-    def reusable_tokens(self, shared_tokens: int) -> int:
-        target = self.slots.target
-        return reach(shared_tokens, target.floor(self.slot), target.checkpoints[self.slot])
-
-    def restore(self, slot: int, shared_tokens: int) -> None:
-        if slot == self.slot:
-            self.slots.target.keep(slot, shared_tokens)
-        else:
-            self.slots.copy(self.slot, slot, shared_tokens)
+        for name, drafter in self._drafters.items():
+            if state := conversation.drafters.get(name):
+                drafter.load(slot, state, tokens)
+                drafter.keep(slot, count)

@@ -6,6 +6,8 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+RESERVE_BYTES = 2**28
+"""The caches leave so much of the process's memory free for everything else."""
 
 
 def usable_memory_bytes(cgroups: Path = CGROUPS) -> int:

@@ -33,8 +33,9 @@ def one_step(engine, plan):
     """Runs a step as the daemon does, and reports it at once."""
     steps = []
     pipeline = Pipeline(engine, lambda _: plan, steps.append)
-    pipeline.step()
-    pipeline.flush()
+    while not steps:  # The cache may have to move first.
+        pipeline.step()
+        pipeline.flush()
     steps[0].raise_failure()
     return steps[0]
 

@@ -1,6 +1,6 @@
 """A loaded model's cache and batch: the real thing behind `model.Context`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Literal, NoReturn
@@ -9,9 +9,10 @@ import llama_cpp
 
 from spectune.runtime.backends.decoder import Decoder
 from spectune.runtime.backends.llama import library, native
+from spectune.runtime.backends.llama.cache.blocks import Blocks
 from spectune.runtime.backends.llama.cache.branches import Branches
 from spectune.runtime.backends.llama.cache.replay import ReplayRollback, can_replay
-from spectune.runtime.backends.llama.cache.rollback import Rollback, StateRollback
+from spectune.runtime.backends.llama.cache.rollback import PARTIAL, Rollback, StateRollback
 from spectune.runtime.backends.llama.cache.window import (
     WindowRollback,
     free_sequences,
@@ -20,11 +21,12 @@ from spectune.runtime.backends.llama.cache.window import (
 from spectune.runtime.backends.llama.devices import rpc
 from spectune.runtime.backends.llama.hidden import KEPT_TOKENS, HiddenStates
 from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.backends.llama.opening import FLASH_ATTENTION, open_with_outputs
 from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
 from spectune.runtime.backends.llama.threads import ThreadPools
 from spectune.runtime.cells import Cells
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
-from spectune.runtime.errors import DecodeError, SpectuneError
+from spectune.runtime.errors import DecodeError
 from spectune.runtime.model import Feed, Row, shape_of
 from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
 from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS
@@ -32,7 +34,6 @@ from spectune.runtime.sampling.sampler import MAX_DEVICE_TOP_K
 from spectune.runtime.shape import ShapeHistory
 
 FlashAttention = Literal["on", "off", "auto"]
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _DEVICE_TOP_K = MAX_DEVICE_TOP_K + 16
 """A device may break a tie at the end of its list either way, so that is kept out of reach."""
 
@@ -68,7 +69,7 @@ class LlamaContext(Decoder):
             params.n_rs_seq = max(0, min(snapshots, size - 2, batch_size - 2))
         params.n_threads = threads
         params.n_threads_batch = threads
-        params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.flash_attn_type = FLASH_ATTENTION[flash_attention]
         params.type_k, params.type_v = map(library.tensor_type, cache_types)
         params.kv_unified = True
         params.no_perf = True
@@ -90,7 +91,9 @@ class LlamaContext(Decoder):
             top_k=top_k if backend_sampling else None,
             slots=slots,
         )
-        handle, self.outputs = _open_with_outputs(weights, params, make_outputs)
+        handle, self.outputs, self.skips_idle_cells = open_with_outputs(
+            weights, params, make_outputs
+        )
         self.weights = weights
         self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
@@ -109,10 +112,14 @@ class LlamaContext(Decoder):
         self._pools.use(params.n_threads, params.n_threads_batch)
         self._rollback = self._make_rollback(window)
         self.close = weights.closer(self._free)
+        self._blocks = Blocks.of(handle, has_window=bool(window))
+        self.has_blocks = self._blocks is not None
+        self._rest_flags = PARTIAL if self.has_blocks else 0
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle),
             range(slots, params.n_seq_max),
             self.cached if params.n_seq_max < wanted_ids else [],
+            keeps_prefixes=self.has_blocks and not window,
         )
         self._shapes = ShapeHistory()
         self._running: list[Feed] = []
@@ -187,11 +194,48 @@ class LlamaContext(Decoder):
     ) -> None:
         self._branches.release()
         self.keep(slot, 0)
-        if self._rollback.load(slot, state):
-            self.cached[slot] += tokens
-            self.checkpoints[slot] += checkpoints
+        self._load(slot, tokens, state, checkpoints, flags=0)
+
+    def save_block(self, slot: int, start: int, end: int) -> bytearray:
+        assert self._blocks
+        lender = self.params.n_seq_max - 1
+        if lender < len(self.cached):  # There is no spare id.
+            lender = self.cached.index(min(self.cached, key=len))
+        return self._blocks.save(slot, start, end, lender=lender)
+
+    def rest_bytes(self, slot: int) -> int:
+        return self._rollback.state_bytes(slot, self._rest_flags)
+
+    def save_rest(self, slot: int) -> bytearray:
+        return self._rollback.save(slot, self._rest_flags)
+
+    def begin_load(self, slot: int, source: int, count: int) -> None:
+        self._branches.release()
+        if not (self._blocks and count):
+            self.keep(slot, 0)
+            return
+        self._blocks.park(source, count)
+        self._rollback.clear(slot)
+        self._blocks.unpark(slot)
+        if source == slot:
+            self._truncate(slot, count)
         else:
-            self._rollback.clear(slot)
+            self._truncate(slot, 0)
+            self.cached[slot] += self.cached[source][:count]
+            self.cells.note_copy(source, slot)
+        for hidden in self._hidden:
+            hidden.slots[slot].clear()
+
+    def load_block(self, slot: int, tokens: list[int], data: bytearray) -> bool:
+        if not (self._blocks and self._blocks.load(slot, data)):
+            return False
+        self.cached[slot] += tokens
+        return True
+
+    def load_rest(
+        self, slot: int, tokens: list[int], rest: bytearray, checkpoints: Sequence[Checkpoint]
+    ) -> None:
+        self._load(slot, tokens, rest, checkpoints, flags=self._rest_flags)
 
     def want_whole_rows(self, slot: int, is_whole: bool) -> None:
         self.outputs.want_whole(self.handle, slot, is_whole)
@@ -216,6 +260,21 @@ class LlamaContext(Decoder):
 
     def set_threads(self, threads: int) -> None:
         self._pools.use(threads, threads)
+
+    def _load(
+        self,
+        slot: int,
+        tokens: list[int],
+        state: bytearray,
+        checkpoints: Sequence[Checkpoint],
+        *,
+        flags: int,
+    ) -> None:
+        if self._rollback.load(slot, state, flags):
+            self.cached[slot][:] = tokens
+            self.checkpoints[slot][:] = checkpoints
+        else:
+            self._truncate(slot, self._rollback.clear(slot))
 
     def _make_rollback(self, window: int) -> Rollback:
         if can_replay(self.weights):
@@ -290,6 +349,7 @@ class LlamaContext(Decoder):
             hidden.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
         self.cells.note_cut(slot)
+        self._branches.note_cut(slot, count)
 
     def _fill_batch(self, feeds: list[Feed]) -> None:
         # Each read of a ctypes field makes an object, so they are read outside the loop.
@@ -328,38 +388,3 @@ class LlamaContext(Decoder):
         can_roll_back = len(self.cached[0]) == wanted
         self.keep(0, 0)
         return can_roll_back
-
-
-def _open_with_outputs(
-    weights: Weights, params: llama_cpp.llama_context_params, make_outputs: Callable[[], Outputs]
-) -> tuple[llama_cpp.llama_context_p, Outputs]:
-    """Opens a context, and opens it again if "auto" finds that the device has no flash attention.
-
-    By then llama.cpp has laid the cache out for flash attention. A head that shares the cache,
-    as Gemma 4's does, would read its values transposed.
-    """
-    outputs = make_outputs()
-    outputs.configure(params)
-    with library.listening() as log:
-        handle = open_handle(weights, params)
-    if not any("Flash Attention not supported" in line for line in log):
-        return handle, outputs
-    llama_cpp.llama_free(handle)
-    outputs.close()  # A sampler serves only one context.
-    params.flash_attn_type = _FLASH_ATTENTION["off"]
-    return _open_with_outputs(weights, params, make_outputs)
-
-
-def open_handle(
-    weights: Weights, params: llama_cpp.llama_context_params
-) -> llama_cpp.llama_context_p:
-    library.take_error()
-    handle: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(
-        weights.handle, params
-    )
-    if not handle:
-        raise SpectuneError(
-            f"Could not make a context of {params.n_ctx} tokens for {weights.path}: "
-            f"{library.take_error()}. Try a smaller -c or -cd, or fewer GPU layers."
-        )
-    return handle

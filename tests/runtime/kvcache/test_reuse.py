@@ -167,11 +167,9 @@ def test_checkpoints_stay_within_their_limits_and_the_opening_stays(load, family
         assert read(engine, system, *chat, max_tokens=2) <= 6 * 43 + 64 or not turn
         kept = sum(len(each.state) for own in slots for each in own[:2])
         assert host_cache.held_bytes <= cache_ram * 2**20 + kept
-        assert (
-            max(map(len, [*slots, *(each.state.checkpoints for each in host_cache.entries)]))
-            <= count
-        )
-    assert bool(host_cache.entries) == bool(cache_ram)
+        in_ram = [conversation.checkpoints for conversation in host_cache.conversations]
+        assert max(map(len, slots + in_ram)) <= count
+    assert bool(host_cache.conversations) == bool(cache_ram)
     assert cache_ram != 1 or host_cache.held_bytes > 2**19
 
 
@@ -195,4 +193,4 @@ def test_a_turn_that_rewrites_the_last_answer_leaves_no_old_copy_in_ram(load):
         chat.append(message(USER, turn, 40))
         read(engine, *chat, max_tokens=60)
         chat.append(message(ASSISTANT, turn, 10))
-    assert not engine.cache.host_cache.entries
+    assert not engine.cache.host_cache.conversations

@@ -51,10 +51,10 @@ def test_a_conversation_that_cannot_be_copied_is_dropped_and_the_next_is_served(
     engine = letter_engine(ram_bytes=2**20)
     run(engine, conversation(0), fixed())
 
-    def fail(slot):
+    def fail(slot, start, end):
         raise MemoryError
 
-    monkeypatch.setattr(engine.target, "save", fail)
+    monkeypatch.setattr(engine.target, "save_block", fail)
     expected = tokens_of(run(letter_engine(), conversation(1), fixed()))
     assert tokens_of(run(engine, conversation(1), fixed())) == expected
     monkeypatch.undo()

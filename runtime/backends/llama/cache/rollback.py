@@ -75,15 +75,15 @@ class Rollback:
         """Finishes a copy that has been cut to length. If it fails, the slot cannot be trusted."""
         return True
 
-    def state_bytes(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._handle, slot))
+    def state_bytes(self, slot: int, flags: int = 0) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags))
 
-    def save(self, slot: int) -> bytearray:
-        return self._get(slot, 0)
+    def save(self, slot: int, flags: int = 0) -> bytearray:
+        return self._get(slot, flags)
 
-    def load(self, slot: int, state: bytearray) -> bool:
+    def load(self, slot: int, state: bytearray, flags: int = 0) -> bool:
         self.starts.clear()
-        return self._set(slot, state, 0)
+        return self._set(slot, state, flags)
 
     def _restore(self, slot: int, count: int) -> int:
         """Goes back to the newest checkpoint within so many tokens."""
@@ -110,13 +110,14 @@ class Rollback:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, count, -1))
 
     def _get(self, slot: int, flags: int) -> bytearray:
-        state = bytearray(llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags))
-        llama_cpp.llama_state_seq_get_data_ext(self._handle, _at(state), len(state), slot, flags)
+        state = bytearray(self.state_bytes(slot, flags))
+        get = llama_cpp.llama_state_seq_get_data_ext
+        get(self._handle, address_of(state), len(state), slot, flags)
         return state
 
     def _set(self, slot: int, state: bytearray, flags: int) -> bool:
         put = llama_cpp.llama_state_seq_set_data_ext
-        return bool(put(self._handle, _at(state), len(state), slot, flags))
+        return bool(put(self._handle, address_of(state), len(state), slot, flags))
 
 
 class StateRollback(Rollback):
@@ -185,6 +186,6 @@ class StateRollback(Rollback):
             self._rewound.discard(feed.slot)
 
 
-def _at(state: bytearray) -> "ctypes.Array[ctypes.c_uint8]":
+def address_of(state: bytearray) -> "ctypes.Array[ctypes.c_uint8]":
     """An array type of the state's own length would be cached by ctypes for ever."""
     return (ctypes.c_uint8 * 1).from_buffer(state)

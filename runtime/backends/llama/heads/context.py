@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.backends.llama import library, native
-from spectune.runtime.backends.llama.context import LlamaContext, open_handle
+from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.hidden import read_rows
 from spectune.runtime.backends.llama.model.weights import Weights
+from spectune.runtime.backends.llama.opening import open_handle
 from spectune.runtime.backends.llama.outputs import Outputs, Span
 from spectune.runtime.backends.llama.threads import ThreadPools
 from spectune.runtime.draft import MAX_DRAFT_TOKENS

@@ -1,0 +1,88 @@
+"""Which prompts the next prefill takes tokens from, and how many."""
+
+from spectune.runtime.engine.scoring import scored_feeds
+from spectune.runtime.kvcache.checkpoints import CheckpointPosition, checkpoint_positions
+from spectune.runtime.kvcache.manager import KVCacheManager
+from spectune.runtime.model import Context, Feed
+from spectune.runtime.sampling.sequence import Sequence
+
+_PAUSE_SECONDS = 0.25
+"""About how long a request waits for another's chunk."""
+_TILE_TOKENS = 64
+"""The CPU's flash attention works in tiles of this many."""
+_MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
+"""A narrower batch prefills much less efficiently."""
+
+
+class Prefills:
+    """The shortest prompt goes first, so that a side request does not wait for a long one.
+
+    But the oldest is owed a token for each that goes before it, so it gets at least half of them.
+    """
+
+    def __init__(self, target: Context, cache: KVCacheManager) -> None:
+        self._target = target
+        self._cache = cache
+        self._tokens_per_second = 0.0
+        self._owed_tokens = 0
+        self._checkpoints_due: dict[int, list[CheckpointPosition]] = {}
+        """For each slot, in order."""
+
+    def start(self, sequence: Sequence, fork_position: int) -> None:
+        if sequence.is_scoring:  # The cache holds no logits, so what it lacks is read again.
+            self._target.keep(sequence.slot, sequence.scored)
+        positions = checkpoint_positions(self._target, sequence, fork_position)
+        self._checkpoints_due[sequence.slot] = positions
+
+    def stop_at(self, sequence: Sequence, position: int) -> None:
+        """Ends a chunk there, for another request to start from, if it could not go back to it."""
+        if self._target.retention.checkpoints:
+            due = {*self._checkpoints_due[sequence.slot], CheckpointPosition(position, True)}
+            self._checkpoints_due[sequence.slot] = sorted(due)
+
+    def chunks(self, prefilling: list[Sequence], decoding_tokens: int) -> dict[Sequence, Feed]:
+        """Returns what to prefill in a batch that holds so many tokens of running answers.
+
+        `prefilling` is oldest first. A chunk ends where a checkpoint is due, which is taken before
+        the next chunk.
+        """
+        is_shared = bool(decoding_tokens) or len(prefilling) > 1
+        free_tokens = self._batch_limit(is_shared) - decoding_tokens
+        oldest = prefilling[0]
+        order = sorted(prefilling, key=self.uncached_tokens)
+        if self._owed_tokens >= free_tokens:
+            order.remove(oldest)
+            order.insert(0, oldest)
+        feeds = {}
+        for sequence in order:
+            if feed := self._chunk(sequence, free_tokens):
+                feeds[sequence] = feed
+                free_tokens -= len(feed.tokens)
+                self._owed_tokens += -len(feed.tokens) if sequence is oldest else len(feed.tokens)
+        self._owed_tokens = max(0, self._owed_tokens) if len(prefilling) > 1 else 0
+        return feeds | scored_feeds(self._target, feeds, decoding_tokens)
+
+    def note_speed(self, width: int, seconds: float) -> None:
+        if width >= _TILE_TOKENS and seconds > 0:
+            self._tokens_per_second = width / seconds
+
+    def uncached_tokens(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - len(self._target.cached[sequence.slot])
+
+    def _chunk(self, sequence: Sequence, most_tokens: int) -> Feed | None:
+        start = len(self._target.cached[sequence.slot])
+        due = self._checkpoints_due[sequence.slot]
+        while due and due[0].tokens <= start:
+            self._cache.checkpoint(sequence.slot, due.pop(0).is_opening)
+        stop = due[0].tokens if due else len(sequence.tokens)
+        end = min(start + most_tokens, stop)
+        if end <= start:
+            return None
+        is_last = end == len(sequence.tokens)
+        return Feed(sequence.slot, sequence.tokens[start:end], rows=int(is_last))
+
+    def _batch_limit(self, is_shared: bool) -> int:
+        if not is_shared:
+            return self._target.batch_size
+        tiles = int(self._tokens_per_second * _PAUSE_SECONDS) // _TILE_TOKENS
+        return min(self._target.batch_size, max(tiles * _TILE_TOKENS, _MIN_CHUNK_TOKENS))
