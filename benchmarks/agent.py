@@ -1,151 +1,204 @@
-"""Replays a coding agent's session against spectune and llama-server, and compares their times.
+"""Plays a coding agent's long session against spectune and its peers, and compares their times.
 
-Run it with `.venv/bin/python benchmarks/agent.py --llama-server PATH`, on an idle machine. Every
-server gets the same history, greedily, and starts each round afresh: spectune untuned. The first
-round has each of llama-server's flag sets. The best for each clock then goes on against spectune,
-for as many rounds as fit in `--minutes`.
+Run it with `.venv/bin/python benchmarks/agent.py MODEL --llama-server PATH --ik PATH`, on an idle
+machine, with a model that was trained for 32,768 tokens. Every server gets the same requests. They
+take each in a rotating order, while the others are suspended. spectune starts untuned.
 """
 
-import argparse
-import os
 import shlex
-import sys
 import tempfile
 import time
-import tomllib
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import click
 import numpy as np
+from agent_session import Body, Stage, stages
+from passes import spread
 
 from spectune.tuner.loading.hardware import usable_cores
-from spectune.tuner.loading.hub.pull import pull
-from spectune.tuner.tools.bench.contender import SERVE, Contender, Result, running
-from spectune.tuner.util.files import default_cache_dir
+from spectune.tuner.tools.bench.contender import SERVE, Contender, Result, Server, running
 
-SESSION = Path(__file__).parent / "data" / "agent.toml"
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 OWN = "spectune"
 NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
-PEER_FLAGS = ["-fa on", f"-fa on {NGRAMS}", f"-fa off {NGRAMS}", "-fa on --spec-default"]
-CLOCKS = {"first token": "first_token_seconds", "total": "seconds"}
+SUFFIX = "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=5"
 WARM_UP = {"messages": [{"role": "user", "content": "."}], "max_tokens": 1}
+DEEP_TOKENS = 32
+DEEP_ROUNDS = 5
 RESAMPLES = 2000
-
-Requests = dict[str, dict[str, Any]]
-Rounds = list[list[Result]]
+File = click.Path(exists=True, path_type=Path)
 
 
-def requests(turns: int | None, most_tokens: int) -> Requests:
-    """By name. Each holds the whole conversation so far, except a side request."""
-    session, found = tomllib.loads(SESSION.read_text()), {}
-    history = [{"role": "system", "content": session["system"]}]
-    for turn in session["turns"][:turns]:
-        messages = [{"role": "user", "content": turn["user"]}]
-        if not turn.get("is_side_request"):
-            messages = history + messages
-            history = [*messages, {"role": "assistant", "content": turn.get("reply", "")}]
-        max_tokens = min(turn["max_tokens"], most_tokens)
-        found[turn["name"]] = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
-    return found
+@dataclass
+class Player:
+    """A server through the session, and its restarts."""
+
+    name: str
+    command: list[str]
+    drafting_flags: list[str]
+    plain_flags: list[str]
+    folder: Path
+    stack: ExitStack = field(default_factory=ExitStack)
+    saved_slots: list[int] = field(default_factory=list)
+    server: Server = field(init=False)
+
+    def start(self, flags: list[str]) -> float:
+        """Returns the seconds that restoring its slots took. spectune needs no telling."""
+        slots = self.folder / "slots"
+        slots.mkdir(parents=True, exist_ok=True)
+        command = [*self.command, "--slot-save-path", f"{slots}/", *flags]
+        contender = Contender(name=self.name, command=command, has_draft_model=False)
+        self.server = self.stack.enter_context(running(contender, self.folder / "log"))
+        started = time.perf_counter()
+        for slot in self.saved_slots:
+            self._act(slot, "restore")
+        return time.perf_counter() - started
+
+    def save_slots(self) -> None:
+        if self.name != OWN:
+            slots = range(len(self.server.client.get("/slots").json()))
+            self.saved_slots = [slot for slot in slots if self._act(slot, "save")["n_saved"]]
+
+    def _act(self, slot: int, action: str) -> dict[str, int]:
+        url = f"/slots/{slot}?action={action}"
+        response = self.server.client.post(url, json={"filename": f"{slot}.bin"})
+        return dict(response.raise_for_status().json())
 
 
-def play(commands: dict[str, list[str]], session: Requests, logs: Path) -> dict[str, list[Result]]:
-    """One round. The servers take each turn in a rotating order, while the others are suspended."""
-    results: dict[str, list[Result]] = {name: [] for name in commands}
-    with tempfile.TemporaryDirectory() as state, ExitStack() as stack:
-        servers = []
-        for number, (name, command) in enumerate(commands.items()):
-            own = ["--state-dir", state] * (name == OWN)
-            contender = Contender(name=name, command=command + own, has_draft_model=False)
-            servers.append(stack.enter_context(running(contender, logs / f"{number}.log")))
-            servers[-1].answer(0, "warm-up", dict(WARM_UP))
-            servers[-1].suspend()
-        for number, (task, request) in enumerate(session.items()):
-            first = number % len(servers)
-            for server in servers[first:] + servers[:first]:
-                server.resume()
-                results[server.name].append(server.answer(number, task, request))
-                server.suspend()
-    return results
+@dataclass
+class Played:
+    seconds: float
+    results: list[Result]
+    restore_seconds: float = 0.0
 
 
-def seconds(rounds: Rounds, clock: str) -> Any:
-    """A row for each round, and a column for each turn."""
-    return np.array([[getattr(each, CLOCKS[clock]) for each in own] for own in rounds])
+def play(player: Player, stage: Stage) -> Played:
+    started = time.perf_counter()
+    if not stage.bodies:
+        player.save_slots()
+        player.stack.close()
+        restore_seconds = player.start(player.drafting_flags)
+        return Played(time.perf_counter() - started, [], restore_seconds)
+    with ThreadPoolExecutor(len(stage.bodies)) as clients:
+        results = list(clients.map(partial(player.server.answer, 0, stage.name), stage.bodies))
+    return Played(time.perf_counter() - started, results)
 
 
-def ratio(peer: Rounds, own: Rounds, clock: str) -> str:
-    """The peer's time over ours, with a 90% interval from resampling the rounds and the turns."""
-    theirs, ours = seconds(peer, clock), seconds(own[: len(peer)], clock)
-    random, (rounds, turns) = np.random.default_rng(0), theirs.shape
-    drawn = (
-        random.integers(rounds, size=(RESAMPLES, rounds, 1)),
-        random.integers(turns, size=(RESAMPLES, 1, turns)),
-    )
-    low, high = np.quantile(theirs[drawn].sum((1, 2)) / ours[drawn].sum((1, 2)), [0.05, 0.95])
-    return f"{theirs.sum() / ours.sum():.2f} ({low:.2f}-{high:.2f})"
+def decoding_speed(result: Result) -> float:
+    return (result.tokens - 1) / (result.seconds - result.first_token_seconds)
 
 
-def report(results: dict[str, Rounds], finalists: list[str]) -> None:
-    print("Seconds for the whole session. A ratio above 1 is in spectune's favour.\n")
-    print("| Server | Rounds | To first tokens | Ratio | Total | Ratio | Tokens | Same answers |")
-    print("|---" * 8 + "|")
-    for name, rounds in results.items():
-        cells = [name, str(len(rounds))]
-        for clock in CLOCKS:
-            cells.append(f"{seconds(rounds, clock).sum(1).mean():.1f}")
-            cells.append("" if name == OWN else ratio(rounds, results[OWN], clock))
-        same = sum(a.text == b.text for a, b in zip(rounds[0], results[OWN][0], strict=True))
-        cells += [str(sum(each.tokens for each in rounds[0])), f"{same} of {len(rounds[0])}"]
-        print(f"| {' | '.join(cells)} |")
-    names = [OWN, *finalists]
-    print("\nSeconds to the first token / in total, for each turn.\n")
-    print(f"| Turn | Prompt tokens | {' | '.join(names)} |\n{'|---' * (2 + len(names))}|")
-    for turn, result in enumerate(results[OWN][0]):
-        cells = [
-            " / ".join(f"{seconds(results[name], clock)[:, turn].mean():.2f}" for clock in CLOCKS)
-            for name in names
-        ]
-        print(f"| {result.task} | {result.prompt_tokens} | {' | '.join(cells)} |")
+def over_target_only(player: Player, body: Body, tuned: Result) -> str:
+    """Asks for the same answer again with no draft. This is no part of the session's time."""
+    plain = player.server.answer(0, "target-only", body | {"speculative.n_max": 0})
+    same = "" if plain.text == tuned.text else ", with another text"
+    return f"{decoding_speed(tuned) / decoding_speed(plain):.2f}{same}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    program = os.environ.get("LLAMA_SERVER")
-    parser.add_argument("--llama-server", default=program, required=not program)
-    parser.add_argument("-m", "--model", type=Path, help=f"By default {MODEL}.")
-    parser.add_argument("-t", "--threads", type=int, default=usable_cores())
-    parser.add_argument("--peer-flags", action="append", help="A flag set; write it after '='.")
-    parser.add_argument("--minutes", type=float, default=5)
-    parser.add_argument("--turns", type=int, help="Only the first so many.")
-    parser.add_argument("--max-tokens", type=int, default=sys.maxsize)
-    given = parser.parse_args()
-    model = given.model or pull(MODEL, default_cache_dir())
-    shared = ["-m", str(model), "-c", "4096", "-t", str(given.threads)]
-    commands = {OWN: [*SERVE, *shared]} | {
-        f"llama-server {flags}": [given.llama_server, *shared, *shlex.split(flags)]
-        for flags in given.peer_flags or PEER_FLAGS
-    }
-    session, logs = requests(given.turns, given.max_tokens), Path(tempfile.mkdtemp(prefix="agent-"))
-    print(f"The servers' logs are in {logs}.", file=sys.stderr)
-    results: dict[str, Rounds] = defaultdict(list)
-    deadline = time.monotonic() + 60 * given.minutes
-    while True:
-        started, played = time.monotonic(), play(commands, session, logs)
-        for name, own in played.items():
-            results[name].append(own)
-        spent = {name: sum(each.seconds for each in own) for name, own in played.items()}
-        if len(results[OWN]) == 1:
-            peers = list(commands)[1:]
-            best = [min(peers, key=lambda n: seconds(results[n], clock).sum()) for clock in CLOCKS]
-            commands = {name: commands[name] for name in (OWN, *best)}
-        share = sum(spent[name] for name in commands) / sum(spent.values())
-        if time.monotonic() + share * (time.monotonic() - started) > deadline:
-            break
-    report(results, list(commands)[1:])
+def in_turn(players: list[Player], number: int) -> list[Player]:
+    first = number % len(players)
+    return players[first:] + players[:first]
+
+
+def play_session(players: list[Player], session: list[Stage]) -> dict[str, list[Played]]:
+    played: dict[str, list[Played]] = defaultdict(list)
+    print("Seconds to the last first token / in total, and tokens generated.")
+    print("stage", "prompt", *(player.name for player in players), "over target-only", sep=" | ")
+    for number, stage in enumerate(session):
+        gain = ""
+        for player in in_turn(players, number):
+            player.server.resume()
+            played[player.name].append(play(player, stage))
+            results = played[player.name][-1].results
+            if player.name == OWN and len(results) == 1:
+                gain = over_target_only(player, stage.bodies[0], results[0])
+            player.server.suspend()
+        prompt_tokens = [result.prompt_tokens for result in played[OWN][-1].results[:1]]
+        cells = [describe(played[player.name][-1]) for player in players]
+        print(stage.name, *prompt_tokens or [""], *cells, gain, sep=" | ", flush=True)
+    return played
+
+
+def describe(played: Played) -> str:
+    if not played.results:
+        return f"{played.seconds:.1f}, of which {played.restore_seconds:.2f} restoring"
+    wait = max(result.first_token_seconds for result in played.results)
+    tokens = sum(result.tokens for result in played.results)
+    return f"{wait:.2f} / {played.seconds:.1f}, {tokens}"
+
+
+def report_totals(played: dict[str, list[Played]]) -> None:
+    print("\nserver | seconds | over spectune's, with a 90% interval from resampling the stages")
+    seconds = {name: np.array([stage.seconds for stage in rows]) for name, rows in played.items()}
+    count = len(seconds[OWN])
+    drawn = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    for name, times in seconds.items():
+        ratios = times[drawn].sum(axis=1) / seconds[OWN][drawn].sum(axis=1)
+        low, high = np.quantile(ratios, [0.05, 0.95])
+        ratio = f"{times.sum() / seconds[OWN].sum():.2f} ({low:.2f} to {high:.2f})"
+        print(name, f"{times.sum():.0f}", ratio, sep=" | ", flush=True)
+
+
+def race_deep(players: list[Player], body: Body) -> None:
+    """Times decoding with no draft, on the conversation as it was saved at the restart."""
+    body = body | {"max_tokens": DEEP_TOKENS, "ignore_eos": True}
+    speeds: dict[str, list[float]] = defaultdict(list)
+    for player in players:
+        player.stack.close()
+        player.start(player.plain_flags)
+        player.server.answer(0, "deep", body)
+        player.server.suspend()
+    for number in range(DEEP_ROUNDS):
+        for player in in_turn(players, number):
+            player.server.resume()
+            speeds[player.name].append(decoding_speed(player.server.answer(0, "deep", body)))
+            player.server.suspend()
+    print("\nserver | tokens/s with no draft, at that depth | spectune's over it, with quartiles")
+    for name, speed in speeds.items():
+        print(name, f"{np.median(speed):.1f}", spread(np.divide(speeds[OWN], speed)), sep=" | ")
+
+
+@click.command()
+@click.argument("model", type=File)
+@click.option("--llama-server", type=File, envvar="LLAMA_SERVER")
+@click.option("--llama-drafter", default=NGRAMS, help="Its flags for drafting.")
+@click.option("--ik", type=File, envvar="IK_LLAMA_SERVER", help="ik_llama.cpp's server.")
+@click.option("--ik-drafter", default=SUFFIX, help="Its flags for drafting.")
+@click.option("--threads", default=usable_cores())
+def main(
+    model: Path,
+    llama_server: Path | None,
+    llama_drafter: str,
+    ik: Path | None,
+    ik_drafter: str,
+    threads: int,
+) -> None:
+    shared = ["-m", str(model), "-t", str(threads)]
+    peers_flags = [*shared, "-c", "32768", "-fa", "on", "--jinja"]
+    session = stages()
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = Path(scratch)
+        command = [*SERVE, *shared, "--state-dir", str(folder / "state")]
+        players = [Player(OWN, command, [], ["--no-tune"], folder / "own")]
+        if llama_server:
+            command = [str(llama_server), *peers_flags]
+            drafting = shlex.split(llama_drafter)
+            players.append(Player("llama-server", command, drafting, [], folder / "llama"))
+        if ik:  # It drafts only with one slot.
+            command = [str(ik), *peers_flags, "-rtr", "--no-context-shift", "-np", "1"]
+            players.append(Player("ik", command, shlex.split(ik_drafter), [], folder / "ik"))
+        for player in players:
+            stack.enter_context(player.stack)
+            player.start(player.drafting_flags)
+            player.server.answer(0, "warm-up", dict(WARM_UP))
+            player.server.suspend()
+        report_totals(play_session(players, session))
+        restart = next(number for number, stage in enumerate(session) if not stage.bodies)
+        race_deep(players, session[restart - 1].bodies[0])
 
 
 if __name__ == "__main__":

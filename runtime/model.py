@@ -155,8 +155,11 @@ class Context(Protocol):
         """Whether the model has a recurrent state, in which going back may take a pass."""
 
     @property
-    def skips_idle_cells(self) -> bool:
-        """Whether attention leaves out the cells of the slots that are not in the batch."""
+    def prefers_empty_slots(self) -> bool:
+        """Whether an idle conversation slows the others.
+
+        Attention may run over its cells too, or trees may need its slot's sequence id.
+        """
 
     @property
     def has_blocks(self) -> bool:

@@ -11,6 +11,10 @@ namespace {
 
 // This many rows share the conversion of a chunk to floats.
 constexpr int most_rows = 48;
+// Up to this many convert it as they go, which spreads the reading of memory over the arithmetic.
+constexpr int most_in_place_rows = 16;
+// More are taken in groups of this many, with some of the next chunk prefetched before each.
+constexpr int group_rows = 12;
 // Heads are taken in rounds, so that no more than this many parts of rows wait to be merged.
 constexpr int most_partials = 8192;
 
@@ -55,22 +59,31 @@ class Buffer {
     std::vector<uint8_t> memory_;
 };
 
-// Asks for rows of the cache in the order of memory, where a cell's heads lie side by side.
-struct Prefetcher {
+// Lists the rows to prefetch, in the order of memory, where a cell's heads lie side by side.
+struct RowsAhead {
     const Cache& cache;
     const std::vector<int32_t>& cells;
     int first_head, end_head;
     size_t at = 0;
     int head = first_head;
 
-    void step() {
-        if (at == cells.size()) return;
-        for (size_t byte = 0; byte < cache.row_bytes; byte += cache_line_bytes) {
-            __builtin_prefetch(cache.at(cells[at], head) + byte, 0, 2);
+    // After the last cell, it repeats that one.
+    const uint8_t* next() {
+        const uint8_t* row = cache.at(cells[at], head);
+        if (++head == end_head) {
+            head = first_head;
+            at = std::min(at + 1, cells.size() - 1);
         }
-        if (++head < end_head) return;
-        head = first_head;
-        ++at;
+        return row;
+    }
+
+    void prefetch(int rows) {
+        for (int count = 0; count < rows; ++count) {
+            const uint8_t* row = next();
+            for (size_t byte = 0; byte < cache.row_bytes; byte += cache_line_bytes) {
+                __builtin_prefetch(row + byte, 0, 2);
+            }
+        }
     }
 };
 
@@ -120,10 +133,15 @@ class Task {
             std::transform(query, query + attention_.queries.size, queries + row * size,
                            [scale](float value) { return value * scale; });
         }
-        for_each_chunk(attention_.keys, size, [&](int cell, int row, int rows, const float* keys) {
+        const auto on_floats = [&](int cell, int row, int rows, const float* keys) {
             kernel_.score(queries + row * size, rows, keys, size, scores + row * stride_ + cell,
                           stride_);
-        });
+        };
+        const auto on_halves = [&](int cell, int row, int rows, const HalfChunk& keys) {
+            kernel_.score_halves(queries + row * size, rows, keys, size,
+                                 scores + row * stride_ + cell, stride_);
+        };
+        for_each_chunk(attention_.keys, size, on_floats, on_halves);
     }
 
     Softened soften(int row, float* scores) const {
@@ -138,37 +156,72 @@ class Task {
         thread_local Buffer buffer;
         const int size = round_up(attention_.values.size, kernel_.value_multiple);
         float* sums = buffer.zeros(rows_ * size);
-        for_each_chunk(attention_.values, size,
-                       [&](int cell, int row, int rows, const float* values) {
-                           kernel_.blend(weights + row * stride_ + cell, stride_, rows, values,
-                                         size, sums + row * size);
-                       });
+        const auto on_floats = [&](int cell, int row, int rows, const float* values) {
+            kernel_.blend(weights + row * stride_ + cell, stride_, rows, values, size,
+                          sums + row * size);
+        };
+        const auto on_halves = [&](int cell, int row, int rows, const HalfChunk& values) {
+            kernel_.blend_halves(weights + row * stride_ + cell, stride_, rows, values, size,
+                                 sums + row * size);
+        };
+        for_each_chunk(attention_.values, size, on_floats, on_halves);
         for (int row = 0; row < rows_; ++row) {
             std::copy_n(sums + row * size, attention_.values.size,
                         outputs[row] + Partials::sums_at);
         }
     }
 
-    // Calls `use(first cell, first row, rows, floats)` for each chunk and each head of the cache.
-    template <class Use>
-    void for_each_chunk(const Cache& cache, int size, Use use) const {
+    // Calls one of the two with (first cell, first row, rows, chunk), for each chunk and each head
+    // of the cache.
+    template <class OnFloats, class OnHalves>
+    void for_each_chunk(const Cache& cache, int size, OnFloats on_floats,
+                        OnHalves on_halves) const {
+        if (part_.cells.empty()) return;
         thread_local Buffer buffer;
         float* floats = buffer.zeros(chunk_cells * size);
+        const bool is_plain = cache.to_floats == kernel_.widen && cache.size == size;
         const int count = part_.cells.size(), sharing = attention_.queries.heads / cache.heads;
         const int first_source = first_head_ / sharing, end_source = (end_head_ - 1) / sharing + 1;
-        Prefetcher prefetcher = {cache, part_.cells, first_source, end_source};
-        for (int row = 0; row < chunk_cells * (end_source - first_source); ++row) prefetcher.step();
+        RowsAhead ahead = {cache, part_.cells, first_source, end_source};
+        ahead.prefetch(chunk_cells * (end_source - first_source));
         for (int first = 0; first < count; first += chunk_cells) {
             for (int source = first_source; source < end_source; ++source) {
-                for (int at = first; at < std::min(count, first + chunk_cells); ++at) {
-                    prefetcher.step();
-                    cache.to_floats(cache.at(part_.cells[at], source), floats + (at - first) * size,
-                                    cache.size);
-                }
                 const int from = std::max(first_head_, source * sharing);
                 const int to = std::min(end_head_, (source + 1) * sharing);
-                use(first, (from - first_head_) * tokens_, (to - from) * tokens_, floats);
+                const int first_row = (from - first_head_) * tokens_;
+                const int rows = (to - from) * tokens_;
+                if (is_plain && rows <= most_in_place_rows) {
+                    on_halves(first, first_row, rows, in_place(ahead, first, source));
+                    continue;
+                }
+                widen(cache, first, source, floats, size);
+                int prefetched = 0;
+                for (int row = 0; row < rows; row += group_rows) {
+                    const int end = std::min(rows, row + group_rows);
+                    ahead.prefetch(chunk_cells * end / rows - prefetched);
+                    prefetched = chunk_cells * end / rows;
+                    on_floats(first, first_row + row, end - row, floats);
+                }
             }
+        }
+    }
+
+    // The last cell stands in for the padding, which nobody sees.
+    HalfChunk in_place(RowsAhead& ahead, int first, int head) const {
+        const int last = part_.cells.size() - 1;
+        HalfChunk chunk;
+        for (int at = 0; at < chunk_cells; ++at) {
+            chunk.rows[at] = ahead.cache.at(part_.cells[std::min(first + at, last)], head);
+            chunk.ahead[at] = ahead.next();
+        }
+        return chunk;
+    }
+
+    void widen(const Cache& cache, int first, int head, float* floats, int size) const {
+        const int end = std::min<int>(part_.cells.size(), first + chunk_cells);
+        for (int at = first; at < end; ++at) {
+            cache.to_floats(cache.at(part_.cells[at], head), floats + (at - first) * size,
+                            cache.size);
         }
     }
 

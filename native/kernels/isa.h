@@ -62,6 +62,12 @@ struct Softened {
     float total;  // Of the exponentials.
 };
 
+// One head's rows of a chunk, as 16-bit floats where they lie in the cache.
+struct HalfChunk {
+    const uint8_t* rows[chunk_cells];
+    const uint8_t* ahead[chunk_cells];  // Rows to prefetch meanwhile.
+};
+
 struct AttentionKernel {
     int key_multiple, value_multiple;  // Rows are padded with zeros to these.
     void (*widen)(const void* halves, float* floats, int64_t count);
@@ -73,6 +79,11 @@ struct AttentionKernel {
     // sums[row] += weights[row][cell] * values[cell], for each cell of one chunk in turn.
     void (*blend)(const float* weights, int64_t stride, int rows, const float* values, int size,
                   float* sums);
+    // These two give the same bits. They suit a few rows, and a size that needs no padding.
+    void (*score_halves)(const float* queries, int rows, const HalfChunk& keys, int size,
+                         float* scores, int64_t stride);
+    void (*blend_halves)(const float* weights, int64_t stride, int rows, const HalfChunk& values,
+                         int size, float* sums);
 };
 
 // What one token does to a delta-net head's square state: state * decay + deltas * key.

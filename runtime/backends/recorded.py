@@ -107,7 +107,7 @@ class ListContext(Decoder):
     max_rows = MAX_DRAFT_TOKENS + 1
     is_async = False
     is_recurrent = False
-    skips_idle_cells = True
+    prefers_empty_slots = False
     has_blocks = True
     retention = NO_CHECKPOINTS
 

@@ -160,14 +160,14 @@ class ModelDrafter(Drafter):
     def _tokens_to_skip(self, sequence: Sequence) -> int:
         state = self._slots[sequence.slot]
         length = len(sequence.tokens)
-        if length <= _MAX_BEHIND * self._recent_tokens:
-            return state.skipped
+        recent_tokens = self._recent_tokens
         held_tokens = length - state.skipped
-        is_far_behind = held_tokens - state.true_tokens > _MAX_BEHIND * self._recent_tokens
-        most_tokens = min(_MAX_HELD * self._recent_tokens, self._space(sequence.slot))
-        if is_far_behind or held_tokens > most_tokens:
-            return length - self._recent_tokens
-        return state.skipped
+        is_far_behind = held_tokens - state.true_tokens > _MAX_BEHIND * recent_tokens
+        is_too_long = held_tokens > min(_MAX_HELD * recent_tokens, self._space(sequence.slot))
+        is_too_short = state.skipped and held_tokens < recent_tokens // 2  # After a fork.
+        if not (is_far_behind or is_too_long or is_too_short):
+            return state.skipped
+        return length - recent_tokens if length > _MAX_BEHIND * recent_tokens else 0
 
     def _text_to_draft_from(self, sequence: Sequence) -> list[int]:
         state = self._slots[sequence.slot]

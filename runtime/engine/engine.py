@@ -76,7 +76,7 @@ class Engine:
 
     @property
     def has_moves(self) -> bool:
-        """Whether `move_conversations` has work. Chores never come before a request's first step."""
+        """Whether `move_conversations` has work. No chore comes before a first step."""
         is_chores_turn = self._last_step_ended_at is not None or not self.sequences
         return self.cache.is_awaited or (self.cache.has_chores and is_chores_turn)
 

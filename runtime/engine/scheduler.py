@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakSet
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.engine.prefills import Prefills
@@ -33,6 +34,8 @@ class Scheduler:
         self._target = target
         self._cache = cache
         self._claims: dict[Sequence, Claim] = {}
+        self._copied = WeakSet[Sequence]()
+        """Those that have been admitted as a copy."""
         self._free_cells = target.size
         """The cells that no running request needs. Idle conversations may still be in them."""
         self._owed_seconds = 0.0
@@ -45,11 +48,11 @@ class Scheduler:
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Decides which requests run, given all of them, oldest first."""
         sequences = list(sequences)
-        tried: list[Sequence] = []
-        while newcomer := self._admit(sequences, tried):
+        while newcomer := self._admit(sequences):
             sequence, source = newcomer
-            tried.append(sequence)
             self._claims[sequence] = self._cache.claim(sequence, source)
+            if source is not None:
+                self._copied.add(sequence)
         ready = [sequence for sequence in self.running if sequence not in self._claims]
         self.prefilling = [sequence for sequence in ready if self._prefills(sequence)]
         self.decoding = [sequence for sequence in ready if sequence not in self.prefilling]
@@ -57,7 +60,7 @@ class Scheduler:
             self._owed_seconds = 0.0
 
     def note_prefill(self, width: int, seconds: float) -> None:
-        """Answers and prompts share the time by their numbers, and the prompts get at least half."""
+        """Answers and prompts share the time by their numbers, but prompts get at least half."""
         self.prefills.note_speed(width, seconds)
         share = min(1.0, len(self.decoding) / len(self.prefilling))
         self._owed_seconds += share * seconds
@@ -74,11 +77,8 @@ class Scheduler:
         share = min(free_rows, self._free_cells) // max(1, len(self.decoding))
         return min(share, self._target.max_rows - 1)
 
-    def _admit(self, sequences: list[Sequence], tried: list[Sequence]) -> _Newcomer | None:
-        """Runs those that fit, but only one new one: the next may do better to wait for that.
-
-        One that was `tried` and no longer fits has had a copy fail, and waits for the next update.
-        """
+    def _admit(self, sequences: list[Sequence]) -> _Newcomer | None:
+        """Runs those that fit, but only one new one: the next may do better to wait for that."""
         self._start_claimed()
         running_before = self.running
         self.running = []
@@ -90,11 +90,11 @@ class Scheduler:
             source = None
             is_new = sequence not in running_before
             is_settled = not is_new and sequence not in self._claims
-            if is_new and (newcomer or sequence in tried or self._waits_for_a_prefill(sequence)):
+            if is_new and (newcomer or self._waits_for_a_prefill(sequence)):
                 continue
             if is_settled:
                 cells -= self._target.cells.common(sequence.slot, settled_slots)
-            elif is_new and cells > self._free_cells and _is_plain_prompt(sequence):
+            elif cells > self._free_cells and self._may_copy(sequence):
                 source, saved_cells = self._cache.best_source(sequence, settled_slots)
                 cells -= saved_cells
             if cells > self._free_cells:
@@ -107,6 +107,11 @@ class Scheduler:
                 newcomer = _Newcomer(sequence, source)
         self._note_running()
         return newcomer
+
+    def _may_copy(self, sequence: Sequence) -> bool:
+        """One whose copy has turned out too large waits until it fits by itself."""
+        has_failed = sequence in self._copied and sequence not in self._claims
+        return _is_plain_prompt(sequence) and not has_failed
 
     def _waits_for_a_prefill(self, sequence: Sequence) -> bool:
         """Says whether an older request is about to cache more of its prompt than anything has."""

@@ -30,7 +30,7 @@ class Claim:
         disk: Disk | None,
         source: int | None = None,
     ) -> None:
-        """With a `source`, only that slot may give anything."""
+        """With a `source` it starts from that slot, since it fits only by sharing those cells."""
         self.fork_position = 0
         """The furthest position at which the text parts from an earlier prompt, or 0. The next
         prompt may well part there too."""
@@ -39,7 +39,7 @@ class Claim:
         self._slots = slots
         self._entry = slots.entries[sequence.slot]
         self._host_cache = host_cache
-        self._disk = disk if sequence.may_reuse_cache and source is None else None
+        self._disk = disk if sequence.may_reuse_cache else None
         self._source = source
 
     def known_tokens(self) -> int:
@@ -53,10 +53,13 @@ class Claim:
             shared = self._shared()
             self._note_forks(shared)
             saved = self._best_in_ram(shared)  # First, since making room in RAM may evict it.
-            if not self._supersedes_slot():
+            if self._source is not None:  # The slot's own cells go, so its text must come back.
+                yield from swap_out.leave(slot)
+                saved = self._best_in_ram(self._shared())
+            elif not self._is_superseding():
                 kept_tokens = self._entry.reusable_tokens(shared.get(self._entry, 0))
                 yield from swap_out.leave(slot, kept_tokens=kept_tokens)
-            self._start_from_context()
+            self._start_from_context(self._source)
             if on_disk := (yield from self._better_on_disk(saved)):
                 saved = on_disk
             if saved and saved.wanted_tokens >= len(self._entry.tokens) + WORTH_KEEPING_TOKENS:
@@ -73,13 +76,10 @@ class Claim:
         """The last token is left out even if it is cached, because its logits are not."""
         if not self._sequence.may_reuse_cache:
             return {}
-        shared = self._slots.match(self._owner, self._sequence.tokens[:-1])
-        if self._source is None:
-            return shared
-        source = self._slots.entries[self._source]
-        return {source: shared[source]} if source in shared else {}
+        return self._slots.match(self._owner, self._sequence.tokens[:-1])
 
-    def _supersedes_slot(self) -> bool:
+    def _is_superseding(self) -> bool:
+        """Says whether what the slot holds can go with no loss."""
         tokens = self._sequence.tokens
         shared_tokens = self._slots.match(self._owner, tokens).get(self._entry, 0)
         return is_superseded(self._entry, shared_tokens, len(tokens))
@@ -89,11 +89,13 @@ class Claim:
             if count + TAIL_TOKENS < entry.origin.prompt_tokens:
                 self.fork_position = max(self.fork_position, count)
 
-    def _start_from_context(self) -> None:
+    def _start_from_context(self, source: int | None = None) -> None:
         own = self._entry
         shared = self._shared()
         entries = [own, *(entry for entry in self._slots.entries if entry in shared)]
         best = max(entries, key=lambda entry: entry.reusable_tokens(shared.get(entry, 0)))
+        if source is not None and self._slots.entries[source] in shared:
+            best = self._slots.entries[source]
         self._slots.cut_drafters(own.slot, shared.get(own, 0))
         if best is own:
             self._slots.target.keep(own.slot, shared.get(own, 0))

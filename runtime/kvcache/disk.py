@@ -17,7 +17,7 @@ class Disk(Protocol):
     def read_block(self, owner: str, block: Block) -> Future[bytearray | None]:
         """The result is None if the block is missing or damaged."""
 
-    def holds(self, block: Block) -> bool:
+    def holds(self, owner: str, block: Block) -> bool:
         """Says whether the block is known to be there already. It may err towards no."""
 
     def write_block(self, owner: str, block: Block, data: bytearray) -> None: ...

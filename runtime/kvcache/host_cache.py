@@ -106,6 +106,16 @@ class HostCache:
         for conversation in list(self.conversations)[: (len(self.conversations) + 1) // 2]:
             self._discard(conversation)
 
+    def send_to_disk(self, conversation: Conversation) -> None:
+        """Writes it, with whichever of its blocks are here, if there is a disk."""
+        if not self._disk:
+            return
+        owner = conversation.origin.owner
+        for block in conversation.blocks:
+            if block.name in self.blocks and not self._disk.holds(owner, block):
+                self._disk.write_block(owner, block, self.blocks[block.name])
+        self._disk.write_conversation(conversation)
+
     def close(self) -> None:
         """Sends every conversation to the disk, and takes no more."""
         self._ram_bytes = 0
@@ -113,12 +123,7 @@ class HostCache:
             self._evict(conversation)
 
     def _evict(self, conversation: Conversation) -> None:
-        if self._disk:
-            for block in conversation.blocks:
-                if block.name in self.blocks and not self._disk.holds(block):
-                    data = self.blocks[block.name]
-                    self._disk.write_block(conversation.origin.owner, block, data)
-            self._disk.write_conversation(conversation)
+        self.send_to_disk(conversation)
         self._discard(conversation)
 
     def _discard(self, conversation: Conversation) -> None:
@@ -140,7 +145,7 @@ class HostCache:
         ]
 
     def _spare_bytes(self, slot: int, blocks: list[Block]) -> float:
-        """Returns the room that the slot's conversation would leave, after all that `shrink` may."""
+        """Returns the room that the slot's conversation would leave, if `shrink` did its most."""
         superseded = self._superseded_by(slot)
         protected = [
             conversation

@@ -127,14 +127,12 @@ class KVCacheManager:
         self._was_crowded = is_crowded
 
     def claim(self, sequence: Sequence, source: int | None = None) -> Claim:
-        """Starts to fill the sequence's slot. With a `source`, or nothing to copy, it ends now."""
+        """Starts to fill the sequence's slot. With nothing to copy or look up, that ends now."""
         claim = Claim(sequence, self.slots, self.host_cache, self._disk, source)
         transfer = Transfer(claim.moves(self.swap_out, self.make_room))
         self._take(sequence.slot)
         self._claims[sequence.slot] = transfer
         transfer.advance()
-        if source is not None:
-            transfer.finish()
         return claim
 
     def is_claiming(self, slot: int) -> bool:
@@ -167,11 +165,12 @@ class KVCacheManager:
             if self._hurry_a_transfer():
                 continue
             idle = self._idle_slots()
-            if not idle:
+            if idle:
+                self._restart_chores()
+                slot = self._next_to_leave(idle)
+                Transfer(self._evict(slot, is_patient=False)).finish()
+            elif not self._abandon_a_load():
                 return False
-            self._restart_chores()
-            slot = self._next_to_leave(idle)
-            Transfer(self._evict(slot, is_patient=False)).finish()
         return True
 
     def forget(self, owner: str) -> None:
@@ -195,8 +194,7 @@ class KVCacheManager:
     def _do_chores(self) -> Moves[None]:
         """Copies ahead of need, so that no request has to wait for it."""
         for slot in self._idle_slots():
-            is_slowing = not self._target.skips_idle_cells
-            if not (self._busy and (is_slowing or self._is_crowded())):
+            if not (self._busy and (self._target.prefers_empty_slots or self._is_crowded())):
                 break
             if (yield from self.swap_out.leave(slot, is_patient=True)):
                 self.slots.clear(slot)
@@ -224,6 +222,14 @@ class KVCacheManager:
         for action in self._actions.values():
             if not (action.is_done or action.is_moving):
                 action.finish()
+                return True
+        return False
+
+    def _abandon_a_load(self) -> bool:
+        """A load shares only whole blocks, and so may take more cells than it was admitted for."""
+        for slot, claim in self._claims.items():
+            if self.slots.entries[slot].is_loading and not claim.is_moving:
+                claim.cancel()
                 return True
         return False
 

@@ -44,8 +44,8 @@ class SwapOut:
             for block in blocks:
                 if self._copy_block(slot, block):
                     yield self._disk.backlog() if self._disk and is_patient else None
-            if self._disk and not is_in_ram:
-                self._copy_rest_to_disk(slot, self._disk)
+            if not is_in_ram:
+                self._host_cache.send_to_disk(self._slots.save(slot))
         except MemoryError:
             self._host_cache.recover_memory(slot)
             return False
@@ -73,17 +73,8 @@ class SwapOut:
         if self._host_cache.wants(block):
             self._host_cache.put(block, save_block(slot, block.start, block.end))
             return True
-        if not self._disk or self._disk.holds(block):
-            return False
         owner = self._slots.entries[slot].origin.owner
+        if not self._disk or self._disk.holds(owner, block):
+            return False
         self._disk.write_block(owner, block, save_block(slot, block.start, block.end))
         return True
-
-    def _copy_rest_to_disk(self, slot: int, disk: Disk) -> None:
-        """The blocks that RAM holds for other conversations go too, since those may be dropped."""
-        conversation = self._slots.save(slot)
-        for block in conversation.blocks:
-            data = self._host_cache.blocks.get(block.name)
-            if data and not disk.holds(block):
-                disk.write_block(conversation.origin.owner, block, data)
-        disk.write_conversation(conversation)

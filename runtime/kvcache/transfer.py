@@ -48,7 +48,7 @@ class Transfer:
 def take_turns(
     transfers: list[Transfer], clock: Callable[[], float], seconds: float, *, may_wait: bool
 ) -> None:
-    """Advances them in turn, until one is done or the time is up. Each that is ready gets a turn."""
+    """Advances each that is ready in turn, until one is done or the time is up."""
     deadline = clock() + seconds
     while not any(transfer.is_done for transfer in transfers):
         if not any(transfer.is_ready for transfer in transfers):

@@ -1,7 +1,9 @@
 """Driving an engine by hand, and a target whose logits are a fixed function of its text."""
 
 import itertools
+import random
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,17 +18,19 @@ from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.model import path_to
 from spectune.runtime.plan import Decision, Plan
 from spectune.runtime.sampling.logits import LogitRow, TopRow
+from spectune.runtime.sampling_params import GREEDY
 from spectune.tuner.policy.drafting.rules import FixedRule
 from spectune.tuner.policy.scoring.shadow import Setting
 
 PIECES = [b"", *(bytes([letter]) for letter in b"abcdefgh "), b"\xe6\x97", b"\xa5"]
 END = 0
+UNENDING = replace(GREEDY, logit_bias={END: -100})
 _NOISE = np.random.default_rng(0).normal(size=(2**16 + 1, len(PIECES)))
 
 
-def fixed(n_max=0, p_min=0.0):
+def fixed(n_max=0, p_min=0.0, drafter="model"):
     setting = Setting(n_max, p_min)
-    return Plan(setting.name, FixedRule("model", n_max, p_min))
+    return Plan(setting.name, FixedRule(drafter, n_max, p_min))
 
 
 def one_step(engine, plan):
@@ -138,6 +142,14 @@ def tokens_of(rounds):
     return [token for each in rounds for token in each.tokens]
 
 
+def prefill_of(rounds):
+    return sum(round_.prefill_tokens for round_ in rounds)
+
+
+def letters(seed, count):
+    return tuple(random.Random(seed).choices(range(1, 10), k=count))
+
+
 def text_of(rounds):
     return "".join(each.text for each in rounds)
 
@@ -210,7 +222,9 @@ def _noise(text):
     return _NOISE[zlib.crc32(bytes(text)) % len(_NOISE)]
 
 
-def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, ram_bytes=0):
+def letter_engine(
+    *, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, ram_bytes=0, disk=None
+):
     clock = VirtualClock()
     draft = FixedLogits(clock, 0.001, blur=blur, size=draft_size, slots=slots)
     target = FixedLogits(clock, 0.02, size=size, slots=slots, branches=branches)
@@ -220,7 +234,7 @@ def letter_engine(*, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, 
         RecycledDrafter(),
         GrammarDrafter(),
     ]
-    return Engine(target, Letters(), drafters, clock, ram_bytes)
+    return Engine(target, Letters(), drafters, clock, ram_bytes, disk)
 
 
 def on_a_device(engine):

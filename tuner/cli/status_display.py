@@ -12,6 +12,7 @@ from spectune.tuner.telemetry.status import (
     Event,
     HeadAdvice,
     HeadStatus,
+    Prefill,
     RegimeStatus,
     Speed,
     Status,
@@ -53,6 +54,8 @@ def _summary(status: Status) -> Table:
         "lately": _speed(status.recent_speed),
         "long run": _speed(status.speed),
     }
+    if load.prefills:
+        rows["prefill"] = "\n".join(map(_prefill, load.prefills))
     if status.restored:
         rows["restored"] = f"what was learned from {status.restored.tokens:,} tokens"
     if status.head:
@@ -65,6 +68,13 @@ def _summary(status: Status) -> Table:
         # Text, and not markup, because a file name can hold brackets.
         table.add_row(Text(label, style="dim"), Text(text))
     return table
+
+
+def _prefill(prefill: Prefill) -> str:
+    share = prefill.ready_tokens / prefill.prompt_tokens
+    speed = prefill.prefilled_tokens / prefill.seconds
+    counts = f"{prefill.ready_tokens:,} of {prefill.prompt_tokens:,} tokens ({share:.0%})"
+    return f"{counts}, {prefill.cached_tokens:,} of them cached, at {speed:,.0f} tokens/s"
 
 
 def _head(head: HeadStatus) -> str:

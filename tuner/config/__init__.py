@@ -5,9 +5,9 @@ from typing import Any
 from spectune.tuner.config.fields import Also
 from spectune.tuner.config.llama_server import DraftingConfig
 from spectune.tuner.config.model import (
-    DEFAULT_CONTEXT_TOKENS,
     DEFAULT_DRAFT,
     DEFAULT_TARGET,
+    MODEST_CONTEXT_TOKENS,
     HubConfig,
     ModelConfig,
     StorageConfig,
@@ -17,9 +17,9 @@ from spectune.tuner.config.server import ServerConfig
 from spectune.tuner.config.tuner import TunerConfig
 
 __all__ = [
-    "DEFAULT_CONTEXT_TOKENS",
     "DEFAULT_DRAFT",
     "DEFAULT_TARGET",
+    "MODEST_CONTEXT_TOKENS",
     "Also",
     "Config",
     "DraftingConfig",

@@ -16,8 +16,8 @@ _NAMED_ALIKE = (
     "n_gpu_layers n_gpu_layers_draft n_predict numa offline override_tensor port "
     "prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
     "repeat_penalty rope_freq_base rope_freq_scale rpc skip_chat_parsing spec_draft_n_max "
-    "spec_draft_p_min spec_type split_mode swa_full tags temperature tensor_split threads top_k "
-    "top_p sse_ping_interval ui "
+    "slot_save_path spec_draft_p_min spec_type split_mode swa_full tags temperature tensor_split "
+    "threads top_k top_p sse_ping_interval ui "
     "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_ext_factor yarn_orig_ctx "
 )
 VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {

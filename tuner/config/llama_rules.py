@@ -39,7 +39,7 @@ _UNUSED = {
     "batching is always continuous": (
         "-cb --cont-batching $CONT_BATCHING, -nocb --no-cont-batching $NO_CONT_BATCHING"
     ),
-    "only the start of a prompt is reused, and nothing after a change": (
+    "it does nothing here: all that follows a change in a prompt is prefilled again": (
         "--cache-reuse N $CACHE_REUSE"
     ),
     "the longest known start of a prompt is reused, from any slot or from --cache-ram": (
@@ -144,9 +144,6 @@ _REFUSED = {
     ),
     "control tokens are left out of answers": "-sp --special",
     "/infill puts the prefix first": "--spm-infill",
-    "slots are not saved to files; idle conversations stay in --cache-ram": (
-        "--slot-save-path DIR $SLOT_SAVE_PATH"
-    ),
     "one daemon serves one model, and keeps it loaded": (
         "--models-dir DIR $MODELS_DIR, --models-preset FILE $MODELS_PRESET, "
         "--sleep-idle-seconds N =-1"

@@ -21,7 +21,7 @@ from spectune.tuner.util.files import default_cache_dir, default_state_dir
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
-DEFAULT_CONTEXT_TOKENS = 8192
+MODEST_CONTEXT_TOKENS = 8192
 DEFAULT_SNAPSHOTS = 4
 _MAX_PASS_TOKENS = 65536
 
@@ -64,14 +64,18 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     head: UserPath | None = None
     """A file from `spectune head train`. By default, the target's in --state-dir."""
     ctx_size: Annotated[ContextSize | None, Also("-c")] = None
-    """Context in tokens; 0 is the trained length. By default that, up to 8192 on a CPU
-    and as fitted on a GPU."""
+    """Context in tokens; 0 is the trained length. By default that, as fitted on a GPU. On a CPU it
+    is up to 65536, halved down to 8192 until it would fit in memory."""
     ctx_size_draft: Annotated[ContextSize | None, Also("-cd")] = None
-    """The draft model's context. By default the target's, up to its own trained length."""
+    """The draft model's context. By default the target's, up to what it needs or was trained on."""
     parallel: Annotated[int, Field(ge=1, le=32), Also("-np")] = 4
     """Requests that run at once. They share one context, which any of them may fill."""
     cache_ram: Annotated[int, Field(ge=-1), Also("-cram")] = 2048
     """MiB of RAM for idle conversations; -1 is no limit. With 0, as under --rpc, none is moved."""
+    slot_save_path: UserPath | None = None
+    """A folder for conversations that leave RAM, or outlive the daemon. By default, none."""
+    cache_disk: Annotated[int, Field(ge=-1)] = 16384
+    """MiB that --slot-save-path may take; -1 is no limit. The oldest conversations go first."""
     ubatch_size: Annotated[PassTokens, Also("-ub")] = 512
     """Prompt tokens in one prefill pass, kept within 64 and 65536. A cancelled request ends between
     two of them."""

@@ -14,7 +14,7 @@ from spectune.runtime.drafters.datastore.drafter import DatastoreDrafter
 from spectune.runtime.drafters.grammar import GrammarDrafter
 from spectune.runtime.drafters.learned.drafter import LearnedDrafter
 from spectune.runtime.drafters.lookahead import LookaheadDrafter
-from spectune.runtime.drafters.model import ModelDrafter
+from spectune.runtime.drafters.model import RECENT_TOKENS, ModelDrafter
 from spectune.runtime.drafters.recycled import RecycledDrafter
 from spectune.runtime.drafters.suffix import SuffixDrafter
 from spectune.runtime.errors import ConfigError
@@ -25,6 +25,9 @@ if TYPE_CHECKING:  # Replay needs no llama.cpp.
     from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
     from spectune.runtime.backends.llama.heads.block import BlockHead
     from spectune.runtime.drafters.learned.head import LearnedHead
+
+_RECENT_TOKENS_ON_GPU = 2048
+"""A GPU reads so many in a few of the target's passes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +40,14 @@ class Parts:
     head: "AutoregressiveHead | BlockHead | None" = None
     learned: "LearnedHead | None" = None
     store: Datastore | None = None
+    is_on_gpu: bool = False
 
 
 def _model(parts: Parts) -> Drafter | None:
     if not parts.draft:
         return None
-    return ModelDrafter(parts.draft, parts.clock, parts.config.probe_tokens)
+    recent_tokens = _RECENT_TOKENS_ON_GPU if parts.is_on_gpu else RECENT_TOKENS
+    return ModelDrafter(parts.draft, parts.clock, parts.config.probe_tokens, recent_tokens)
 
 
 def _autoregressive(kind: str, parts: Parts) -> Drafter | None:

@@ -16,6 +16,7 @@ from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.drafters.learned.head import LearnedHead
 from spectune.runtime.engine.engine import Engine
 from spectune.runtime.errors import ConfigError
+from spectune.runtime.kvcache.disk import Disk
 from spectune.tuner.config import Config, ModelConfig
 from spectune.tuner.config.coverage import Coverage
 from spectune.tuner.loading import fit
@@ -75,7 +76,7 @@ class Models:
             files.append(config.datastore)
         return files
 
-    def engine(self, config: Config) -> Engine:
+    def engine(self, config: Config, disk: Disk | None = None) -> Engine:
         target = self.target
         vocabulary = target.weights.vocabulary
         if store := open_datastore(config):
@@ -91,9 +92,12 @@ class Models:
             head=self.head,
             learned=self.learned,
             store=store,
+            is_on_gpu=target.weights.is_on_gpu,
         )
         drafters = make_drafters(parts) if target.can_roll_back else []
-        return Engine(target, vocabulary, drafters, clock=parts.clock, ram_bytes=ram_bytes)
+        return Engine(
+            target, vocabulary, drafters, clock=parts.clock, ram_bytes=ram_bytes, disk=disk
+        )
 
 
 def settle(config: ModelConfig) -> Setup:

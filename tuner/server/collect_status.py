@@ -45,6 +45,7 @@ def collect_status(service: Service, config: Config) -> status.Status:
                 waiting=loop.waiting.qsize(),
                 slots=len(engine.target.cached),
                 step_seconds=loop.busy_seconds,
+                prefills=loop.prefills(),
             ),
             speed=_speed(*(stats.served for stats in tuner.regimes.values())),
             recent_speed=_speed(counts.recent),

@@ -28,6 +28,8 @@ _HEARTBEAT_SECONDS = 5
 _EXTEND_MICROSECONDS = 60 * 10**6
 _LAST_STEP_SECONDS = 10
 """After the drain, nobody waits for the step that is running. It may be stuck."""
+_LAST_SAVED_STEP_SECONDS = 40
+"""Conversations can be saved only after it, and a deep prefill's chunk may take this long."""
 _OPEN_TO_ALL = "anyone who can reach this address may use it: set --api-key"
 
 _Result = TypeVar("_Result")
@@ -88,12 +90,16 @@ class Daemon:
         finally:
             watchdog.cancel()
             service.loop.stop()
-            await asyncio.wait([engine], timeout=_LAST_STEP_SECONDS)
+            if service.conversations:
+                systemd.notify(f"EXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
+            patience = _LAST_SAVED_STEP_SECONDS if service.conversations else _LAST_STEP_SECONDS
+            await asyncio.wait([engine], timeout=patience)
             service.save()
         if not engine.done():
             _log.warning("stopped in the middle of a step")
             exit_now()
         engine.result()
+        await _save_conversations(service)
         _log.info("stopped")
         if self._frontend.background.threads:
             exit_now()
@@ -154,6 +160,13 @@ class Daemon:
         if self._stopping.is_set():  # A second signal does not wait for requests.
             self._frontend.abort(SHUTTING_DOWN)
         self._stopping.set()
+
+
+async def _save_conversations(service: Service) -> None:
+    saving = _in_thread("save", service.save_conversations)
+    while not (await asyncio.wait([saving], timeout=_HEARTBEAT_SECONDS))[0]:
+        systemd.notify(f"STATUS=Saving conversations\nEXTEND_TIMEOUT_USEC={_EXTEND_MICROSECONDS}")
+    saving.result()
 
 
 def _in_thread(name: str, work: Callable[[], _Result]) -> asyncio.Future[_Result]:

@@ -31,6 +31,8 @@ class Job(Usage):
     """Whether each chunk of its prefill gets a reply."""
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     """The log probabilities from the prompt's second token on, if the request scores its prompt."""
+    slot: int = -1
+    """The slot that it runs in, once it has started."""
     is_suspect: bool = False
     """Whether the job was in a step that failed through no one request's fault."""
     is_ready: bool = True
@@ -49,6 +51,7 @@ class JobQueue:
         self._jobs: dict[int, Job] = {}
         self._changed = threading.Condition()
         self._is_closed = False
+        self._is_woken = False
 
     def qsize(self) -> int:
         return len(self._jobs)
@@ -80,16 +83,27 @@ class JobQueue:
 
     def get(self, *, waits: bool) -> Job | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._first_ready() or self._is_closed or not waits)
+            if waits:
+                self._changed.wait_for(self._has_news)
+            self._is_woken = False
             if job := self._first_ready():
                 self.remove(job)
             return job
+
+    def wake(self) -> None:
+        """Makes the present or the next call of `get` return, even with no job."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Wakes every caller of `get`, and keeps later ones from waiting."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+
+    def _has_news(self) -> bool:
+        return self._is_closed or self._is_woken or self._first_ready() is not None
 
     def _first_ready(self) -> Job | None:
         return next((job for job in self._jobs.values() if job.is_ready), None)

@@ -12,6 +12,7 @@ from spectune.runtime.engine.pipeline import Pipeline
 from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
+from spectune.tuner.server.actions import Action, WaitingActions
 from spectune.tuner.server.job import Job, JobQueue
 from spectune.tuner.server.pauses import Pauses
 from spectune.tuner.server.running import RunningJobs
@@ -19,6 +20,7 @@ from spectune.tuner.survey import survey
 from spectune.tuner.telemetry.history import History
 from spectune.tuner.telemetry.journal import Journal
 from spectune.tuner.telemetry.metrics import Metrics
+from spectune.tuner.telemetry.status import Prefill
 
 _log = structlog.get_logger()
 
@@ -33,6 +35,7 @@ class Loop:
         self.tuner = tuner
         self.history = History(tuner)
         self.waiting = JobQueue()
+        self.actions = WaitingActions()
         self.pauses = Pauses(lambda: self._busy_since)
         journal = Journal(tuner, summary_steps)
         self._running = RunningJobs(engine, tuner, [metrics, journal])
@@ -63,6 +66,9 @@ class Loop:
         """Returns why the last request failed, if it was not to blame and none has run since."""
         return self._running.fault
 
+    def prefills(self) -> list[Prefill]:
+        return self._running.prefills()
+
     def run(self) -> None:
         while not self._stopping.is_set():
             try:
@@ -80,21 +86,28 @@ class Loop:
         self._stopping.set()
         self.waiting.close()
 
+    def act(self, action: Action) -> None:
+        """Any thread may call this."""
+        self.actions.add(action)
+        self.waiting.wake()
+
     def withdraw(self, job: Job) -> None:
         """Takes a job out of the queue, if it is still there. Any thread may call this."""
         if self.waiting.remove(job):
             self._running.count(job, "cancelled")
 
     def admit(self) -> bool:
-        """Starts waiting jobs until there is a step to run. Returns False if the loop must stop."""
+        """Starts waiting jobs until there is work to do. Returns False if the loop must stop."""
         self._busy_since = time.monotonic()
         while not self._stopping.is_set():
             if self._running.has_ended:
                 self._pipeline.flush()
                 self._running.drop_ended()
-            if self._running and not (self.engine.has_free_slot and self.waiting.has_ready()):
+            self.actions.start_on_free_slots(self.engine)
+            has_work = bool(self._running) or self.engine.has_moves
+            if has_work and not (self.waiting.has_ready() and self.engine.has_free_slot):
                 return True
-            if job := self._take_job():
+            if job := self._take_job(waits=not has_work):
                 self._pipeline.flush()  # Starting may take long, and no reply should wait.
                 if not self._running:
                     self.survey_if_untimed()
@@ -167,8 +180,8 @@ class Loop:
         if observer is self.tuner:
             self.on_tuner_fault(repr(error))
 
-    def _take_job(self) -> Job | None:
+    def _take_job(self, *, waits: bool) -> Job | None:
         self._busy_since = None
-        job = self.waiting.get(waits=not self._running)
+        job = self.waiting.get(waits=waits)
         self._busy_since = time.monotonic()
         return job

@@ -12,6 +12,7 @@ from spectune.runtime.request import Request
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.telemetry.status import Prefill
 from spectune.tuner.telemetry.usage import Ending, Usage
 
 _log = structlog.get_logger()
@@ -43,6 +44,11 @@ class RunningJobs:
         """Returns whether any request has been cancelled or has failed."""
         return bool(self._failures) or any(request.cancelled.is_set() for request in self._jobs)
 
+    def prefills(self) -> list[Prefill]:
+        """Returns the progress of the prompts that are partly prefilled. Any thread may ask."""
+        jobs = list(self._jobs.values())
+        return [job.prefill() for job in jobs if job.prefilled_tokens and not job.generated_tokens]
+
     def fail(self, request: Request, error: Exception) -> None:
         self._failures.setdefault(request, error)
 
@@ -54,6 +60,7 @@ class RunningJobs:
         job.started_at = time.perf_counter()
         try:
             self._engine.add(job.request, self._tuner.backoff.resting)
+            job.slot = self._engine.sequences[job.request].slot
         except Exception as error:
             self.fail(job.request, error)
 

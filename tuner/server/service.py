@@ -1,5 +1,6 @@
 """Everything that exists once the models are loaded."""
 
+import math
 import threading
 from contextlib import suppress
 
@@ -9,6 +10,9 @@ from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
+from spectune.tuner.conversations.folder import Folder
+from spectune.tuner.conversations.identity import identity_of
+from spectune.tuner.conversations.store import ConversationStore
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
 from spectune.tuner.loading.models import Models
@@ -29,7 +33,8 @@ class Service:
     def __init__(self, config: Config, models: Models, metrics: Metrics) -> None:
         self.models = models
         self.composer = Composer(config, self.models.target.weights)
-        engine = self.models.engine(config)
+        self.conversations = _open_conversations(config, models)
+        engine = self.models.engine(config, self.conversations)
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
         self.tuner = Tuner(config, engine.traits, experts_of(models.target.weights))
         self._metrics = metrics
@@ -110,6 +115,14 @@ class Service:
             return str(error)
         return None
 
+    def save_conversations(self) -> None:
+        """Writes every cached conversation to --slot-save-path. The loop must have stopped."""
+        if self.conversations:
+            try:
+                self.loop.engine.cache.close()
+            finally:
+                self.conversations.close()
+
     def _start_afresh(self, reason: str) -> None:
         """Resets the tuner after a fault in it. Its saved state may be the cause."""
         if self._saved_state:
@@ -121,3 +134,10 @@ class Service:
         with self.tuner.lock:
             self.tuner.reset()
             self._saved_state = None
+
+
+def _open_conversations(config: Config, models: Models) -> ConversationStore | None:
+    if not config.slot_save_path:
+        return None
+    limit_bytes = math.inf if config.cache_disk < 0 else config.cache_disk * 2**20
+    return ConversationStore(Folder(config.slot_save_path, limit_bytes), identity_of(models.setup))

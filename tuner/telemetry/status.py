@@ -19,12 +19,27 @@ class ModelStatus(BaseModel):
     device: str
 
 
+class Prefill(BaseModel):
+    """A prompt that is partly prefilled, as of its last chunk."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    prefilled_tokens: int
+    seconds: float
+    """How long its request had been running by then."""
+
+    @property
+    def ready_tokens(self) -> int:
+        return self.cached_tokens + self.prefilled_tokens
+
+
 class Load(BaseModel):
     running: int
     waiting: int
     slots: int
     step_seconds: float = 0.0
     """How long the present step has run. 0 while there is no work."""
+    prefills: list[Prefill] = []
 
 
 class Speed(BaseModel):

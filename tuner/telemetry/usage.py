@@ -7,6 +7,7 @@ from typing import Literal
 
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
+from spectune.tuner.telemetry.status import Prefill
 
 Ending = Literal["stop", "length", "cancelled", "error"]
 
@@ -38,6 +39,15 @@ class Usage:
         """Returns the speed from the first token on, since that token comes with the prompt."""
         seconds = self.last_token_at - self.first_token_at
         return (self.generated_tokens - 1) / seconds if seconds > 0 else None
+
+    def prefill(self) -> Prefill:
+        """Returns how far its prompt has come. At least one chunk must have been prefilled."""
+        return Prefill(
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached_tokens,
+            prefilled_tokens=self.prefilled_tokens,
+            seconds=self.last_token_at - self.started_at,
+        )
 
     def skip(self, seconds: float, until: float) -> None:
         """Leaves out a pause that was over by the time `until`."""

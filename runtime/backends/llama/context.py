@@ -91,9 +91,9 @@ class LlamaContext(Decoder):
             top_k=top_k if backend_sampling else None,
             slots=slots,
         )
-        handle, self.outputs, self.skips_idle_cells = open_with_outputs(
-            weights, params, make_outputs
-        )
+        handle, self.outputs, skips_idle_cells = open_with_outputs(weights, params, make_outputs)
+        lacks_ids = params.n_seq_max < wanted_ids
+        self.prefers_empty_slots = lacks_ids or not skips_idle_cells
         self.weights = weights
         self.params = params
         self.size: int = min(size, llama_cpp.llama_n_ctx(handle))
@@ -118,7 +118,7 @@ class LlamaContext(Decoder):
         self._branches = Branches(
             llama_cpp.llama_get_memory(handle),
             range(slots, params.n_seq_max),
-            self.cached if params.n_seq_max < wanted_ids else [],
+            self.cached if lacks_ids else [],
             keeps_prefixes=self.has_blocks and not window,
         )
         self._shapes = ShapeHistory()

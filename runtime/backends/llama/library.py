@@ -158,6 +158,11 @@ def version() -> str:
     return str(llama_cpp.__version__)
 
 
+def state_version() -> int:
+    """Returns the version of the bytes in which llama.cpp saves a sequence."""
+    return int(llama_cpp.LLAMA_STATE_SEQ_VERSION)
+
+
 def build() -> str:
     """Returns the version and the compiled-in features, which together decide what a pass costs."""
     initialise()

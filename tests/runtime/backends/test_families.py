@@ -55,7 +55,7 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, k
     for _ in range(120):
         slot, other = rng.sample(range(4), 2)
         cached = context.cached[slot]
-        others = ["tree", "prompt", "keep", "copy", "checkpoint", "save", "load"]
+        others = ["tree", "prompt", "keep", "copy", "checkpoint", "save", "load", "blocks"]
         match rng.choice(["verify"] * 4 + others):
             case _ if len(cached) > 40:
                 context.keep(slot, rng.randrange(len(cached)))
@@ -80,7 +80,8 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, k
             case "keep":
                 context.keep(slot, max(0, len(cached) - rng.randrange(12)))
             case "copy" if context.cached[other]:
-                context.copy(other, slot, len(context.cached[other]) - rng.choice([0, 0, 1, 5]))
+                count = len(context.cached[other]) - rng.choice([0, 0, 1, 5])
+                context.copy(other, slot, max(0, count))
             case "checkpoint":
                 context.checkpoint(slot, False)
             case "save" if cached:
@@ -90,6 +91,19 @@ def test_a_slot_always_behaves_as_if_it_had_just_read_its_tokens(load, family, k
                 tokens, state, checkpoints = rng.choice(parked)
                 context.load(slot, tokens, state, checkpoints)
                 assert context.cached[slot] == tokens
+            case "blocks" if len(cached) > 2:
+                move_in_blocks(context, slot, rng.choice([slot, other]), rng.randrange(len(cached)))
+
+
+def move_in_blocks(context, source, slot, shared):
+    """Shares the source's first cells, and copies the others out and in again."""
+    tokens = list(context.cached[source])
+    rest = context.save_rest(source)
+    block = context.has_blocks and context.save_block(source, shared, len(tokens))
+    context.begin_load(slot, source, shared)
+    assert not block or context.load_block(slot, tokens[shared:], block)
+    context.load_rest(slot, tokens, rest, [])
+    assert context.cached[slot] == tokens
 
 
 @every_family

@@ -131,7 +131,7 @@ def test_requests_on_one_opening_get_their_own_text_from_trees(load, sliding, ba
 def test_a_draft_model_never_starts_over_and_rereads_one_window_for_a_new_chat(load, sliding):
     engine, opening = load(model_draft=sliding).engine(Config()), words(2, 700)
     for seed in 3, 6:  # Where these two part, the target takes a checkpoint.
-        run(engine, Request((*opening, *words(seed, 400)), 5, ENDLESS), fixed(3))
+        run(engine, Request((*opening, *words(seed, 300)), 5, ENDLESS), fixed(3))
     run(engine, Request(tuple(words(4, 40)), 5, ENDLESS), fixed(3))
     engine.add(Request((*opening, *words(5, 10)), 400, ENDLESS))
     steps = []

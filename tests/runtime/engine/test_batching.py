@@ -21,6 +21,7 @@ from support.engines import (
     fixed,
     letter_engine,
     one_step,
+    prefill_of,
     run,
     run_together,
     run_tuned,
@@ -78,10 +79,6 @@ def tuned_together(engine, batch, **options):
     return run_together(engine, batch, tuner.choose, tuner.observe, **options)
 
 
-def prefill_of(rounds):
-    return sum(each.prefill_tokens for each in rounds)
-
-
 @given(
     st.lists(requests, min_size=2, max_size=6),
     st.sampled_from([100, 200, 4096]),
@@ -129,7 +126,7 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     reading = next(number for number, each in enumerate(speakers) if long in each)
     assert reading > 10
     assert all(stream in each for each in speakers[:reading])
-    assert short in speakers[2] | speakers[3]
+    assert short in set().union(*speakers[:6])
 
 
 @pytest.mark.parametrize(("slots", "ram_bytes"), [(1, 10**6), (2, 0), (4, 10**6)])

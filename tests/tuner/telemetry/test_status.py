@@ -14,7 +14,7 @@ from spectune.tuner.config import TunerConfig
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.history import Counts, History
 from spectune.tuner.telemetry.status import HeadStatus, Restored, Status
-from support import families
+from support import families, tiny
 from support.daemon import Daemon, eventually
 from support.engines import fixed, letter_engine, one_step
 
@@ -276,3 +276,21 @@ def test_the_counters_of_a_speed_cover_the_same_steps(serve, tiny_model):
     daemon.complete(**request, speculative={"n_max": 0})
     eventually(lambda: daemon.metric("generation_tokens_total") == 42)
     assert tuple(map(daemon.metric, counters)) == (tokens, seconds)
+
+
+def test_a_long_prefills_progress_is_in_the_status_and_on_a_terminal(serve, tmp_path):
+    model = tiny.write_llama(tmp_path / "long.gguf", context=65536)
+    daemon = serve("-m", model, "-t", 1, "-c", 65536)
+    daemon.complete([5] * 1000, max_tokens=1)
+    body = {"prompt": [5] * 60000, "stream": True, "return_progress": True}
+    with daemon.http.stream("POST", "/completion", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        status = ask(daemon)
+    (prefill,) = status.load.prefills
+    assert (prefill.prompt_tokens, prefill.cached_tokens) == (60000, 1000)
+    assert 1000 < prefill.ready_tokens < 60000
+    console = Console(record=True, width=120)
+    console.print(render(status))
+    assert f"{prefill.ready_tokens:,} of 60,000 tokens" in console.export_text()
+    eventually(lambda: not ask(daemon).load.prefills)

@@ -2,6 +2,7 @@
 
 import { byId, html, plural, rate, show, times } from "./dom.js";
 import { toneOf } from "./drafters.js";
+import { drawPrefills } from "./prefills.js";
 
 export function drawOverview(status, regimeName) {
   const { target, draft, kernels, drafters } = status;
@@ -13,6 +14,7 @@ export function drawOverview(status, regimeName) {
     part("Kernels", KERNELS[kernels.name], kernels.instructions ?? kernels.reason),
   );
   show(byId("figures"), figures(status, regimeName));
+  drawPrefills(status.load);
   const key = (tone, words) => html("li", {}, html("i", { class: `swatch ${tone}` }), words);
   show(
     byId("marks"),

@@ -2,14 +2,14 @@
 
 import { byId, duration, plural, show } from "./dom.js";
 
-/** No pass or chunk of a prompt should take this long. */
+/** No pass should take this long, though a chunk of a long prompt may. */
 const LONG_STEP_SECONDS = 20;
 
 let answeredAt = null;
 
 export function showAnswering({ is_frozen, load, restored }) {
   answeredAt = new Date();
-  if (load.step_seconds > LONG_STEP_SECONDS) {
+  if (load.step_seconds > LONG_STEP_SECONDS && !load.prefills.length) {
     const words = `One step has run for ${duration(load.step_seconds)}, so nothing is generated.`;
     set("Waiting", `${words} The daemon’s log may say what it waits for.`, true);
   } else set(is_frozen ? "Frozen" : "Live", "", true);

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import (
-    DEFAULT_CONTEXT_TOKENS,
+    MODEST_CONTEXT_TOKENS,
     Config,
     HubConfig,
     ModelConfig,
@@ -193,7 +193,7 @@ def _peer_flags(config: Config, names: set[str]) -> list[str]:
 
 def common_flags(config: Config, target: ModelSetup) -> list[str]:
     """Returns the target's flags that every kind of server spells alike."""
-    size = DEFAULT_CONTEXT_TOKENS if config.ctx_size is None else config.ctx_size
+    size = MODEST_CONTEXT_TOKENS if config.ctx_size is None else config.ctx_size
     flags = ["-m", str(target.path), "-c", str(size), "-t", str(target.kernels.threads)]
     return [*flags, "-ub", str(config.ubatch_size)]
 

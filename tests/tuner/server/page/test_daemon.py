@@ -133,3 +133,16 @@ def test_a_freeze_outlasts_a_restart(page, serve, restart, tiny_model):
     page.goto(daemon.url)
     expect(page.locator("#state")).to_have_text("Frozen")
     expect(page.locator("#frozen")).to_be_visible()
+
+
+def test_a_long_prefill_has_a_bar_and_is_no_trouble(page, marked_up):
+    prefill = {
+        "prompt_tokens": 20000,
+        "cached_tokens": 3000,
+        "prefilled_tokens": 2000,
+        "seconds": 40,
+    }
+    edit_status(page, lambda status: status["load"].update(step_seconds=45, prefills=[prefill]))
+    visit(page, marked_up.url)
+    expect(page.locator("#prefills")).to_contain_text("5,000 of 20,000 tokens, at 50.0 a second")
+    expect(page.get_by_role("progressbar")).to_have_attribute("value", "5000")

@@ -15,8 +15,6 @@ from spectune.tuner.server.api.protocols.common.bodies import Body
 from spectune.tuner.server.api.protocols.common.prompts import Prompted
 from spectune.tuner.server.api.protocols.common.shapes import Many, Name
 
-_NO_SLOT = -1
-"""A client cannot choose a slot here. This is what it sends back to mean "any"."""
 _MAX_FIELDS = 64
 _SETTINGS = {"stop", "stream", "ignore_eos", "n_probs", "grammar"}
 """An answer repeats these fields of its request, beside the samplers' settings."""
@@ -71,7 +69,7 @@ class NativeWriter(Writer):
             "index": 0,
             "content": text,
             "tokens": tokens,
-            "id_slot": _NO_SLOT,
+            "id_slot": self.answer.job.slot,
             "stop": False,
             "tokens_predicted": len(self.answer.tokens),
             "tokens_evaluated": self.answer.prompt_tokens,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from spectune.runtime.errors import ContextOverflowError
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
@@ -17,7 +18,7 @@ from spectune.tuner.server.api.protocols.common.bodies import AgentBody, Respons
 from spectune.tuner.server.api.protocols.common.content import refuse_unreadable, unreadable_type
 from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape, Text
 from spectune.tuner.server.api.protocols.common.turns import newest_from_user, past_call, turns
-from spectune.tuner.server.api.protocols.responses_events import ResponseWriter
+from spectune.tuner.server.api.protocols.responses_events import ResponseWriter, overflow_events
 from spectune.tuner.server.api.protocols.responses_tools import (
     SEARCH,
     Callee,
@@ -204,6 +205,9 @@ class ResponsesBody(AgentBody):
         copy._recent = self._recent
         copy.tool_choice = ToolChoice(type="mode", mode=self.tool_choice.mode)
         return copy
+
+    def overflow_events(self, error: ContextOverflowError) -> str | None:
+        return overflow_events(error) if self.stream else None
 
     def writer(self, answer: Answer) -> Writer:
         echoed = {

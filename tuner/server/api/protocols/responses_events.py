@@ -1,15 +1,37 @@
 """The answer to OpenAI's `/v1/responses`: a list of items, whole or as events."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, count
 
+from spectune.runtime.errors import ContextOverflowError
 from spectune.runtime.step import Round
 from spectune.tuner.chat.parts import Call, Content, Part, Thought
 from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols import responses_items as items
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, ToolCall, Writer, new_id
 from spectune.tuner.server.api.protocols.responses_tools import Callee
+
+
+def overflow_events(error: ContextOverflowError) -> str:
+    """Returns a whole stream that fails as OpenAI's does. Codex compacts on nothing else."""
+    response: Json = {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "output": [],
+    }
+    failure = {"code": "context_length_exceeded", "message": str(error)}
+    responses = {
+        "response.created": response | {"status": "in_progress"},
+        "response.failed": response | {"status": "failed", "error": failure},
+    }
+    events = [
+        {"type": kind, "response": payload, "sequence_number": number}
+        for number, (kind, payload) in enumerate(responses.items())
+    ]
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
 class ResponseWriter(Writer):

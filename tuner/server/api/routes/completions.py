@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from spectune.runtime.errors import SpectuneError
+from spectune.runtime.errors import ContextOverflowError, SpectuneError
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
 from spectune.tuner.chat.checks import SchemaViolationError
@@ -41,18 +41,26 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
     owner = owner_of(http)
     composer = service.composer
 
-    def prepare(data: bytearray) -> Prepared:
+    def prepare(data: bytearray) -> Prepared | Response:
         body = parse_body(data, shape, frontend.max_values)
         body.recall(OwnItems(frontend.recent_items, owner))
-        with reading_limit(frontend) as limit:
-            return body.prepare(composer, frontend.config, owner=owner, limit=limit)
+        try:
+            with reading_limit(frontend) as limit:
+                prepared = body.prepare(composer, frontend.config, owner=owner, limit=limit)
+            for choice in prepared.choices:
+                service.loop.engine.check(choice.request)
+        except ContextOverflowError as error:
+            if events := body.overflow_events(error):
+                return Response(events, media_type="text/event-stream")
+            raise
+        return prepared
 
     async with receive_body(frontend, http) as data:
         frontend.check_queue_limit()
         body_lane = lane_of(len(data))
         prepared = await in_background(frontend, http, body_lane, work=prepare, argument=data)
-        for choice in prepared.choices:
-            service.loop.engine.check(choice.request)
+        if isinstance(prepared, Response):
+            return prepared
         first = prepared.choices[0]
         grammar_lane = lane_of(max(len(data), first.breaker_bytes), "grammar")
         request = await _check_and_compile(frontend, http, first, lane=grammar_lane)

@@ -35,11 +35,10 @@ _OUT_OF_SCOPE = {
     "LoRA adapters are": "/lora-adapters",
     "Audio is": "/audio/{rest:path} /v1/audio/{rest:path} /tts",
     "Images are": "/v1/images/{rest:path}",
-    "Saving and erasing slots is": "/slots/{slot}",
     "Loading other models is": "/models/load /models/unload",
     "Changing properties is": "/props",
-    "This route with that method is": "/infill /slots /responses /responses/input_tokens "
-    "/v1/responses /v1/responses/input_tokens",
+    "This route with that method is": "/infill /slots /slots/{slot} /responses "
+    "/responses/input_tokens /v1/responses /v1/responses/input_tokens",
 }
 
 
@@ -75,6 +74,7 @@ def _post_handlers(frontend: Frontend) -> _Table:
         "/v1/chat/completions/input_tokens /chat/completions/input_tokens": answer(
             ChatBody, tokens.count_chat_tokens
         ),
+        "/slots/{slot}": partial(slots.act, frontend),
         "/tokenize": answer(tokens.TokenizeBody, tokens.tokenize),
         "/detokenize": answer(tokens.DetokenizeBody, tokens.detokenize),
         "/apply-template": answer(ChatBody, tokens.apply_template),

@@ -1,14 +1,32 @@
-"""`/slots`: what each slot is working on, in numbers, and only to the key whose work it is."""
+"""`/slots`: what each slot is working on, and saving, restoring and erasing what it holds.
 
+A key sees and saves only its own work.
+"""
+
+import asyncio
+import time
+from functools import partial
+
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from spectune.tuner.server.api.http.exchange import json_response, owner_of
+from spectune.runtime.errors import RequestError
+from spectune.tuner.conversations.named import Done, SlotActions, check_name
+from spectune.tuner.server.actions import Action
+from spectune.tuner.server.api.http.exchange import json_response, owner_of, work_on_body
 from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.protocols.common.answer import Json
 from spectune.tuner.server.api.protocols.native import settings_of
 from spectune.tuner.server.job import Job
+
+_FIELDS = {"save": ("n_saved", "n_written"), "restore": ("n_restored", "n_read")}
+"""llama-server's names for the tokens and the bytes of each action on a file."""
+
+
+class FileBody(BaseModel):
+    filename: str
 
 
 async def slots(frontend: Frontend, http: Request) -> Response:
@@ -35,6 +53,41 @@ async def slots(frontend: Frontend, http: Request) -> Response:
             entry |= _describe_job(job, len(cached_tokens))
         entries.append(entry)
     return json_response(entries)
+
+
+async def act(frontend: Frontend, http: Request) -> Response:
+    service = frontend.ready()
+    if not service.conversations:
+        raise HTTPException(501, "Actions on slots need a daemon with --slot-save-path.")
+    slot_by_name = {str(slot): slot for slot in range(frontend.config.parallel)}
+    slot = slot_by_name.get(http.path_params["slot"])
+    if slot is None:
+        raise RequestError(f"Invalid slot ID. It must be from 0 to {len(slot_by_name) - 1}.")
+    actions = SlotActions(service.conversations, service.loop.engine.cache, slot, owner_of(http))
+    verb = http.query_params.get("action")
+    if verb == "erase":
+        erased = await _carry_out(frontend, Action(slot, actions.erase))
+        return json_response({"id_slot": slot, "n_erased": erased.tokens})
+    if verb not in _FIELDS:
+        raise RequestError("Invalid action. It must be save, restore or erase.")
+
+    name = await work_on_body(frontend, http, FileBody, work=lambda body: body.filename)
+    check_name(name)
+    started_at = time.perf_counter()
+    start = partial(actions.save if verb == "save" else actions.restore, name)
+    done = await _carry_out(frontend, Action(slot, start))
+    timings = {f"{verb}_ms": 1000 * (time.perf_counter() - started_at)}
+    counts = dict(zip(_FIELDS[verb], done, strict=True))
+    return json_response({"id_slot": slot, "filename": name, **counts, "timings": timings})
+
+
+async def _carry_out(frontend: Frontend, action: Action) -> Done:
+    loop = frontend.ready().loop
+    if len(loop.actions) > frontend.config.parallel + frontend.config.max_queue:
+        message = "Too many actions are waiting already. Try again later."
+        raise HTTPException(429, message, {"Retry-After": "1"})
+    loop.act(action)
+    return await asyncio.wrap_future(action.outcome)
 
 
 def _describe_job(job: Job, held_tokens: int) -> Json:

@@ -254,3 +254,14 @@ def test_a_billing_header_is_dropped_wherever_it_ends(daemon, join):
 def test_a_bad_request_is_told_why(daemon, fields, words):
     response = daemon.http.post(RESPONSES, json={"input": "w1"} | fields)
     assert (response.status_code, words in response.text) == (400, True), response.text
+
+
+@pytest.mark.parametrize("words", [2100, 40000])
+def test_codex_is_told_of_an_overflow_in_a_stream_that_fails(daemon, words):
+    body = {"input": "w1 w2 " * words}
+    created, failed = events(daemon, "/v1/responses", **body)
+    assert (created["type"], failed["type"]) == ("response.created", "response.failed")
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    whole = daemon.http.post("/v1/responses", json=body)
+    assert whole.status_code == 400
+    assert "exceeds the available context size" in whole.text

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 from pydantic import AliasChoices, Field, model_validator
 
 from spectune.runtime.backends.llama.model.vocabulary import LlamaVocabulary, TooManyTokensError
-from spectune.runtime.errors import RequestError
+from spectune.runtime.errors import ContextOverflowError, RequestError
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.runtime.structured.grammar.gbnf import from_gbnf
@@ -94,6 +94,7 @@ class Body(SamplingFields):
     sse_ping_interval: PingSeconds | None = None
     cache_prompt: bool | None = None
     cache_salt: Name = ""
+    id_slot: int = -1
     max_tokens: AnswerLimit | None = None
     max_completion_tokens: AnswerLimit | None = None
     max_output_tokens: AnswerLimit | None = None
@@ -141,6 +142,10 @@ class Body(SamplingFields):
     def writer(self, answer: Answer) -> Writer:
         raise NotImplementedError
 
+    def overflow_events(self, error: ContextOverflowError) -> str | None:
+        """Returns a stream that says that the prompt is too long, if a 400 would not do."""
+        return None
+
     def merger(self) -> Merger:
         return Merger()
 
@@ -185,6 +190,7 @@ class Body(SamplingFields):
             stops=tuple(stops),
             owner=f"{owner} {self.cache_salt}" if self.cache_salt else owner,
             reuses_cache=config.cache_prompt if self.cache_prompt is None else self.cache_prompt,
+            slot=self.id_slot % config.parallel if self.id_slot >= 0 else None,
             logprobs=self.alternatives(),
             scores_prompt=self.scores_prompt(),
             min_indent=self.n_indent,

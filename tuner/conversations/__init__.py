@@ -1,0 +1,1 @@
+"""Conversations on disk, under --slot-save-path. Start at `folder.py`."""
