@@ -78,6 +78,7 @@ class Prefills:
         end = min(start + most_tokens, stop)
         if end <= start:
             return None
+        self._cache.host_cache.shrink(sequence.slot)  # The context takes memory as it fills.
         is_last = end == len(sequence.tokens)
         return Feed(sequence.slot, sequence.tokens[start:end], rows=int(is_last))
 

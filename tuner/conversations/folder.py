@@ -39,6 +39,7 @@ class Folder:
         self.catalog = Catalog(root / CACHE / "catalog.sqlite")
         self._known: OrderedDict[str, None] = OrderedDict()
         self._lock = threading.Lock()
+        self._rebuilding = threading.Lock()
         try:
             root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             self._open_catalog()
@@ -64,8 +65,10 @@ class Folder:
 
     def rebuild_catalog(self, reason: str) -> None:
         _log.warning("rebuilding the catalog of saved conversations", reason=reason)
-        self.catalog.path.unlink(missing_ok=True)
-        self._create_catalog()
+        with self._rebuilding:
+            self._known.clear()
+            self.catalog.path.unlink(missing_ok=True)
+            self._create_catalog()
 
     def make_room(self, size_bytes: int) -> None:
         """Evicts the files that were used longest ago, until so many more bytes fit."""
@@ -146,7 +149,8 @@ class Folder:
 def is_damage(error: sqlite3.Error) -> bool:
     """Tells a catalog that must be made again from one that is only busy, or on a full disk."""
     damaged = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
-    return error.sqlite_errorcode in (sqlite3.SQLITE_ERROR, *damaged)
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)  # Python's own have none.
+    return code & 0xFF in (sqlite3.SQLITE_ERROR, *damaged)
 
 
 def _unfinished(path: Path) -> Path:

@@ -7,6 +7,7 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -132,7 +133,7 @@ class ConversationStore:
     def _from_archive(self, name: str, read: Callable[[ArchiveReader], _Result]) -> _Result | None:
         try:
             with ArchiveReader(self.folder.root / name) as archive:
-                if archive.manifest().scope not in name:
+                if f"/{archive.manifest().scope}-" not in name:
                     raise ValueError("it is another model's, or another owner's")
                 return read(archive)
         except DAMAGE as error:
@@ -233,10 +234,11 @@ class ConversationStore:
     ) -> _Result | None:
         try:
             return work()
-        except (OSError, MemoryError, sqlite3.Error) as error:
+        except Exception as error:
             _log.warning(event, path=str(self.folder.root), reason=str(error) or repr(error))
             if isinstance(error, sqlite3.Error) and is_damage(error):
-                self.writer.submit(self.folder.rebuild_catalog, str(error))
+                with suppress(OSError, sqlite3.Error):  # The next failure tries again.
+                    self.folder.rebuild_catalog(str(error))
             return None
 
     def _scope(self, owner: str) -> str:

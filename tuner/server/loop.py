@@ -133,6 +133,8 @@ class Loop:
             try:
                 engine.recover()
                 engine.isolate(request)
+                while engine.cache.is_awaited and not engine.can_step:
+                    engine.move_conversations()
                 self.step()
             except Exception as request_error:
                 running.fail(request, request_error)

@@ -9,7 +9,7 @@ from spectune.runtime.kvcache import host_cache
 from spectune.runtime.request import Request
 from spectune.runtime.sampling_params import GREEDY
 from spectune.runtime.sandbox.memory import usable_memory_bytes
-from support.engines import fixed, letter_engine, run, tokens_of
+from support.engines import fixed, letter_engine, letters, one_step, run, tokens_of
 
 CGROUPS = {
     "a hard limit": {"memory.max": 9000, "memory.high": "max", "memory.current": 5000},
@@ -67,3 +67,15 @@ def test_the_cache_takes_no_memory_that_the_process_lacks(monkeypatch):
     monkeypatch.setattr(host_cache, "usable_memory_bytes", lambda: 2**20)
     depths = [run(engine, conversation(each), fixed())[0].depth for each in (0, 1, 0)]
     assert depths == [0, 0, 0]
+
+
+def test_the_cache_gives_way_while_a_long_prompt_fills_the_context(monkeypatch):
+    engine = letter_engine(ram_bytes=2**40)
+    run(engine, conversation(0), fixed())
+    engine.add(Request(letters(1, 1000), 1))
+    one_step(engine, fixed())
+    assert engine.cache.host_cache.held_bytes
+    monkeypatch.setattr(host_cache, "usable_memory_bytes", lambda: 2**20)
+    while engine.sequences:
+        one_step(engine, fixed())
+    assert not engine.cache.host_cache.held_bytes

@@ -46,3 +46,8 @@ def test_an_empty_cache_is_not_resident(load, kernels):
     target.decode([Feed(0, words(0, 64), 1)])
     full_bytes = target.state_bytes(0) // 64 * target.size
     assert process.memory_info().rss - before < full_bytes / 2
+
+
+@pytest.mark.parametrize(("flash_attn", "is_slowed"), [("on", False), ("off", True)])
+def test_idle_conversations_are_free_only_with_flash_attention(load, flash_attn, is_slowed):
+    assert load(2048, flash_attn=flash_attn).prefers_empty_slots == is_slowed
