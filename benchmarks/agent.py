@@ -24,7 +24,9 @@ from spectune.tuner.loading.hardware import usable_cores
 from spectune.tuner.tools.bench.contender import SERVE, Contender, Result, Server, running
 
 OWN = "spectune"
-NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+LLAMA_FLAGS = "-fa on -np 1"
+"""With several slots, each sub-agent prefills the whole system prompt."""
+IK_FLAGS = "-fa on -rtr --no-context-shift -np 1"
 SUFFIX = "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=5"
 WARM_UP = {"messages": [{"role": "user", "content": "."}], "max_tokens": 1}
 DEEP_TOKENS = 32
@@ -165,31 +167,33 @@ def race_deep(players: list[Player], body: Body) -> None:
 @click.command()
 @click.argument("model", type=File)
 @click.option("--llama-server", type=File, envvar="LLAMA_SERVER")
-@click.option("--llama-drafter", default=NGRAMS, help="Its flags for drafting.")
+@click.option("--llama-flags", default=LLAMA_FLAGS, help="Its other flags.")
+@click.option("--llama-drafter", default="", help="Its flags for drafting.")
 @click.option("--ik", type=File, envvar="IK_LLAMA_SERVER", help="ik_llama.cpp's server.")
 @click.option("--ik-drafter", default=SUFFIX, help="Its flags for drafting.")
 @click.option("--threads", default=usable_cores())
 def main(
     model: Path,
     llama_server: Path | None,
+    llama_flags: str,
     llama_drafter: str,
     ik: Path | None,
     ik_drafter: str,
     threads: int,
 ) -> None:
     shared = ["-m", str(model), "-t", str(threads)]
-    peers_flags = [*shared, "-c", "32768", "-fa", "on", "--jinja"]
+    peers_flags = [*shared, "-c", "32768", "--jinja"]
     session = stages()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
         command = [*SERVE, *shared, "--state-dir", str(folder / "state")]
         players = [Player(OWN, command, [], ["--no-tune"], folder / "own")]
         if llama_server:
-            command = [str(llama_server), *peers_flags]
+            command = [str(llama_server), *peers_flags, *shlex.split(llama_flags)]
             drafting = shlex.split(llama_drafter)
             players.append(Player("llama-server", command, drafting, [], folder / "llama"))
         if ik:  # It drafts only with one slot.
-            command = [str(ik), *peers_flags, "-rtr", "--no-context-shift", "-np", "1"]
+            command = [str(ik), *peers_flags, *IK_FLAGS.split()]
             players.append(Player("ik", command, shlex.split(ik_drafter), [], folder / "ik"))
         for player in players:
             stack.enter_context(player.stack)

@@ -74,7 +74,7 @@ def choose_backend() -> str:
 
 
 def cmake_options(backend: str) -> str:
-    options = f"-DLLAVA_BUILD=OFF -DGGML_RPC=ON {BACKEND_OPTIONS[backend]}"
+    options = f"-DGGML_RPC=ON {BACKEND_OPTIONS[backend]}"
     # llama.cpp compiles for the GPUs that are present, and fails where an image is built with none.
     if backend == "cuda" and not has_nvidia_gpu():
         options += " -DCMAKE_CUDA_ARCHITECTURES=75-virtual;80-virtual;86-real"
