@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from spectune.runtime.cells import Cells
 from spectune.runtime.draft import DraftToken, Work
+from spectune.runtime.images import Tile
 from spectune.runtime.retention import Checkpoint, Retention
 from spectune.runtime.sampling_params import Sampling
 
@@ -36,11 +37,13 @@ class Feed(NamedTuple):
     rows: int
     parents: tuple[int, ...] = ()
     """For a tree, the index of each token's parent, which comes before it; the root's is -1."""
+    tile: Tile | None = None
+    """The tile whose next cells the tokens are. Such a feed has no rows."""
 
 
 def shape_of(feeds: list[Feed]) -> tuple[object, ...]:
     """With samplers on the device, llama.cpp reuses a graph only if each row keeps its sequence."""
-    return tuple([(slot, len(tokens), rows, parents) for slot, tokens, rows, parents in feeds])
+    return tuple([(feed.slot, len(feed.tokens), feed.rows, feed.parents) for feed in feeds])
 
 
 class TokenSampler(Protocol):

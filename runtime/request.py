@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.images import Tile
 from spectune.runtime.sampling_params import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -45,6 +46,8 @@ class Request:
     max_tokens: int | None = None
     sampling: Sampling = field(default_factory=Sampling)
     stops: tuple[str, ...] = field(default=(), repr=False)
+    tiles: tuple[Tile, ...] = field(default=(), repr=False)
+    """The parts of the prompt's images, in order."""
     owner: str = ""
     """Requests share cached prefixes and drafters' memories only if they have the same owner."""
     uses_memory: bool = True

@@ -4,7 +4,7 @@ from itertools import groupby
 import pytest
 
 from spectune.tuner.cli.commands import COMMANDS
-from spectune.tuner.config import Config, ModelConfig, RequestConfig, ServerConfig
+from spectune.tuner.config import Config, ImageConfig, ModelConfig, RequestConfig, ServerConfig
 from spectune.tuner.config.llama_flags import SYNONYMS, VARIABLES
 from spectune.tuner.config.llama_rules import RULES
 from spectune.tuner.config.settings import flag, shown_default, spellings
@@ -59,9 +59,10 @@ def synonyms_table():
 def configuration_tables():
     return {
         "Models": settings_table(ModelConfig),
+        "Images": settings_table(ImageConfig),
         "Server": settings_table(ServerConfig),
         "Requests": settings_table(RequestConfig),
-        "Tuner": settings_table(Config, ModelConfig, ServerConfig, RequestConfig),
+        "Tuner": settings_table(Config, ModelConfig, ImageConfig, ServerConfig, RequestConfig),
         "Other spellings": synonyms_table(),
         "Flags with no effect": rules_table(is_refused=False),
         "Refused flags": rules_table(is_refused=True),
@@ -84,6 +85,7 @@ def test_the_commands_page_has_every_command():
 def test_the_metrics_page_lists_every_metric():
     metrics = Metrics(0.3)
     metrics.watch_tuner(Tuner(Config(), {}))
+    metrics.watch_tiles(int)
     metrics.name_devices({"target": "CPU"})
     names = {
         family.name.removeprefix("spectune_") + "_total" * (family.type == "counter")

@@ -70,15 +70,21 @@ class Prefills:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])
 
     def _chunk(self, sequence: Sequence, most_tokens: int) -> Feed | None:
+        """A chunk is text, or else the cells of one tile."""
         start = len(self._target.cached[sequence.slot])
+        tile = sequence.next_tile(start)
         due = self._checkpoints_due[sequence.slot]
-        while due and due[0].tokens <= start:
+        while due and due[0].tokens <= start and not (tile and tile.start < start):
             self._cache.checkpoint(sequence.slot, due.pop(0).is_opening)
-        stop = due[0].tokens if due else len(sequence.tokens)
-        end = min(start + most_tokens, stop)
-        if end <= start:
+        if most_tokens <= 0:
             return None
         self._cache.host_cache.shrink(sequence.slot)  # The context takes memory as it fills.
+        if tile and tile.start <= start:
+            end = min(start + most_tokens, tile.end) if tile.is_causal else tile.end
+            return Feed(sequence.slot, sequence.cache_tokens[start:end], rows=0, tile=tile)
+        end = min(start + most_tokens, tile.start if tile else len(sequence.tokens))
+        if due:
+            end = min(end, due[0].tokens)
         is_last = end == len(sequence.tokens)
         return Feed(sequence.slot, sequence.tokens[start:end], rows=int(is_last))
 

@@ -120,7 +120,7 @@ class Scheduler:
         for leader in self.running:
             if leader.generated or leader.request.owner != sequence.request.owner:
                 continue
-            shared_tokens = shared_prefix(leader.tokens, sequence.tokens[:-1])
+            shared_tokens = shared_prefix(leader.cache_tokens, sequence.cache_tokens[:-1])
             is_claiming = leader in self._claims
             if not is_claiming and len(self._target.cached[leader.slot]) >= shared_tokens:
                 continue

@@ -34,7 +34,7 @@ def verify(sequence: Sequence, draft: Draft, rows: list[Row]) -> Verdict:
     try:
         while rows and not sequence.finish_reason:
             row = rows[node + 1]
-            token = row.sample(sequence.sampler, sequence.tokens)
+            token = row.sample(sequence.sampler, sequence.cache_tokens)
             if alternatives is not None:
                 verdict.logprobs.append(row.logprob(token, alternatives))
             sequence.append(token)

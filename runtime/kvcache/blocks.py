@@ -8,6 +8,8 @@ import hashlib
 from array import array
 from typing import NamedTuple
 
+from spectune.runtime.images import is_within_tile
+
 BLOCK_TOKENS = 256
 """Copying so many takes less than a step, and nothing holds up the loop for longer."""
 
@@ -19,7 +21,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(owner: str, tokens: list[int]) -> list[Block]:
-    """Cuts a text into blocks. Only the last may be short.
+    """Cuts a text into blocks. One that would end within a tile takes all of it.
 
     >>> chat, edited = blocks_of("ann", [7] * 600), blocks_of("ann", [7] * 300 + [8] * 300)
     >>> [(block.start, block.end, block in edited) for block in chat]
@@ -29,8 +31,12 @@ def blocks_of(owner: str, tokens: list[int]) -> list[Block]:
     """
     hashed = hashlib.sha256(hashlib.sha256(owner.encode(errors="surrogatepass")).digest())
     blocks = []
-    for start in range(0, len(tokens), BLOCK_TOKENS):
+    end = 0
+    while end < len(tokens):
+        start = end
         end = min(start + BLOCK_TOKENS, len(tokens))
+        while end < len(tokens) and is_within_tile(tokens, end):
+            end += 1
         hashed.update(array("i", tokens[start:end]))
         blocks.append(Block(start, end, hashed.hexdigest()))
     return blocks

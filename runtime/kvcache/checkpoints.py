@@ -1,8 +1,10 @@
 """Where in a prompt to take checkpoints: the positions at which a later one is likely to part."""
 
 import re
+from itertools import filterfalse
 from typing import NamedTuple
 
+from spectune.runtime.images import is_cell
 from spectune.runtime.model import Context
 from spectune.runtime.retention import TAIL_TOKENS
 from spectune.runtime.sampling.sequence import Sequence
@@ -66,12 +68,13 @@ def _without_neighbours(
 def _message_markers(sequence: Sequence) -> list[int]:
     """Returns the positions of the tokens that chat templates put between messages."""
     vocabulary = sequence.vocabulary
+    tokens = sequence.cache_tokens
     marker_tokens = {
         token
-        for token in set(sequence.tokens)
+        for token in filterfalse(is_cell, set(tokens))
         if vocabulary.is_end(token) or _MARKER.fullmatch(vocabulary.piece(token))
     }
-    return [position for position, token in enumerate(sequence.tokens) if token in marker_tokens]
+    return [position for position, token in enumerate(tokens) if token in marker_tokens]
 
 
 def _system_prompt_ends(sequence: Sequence, markers: list[int]) -> list[CheckpointPosition]:

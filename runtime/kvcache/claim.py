@@ -76,11 +76,11 @@ class Claim:
         """The last token is left out even if it is cached, because its logits are not."""
         if not self._sequence.may_reuse_cache:
             return {}
-        return self._slots.match(self._owner, self._sequence.tokens[:-1])
+        return self._slots.match(self._owner, self._sequence.cache_tokens[:-1])
 
     def _is_superseding(self) -> bool:
         """Says whether what the slot holds can go with no loss."""
-        tokens = self._sequence.tokens
+        tokens = self._sequence.cache_tokens
         shared_tokens = self._slots.match(self._owner, tokens).get(self._entry, 0)
         return is_superseded(self._entry, shared_tokens, len(tokens))
 
@@ -124,7 +124,7 @@ class Claim:
         return count
 
     def _better_on_disk(self, in_ram: Saved | None) -> Moves[Saved | None]:
-        tokens = self._sequence.tokens[:-1]
+        tokens = self._sequence.cache_tokens[:-1]
         at_least = max(len(self._entry.tokens), in_ram.wanted_tokens if in_ram else 0)
         at_least += WORTH_KEEPING_TOKENS
         if not self._disk or at_least > len(tokens):

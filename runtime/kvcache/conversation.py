@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from spectune.runtime.images import whole_tiles
 from spectune.runtime.kvcache.blocks import Block
 from spectune.runtime.retention import TAIL_TOKENS, Checkpoint, reach
 
@@ -46,7 +47,7 @@ class Conversation:
         return len(self.rest) + sum(len(state.data) for state in self.drafters.values())
 
     def reusable_tokens(self, shared_tokens: int) -> int:
-        return reach(shared_tokens, self.floor, self.checkpoints)
+        return reach(whole_tiles(self.tokens, shared_tokens), self.floor, self.checkpoints)
 
 
 class Text(Protocol):

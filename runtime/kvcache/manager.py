@@ -102,7 +102,7 @@ class KVCacheManager:
         best = Source(sequence.slot, 0)
         if not sequence.may_reuse_cache:
             return best
-        shared = self.slots.match(sequence.request.owner, sequence.tokens[:-1])
+        shared = self.slots.match(sequence.request.owner, sequence.cache_tokens[:-1])
         for slot in slots:
             entry = self.slots.entries[slot]
             saved_cells = self._target.cells.shareable(entry.reusable_tokens(shared.get(entry, 0)))

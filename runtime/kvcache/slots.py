@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from spectune.runtime.images import as_text
 from spectune.runtime.kvcache.blocks import Block, blocks_of
 from spectune.runtime.kvcache.conversation import Conversation, DrafterState, Entry, Origin
 from spectune.runtime.kvcache.index import PrefixIndex
@@ -123,5 +124,5 @@ class Slots:
         self.target.keep(slot, count)
         for name, drafter in self._drafters.items():
             if state := conversation.drafters.get(name):
-                drafter.load(slot, state, tokens)
+                drafter.load(slot, state, as_text(tokens))
                 drafter.keep(slot, count)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from spectune.runtime.kvcache.blocks import BLOCK_TOKENS, Block
+from spectune.runtime.kvcache.blocks import Block
 from spectune.runtime.kvcache.conversation import Conversation
 from spectune.runtime.kvcache.slots import Slots
 from spectune.runtime.kvcache.transfer import Moves, result_of
@@ -24,6 +24,7 @@ class Saved(NamedTuple):
 def swap_in(slots: Slots, slot: int, saved: Saved, make_room: Callable[[int], bool]) -> Moves[None]:
     """If a block is missing or has no room, the slot gets what it can of those before that."""
     conversation, count, read_block = saved
+    count = conversation.reusable_tokens(count)
     target = slots.target
     entry = slots.entries[slot]
     shared = slots.match(entry.origin.owner, conversation.tokens[:count])
@@ -31,7 +32,7 @@ def swap_in(slots: Slots, slot: int, saved: Saved, make_room: Callable[[int], bo
     shared_tokens = shared.get(source, 0)
     missing = missing_blocks(conversation, count, shared_tokens)
     if missing:
-        shared_tokens -= shared_tokens % BLOCK_TOKENS
+        shared_tokens = missing[0].start
 
     entry.is_loading = True
     try:

@@ -11,10 +11,12 @@ and propose the token that the target will *draw*, instead of its most likely on
 import math
 import secrets
 from collections import Counter
+from itertools import filterfalse
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spectune.runtime.images import is_cell
 from spectune.runtime.model import Floats, Tokens
 from spectune.runtime.request import Constraint
 from spectune.runtime.sampling_params import BANNED, Sampling
@@ -211,7 +213,7 @@ class Sampler:
             logits[token] += bias
         if self._penalises:
             recent = history[-sampling.repeat_last_n :] if sampling.repeat_last_n > 0 else history
-            counts = Counter(recent)
+            counts = Counter(filterfalse(is_cell, recent))
             tokens = np.array(list(counts))
             uses = np.array(list(counts.values()))
             seen = logits[tokens]

@@ -1,5 +1,6 @@
 """A request while it runs."""
 
+from spectune.runtime.images import Tile, as_text
 from spectune.runtime.model import Vocabulary
 from spectune.runtime.request import FinishReason, Request
 from spectune.runtime.sampling.lines import Lines
@@ -14,7 +15,10 @@ class Sequence:
         self.request = request
         self.slot = slot
         self.vocabulary = vocabulary
-        self.tokens = list(request.prompt)
+        self.cache_tokens = list(request.prompt)
+        """The text as the target caches it, with its images' cells."""
+        self.tokens = as_text(request.prompt) if request.tiles else self.cache_tokens
+        """The text as drafters read it."""
         self.sampler = Sampler(request.sampling, request.constraint)
         self.finish_reason: FinishReason | None = None
         self.transcript = Transcript(request.stops)
@@ -51,9 +55,15 @@ class Sequence:
         """A request that waited in mid-answer gets its own text back, whatever it asked for."""
         return self.request.reuses_cache or self.generated > 0
 
+    def next_tile(self, count: int) -> Tile | None:
+        """Returns the first tile that the first `count` tokens do not hold whole."""
+        return next((tile for tile in self.request.tiles if tile.end > count), None)
+
     def append(self, token: int) -> None:
         """Adds one of the target's tokens. Its text waits for `read`, unless it may be a stop."""
         self.tokens.append(token)
+        if self.request.tiles:
+            self.cache_tokens.append(token)
         if self.vocabulary.is_end(token):
             self.finish_reason = "stop"
             return

@@ -20,10 +20,10 @@ def attention(head=WIDTH):
 
 def write_deep(path, layers=4, head=WIDTH):
     """Enough layers to share out. A wide head makes the cache large and leaves the file small."""
-    writer = _start(path, "llama", layers)
+    writer = start(path, "llama", layers)
     writer.add_key_length(head)
     writer.add_value_length(head)
-    return _finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
+    return finish(path, writer, [attention(head) | DENSE | {"ffn_norm.weight": LINE}] * layers)
 
 
 def write_two_headed(path, head=64):
@@ -31,39 +31,39 @@ def write_two_headed(path, head=64):
 
     It aborts on a model that has only one, or whose heads are too narrow for flash attention.
     """
-    writer = _start(path, "llama", 2, heads=2, cache_heads=2)
+    writer = start(path, "llama", 2, heads=2, cache_heads=2)
     writer.add_key_length(head)
     writer.add_value_length(head)
-    return _finish(path, writer, [attention(2 * head) | DENSE | {"ffn_norm.weight": LINE}] * 2)
+    return finish(path, writer, [attention(2 * head) | DENSE | {"ffn_norm.weight": LINE}] * 2)
 
 
 def write_sliding(path, window=WINDOW):
-    writer = _start(path, "gemma3", 2)
+    writer = start(path, "gemma3", 2)
     writer.add_sliding_window(window)
     writer.add_sliding_window_pattern(2)
     norms = {f"{name}_norm.weight": LINE for name in ("post_attention", "ffn", "post_ffw")}
-    return _finish(path, writer, [attention() | NORMED_HEADS | DENSE | norms] * 2)
+    return finish(path, writer, [attention() | NORMED_HEADS | DENSE | norms] * 2)
 
 
 def write_alibi(path):
     """Its attention knows positions only by a bias."""
     layer = attention() | DENSE | {"ffn_norm.weight": LINE}
-    return _finish(path, _start(path, "refact", 1), [layer])
+    return finish(path, start(path, "refact", 1), [layer])
 
 
 def write_experts(path, experts=4, used=None):
-    writer = _start(path, "llama", 2)
+    writer = start(path, "llama", 2)
     writer.add_expert_count(experts)
     # A GPU's rounding can tip the router, and another expert moves a logit as a wrong state would.
     writer.add_expert_used_count(used or (experts if HAS_GPU else 2))
     shapes = {f"ffn_{name}_exps.weight": (experts, *SQUARE) for name in ("gate", "up", "down")}
     shapes |= {"ffn_gate_inp.weight": (experts, WIDTH), "ffn_norm.weight": LINE}
-    return _finish(path, writer, [attention() | shapes] * 2)
+    return finish(path, writer, [attention() | shapes] * 2)
 
 
 def write_latent(path, heads=3, rank=64, rotated=16, value=24):
     """Latent attention, whose heads each have their own matrix of a stack."""
-    writer = _start(path, "deepseek2", 2, heads=heads)
+    writer = start(path, "deepseek2", 2, heads=heads)
     writer.add_leading_dense_block_count(2)
     writer.add_expert_feed_forward_length(WIDTH)
     writer.add_expert_shared_count(0)
@@ -84,13 +84,13 @@ def write_latent(path, heads=3, rank=64, rotated=16, value=24):
         "attn_v_b.weight": (heads, value, rank),
         "attn_output.weight": (WIDTH, heads * value),
     }
-    return _finish(path, writer, [layer] * 2)
+    return finish(path, writer, [layer] * 2)
 
 
 def write_jamba(path):
     """A hybrid that llama.cpp keeps no snapshots for."""
     inner, state, rank, kernel = 2 * WIDTH, 16, 4, 4
-    writer = _start(path, "jamba", 2, cache_heads=[0, 1])
+    writer = start(path, "jamba", 2, cache_heads=[0, 1])
     _add_state(writer, kernel, inner, state, rank)
     recurrent = tiny.mamba_shapes(inner, state, rank, kernel) | {
         "attn_norm.weight": LINE,
@@ -99,14 +99,14 @@ def write_jamba(path):
         "ssm_c_norm.weight": (state,),
     }
     common = DENSE | {"ffn_norm.weight": LINE}
-    return _finish(path, writer, [recurrent | common, attention() | common])
+    return finish(path, writer, [recurrent | common, attention() | common])
 
 
 def write_qwen(path, *, head=False, lists_head=False, trunk=True, state=16):
     """A hybrid that it does keep snapshots for, with a multi-token-prediction head if asked."""
     heads, kernel = 2, 4
     inner, convolved = state * heads, state * (2 + heads)
-    writer = _start(path, "qwen35", 2 + (head or lists_head))
+    writer = start(path, "qwen35", 2 + (head or lists_head))
     _add_state(writer, kernel, inner, state, heads)
     writer.add_ssm_group_count(1)
     writer.add_full_attention_interval(2)
@@ -133,7 +133,7 @@ def write_qwen(path, *, head=False, lists_head=False, trunk=True, state=16):
     }
     # Small layers leave the next token mostly to the last one, which a head can then foresee.
     layers = [recurrent, gated] if trunk else [{}, {}]
-    return _finish(path, writer, [*layers, *[predictor] * head], spread=0.1)
+    return finish(path, writer, [*layers, *[predictor] * head], spread=0.1)
 
 
 WRITERS = {
@@ -145,7 +145,7 @@ WRITERS = {
 }
 
 
-def _start(path, architecture, layers, heads=1, cache_heads=1):
+def start(path, architecture, layers, heads=1, cache_heads=1):
     writer = tiny.start(path, architecture, WORDS, layers=layers)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(heads)
@@ -160,7 +160,7 @@ def _add_state(writer: gguf.GGUFWriter, kernel, inner, state, rank):
     writer.add_ssm_time_step_rank(rank)
 
 
-def _finish(path, writer, layers, spread=0.2):
+def finish(path, writer, layers, spread=0.2):
     random = np.random.default_rng(0)
     names = ["token_embd.weight", "output.weight"]
     tensors = {name: random.normal(0, 1, (VOCABULARY, WIDTH)) for name in names}

@@ -2,18 +2,20 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 import structlog
 
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.errors import RequestError
+from spectune.runtime.images import Tile
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.runtime.structured.chat.template import Reader
 from spectune.runtime.structured.chat.values import Lead, Rendering
 from spectune.runtime.structured.grammar.compiler import Compiler, schema_texts
 from spectune.runtime.structured.grammar.source import Grammar, Schema
+from spectune.tuner.chat import images
 from spectune.tuner.chat.checks import StrictSchemas
 from spectune.tuner.chat.constraints import answer_grammar, with_thoughts
 from spectune.tuner.chat.conversation import Conversation, Message, text_of
@@ -21,7 +23,10 @@ from spectune.tuner.chat.inputs import chat_of, template_of
 from spectune.tuner.chat.parser import OutputParser, Reading, parts_of
 from spectune.tuner.chat.parts import Part
 from spectune.tuner.chat.sampling import default_sampling
-from spectune.tuner.config import RequestConfig
+from spectune.tuner.config import Config
+
+if TYPE_CHECKING:
+    from spectune.runtime.backends.llama.vision.projector import Projector
 
 _log = structlog.get_logger()
 
@@ -42,6 +47,7 @@ class Composition:
     shown_tokens: Mapping[int, bytes] = field(default_factory=dict)
     """Control tokens that the parser must see."""
     strict: StrictSchemas = field(default_factory=StrictSchemas)
+    tiles: Sequence[Tile] = ()
 
     @classmethod
     def without_template(
@@ -53,8 +59,12 @@ class Composition:
 class Composer:
     """Rendering, tokenizing and compiling all take time, so they belong on a worker thread."""
 
-    def __init__(self, config: RequestConfig, weights: Weights) -> None:
+    def __init__(
+        self, config: Config, weights: Weights, projector: "Projector | None" = None
+    ) -> None:
         self._config = config
+        self._projector = projector
+        self.reads_images = projector is not None
         self.model_name = next(iter(config.aliases), weights.path.name)
         self.vocabulary = weights.vocabulary
         self.sampling = default_sampling(config, weights)
@@ -67,13 +77,16 @@ class Composer:
         return self.template.tokenize(self.text(Conversation(messages)), limit)
 
     def text(self, conversation: Conversation) -> str:
+        conversation, _ = self._take_images(conversation)
         rendering, _ = self._render(conversation)
-        return rendering.prompt
+        return images.with_markers(rendering.prompt)
 
     def compose(self, conversation: Conversation, limit: int = sys.maxsize) -> Composition:
         """`limit` is how many tokens of the prompt are worth reading."""
+        conversation, sources = self._take_images(conversation)
         rendering, reader = self._render(conversation)
-        tokens = self.template.tokenize(rendering.prompt, limit)
+        texts, numbers = images.split_at_images(rendering.prompt)
+        tokens, tiles = self.tokenize(texts, [sources[int(number)] for number in numbers], limit)
         shown_tokens = {}
         reading = None
         if reader:
@@ -92,7 +105,21 @@ class Composer:
             stops=rendering.stops,
             shown_tokens=shown_tokens,
             strict=_strict_schemas(conversation, rendering),
+            tiles=tiles,
         )
+
+    def tokenize(
+        self, texts: list[str], sources: list[str], limit: int
+    ) -> tuple[list[int], list[Tile]]:
+        """Returns the tokens and the tiles of a prompt with an image between each two texts."""
+        if not sources:
+            return self.template.tokenize(texts[0], limit), []
+        if not self._projector:
+            raise RequestError(f"An image is not supported: {images.NO_PROJECTOR}.")
+        from spectune.tuner.chat.image_prompts import ImagePrompts  # It needs mtmd.
+
+        prompts = ImagePrompts(self._config, self.vocabulary, self._projector)
+        return prompts.tokenize(texts, sources, limit)
 
     def stop_tokens(self, stops: Sequence[str]) -> dict[int, str]:
         """Returns the control tokens that the stop strings spell. An end token stops by itself."""
@@ -103,6 +130,13 @@ class Composer:
                 if not vocabulary.piece(token) and not vocabulary.is_end(token):
                     texts[token] = vocabulary.special_piece(token).decode(errors="replace")
         return texts
+
+    def _take_images(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        """Returns what the template is to see, and the sources of the images that it numbers."""
+        if not self.reads_images:
+            return replace(conversation, messages=images.drop_images(conversation.messages)), []
+        messages, sources = images.number_images(conversation.messages)
+        return replace(conversation, messages=messages), sources
 
     def _reading(
         self, reader: Reader, shown_tokens: Mapping[int, bytes], rendering: Rendering

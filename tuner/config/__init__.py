@@ -3,6 +3,7 @@
 from typing import Any
 
 from spectune.tuner.config.fields import Also
+from spectune.tuner.config.images import ImageConfig
 from spectune.tuner.config.llama_server import DraftingConfig
 from spectune.tuner.config.model import (
     DEFAULT_DRAFT,
@@ -24,6 +25,7 @@ __all__ = [
     "Config",
     "DraftingConfig",
     "HubConfig",
+    "ImageConfig",
     "ModelConfig",
     "RequestConfig",
     "ServerConfig",
@@ -32,7 +34,7 @@ __all__ = [
 ]
 
 
-class Config(RequestConfig, ServerConfig, DraftingConfig):
+class Config(ImageConfig, RequestConfig, ServerConfig, DraftingConfig):
     """All of them. A TOML file may hold any, whichever command reads it."""
 
     def speed_settings(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ _NAMED_ALIKE = (
     "chat_template_file chat_template_kwargs cors_credentials cors_headers cors_methods "
     "cors_origins cpu_moe ctx_checkpoints ctx_size device fit fit_ctx fit_target flash_attn "
     "frequency_penalty hf_file hf_repo host jinja kv_offload lazy_mode load_mode log_file "
+    "image_max_tokens image_min_tokens mmproj mmproj_auto mmproj_offload "
     "main_gpu min_p mlock mmap model moe_cache_cpu_share moe_cache_mib n_cpu_ffn n_cpu_moe "
     "n_gpu_layers n_gpu_layers_draft n_predict numa offline override_tensor port "
     "prefill_assistant presence_penalty reasoning reasoning_effort reasoning_preserve repack "
@@ -42,7 +43,7 @@ VARIABLES = {name: PREFIX + name.upper() for name in _NAMED_ALIKE.split()} | {
 
 SHARED = {*VARIABLES, "check_tensors", "device_draft", "op_offload", "override_kv"}
 SHARED |= {"override_tensor_draft", "threads_batch", "threads_batch_draft"}
-SHARED |= {"spec_ngram_simple_size_n", "spec_ngram_simple_size_m"}
+SHARED |= {"spec_ngram_simple_size_n", "spec_ngram_simple_size_m", "media_path"}
 """The settings that llama-server has under the same long flag."""
 
 
@@ -132,6 +133,8 @@ SYNONYMS = [
     Synonym("--draft-max --draft --draft-n N $DRAFT_MAX", {"spec_draft_n_max": str}),
     Synonym("--draft-p-min P $DRAFT_P_MIN", {"spec_draft_p_min": str}),
     Synonym("$NO_WEBUI", {"ui": False}),
+    Synonym("--no-mmproj", {"mmproj_auto": False}),
+    Synonym("--media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS", {"media_hosts": "*"}),
     Synonym("-nr", {"repack": False}),
     Synonym("-nkvo", {"kv_offload": False}),
     Synonym("--no-host $NO_HOST", {"host_buffers": False}),

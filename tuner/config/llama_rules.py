@@ -102,14 +102,12 @@ _UNUSED = {
         "-no-ag --no-agent $NO_AGENT, --tools-runtime WHERE $TOOLS_RUNTIME, "
         "--allow-unauthenticated-tools $ALLOW_UNAUTHENTICATED_TOOLS"
     ),
-    "only text goes in and comes out": (
-        "--mmproj-auto $MMPROJ_AUTO, --no-mmproj --no-mmproj-auto $NO_MMPROJ_AUTO $NO_MMPROJ, "
-        "--mmproj-offload $MMPROJ_OFFLOAD, --no-mmproj-offload $NO_MMPROJ_OFFLOAD, "
-        "-mmdev --mmproj-device DEVICE, --image-min-tokens N $IMAGE_MIN_TOKENS, "
-        "--image-max-tokens N $IMAGE_MAX_TOKENS, --mtmd-batch-max-tokens N $MTMD_BATCH_MAX_TOKENS, "
+    "a projector runs on the first GPU, and encodes one tile at a time": (
+        "-mmdev --mmproj-device DEVICE, --mtmd-batch-max-tokens N $MTMD_BATCH_MAX_TOKENS"
+    ),
+    "there is no video and no speech": (
         "--video-fps N $VIDEO_FPS, --video-timestamp-interval N $VIDEO_TIMESTAMP_INTERVAL, "
-        "--video-ffmpeg-dir DIR $VIDEO_FFMPEG_DIR, --media-path DIR, "
-        "--media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS, --tts-lang CODE, --tts-voice NAME"
+        "--video-ffmpeg-dir DIR $VIDEO_FFMPEG_DIR, --tts-lang CODE, --tts-voice NAME"
     ),
     "one daemon serves one model": (
         "--models-max N $MODELS_MAX, "
@@ -123,9 +121,8 @@ _UNUSED = {
 }
 
 _REFUSED = {
-    "images and audio cannot be read": (
-        "-mm --mmproj FILE $MMPROJ, -mmu --mmproj-url URL $MMPROJ_URL, "
-        "--vision-gemma-4b-default, --vision-gemma-12b-default"
+    "a projector comes from --mmproj, or with the model that -hf names": (
+        "-mmu --mmproj-url URL $MMPROJ_URL, --vision-gemma-4b-default, --vision-gemma-12b-default"
     ),
     "there are no embeddings and no reranking": (
         "--embedding --embeddings $EMBEDDINGS, --rerank --reranking $RERANKING, "
@@ -166,7 +163,7 @@ _REFUSED = {
         "--spec-synth-len N $SPEC_SYNTH_LEN, --spec-synth-rates RATES $SPEC_SYNTH_RATES"
     ),
     "a draft model must have the target's vocabulary": "--spec-replace TARGET DRAFT",
-    "`hf cache ls` lists what is downloaded": "-cl --cache-list",
+    "`spectune models` lists what is downloaded": "-cl --cache-list",
     "`spectune completion bash` prints that script": "--completion-bash",
 }
 

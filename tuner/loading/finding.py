@@ -6,10 +6,16 @@ The hub's client and the converter are slow to import, and a local file needs ne
 from pathlib import Path
 from typing import TypedDict
 
+import structlog
+
 from spectune.runtime.backends.llama.heads.kinds import has_head, kind_of
 from spectune.runtime.backends.llama.model.tensors import check_gguf
-from spectune.runtime.errors import ConfigError
-from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, ModelConfig
+from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, Config, ModelConfig
+
+WITHOUT_IMAGES = "the repository's projector cannot be used, so images are refused"
+
+_log = structlog.get_logger()
 
 
 class _Access(TypedDict):
@@ -64,6 +70,19 @@ def find_head_beside(config: ModelConfig, target: Path) -> Path | None:
     from spectune.tuner.loading.hub.pull import pull_head
 
     return pull_head(config.hf_repo, config.cache_dir, kinds, **_access(config))
+
+
+def find_projector(config: Config, target: Path) -> Path | None:
+    """Returns the projector that is named, or else the one in the target's repository."""
+    if config.mmproj or not (config.hf_repo and config.mmproj_auto):
+        return config.mmproj
+    from spectune.tuner.loading.hub.pull import pull_projector
+
+    try:
+        return pull_projector(config.hf_repo, config.cache_dir, target, **_access(config))
+    except SpectuneError as error:
+        _log.warning(WITHOUT_IMAGES, reason=str(error))
+        return None
 
 
 def _access(config: ModelConfig) -> _Access:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from spectune.runtime.backends.llama import library
-from spectune.runtime.backends.llama.devices.device import HOST, MIB
+from spectune.runtime.backends.llama.devices.device import HOST, MIB, local_gpus
 from spectune.runtime.backends.llama.devices.placement import Placement
 from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
 from spectune.runtime.backends.llama.heads.block import BlockHead
@@ -52,9 +52,9 @@ def fitted(config: ModelConfig, setup: Setup) -> Setup:
         setup = _with_fit(setup, setup.target.placement, context_size=0)
     with _dry_run(config, setup) as layouts:
         device_budgets = _budgets(layouts)
-        margins = _margins(config, layouts[0])
+        margins = _margins(config, setup, layouts[0])
         if may_refit and _lacks_margin(device_budgets, margins):
-            placement, size = _search(config, layouts, setup.target.placement)
+            placement, size = _search(config, setup, layouts, setup.target.placement)
             context_size = size if size and config.ctx_size is None else None
             setup = _with_fit(setup, placement, context_size)
             device_budgets = budgets(config, setup)
@@ -150,7 +150,7 @@ def _budgets(layouts: list[Layout]) -> list[Budget]:
     ]
 
 
-def _margins(config: ModelConfig, target: Layout) -> dict[str, int]:
+def _margins(config: ModelConfig, setup: Setup, target: Layout) -> dict[str, int]:
     """Returns the bytes to leave free on each of the target's devices, in llama.cpp's order.
 
     The last margin that is given applies to the remaining devices.
@@ -158,11 +158,15 @@ def _margins(config: ModelConfig, target: Layout) -> dict[str, int]:
     devices = [use.device for use in target.uses() if use.device != HOST]
     margins_mib = config.fit_target
     last = len(margins_mib) - 1
-    return {device: margins_mib[min(index, last)] * MIB for index, device in enumerate(devices)}
+    margins = {device: margins_mib[min(index, last)] * MIB for index, device in enumerate(devices)}
+    for gpu in local_gpus()[:1]:
+        if gpu.name in margins:
+            margins[gpu.name] += setup.offloaded_projector_bytes
+    return margins
 
 
 def _search(
-    config: ModelConfig, layouts: list[Layout], placement: Placement
+    config: ModelConfig, setup: Setup, layouts: list[Layout], placement: Placement
 ) -> tuple[Placement, int]:
     """Returns the placement and the context size that llama.cpp's fitting finds.
 
@@ -174,7 +178,8 @@ def _search(
     fitted_layouts = [target, drafter] if drafter else [target]
     reserved_bytes = _needs(layouts) - _needs(fitted_layouts)
     margin_bytes = [
-        margin + reserved_bytes[device] for device, margin in _margins(config, target).items()
+        margin + reserved_bytes[device]
+        for device, margin in _margins(config, setup, target).items()
     ]
     may_shrink_context = config.ctx_size is None and config.fit != "off"
     least_context = config.fit_ctx if may_shrink_context else None
@@ -189,7 +194,7 @@ def _advice(config: ModelConfig, setup: Setup, layouts: list[Layout]) -> str:
         draft_layouts = [layout for layout in layouts if layout.weights is not target_weights]
         if any(budget.spare_bytes < 0 for budget in _budgets(draft_layouts)):
             return "The draft alone does not: keep it on the CPU with -ngld 0."
-    placement, _ = _search(config, layouts, setup.target.placement.left_open())
+    placement, _ = _search(config, setup, layouts, setup.target.placement.left_open())
     if placement.gpu_layers is None:
         return "With -sm layer and --fit on, and without -ngl, -ts and -ot, it is fitted."
     experts = " and some experts on the CPU" if placement.overrides else ""

@@ -1,8 +1,9 @@
 """Loads the target and its drafters, and puts an engine together from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -11,7 +12,7 @@ from spectune.runtime.backends.llama.context import LlamaContext
 from spectune.runtime.backends.llama.heads.autoregressive import AutoregressiveHead
 from spectune.runtime.backends.llama.heads.block import BlockHead
 from spectune.runtime.backends.llama.heads.kinds import Kind, check_fit
-from spectune.runtime.backends.llama.model.tensors import parts_of
+from spectune.runtime.backends.llama.model.tensors import check_gguf, parts_of
 from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.drafters.learned.head import LearnedHead
 from spectune.runtime.engine.engine import Engine
@@ -26,10 +27,11 @@ from spectune.tuner.loading.contexts import open_draft, open_head, open_own_head
 from spectune.tuner.loading.coverage import coverage_of
 from spectune.tuner.loading.draft_copy import load_draft
 from spectune.tuner.loading.drafters import Parts, make_drafters, open_datastore
-from spectune.tuner.loading.finding import find_models
+from spectune.tuner.loading.finding import find_models, find_projector
 from spectune.tuner.loading.kernel_set import fits_in_memory
 from spectune.tuner.loading.learned import open_learned_head
 from spectune.tuner.loading.placement import summarise
+from spectune.tuner.loading.projector import open_projector
 from spectune.tuner.loading.remainder import kernels_for_remainder
 from spectune.tuner.loading.setup import (
     ModelSetup,
@@ -41,6 +43,9 @@ from spectune.tuner.loading.setup import (
     find_learned_head,
     target_setup,
 )
+
+if TYPE_CHECKING:
+    from spectune.runtime.backends.llama.vision.projector import Projector
 
 NO_GPU = "llama.cpp sees no GPU, so -ngl, -ts and -sm have no effect"
 
@@ -57,6 +62,7 @@ class Models:
     draft: LlamaContext | None
     head: AutoregressiveHead | BlockHead | None = None
     learned: LearnedHead | None = None
+    projector: "Projector | None" = None
 
     @property
     def by_role(self) -> dict[str, LlamaContext]:
@@ -131,8 +137,12 @@ def _settle_kernels(config: ModelConfig, setup: ModelSetup, *, for_draft: bool) 
 
 
 def arrange(config: ModelConfig) -> Setup:
-    """Settles the models, fits them to the devices, and chooses kernels for what is left over."""
-    setup = fit.fitted(config, settle(config))
+    return _arranged(config, settle(config))
+
+
+def _arranged(config: ModelConfig, settled: Setup) -> Setup:
+    """Fits the models to the devices, and chooses kernels for what is left over."""
+    setup = fit.fitted(config, settled)
     target = _settle_remainder(config, setup.target, for_draft=False)
     draft = setup.draft and _settle_remainder(config, setup.draft, for_draft=True)
     return setup.model_copy(update={"target": target, "draft": draft})
@@ -150,10 +160,31 @@ def _settle_remainder(config: ModelConfig, setup: ModelSetup, *, for_draft: bool
     return changed.with_kernels(changes | chosen_kernels(config, for_draft=for_draft))
 
 
+def load_to_serve(config: Config, *, dry_run: bool = False) -> Models:
+    """Loads the projector too. A dry run makes every context, and reads no weight of the models."""
+    if config.mmproj:  # Before any long download.
+        check_gguf(config.mmproj)
+    setup = settle(config)
+    path = find_projector(config, setup.target.path)
+    if path and config.mmproj_offload:
+        setup = setup.model_copy(update={"offloaded_projector_bytes": path.stat().st_size})
+    models = _load(config, _arranged(config, setup), dry_run=dry_run)
+    if not path:
+        return models
+    return replace(models, projector=open_projector(config, path, models.target))
+
+
 def load(config: ModelConfig) -> Models:
-    setup = arrange(config)
-    weights = setup.target.load()
-    draft_weights = load_draft(setup.draft, config.cache_dir) if setup.draft else None
+    return _load(config, arrange(config), dry_run=False)
+
+
+def _load(config: ModelConfig, setup: Setup, *, dry_run: bool) -> Models:
+    weights = setup.target.load(dry_run=dry_run)
+    draft_weights = None
+    if setup.draft and dry_run:
+        draft_weights = setup.draft.load(dry_run=True)
+    elif setup.draft:
+        draft_weights = load_draft(setup.draft, config.cache_dir)
     if draft_weights and setup.draft:
         check_pair(weights, draft_weights, setup.draft.head_kind)
 

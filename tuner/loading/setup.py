@@ -111,6 +111,8 @@ class Setup(BaseModel):
     target: ModelSetup
     draft: ModelSetup | None
     learned_head: Path | None = None
+    offloaded_projector_bytes: int = 0
+    """What a projector will take on the first GPU, beside the models."""
 
     @property
     def models(self) -> list[ModelSetup]:

@@ -22,7 +22,7 @@ def launch(config: Config) -> None:
     with listening(config.hosts, config.port) as listeners:
         for signal_number in signal.SIGTERM, signal.SIGINT:
             signal.signal(signal_number, lambda *_: exit_now())
-        loading = start_thread("load", partial(models.load, config))
+        loading = start_thread("load", partial(models.load_to_serve, config))
         with _importing_beside_the_load():
             from spectune.tuner.server.daemon import Daemon
         asyncio.run(Daemon(config).serve(listeners, loading))

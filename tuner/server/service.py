@@ -32,7 +32,7 @@ _log = structlog.get_logger()
 class Service:
     def __init__(self, config: Config, models: Models, metrics: Metrics) -> None:
         self.models = models
-        self.composer = Composer(config, self.models.target.weights)
+        self.composer = Composer(config, models.target.weights, models.projector)
         self.conversations = _open_conversations(config, models)
         engine = self.models.engine(config, self.conversations)
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
@@ -53,6 +53,7 @@ class Service:
             role: context.weights.device for role, context in self.models.by_role.items()
         }
         metrics.name_devices(self.devices)
+        metrics.watch_tiles(lambda: models.projector.encoded_tiles if models.projector else 0)
         setup = self.models.setup
         setups_by_role = zip(self.devices, setup.models, strict=False)
         metrics.name_kernels({role: model.kernel_set for role, model in setups_by_role})

@@ -100,6 +100,11 @@ class Metrics:
         self.registry.register(ArmCollector(tuner))
         return self._steps
 
+    def watch_tiles(self, encoded: Callable[[], int]) -> None:
+        self._series.reading(
+            "image_tiles_encoded", "Tiles that the projector has encoded.", encoded
+        )
+
     def name_devices(self, devices: dict[str, str]) -> None:
         model_info = self._series.gauge("model_info", "Where each model runs.", "role", "device")
         for role, device in devices.items():

@@ -26,7 +26,7 @@ from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.shape import SETTLED
 from spectune.runtime.step import Step
 from spectune.tuner.chat.composer import Composer
-from spectune.tuner.config import RequestConfig
+from spectune.tuner.config import Config
 from spectune.tuner.loading.calibration import fill, time_pass
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.drafting.rules import NoDraft
@@ -61,7 +61,7 @@ def record_traces(
 
     A sampled answer is seeded by its prompt, so it can be recorded again.
     """
-    composer = Composer(RequestConfig(), models.target.weights)
+    composer = Composer(Config(), models.target.weights)
     messages = conversation.messages
     max_tokens = conversation.max_tokens or max_tokens
     if conversation.temperature is not None:

@@ -24,9 +24,11 @@ from spectune.runtime.backends.llama.model.weights import Weights
 from spectune.runtime.backends.llama.opening import FLASH_ATTENTION, open_with_outputs
 from spectune.runtime.backends.llama.outputs import ROWS_A_SLOT, Outputs, Span
 from spectune.runtime.backends.llama.threads import ThreadPools
+from spectune.runtime.backends.llama.vision.tile_batches import TileBatches
 from spectune.runtime.cells import Cells
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import DecodeError
+from spectune.runtime.images import whole_tiles
 from spectune.runtime.model import Feed, Row, shape_of
 from spectune.runtime.retention import DEFAULT_RETENTION, NO_CHECKPOINTS, Checkpoint, Retention
 from spectune.runtime.sampling.logits import CONFIDENCE_TOKENS
@@ -111,6 +113,8 @@ class LlamaContext(Decoder):
         self._pools = ThreadPools(handle)
         self._pools.use(params.n_threads, params.n_threads_batch)
         self._rollback = self._make_rollback(window)
+        self._positions = self._rollback.positions
+        self._tiles = TileBatches(handle)
         self.close = weights.closer(self._free)
         self._blocks = Blocks.of(handle, has_window=bool(window))
         self.has_blocks = self._blocks is not None
@@ -145,6 +149,7 @@ class LlamaContext(Decoder):
         cached = self.cached[slot]
         if count >= len(cached):
             return
+        count = whole_tiles(cached, count)
         feed_start = self._rollback.starts.get(slot, count)
         remaining = self._rollback.rewind(slot, count) if count else self._rollback.clear(slot)
         accepted = cached[remaining:count]
@@ -157,7 +162,8 @@ class LlamaContext(Decoder):
             self._truncate(slot, remaining)
 
     def follow(self, slot: int, node: int) -> None:
-        start, path = self._branches.follow(slot, node)
+        nodes, path = self._branches.follow(slot, node)
+        start = len(self.cached[slot]) - nodes
         tree = self.cached[slot][start:]
         self.cached[slot][start:] = [tree[index] for index in path]
         for hidden in self._hidden:
@@ -201,7 +207,8 @@ class LlamaContext(Decoder):
         lender = self.params.n_seq_max - 1
         if lender < len(self.cached):  # There is no spare id.
             lender = self.cached.index(min(self.cached, key=len))
-        return self._blocks.save(slot, start, end, lender=lender)
+        first, stop = (self._positions.after(slot, count) for count in (start, end))
+        return self._blocks.save(slot, first, stop, lender=lender)
 
     def rest_bytes(self, slot: int) -> int:
         return self._rollback.state_bytes(slot, self._rest_flags)
@@ -214,7 +221,7 @@ class LlamaContext(Decoder):
         if not (self._blocks and count):
             self.keep(slot, 0)
             return
-        self._blocks.park(source, count)
+        self._blocks.park(source, self._positions.after(source, count))
         self._rollback.clear(slot)
         self._blocks.unpark(slot)
         if source == slot:
@@ -241,7 +248,7 @@ class LlamaContext(Decoder):
         self.outputs.want_whole(self.handle, slot, is_whole)
 
     def launch(self, feeds: list[Feed]) -> None:
-        width = sum([len(feed.tokens) for feed in feeds])
+        width = sum([len(feed.tokens) for feed in feeds if not feed.tile])
         if width > self.batch_size:  # llama.cpp would abort the process.
             raise DecodeError(f"A batch of {width} tokens is over the limit of {self.batch_size}.")
         if not self._is_drafter:
@@ -310,23 +317,43 @@ class LlamaContext(Decoder):
         size = self.weights.vocabulary.size
         for feed in feeds:
             for token in feed.tokens:
-                if not 0 <= token < size:
+                if not (0 <= token < size or feed.tile):
                     raise DecodeError(f"Token {token} is outside the vocabulary of {size} tokens.")
 
     def _start(self, feeds: list[Feed]) -> None:
         self._wait()
         self._branches.begin(feeds)
+        native.select(self.weights.instructions)
+        for feed in feeds:
+            if feed.tile:
+                self._prefill_tile(feed, feed.tile.start)
+        if texts := [feed for feed in feeds if not feed.tile]:
+            self._start_texts(texts)
+        self.repeats = self._shapes.note(shape_of(feeds))
+        self._running = feeds
+
+    def _start_texts(self, feeds: list[Feed]) -> None:
         self._fill_batch(feeds)
         for hidden in self._hidden:
             hidden.prepare(feeds)
-        native.select(self.weights.instructions)
-        status = llama_cpp.llama_decode(self.handle, self._batch)
-        if status:
+        if status := llama_cpp.llama_decode(self.handle, self._batch):
             self._fail(feeds, f"llama_decode returned {status}")
-        self.repeats = self._shapes.note(shape_of(feeds))
-        self._running = feeds
         for feed in feeds:
             self.cached[feed.slot] += feed.tokens  # For a tree, `follow` puts this right.
+
+    def _prefill_tile(self, feed: Feed, tile_start: int) -> None:
+        """A head was taught on text, so it starts afresh after an image."""
+        for hidden in self._hidden:
+            hidden.prepare([feed])
+            hidden.slots[feed.slot].clear()
+        status = self._tiles.decode(
+            feed,
+            cached_tokens=len(self.cached[feed.slot]),
+            tile_position=self._positions.after(feed.slot, tile_start),
+        )
+        if status:
+            self._fail([feed], f"llama_decode returned {status} for an image")
+        self.cached[feed.slot] += feed.tokens
 
     def _fail(self, feeds: list[Feed], what: str) -> NoReturn:
         """Part of a failed batch may have been cached, so nothing in these slots is trusted."""
@@ -342,14 +369,17 @@ class LlamaContext(Decoder):
         self._running = []
         llama_cpp.llama_synchronize(self.handle)
         for hidden in self._hidden:
-            hidden.record(feeds)
+            if texts := [feed for feed in feeds if not feed.tile]:
+                hidden.record(texts)
 
     def _truncate(self, slot: int, count: int) -> None:
         for hidden in self._hidden:
             hidden.drop(slot, len(self.cached[slot]) - count)
         del self.cached[slot][count:]
         self.cells.note_cut(slot)
-        self._branches.note_cut(slot, count)
+        self._tiles.forget(slot)
+        self._positions.note_cut(slot)
+        self._branches.note_cut(slot, self._positions.after(slot, count))
 
     def _fill_batch(self, feeds: list[Feed]) -> None:
         # Each read of a ctypes field makes an object, so they are read outside the loop.
@@ -364,7 +394,8 @@ class LlamaContext(Decoder):
         self._spans = []
         for feed in feeds:
             first_row = index + len(feed.tokens) - feed.rows
-            places = self._branches.place(feed, len(self.cached[feed.slot]))
+            next_position = self._positions.after(feed.slot, len(self.cached[feed.slot]))
+            places = self._branches.place(feed, next_position)
             for token, (position, sequences) in zip(feed.tokens, places, strict=True):
                 # Only a draft model meets an unknown id: one of the target's padding tokens.
                 tokens[index] = token if token < vocabulary_size else 0

@@ -37,7 +37,7 @@ _abort_callbacks: list[object] = []
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, _: object) -> None:
+def on_log(level: int, text: bytes, _: object) -> None:
     # The lower levels can quote a prompt.
     if level == _LOG_WARNING and _is_warning.get():
         _warn(text.decode(errors="replace").strip())
@@ -71,7 +71,7 @@ def without_warnings() -> Iterator[None]:
 
 @cache
 def initialise() -> None:
-    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
+    llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
 
 

@@ -5,6 +5,7 @@ import secrets
 import weakref
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import llama_cpp as c
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectune.runtime.backends.llama.model.vocabulary import LlamaVocabulary
+from spectune.runtime.images import is_cell
 from spectune.runtime.sampling_params import BANNED, Sampling
 
 MAX_LOOK_BACK = 2**18
@@ -56,7 +58,7 @@ class _LlamaSamplerChain:
         self, logits: NDArray[np.float32], history: list[int]
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         start = max(self._accepted, len(history) - self._look_back)
-        for token in history[start:]:
+        for token in filterfalse(is_cell, history[start:]):
             c.llama_sampler_accept(self.handle, token)
         self._accepted = len(history)
         # A banned token would count towards a mean, and llama.cpp aborts when it has none.

@@ -4,13 +4,20 @@ import sys
 import click
 
 from spectune.tuner.cli.llama_args import LlamaServerCommand
-from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
+from spectune.tuner.config import (
+    Config,
+    DraftingConfig,
+    ImageConfig,
+    ModelConfig,
+    RequestConfig,
+    ServerConfig,
+)
 from spectune.tuner.config.settings import with_config
 
 
 @click.command(cls=LlamaServerCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-@with_config(ModelConfig, ServerConfig, RequestConfig, DraftingConfig)
+@with_config(ModelConfig, ImageConfig, ServerConfig, RequestConfig, DraftingConfig)
 def doctor(as_json: bool, config: Config) -> None:
     """Report the build and its devices, and whether the models suit each other and fit.
 

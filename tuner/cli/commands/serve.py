@@ -2,13 +2,20 @@ import click
 import structlog
 
 from spectune.tuner.cli.llama_args import LlamaServerCommand, unused_flags
-from spectune.tuner.config import Config, DraftingConfig, ModelConfig, RequestConfig, ServerConfig
+from spectune.tuner.config import (
+    Config,
+    DraftingConfig,
+    ImageConfig,
+    ModelConfig,
+    RequestConfig,
+    ServerConfig,
+)
 from spectune.tuner.config.settings import with_config
 from spectune.tuner.util import logs
 
 
 @click.command(cls=LlamaServerCommand)
-@with_config(ModelConfig, ServerConfig, RequestConfig, DraftingConfig)
+@with_config(ModelConfig, ImageConfig, ServerConfig, RequestConfig, DraftingConfig)
 @click.option("--list-devices", is_flag=True, help="Print what --device can name, and exit.")
 @click.version_option(package_name="spectune")
 def serve(config: Config, list_devices: bool) -> None:

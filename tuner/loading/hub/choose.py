@@ -1,4 +1,4 @@
-"""Which of a repository's files are its model and its head. The model is llama-server's choice."""
+"""Which of a repository's files are its model, head and projector, as llama-server chooses them."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ _PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
 _HEADS = ("mtp", "dspark", "dflash", "eagle3")
 """A repository's head has one of these and a hyphen in its name. The first are preferred."""
 _NOT_MODELS = re.compile("|".join(["mmproj", "imatrix", *(f"{kind}-" for kind in _HEADS)]))
+_BITS = re.compile(r"[-.][A-Za-z]*(\d+)\w*\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")
 
 
@@ -46,6 +47,31 @@ def choose_head(files: Sequence[str], quantisation: str, kinds: Sequence[str]) -
         if heads:
             return max(heads, key=lambda name: [tag in name.upper() for tag in preferred_tags])
     return None
+
+
+def choose_projector(files: Sequence[str], model: str) -> str | None:
+    """Returns the projector in the nearest folder above the model, with the nearest bits a weight.
+
+    >>> files = ["mmproj-F32.gguf", "mmproj-F16.gguf", "other/mmproj-Q4_0.gguf"]
+    >>> choose_projector(files, "model-Q4_0.gguf")
+    'mmproj-F16.gguf'
+    """
+    folders = list(PurePosixPath(model).parents)
+    projectors = [
+        name
+        for name in files
+        if "mmproj" in name and name.endswith(".gguf") and PurePosixPath(name).parent in folders
+    ]
+
+    def distance(name: str) -> tuple[int, int]:
+        return folders.index(PurePosixPath(name).parent), abs(_bits(name) - _bits(model))
+
+    return min(projectors, key=distance, default=None)
+
+
+def _bits(name: str) -> int:
+    found = _BITS.search(_PART.sub(".gguf", name))
+    return int(found[1]) if found else 0
 
 
 def parts_of(name: str) -> list[str]:

@@ -9,7 +9,7 @@ import structlog
 
 from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import ConfigError, SpectuneError
-from spectune.tuner.loading.hub.choose import choose_head, choose_model, parts_of
+from spectune.tuner.loading.hub.choose import choose_head, choose_model, choose_projector, parts_of
 from spectune.tuner.loading.hub.convert import DIRECT_TYPES, check_supported, convert
 from spectune.tuner.loading.hub.repository import Repository
 from spectune.tuner.util.files import replacing, scratch_beside, write_atomically
@@ -80,6 +80,23 @@ def pull_head(
     with repo.fetching():
         name = choose_head(repo.files(), repo.quantisation, kinds)
         return repo.download([name])[0] if name else None
+
+
+def pull_projector(
+    reference: str, cache_dir: Path, model: Path, *, token: str | None = None, offline: bool = False
+) -> Path | None:
+    """Returns the model's projector, if the repository had one when the model was fetched."""
+    repo = Repository(reference, cache_dir, token=token, offline=offline)
+    files = repo.known_files()
+    model_names = [name for name in files if model.as_posix().endswith(f"/{name}")]
+    name = choose_projector(files, max(model_names, key=len, default=model.name))
+    if not name:
+        return None
+    if cached := repo.cached([name]):
+        return cached
+    with repo.fetching():
+        repo.files()
+        return repo.download([name])[0]
 
 
 def _pull_named(repo: Repository, file: str) -> Path:

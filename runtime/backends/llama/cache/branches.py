@@ -64,7 +64,7 @@ class Branches:
         self._fed = {feed.slot for feed in feeds}
 
     def place(self, feed: Feed, depth: int) -> list[Place]:
-        """Lays out a feed that follows `depth` cached tokens."""
+        """Lays out a feed whose first token has the position `depth`."""
         if not feed.parents:
             sequences = [feed.slot]
             return [Place(depth + offset, sequences) for offset in range(len(feed.tokens))]
@@ -83,7 +83,7 @@ class Branches:
         return places
 
     def follow(self, slot: int, node: int) -> tuple[int, list[int]]:
-        """Moves the path to `node` into the slot. Returns its first position and its nodes."""
+        """Moves the path to `node` into the slot. Returns the tree's size and the path."""
         feed, places = self._trees.pop(slot)
         start = places[0].position
         last, sequences = places[node]
@@ -94,7 +94,7 @@ class Branches:
             llama_cpp.llama_memory_seq_cp(self._memory, sequences[0], slot, start, last + 1)
         if not self._trees:
             self.release()
-        return start, path_to(node, feed.parents)
+        return len(places), path_to(node, feed.parents)
 
     def release(self) -> None:
         for sequence in self._borrowed:
@@ -104,7 +104,7 @@ class Branches:
         self._trees.clear()
 
     def note_cut(self, slot: int, count: int) -> None:
-        """Lets go of the cells that the slot has dropped."""
+        """Lets go of the cells that the slot has dropped, from the position `count` on."""
         for sequence, prefix in list(self._prefixes.items()):
             if prefix.slot == slot and prefix.tokens > count:
                 self._cut(sequence, count)

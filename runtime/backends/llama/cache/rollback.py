@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import llama_cpp
 
+from spectune.runtime.backends.llama.cache.positions import Positions
 from spectune.runtime.model import Feed
 from spectune.runtime.retention import Checkpoint
 
@@ -24,6 +25,7 @@ class Rollback:
         self._handle = handle
         self._memory = llama_cpp.llama_get_memory(handle)
         self._cached = cached
+        self.positions = Positions(cached)
         self.checkpoints: list[list[Checkpoint]] = [[] for _ in cached]
         self.starts: dict[int, int] = {}
         """Where each feed of the last batch began, until something else is written to the cache."""
@@ -107,7 +109,8 @@ class Rollback:
             checkpoints.pop()
 
     def _remove(self, slot: int, count: int) -> bool:
-        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, count, -1))
+        position = self.positions.after(slot, count)
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, position, -1))
 
     def _get(self, slot: int, flags: int) -> bytearray:
         state = bytearray(self.state_bytes(slot, flags))

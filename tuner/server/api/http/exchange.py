@@ -19,7 +19,7 @@ from spectune.runtime.request import Request
 from spectune.tuner.server.api.http.access import presented_keys
 from spectune.tuner.server.api.http.background import SMALL_BYTES, Lane, lane_of
 from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Compile, Frontend, RequestHandle
-from spectune.tuner.server.api.http.parsing import json_pieces, parse_body
+from spectune.tuner.server.api.http.parsing import json_pieces
 from spectune.tuner.util.reading import Model
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -107,7 +107,7 @@ async def work_on_body(
     frontend: Frontend, http: HttpRequest, shape: type[Model], work: Callable[[Model], _Result]
 ) -> _Result:
     def parse_and_work(data: bytearray) -> _Result:
-        return work(parse_body(data, shape, frontend.max_values))
+        return work(frontend.parse(data, shape))
 
     async with receive_body(frontend, http) as data:
         lane = lane_of(len(data))

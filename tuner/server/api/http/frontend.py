@@ -13,12 +13,13 @@ from spectune.runtime.errors import RequestError, SpectuneError
 from spectune.runtime.request import Request
 from spectune.tuner.config import Config
 from spectune.tuner.server.api.http.background import Background
-from spectune.tuner.server.api.http.parsing import MAX_VALUES
+from spectune.tuner.server.api.http.parsing import MAX_VALUES, parse_body
 from spectune.tuner.server.api.http.recent_items import RecentItems
 from spectune.tuner.server.job import Job, Reply
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.service import Service
 from spectune.tuner.telemetry.metrics import Metrics
+from spectune.tuner.util.reading import Model
 
 SHUTTING_DOWN = "The daemon is shutting down."
 
@@ -188,6 +189,9 @@ class Frontend:
     def max_values(self) -> int:
         """Returns the most JSON values in one body. A prompt of ids may always fill the context."""
         return MAX_VALUES + self.ready().models.target.size
+
+    def parse(self, data: bytearray, shape: type[Model]) -> Model:
+        return parse_body(data, shape, self.max_values, self.ready().composer.reads_images)
 
     def ready(self) -> Service:
         if self.service is None:

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import to_json
@@ -44,20 +44,29 @@ class Tally:
                 raise RequestError(f"The body's JSON has over {MAX_CONTAINERS} objects and lists.")
 
 
-def parse_body(data: bytearray, shape: type[Model], max_values: int) -> Model:
+class Context(NamedTuple):
+    """What a body's validators are told."""
+
+    tally: Tally
+    reads_images: bool
+
+
+def parse_body(
+    data: bytearray, shape: type[Model], max_values: int, reads_images: bool = False
+) -> Model:
     if data.startswith(codecs.BOM_UTF8):
         data = data.removeprefix(codecs.BOM_UTF8)
     tally = Tally(max_values)
     tally.count(data)
     try:
-        return shape.model_validate_json(data, context=tally)
+        return shape.model_validate_json(data, context=Context(tally, reads_images))
     except ValidationError as error:
         is_json = error.errors()[0]["type"] != "json_invalid"
         message = describe(error)[-_MAX_ERROR_CHARACTERS:]
     if not is_json:
         repaired = _replace_lone_surrogates(data)
         if repaired:
-            return parse_body(repaired, shape, max_values)
+            return parse_body(repaired, shape, max_values, reads_images)
     raise RequestError(message)
 
 

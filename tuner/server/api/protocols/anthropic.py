@@ -5,7 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.runtime.structured.grammar.source import Schema
@@ -19,7 +26,6 @@ from spectune.tuner.server.api.protocols.common.bodies import AgentBody, schema_
 from spectune.tuner.server.api.protocols.common.content import (
     join_parts,
     refuse_unreadable,
-    unreadable_type,
 )
 from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape, Stops, Text
 from spectune.tuner.server.api.protocols.common.turns import newest_from_user, past_call, turns
@@ -190,13 +196,15 @@ class MessagesBody(AgentBody):
 
     @field_validator("messages", mode="wrap")
     @classmethod
-    def _newest_is_readable(cls, messages: Any, validate: Callable[[Any], Any]) -> Any:
+    def _newest_is_readable(
+        cls, messages: Any, validate: Callable[[Any], Any], info: ValidationInfo
+    ) -> Any:
         validated = validate(messages)
         newest = newest_from_user(messages)
         if isinstance(newest, list):
             blocks = [block for block in newest if not _is_built_in(block)]
             attachments = [block for block in blocks if _is_attachment(block)]
-            refuse_unreadable(unreadable_type(attachments))
+            refuse_unreadable(attachments, info)
         return validated
 
     def thinking_budget(self) -> int | None:

@@ -23,7 +23,6 @@ from spectune.tuner.server.api.protocols.common.bodies import Continuing
 from spectune.tuner.server.api.protocols.common.content import (
     join_parts,
     refuse_unreadable,
-    unreadable_type,
 )
 from spectune.tuner.server.api.protocols.common.shapes import Alternatives, Many, Shape
 from spectune.tuner.server.api.protocols.common.turns import newest_from_user
@@ -52,7 +51,7 @@ def _part(part: Any) -> Json:
 def _counted(arguments: Any, info: ValidationInfo) -> Any:
     """Counts the JSON within a call's arguments towards the body's limits, as it is parsed too."""
     if isinstance(arguments, str) and info.context:
-        info.context.count(arguments.encode())
+        info.context.tally.count(arguments.encode())
     return arguments
 
 
@@ -135,9 +134,11 @@ class ChatBody(Continuing, OpenAiBody):
 
     @field_validator("messages", mode="wrap")
     @classmethod
-    def _newest_is_readable(cls, messages: Any, validate: Callable[[Any], Any]) -> Any:
+    def _newest_is_readable(
+        cls, messages: Any, validate: Callable[[Any], Any], info: ValidationInfo
+    ) -> Any:
         validated = validate(messages)
-        refuse_unreadable(unreadable_type(newest_from_user(messages)))
+        refuse_unreadable(newest_from_user(messages), info)
         return validated
 
     @model_validator(mode="after")

@@ -2,10 +2,12 @@
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from spectune.runtime.images import is_cell
 from spectune.runtime.model import Logprob
 from spectune.runtime.sampling_params import Sampling
 from spectune.runtime.step import Round
@@ -90,7 +92,8 @@ class NativeWriter(Writer):
             stop_type = "eos"
         settings = settings_of(request.sampling, request.max_tokens)
         settings |= self._body.model_dump(include=_SETTINGS)
-        prompt = b"".join(map(answer.vocabulary.special_piece, request.prompt))
+        text_tokens = filterfalse(is_cell, request.prompt)
+        prompt = b"".join(map(answer.vocabulary.special_piece, text_tokens))
         return {
             "stop": True,
             "model": answer.model,

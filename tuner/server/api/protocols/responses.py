@@ -4,7 +4,7 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from spectune.runtime.errors import ContextOverflowError
 from spectune.runtime.sandbox.cancellation import checked
@@ -15,7 +15,7 @@ from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols.chat import Called, effort_variables
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import AgentBody, ResponseFormat
-from spectune.tuner.server.api.protocols.common.content import refuse_unreadable, unreadable_type
+from spectune.tuner.server.api.protocols.common.content import refuse_unreadable
 from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape, Text
 from spectune.tuner.server.api.protocols.common.turns import newest_from_user, past_call, turns
 from spectune.tuner.server.api.protocols.responses_events import ResponseWriter, overflow_events
@@ -155,10 +155,12 @@ class ResponsesBody(AgentBody):
 
     @field_validator("input", mode="wrap")
     @classmethod
-    def _newest_is_readable(cls, items: Any, validate: Callable[[Any], Any]) -> Any:
+    def _newest_is_readable(
+        cls, items: Any, validate: Callable[[Any], Any], info: ValidationInfo
+    ) -> Any:
         validated = validate(items)
         if isinstance(items, list):
-            refuse_unreadable(unreadable_type(newest_from_user(items)))
+            refuse_unreadable(newest_from_user(items), info)
         return validated
 
     def recall(self, recent: OwnItems) -> None:

@@ -23,7 +23,6 @@ from spectune.tuner.server.api.http.exchange import (
     receive_body,
 )
 from spectune.tuner.server.api.http.frontend import Frontend, RequestHandle
-from spectune.tuner.server.api.http.parsing import parse_body
 from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols.common.answer import Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import Body, Prepared
@@ -42,7 +41,7 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
     composer = service.composer
 
     def prepare(data: bytearray) -> Prepared | Response:
-        body = parse_body(data, shape, frontend.max_values)
+        body = frontend.parse(data, shape)
         body.recall(OwnItems(frontend.recent_items, owner))
         try:
             with reading_limit(frontend) as limit:

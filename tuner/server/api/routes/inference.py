@@ -34,7 +34,7 @@ _OUT_OF_SCOPE = {
     "Stored responses are": "/v1/responses/{rest:path} /v1/conversations",
     "LoRA adapters are": "/lora-adapters",
     "Audio is": "/audio/{rest:path} /v1/audio/{rest:path} /tts",
-    "Images are": "/v1/images/{rest:path}",
+    "Making images is": "/v1/images/{rest:path}",
     "Loading other models is": "/models/load /models/unload",
     "Changing properties is": "/props",
     "This route with that method is": "/infill /slots /slots/{slot} /responses "

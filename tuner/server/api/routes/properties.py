@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from spectune.runtime.structured.chat.values import Description
+from spectune.tuner.chat.images import MEDIA_MARKER
 from spectune.tuner.loading import placement
 from spectune.tuner.server.api.http.exchange import json_response
 from spectune.tuner.server.api.http.frontend import Frontend
@@ -24,8 +25,11 @@ _NAMED_FORMATS = {
 async def models(frontend: Frontend, _: Request) -> Response:
     entry = _model(frontend)
     name = entry["id"]
+    capabilities = ["completion"]
+    if frontend.ready().composer.reads_images:
+        capabilities.append("multimodal")
     # Clients written for Ollama read this second list.
-    ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": ["completion"]}
+    ollama_entry = {"name": name, "model": name, "type": "model", "capabilities": capabilities}
     return json_response({"object": "list", "data": [entry], "models": [ollama_entry]})
 
 
@@ -47,7 +51,8 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "total_slots": frontend.config.parallel,
             "model_alias": composer.model_name,
             "model_path": str(target.weights.path),
-            "modalities": dict.fromkeys(["vision", "video", "audio"], False),
+            "modalities": {"vision": composer.reads_images, "video": False, "audio": False},
+            "media_marker": MEDIA_MARKER,
             "endpoint_slots": frontend.config.slots,
             "endpoint_props": False,
             "endpoint_metrics": True,
@@ -80,6 +85,7 @@ def _model(frontend: Frontend) -> Json:
     service = frontend.ready()
     target = service.models.target
     name = service.composer.model_name
+    inputs = ["text", "image"] if service.composer.reads_images else ["text"]
     return {
         "id": name,
         "aliases": frontend.config.aliases or [name],
@@ -87,7 +93,7 @@ def _model(frontend: Frontend) -> Json:
         "object": "model",
         "created": _STARTED_UNIX_SECONDS,
         "owned_by": "spectune",
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "meta": {
             "n_ctx": target.size,
             "n_ctx_train": target.weights.trained_context,

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import httpx
 import pytest
 
-from spectune.tuner.server.api.protocols.common.content import PLACEHOLDER
+from spectune.tuner.chat.images import PLACEHOLDER
 from support import chat
 from support.daemon import Daemon, eventually, free_port, spectune
 from support.faults import FAULTY

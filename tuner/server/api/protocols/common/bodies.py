@@ -207,6 +207,7 @@ class Body(SamplingFields):
         request = replace(
             shared,
             prompt=tuple(composition.tokens),
+            tiles=tuple(composition.tiles),
             stops=(*shared.stops, *composition.stops),
             shown_tokens=composition.shown_tokens,
         )

@@ -1,25 +1,32 @@
-"""The text of a message's parts, in any API's shape. A model here reads nothing else."""
+"""The text of a message's parts, in any API's shape. An image becomes a mark in that text."""
 
 import base64
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from spectune.runtime.sandbox.cancellation import checked
+from pydantic import ValidationInfo
 
-PLACEHOLDER = "[A part of this message is not text, and cannot be shown.]"
+from spectune.runtime.sandbox.cancellation import checked
+from spectune.tuner.chat.images import NO_PROJECTOR, PLACEHOLDER, has_image, marked
 
 _TEXT_TYPE = re.compile(r"text/[\w.+-]+|application/(json|xml|x-yaml|yaml)")
 _DATA_URL = re.compile(r"data:([^;,]*)(?:;[^;,]*)*;base64,")
 
 
 def text_of_part(part: Any) -> str | None:
-    """Returns the text, or None for an image, a sound or a document that is not plain text."""
+    """Returns the text, or None for a sound, or a document that is not plain text."""
     if not isinstance(part, dict):
         raise ValueError("a part of the content must be an object")
     match part:
         case {"text": str(text)} | {"refusal": str(text)} | {"resource": {"text": str(text)}}:
             return text
+        case {"image_url": str(url) | {"url": str(url)}}:
+            return marked(url)
+        case {"type": "image", "source": {"data": str(source)} | {"url": str(source)}}:
+            return marked(source)
+        case {"type": "image", "data": str(data)}:  # As MCP's tools return one.
+            return marked(data)
         case {"type": "search_result", "content": list(parts)}:
             return _join_lines([part.get("title"), part.get("source"), join_parts(parts)])
         case {"type": "document", "source": dict(source)}:
@@ -41,23 +48,21 @@ def join_parts(parts: Iterable[Any]) -> str:
     return "\n".join(PLACEHOLDER if text is None else text for text in texts)
 
 
-def unreadable_type(content: Any) -> str | None:
-    """Returns the type of the first part that has no text, if the content has such a part."""
-    if not isinstance(content, list):
-        return None
-    for part in checked(content):
-        if text_of_part(part) is None:
-            return str(part.get("type"))[:40]
-    return None
-
-
-def refuse_unreadable(kind: str | None) -> None:
-    """Refuses the newest message if it has a part of an unreadable type.
+def refuse_unreadable(content: Any, info: ValidationInfo) -> None:
+    """Refuses the newest message's content if it has a part that the model cannot read.
 
     In an older message, a refusal would come again with each later turn.
     """
-    if kind:
-        raise ValueError(f"content of type {kind!r} is not supported: the model reads only text")
+    if not isinstance(content, list):
+        return
+    reads_images = bool(info.context and info.context.reads_images)
+    for part in checked(content):
+        text = text_of_part(part)
+        subject = f"content of type {str(part.get('type'))[:40]!r} is not supported"
+        if text is None:
+            raise ValueError(f"{subject}: send text, or an image's base64")
+        if has_image(text) and not reads_images:
+            raise ValueError(f"{subject}: {NO_PROJECTOR}")
 
 
 def _document_text(source: dict[str, Any]) -> str | None:
@@ -83,6 +88,8 @@ def _file_text(file: dict[str, Any]) -> str | None:
 
 
 def _decode_text(media_type: str, data: str) -> str | None:
+    if media_type.startswith("image/"):
+        return marked(data)
     if not _TEXT_TYPE.fullmatch(media_type):
         return None
     return base64.b64decode(data).decode(errors="replace")

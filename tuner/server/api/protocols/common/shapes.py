@@ -14,6 +14,7 @@ from pydantic import (
 
 from spectune.runtime.sampling_params import BANNED
 from spectune.runtime.sandbox.cancellation import cancellation_point, checked
+from spectune.tuner.chat.images import MEDIA_MARKER, marked
 from spectune.tuner.config.sampling import Bias
 from spectune.tuner.server.api.protocols.common.content import join_parts
 
@@ -54,9 +55,17 @@ def _unwrapped(prompt: Any) -> Any:
     """Takes a prompt out of the object in which llama-server lets images stand beside the text."""
     if not isinstance(prompt, dict):
         return prompt
-    if prompt.get("multimodal_data"):
-        raise ValueError("multimodal_data is not supported")
-    return prompt.get("prompt_string")
+    text = prompt.get("prompt_string")
+    sources = prompt.get("multimodal_data")
+    if not sources or not isinstance(text, str):
+        return text
+    if not isinstance(sources, list) or not all(isinstance(source, str) for source in sources):
+        raise ValueError("multimodal_data must be a list of base64 strings")
+    first, *rest = text.split(MEDIA_MARKER)
+    if len(rest) != len(sources):
+        raise ValueError(f"prompt_string needs {MEDIA_MARKER} once for each of multimodal_data")
+    pairs = zip(sources, rest, strict=True)
+    return first + "".join(marked(source) + after for source, after in pairs)
 
 
 def _text(value: Any) -> Any:
@@ -74,7 +83,7 @@ Pieces = Annotated[Many[str | StrictInt], BeforeValidator(_listed)]
 """Text, token ids, or both in turn."""
 Prompts = Annotated[Many[Pieces], BeforeValidator(_prompts)]
 Text = Annotated[str, BeforeValidator(_text)]
-"""A string, or parts. One that is not text becomes a placeholder."""
+"""A string, or parts. One that cannot be read becomes a placeholder."""
 
 
 class Shape(BaseModel):

@@ -1,0 +1,1 @@
+"""Images: from a file's bytes, through llama.cpp's mtmd, into the cache."""
