@@ -1,5 +1,7 @@
+# make chat ARGS="-m model.gguf"     install, then talk to a model
 # make serve ARGS="-m model.gguf"    install, then start the daemon
 # make worker ARGS="--port 50052"    install, then hold layers for a daemon's --rpc
+# make wheel                         build dist/spectune-*.whl, which installs with no compiler
 # make gpu-check                     test, time and race on this machine's GPU, into one report
 # make vulkan-check                  build for Vulkan, and test on a software device: it needs no GPU
 # make quick                         install, then run the tests that take two minutes
@@ -13,11 +15,18 @@ NATIVE := setup.py $(shell find native -name "*.cpp" -o -name "*.h" -o -name "*.
 QUICK_TESTS := tests/bandit tests/runtime tests/tuner/policy tests/tuner/config \
 	tests/test_docs.py tests/test_doctests.py
 
-.PHONY: install serve worker gpu-check vulkan-check quick test fuzz lint lock llama
+.PHONY: install chat serve wheel compiler worker gpu-check vulkan-check quick test fuzz lint lock llama
 
 # pip leaves an editable install uncompiled. Where Python may not write, every start would compile it.
 install: $(VENV)/.installed
 	@$(BIN)/python -m compileall -q bandit runtime tuner
+
+chat: install
+	@exec $(BIN)/spectune chat $(ARGS)
+
+wheel: compiler
+	$(PYTHON) -m venv build/wheel-tools
+	build/wheel-tools/bin/python scripts/build_wheel.py $(ARGS)
 
 serve: install
 	@exec $(BIN)/spectune serve $(ARGS)
@@ -57,8 +66,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("spectune needs Python 3.11 or newer: run make with PYTHON=/path/to/python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
+compiler:
+	@$(PYTHON) -c 'import runpy; runpy.run_path("native/build.py")["require_compiler"]()'
+
 # Always asked, because the right build depends on the machine and not on any file.
-llama: | $(BIN)/python
+llama: compiler | $(BIN)/python
 	@$(BIN)/python scripts/install_llama.py requirements.lock
 
 $(VENV)/.installed: requirements.lock pyproject.toml $(NATIVE) | llama

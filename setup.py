@@ -8,6 +8,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 native = runpy.run_path("native/build.py")
+native["require_compiler"]()
 
 
 class BuildNative(build_ext):

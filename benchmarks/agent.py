@@ -24,8 +24,9 @@ from spectune.tuner.loading.hardware import usable_cores
 from spectune.tuner.tools.bench.contender import SERVE, Contender, Result, Server, running
 
 OWN = "spectune"
-LLAMA_FLAGS = "-fa on -np 1"
-"""With several slots, each sub-agent prefills the whole system prompt."""
+NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+LLAMA_SERVERS = {"llama-server -fa on": ("on", ""), "llama-server -fa off": ("off", NGRAMS)}
+"""Its flash attention prefills faster and decodes slower, and verifies drafts a row at a time."""
 IK_FLAGS = "-fa on -rtr --no-context-shift -np 1"
 SUFFIX = "--spec-type suffix:n_max=16,n_min=2,suffix_min_match_len=5"
 WARM_UP = {"messages": [{"role": "user", "content": "."}], "max_tokens": 1}
@@ -167,16 +168,12 @@ def race_deep(players: list[Player], body: Body) -> None:
 @click.command()
 @click.argument("model", type=File)
 @click.option("--llama-server", type=File, envvar="LLAMA_SERVER")
-@click.option("--llama-flags", default=LLAMA_FLAGS, help="Its other flags.")
-@click.option("--llama-drafter", default="", help="Its flags for drafting.")
 @click.option("--ik", type=File, envvar="IK_LLAMA_SERVER", help="ik_llama.cpp's server.")
 @click.option("--ik-drafter", default=SUFFIX, help="Its flags for drafting.")
 @click.option("--threads", default=usable_cores())
 def main(
     model: Path,
     llama_server: Path | None,
-    llama_flags: str,
-    llama_drafter: str,
     ik: Path | None,
     ik_drafter: str,
     threads: int,
@@ -188,10 +185,10 @@ def main(
         folder = Path(scratch)
         command = [*SERVE, *shared, "--state-dir", str(folder / "state")]
         players = [Player(OWN, command, [], ["--no-tune"], folder / "own")]
-        if llama_server:
-            command = [str(llama_server), *peers_flags, *shlex.split(llama_flags)]
-            drafting = shlex.split(llama_drafter)
-            players.append(Player("llama-server", command, drafting, [], folder / "llama"))
+        for name, (attention, drafter) in LLAMA_SERVERS.items():
+            if llama_server:  # With several slots, each sub-agent prefills the system prompt.
+                command = [str(llama_server), *peers_flags, "-np", "1", "-fa", attention]
+                players.append(Player(name, command, drafter.split(), [], folder / attention))
         if ik:  # It drafts only with one slot.
             command = [str(ik), *peers_flags, *IK_FLAGS.split()]
             players.append(Player("ik", command, shlex.split(ik_drafter), [], folder / "ik"))

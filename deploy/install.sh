@@ -75,14 +75,17 @@ if [ "$program" ]; then
 fi
 
 settings=$root/etc/spectune units=$root/etc/systemd/system
-mkdir -p "$settings" "$units/spectune.service.d" "$root/usr/local/bin"
+mkdir -p "$settings" "$units/spectune.service.d" "$units/spectune-worker.service.d" "$root/usr/local/bin"
 ln -sf ../../../opt/spectune/bin/spectune "$root/usr/local/bin/spectune"
 [ -e "$settings/config.toml" ] || install -m 644 "$deploy/config.toml" "$settings"
 [ -e "$settings/api-key" ] ||
-  (umask 077 && echo "# API keys, one a line. With none, no key is asked for." >"$settings/api-key")
+  (umask 077 && echo "# API keys, one a line, as KEY or KEY name=laptop. With none, no key is asked for." >"$settings/api-key")
 [ -e "$settings/environment" ] || (umask 077 && echo "# HF_TOKEN=" >"$settings/environment")
-install -m 644 "$deploy/spectune.service" "$units"
-[ -z "$gpu" ] || install -m 644 "$deploy/gpu.conf" "$units/spectune.service.d"
+for unit in spectune.service spectune-worker.service; do
+  # The worker's unit may name the hosts that it lets in, so it is never replaced.
+  [ "$unit" = spectune-worker.service ] && [ -e "$units/$unit" ] || install -m 644 "$deploy/$unit" "$units"
+  [ -z "$gpu" ] || install -m 644 "$deploy/gpu.conf" "$units/$unit.d"
+done
 [ -z "$binds" ] || printf '[Service]\n%s' "$binds" >"$units/spectune.service.d/models.conf"
 printf %s "$shared" | while IFS= read -r file; do share "$file"; done
 

@@ -125,3 +125,62 @@ tests:
             exp_annotations:
               summary: bad cannot be scraped.
               description: See `systemctl status spectune`. With --protect-metrics, Prometheus needs a key.
+
+  - name: a queue that stays full alerts, but not one that is half full
+    interval: 1m
+    input_series:
+      - {series: 'spectune_requests_waiting{instance="bad"}', values: 256+0x20}
+      - {series: 'spectune_queue_limit_requests{instance="bad"}', values: 256+0x20}
+      - {series: 'spectune_requests_waiting{instance="busy"}', values: 128+0x20}
+      - {series: 'spectune_queue_limit_requests{instance="busy"}', values: 256+0x20}
+    alert_rule_test:
+      - alertname: SpectuneQueueFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: The queue of bad is full.
+              description: The dashboard shows whose requests wait. Slow that client, or raise -np.
+
+  - name: steady failures alert, but not a single one
+    interval: 1m
+    input_series:
+      - {series: 'spectune_failures_total{instance="bad"}', values: 0+1x20}
+      - {series: 'spectune_failures_total{instance="once"}', values: 0 0 0 1+0x17}
+    alert_rule_test:
+      - alertname: SpectuneFailingRequests
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: Requests keep failing on bad.
+              description: Its log has the id and the cause of each.
+
+  - name: steady refusals alert, but not a burst or a client's probes
+    interval: 1m
+    input_series:
+      - {series: 'spectune_refusals_total{instance="bad", status="401", cause="bad_key"}', values: 0+5x20}
+      - {series: 'spectune_refusals_total{instance="burst", status="429", cause="queue_full"}', values: 0 0 0 90+0x17}
+      - {series: 'spectune_refusals_total{instance="probed", status="404", cause="no_such_route"}', values: 0+5x20}
+    alert_rule_test:
+      - alertname: SpectuneRefusingRequests
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, status: "401", cause: bad_key}
+            exp_annotations:
+              summary: "bad keeps answering 401: bad_key."
+              description: Its log has a sample, with keys and addresses, as `request refused`.
+
+  - name: a failed reload alerts at once
+    interval: 1m
+    input_series:
+      - {series: 'spectune_reload_failures_total{instance="bad"}', values: 0 0 1 1}
+      - {series: 'spectune_reload_failures_total{instance="fine"}', values: 0 0 0 0}
+    alert_rule_test:
+      - alertname: SpectuneReloadFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: bad could not reload.
+              description: A key that you removed may still work. Its log says why.

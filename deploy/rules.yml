@@ -52,6 +52,41 @@ groups:
           summary: "Requests reach {{ $labels.instance }} faster than it answers them."
           description: Raise -np, or serve a smaller model. At --max-queue, clients get 429.
 
+      - alert: SpectuneQueueFull
+        # A queue that stays full has stopped growing.
+        expr: avg_over_time(spectune_requests_waiting[2m]) >= 0.9 * spectune_queue_limit_requests
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The queue of {{ $labels.instance }} is full."
+          description: The dashboard shows whose requests wait. Slow that client, or raise -np.
+
+      - alert: SpectuneFailingRequests
+        expr: increase(spectune_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests keep failing on {{ $labels.instance }}."
+          description: Its log has the id and the cause of each.
+
+      - alert: SpectuneRefusingRequests
+        # Clients probe for routes, and agents overflow the context in order to compact it.
+        expr: >
+          rate(spectune_refusals_total{cause!~"no_such_route|not_supported|context_overflow"}[5m])
+          > 1 / 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps answering {{ $labels.status }}: {{ $labels.cause }}."
+          description: Its log has a sample, with keys and addresses, as `request refused`.
+
+      - alert: SpectuneReloadFailed
+        expr: increase(spectune_reload_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not reload."
+          description: A key that you removed may still work. Its log says why.
+
       - alert: SpectuneStateNotSaved
         # A failed save is tried again every --save-seconds, so this lasts until one works.
         expr: increase(spectune_state_save_failures_total[5m]) > 0

@@ -60,6 +60,19 @@ class BuildError(Exception):
     pass
 
 
+def require_compiler() -> None:
+    """Exits with advice. Without this, the first to notice would be llama.cpp's CMake."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    if not shutil.which(compiler):
+        sys.exit(
+            f"Building spectune needs a C++ compiler, and there is no {compiler}. Install one:\n"
+            "  Debian, Ubuntu: sudo apt install build-essential\n"
+            "  Fedora:         sudo dnf install gcc-c++\n"
+            "  macOS:          xcode-select --install\n"
+            "Or install a spectune wheel, which needs none."
+        )
+
+
 def build_library(output: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
     if (machine := platform.machine()) not in ISAS:
         raise BuildError(f"There are no kernels for {machine}.")

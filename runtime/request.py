@@ -50,6 +50,10 @@ class Request:
     """The parts of the prompt's images, in order."""
     owner: str = ""
     """Requests share cached prefixes and drafters' memories only if they have the same owner."""
+    client: str = ""
+    """Clients take turns at the slots, the cells and the prefill."""
+    priority: int = 0
+    """Among one client's requests, the lowest goes first."""
     uses_memory: bool = True
     """Whether it may draft from its owner's earlier answers, and add to them."""
     reuses_cache: bool = True

@@ -255,10 +255,39 @@ def load() -> list[timeseries.Panel]:
     }
     phases = {"{{phase}}": rate("phase_seconds", "phase")}
     return [
-        stack("Requests in hand", "At most -np run at once.", "none", held).span(6),
+        stack(
+            "Requests in hand", "-np run at once, and one more for another client.", "none", held
+        ).span(6),
         stack("Requests ended", "By how they ended.", "reqps", ended).span(6),
         lines("Tokens", "Over the wall clock, idle or not.", "suffix: tokens/s", tokens).span(6),
         stack("The engine's time", "At 100% it is never idle.", "percentunit", phases).span(6),
+    ]
+
+
+def trouble() -> list[stat.Panel | timeseries.Panel]:
+    fullness = f"max({series('requests_waiting')} / {series('queue_limit_requests')})"
+    refused = {"{{status}} {{cause}}": f"{rate('refusals', 'status, cause')} > 0"}
+    return [
+        number("Answered", "Requests that ran.", "none", total("key_requests")).span(8).decimals(0),
+        number("Refused", "For any cause.", "none", total("refusals")).span(8).decimals(0),
+        number("Failed", "Through our fault.", "none", total("failures")).span(8).decimals(0),
+        lines("The queue", "At 100%, clients get 429.", "percentunit", {"full": fullness}),
+        stack("Refusals", "By status and cause.", "reqps", refused),
+        lines("Failures", "The log has each one's cause.", "reqps", {"failed": rate("failures")}),
+    ]
+
+
+def keys() -> list[timeseries.Panel]:
+    requests = rate("key_requests", "key")
+    tokens = {
+        "{{key}}, generated": rate("key_generation_tokens", "key"),
+        "{{key}}, prefilled": rate("key_prompt_tokens", "key"),
+    }
+    waits = {"{{key}}": ratio(rate("key_queue_seconds", "key"), requests)}
+    return [
+        stack("Requests by key", "As they end.", "reqps", {"{{key}}": requests}),
+        lines("Tokens by key", "Counted as each request ends.", "suffix: tokens/s", tokens),
+        lines("Waiting by key", "A request's mean time in the queue.", "s", waits),
     ]
 
 
@@ -277,6 +306,8 @@ def build() -> model.Dashboard:
         "Acceptance": acceptance(),
         "Latency": latency(),
         "Load": load(),
+        "Refusals and failures": trouble(),
+        "Keys": keys(),
     }
     numbers = itertools.count(1)
     for title, panels in rows.items():

@@ -1,5 +1,6 @@
 """Choosing llama.cpp's backend, and what our libraries and helpers need of its build."""
 
+import os
 import platform
 import runpy
 import subprocess
@@ -78,3 +79,12 @@ bytearray(2**29)
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (ended.stdout, ended.stderr.splitlines()[-1]) == ("mapped\n", "MemoryError")
+
+
+@pytest.mark.parametrize("command", [["make", "llama"], [sys.executable, "setup.py", "--version"]])
+def test_with_no_compiler_a_build_says_what_to_install(command):
+    variables = os.environ | {"CXX": "no-such-compiler"}
+    ended = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert ended.returncode
+    assert "apt install build-essential" in ended.stderr
+    assert "Traceback" not in ended.stderr

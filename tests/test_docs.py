@@ -7,7 +7,8 @@ from spectune.tuner.cli.commands import COMMANDS
 from spectune.tuner.config import Config, ImageConfig, ModelConfig, RequestConfig, ServerConfig
 from spectune.tuner.config.llama_flags import SYNONYMS, VARIABLES
 from spectune.tuner.config.llama_rules import RULES
-from spectune.tuner.config.settings import flag, shown_default, spellings
+from spectune.tuner.config.settings import shown_default
+from spectune.tuner.config.spellings import flag, spellings
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.metrics import Metrics
 from support.daemon import ROOT

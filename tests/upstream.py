@@ -12,31 +12,32 @@ import string
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
 
 import pytest
 
-from support import tiny
+from support import tiny, vision
 from support.daemon import free_port
 
 PROGRAMS = {"peer": os.environ["LLAMA_SERVER"], "own": str(Path(sys.prefix, "bin/spectune"))}
 MISSING = {
     "Embeddings and reranking": "test_embedding.py test_rerank.py test_systemone.py",
-    "Images and audio": "test_vision_api.py test_compat_oai_speech.py test_realtime.py "
-    "test_compat_oai_transcription.py",
+    "Audio": "test_compat_oai_speech.py test_realtime.py test_compat_oai_transcription.py",
     "LoRA": "test_lora.py",
     "Several models, and sleeping": "test_router.py test_sleep.py",
     "Tools that the server runs": "test_mcp_servers.py test_proxy.py test_tools_builtin.py",
-    "Saving slots": "test_slot_save.py",
     "Context shift": "test_ctx_shift.py",
     "Vertex AI's routes": "test_compat_gcp.py",
 }
 """By feature, the files that are not run."""
 LISTED = {
     "Tools that the server runs": "tools_drive_by tools_refuse cors_proxy defaults_to_localhost",
-    "Images and audio": "result_with_image vision_format",
+    "Embeddings and reranking": "vision_embeddings",
     "Context shift": "cancel_request",
     "Several models, and sleeping": "models_sse",
     "Other features": "chat_template$ assistant_prefill vllm_compat verbose_debug stream_resume "
@@ -52,6 +53,8 @@ LISTED = {
 }
 """By the row of docs/clients.md that explains them, patterns for the tests that may fail."""
 PASSED, FAILED, OWN_MODEL, SKIPPED = "Passed", "Failed", "Its own model", "Skipped upstream"
+OUTSIDE = "Names a host on the internet"
+PICTURES = "https://huggingface.co/ggml-org-dev/tinygemma3-GGUF/resolve/main/test"
 
 
 def write_stand_in(path):
@@ -64,21 +67,42 @@ def write_stand_in(path):
     return tiny.write_llama(path, words=["▁", *pairs, *tiny.FIM], extra=only_text)
 
 
+def serve_pictures(folder):
+    """Returns the address on this machine of stand-ins for their two pictures."""
+    for seed, name in enumerate(["11_truck.png", "91_cat.png"]):
+        vision.picture(seed, 32, 32).save(folder / name)
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
 class Comparison:
     def __init__(self, folder):
         self.outcomes = {}
         self._folder = folder
         self._model = str(write_stand_in(folder / "stand-in.gguf"))
+        self._seeing = [str(path) for path in vision.write_pair(folder, "non-causal")]
+        self._pictures = serve_pictures(folder)
 
     def pytest_configure(self):
+        import requests
         import utils
 
+        get = requests.get
+        requests.get = lambda url, **options: get(self._at_home(url), **options)
         start = utils.ServerProcess.start
 
         def start_with_stand_in(server, *_, **__):
-            if server.model_url or "stories" not in (server.model_hf_repo or "stories"):
+            if "tinygemma3" in (server.model_hf_repo or ""):
+                server.model_file, os.environ["LLAMA_ARG_MMPROJ"] = self._seeing
+            elif server.model_url or "stories" not in (server.model_hf_repo or "stories"):
                 pytest.fail(OWN_MODEL)
-            server.model_file, server.model_hf_repo, server.model_hf_file = self._model, None, None
+            elif server.model_file != self._seeing[0]:
+                server.model_file = self._model
+            if server.no_mmproj:
+                os.environ.pop("LLAMA_ARG_MMPROJ", None)
+            server.model_hf_repo, server.model_hf_file = None, None
             if server.model_draft_hf_repo:
                 server.model_draft, server.model_draft_hf_repo = self._model, None
             server.n_threads = server.n_threads or 1
@@ -90,6 +114,9 @@ class Comparison:
         utils.get_lan_ip = lambda _: None
         utils.match_regex = lambda *_: True
 
+    def _at_home(self, url):
+        return url.replace(PICTURES, self._pictures)
+
     def pytest_generate_tests(self, metafunc):
         metafunc.parametrize("program", PROGRAMS, indirect=True)
 
@@ -97,6 +124,8 @@ class Comparison:
         for item in items:
             for feature in (e for e, files in MISSING.items() if item.path.name in files.split()):
                 self.outcomes[_test_of(item)] = feature
+            if "https://" in str(item.callspec.params.get("image_url")):
+                self.outcomes[_test_of(item)] = OUTSIDE
             if item.get_closest_marker("slow") or item.get_closest_marker("heavy"):
                 self.outcomes.setdefault(_test_of(item), OWN_MODEL)
         items[:] = sorted(items, key=lambda item: item.callspec.params["program"] == "own")
@@ -106,6 +135,11 @@ class Comparison:
         monkeypatch.setenv("LLAMA_SERVER_BIN_PATH", PROGRAMS[request.param])
         monkeypatch.setenv("SPECTUNE_STATE_DIR", str(tmp_path))
         monkeypatch.setenv("LLAMA_CACHE", str(self._folder))
+        os.environ.pop("LLAMA_ARG_MMPROJ", None)
+        if address_of := getattr(request.module, "get_img_url", None):
+            monkeypatch.setattr(
+                request.module, "get_img_url", lambda name: self._at_home(address_of(name))
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):

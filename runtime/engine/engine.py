@@ -37,14 +37,19 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
         ram_bytes: float = 0,
         disk: Disk | None = None,
+        spare_slots: int = 0,
     ) -> None:
-        """Idle conversations may take `ram_bytes` outside the contexts."""
+        """Idle conversations may take `ram_bytes` outside the contexts.
+
+        The target's last `spare_slots` are for a client that would otherwise wait for others.
+        """
+        self.parallel = len(target.cached) - spare_slots
         self.target = target
         self.vocabulary = vocabulary
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self.clock = clock
         self.sequences: dict[Request, Sequence] = {}
-        self.cache = KVCacheManager(target, self.drafters, ram_bytes, disk)
+        self.cache = KVCacheManager(target, self.drafters, ram_bytes, disk, spare_slots)
         self._pool = DrafterPool(self.drafters, clock)
         self._scheduler = Scheduler(target, self.cache)
         self._isolated: Request | None = None
@@ -62,7 +67,20 @@ class Engine:
 
     @property
     def has_free_slot(self) -> bool:
-        return bool(self.free_slots)
+        return len(self.sequences) + len(self.cache.reserved_slots) < self.parallel
+
+    def has_room_for(self, request: Request) -> bool:
+        """A spare slot is for a client with nothing running, or with nothing as urgent."""
+        if self.has_free_slot:
+            return True
+        is_first_in_turn = all(
+            running.client != request.client or running.priority > request.priority
+            for running in self.sequences
+        )
+        return is_first_in_turn and bool(self.free_slots)
+
+    def requests_of(self, client: str) -> int:
+        return sum(request.client == client for request in self.sequences)
 
     @property
     def can_step(self) -> bool:
@@ -122,7 +140,8 @@ class Engine:
     def add(self, request: Request, without: Collection[str] = ()) -> None:
         """Starts a request in a free slot, with every drafter but those named in `without`."""
         self.check(request)
-        slot = self.cache.best_slot(self.free_slots, request)
+        usual_slots = self.free_slots.intersection(range(self.parallel))
+        slot = self.cache.best_slot(usual_slots or self.free_slots, request)
         sequence = Sequence(request, slot, self.vocabulary, self.target.size)
         self.target.want_whole_rows(slot, sequence.needs_whole_rows)
         self.sequences[request] = sequence

@@ -1,6 +1,7 @@
 """Which prompts the next prefill takes tokens from, and how many."""
 
 from spectune.runtime.engine.scoring import scored_feeds
+from spectune.runtime.engine.turns import PrefillTurns
 from spectune.runtime.kvcache.checkpoints import CheckpointPosition, checkpoint_positions
 from spectune.runtime.kvcache.manager import KVCacheManager
 from spectune.runtime.model import Context, Feed
@@ -15,16 +16,18 @@ _MIN_CHUNK_TOKENS = 2 * _TILE_TOKENS
 
 
 class Prefills:
-    """The shortest prompt goes first, so that a side request does not wait for a long one.
+    """A client's shortest prompt goes first, so that a side request does not wait for a long one.
 
-    But the oldest is owed a token for each that goes before it, so it gets at least half of them.
+    But its oldest is owed a token for each that goes before it, so it gets at least half of them.
     """
 
     def __init__(self, target: Context, cache: KVCacheManager) -> None:
         self._target = target
         self._cache = cache
         self._tokens_per_second = 0.0
-        self._owed_tokens = 0
+        self.turns = PrefillTurns()
+        self._owed_tokens: dict[str, int] = {}
+        """For each client that has several prompts."""
         self._checkpoints_due: dict[int, list[CheckpointPosition]] = {}
         """For each slot, in order."""
 
@@ -43,14 +46,17 @@ class Prefills:
     def chunks(self, prefilling: list[Sequence], decoding_tokens: int) -> dict[Sequence, Feed]:
         """Returns what to prefill in a batch that holds so many tokens of running answers.
 
-        `prefilling` is oldest first. A chunk ends where a checkpoint is due, which is taken before
-        the next chunk.
+        `prefilling` is in turn. A chunk ends where a checkpoint is due, which is taken before the
+        next chunk.
         """
         is_shared = bool(decoding_tokens) or len(prefilling) > 1
         free_tokens = self._batch_limit(is_shared) - decoding_tokens
-        oldest = prefilling[0]
-        order = sorted(prefilling, key=self.uncached_tokens)
-        if self._owed_tokens >= free_tokens:
+        client = self.turns.take()
+        prompts = [sequence for sequence in prefilling if sequence.request.client == client]
+        oldest = prompts[0]
+        order = sorted(prompts, key=self._urgency)
+        owed_tokens = self._owed_tokens.pop(client, 0)
+        if owed_tokens >= free_tokens:
             order.remove(oldest)
             order.insert(0, oldest)
         feeds = {}
@@ -58,9 +64,16 @@ class Prefills:
             if feed := self._chunk(sequence, free_tokens):
                 feeds[sequence] = feed
                 free_tokens -= len(feed.tokens)
-                self._owed_tokens += -len(feed.tokens) if sequence is oldest else len(feed.tokens)
-        self._owed_tokens = max(0, self._owed_tokens) if len(prefilling) > 1 else 0
+                owed_tokens += -len(feed.tokens) if sequence is oldest else len(feed.tokens)
+        if len(prompts) > 1:
+            self._owed_tokens[client] = max(0, owed_tokens)
         return feeds | scored_feeds(self._target, feeds, decoding_tokens)
+
+    def note_waiting(self, prefilling: list[Sequence]) -> None:
+        clients = [sequence.request.client for sequence in prefilling]
+        self.turns.update(clients)
+        for client in self._owed_tokens.keys() - clients:
+            del self._owed_tokens[client]
 
     def note_speed(self, width: int, seconds: float) -> None:
         if width >= _TILE_TOKENS and seconds > 0:
@@ -68,6 +81,9 @@ class Prefills:
 
     def uncached_tokens(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - len(self._target.cached[sequence.slot])
+
+    def _urgency(self, sequence: Sequence) -> tuple[int, int]:
+        return sequence.request.priority, self.uncached_tokens(sequence)
 
     def _chunk(self, sequence: Sequence, most_tokens: int) -> Feed | None:
         """A chunk is text, or else the cells of one tile."""

@@ -1,11 +1,12 @@
 """Which requests have room in the context, and whether the next step prefills or decodes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 from weakref import WeakSet
 
 from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.engine.prefills import Prefills
+from spectune.runtime.engine.turns import in_turn
 from spectune.runtime.kvcache.claim import Claim
 from spectune.runtime.kvcache.conversation import WORTH_KEEPING_TOKENS
 from spectune.runtime.kvcache.manager import KVCacheManager
@@ -20,7 +21,7 @@ class _Newcomer(NamedTuple):
 
 
 class Scheduler:
-    """Any request may fill the context. When it is full the newest waits, and later goes on.
+    """Any request may fill the context. When it is full the last in turn waits, and later goes on.
 
     A running request first waits for its claim on the cache, then prefills, and then decodes.
     """
@@ -43,12 +44,14 @@ class Scheduler:
 
     @property
     def decodes_next(self) -> bool:
-        return bool(self.decoding) and (not self.prefilling or self._owed_seconds > 0)
+        if not self.prefilling:
+            return bool(self.decoding)
+        return self._owed_seconds > 0 and not self.prefills.turns.is_newcomer_next
 
-    def update(self, sequences: Iterable[Sequence]) -> None:
+    def update(self, sequences: Collection[Sequence]) -> None:
         """Decides which requests run, given all of them, oldest first."""
-        sequences = list(sequences)
-        while newcomer := self._admit(sequences):
+        ordered = in_turn(sequences)
+        while newcomer := self._admit(ordered):
             sequence, source = newcomer
             self._claims[sequence] = self._cache.claim(sequence, source)
             if source is not None:
@@ -56,6 +59,7 @@ class Scheduler:
         ready = [sequence for sequence in self.running if sequence not in self._claims]
         self.prefilling = [sequence for sequence in ready if self._prefills(sequence)]
         self.decoding = [sequence for sequence in ready if sequence not in self.prefilling]
+        self.prefills.note_waiting(self.prefilling)
         if not (self.prefilling and self.decoding):
             self._owed_seconds = 0.0
 
@@ -114,7 +118,7 @@ class Scheduler:
         return _is_plain_prompt(sequence) and not has_failed
 
     def _waits_for_a_prefill(self, sequence: Sequence) -> bool:
-        """Says whether an older request is about to cache more of its prompt than anything has."""
+        """Says whether a request ahead is about to cache more of its prompt than anything has."""
         if not (_is_plain_prompt(sequence) and sequence.may_reuse_cache):
             return False
         for leader in self.running:

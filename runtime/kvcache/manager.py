@@ -52,6 +52,7 @@ class KVCacheManager:
         drafters: Mapping[str, DrafterCache],
         ram_bytes: float,
         disk: Disk | None = None,
+        spare_slots: int = 0,
     ) -> None:
         index = PrefixIndex[Entry]()
         self.slots = Slots(target, drafters, index)
@@ -59,6 +60,7 @@ class KVCacheManager:
         self.swap_out = SwapOut(self.slots, self.host_cache, disk)
         self._target = target
         self._disk = disk
+        self._first_spare = len(target.cached) - spare_slots
         self._slots_by_age = list(range(len(target.cached)))
         """The one that was claimed longest ago comes first."""
         self._busy: Collection[int] = ()
@@ -198,7 +200,13 @@ class KVCacheManager:
                 break
             if (yield from self.swap_out.leave(slot, is_patient=True)):
                 self.slots.clear(slot)
-        has_empty_slot = any(len(tokens) < WORTH_KEEPING_TOKENS for tokens in self._target.cached)
+        for slot in self._idle_slots():  # Whoever needs a spare slot next is in a hurry.
+            if slot >= self._first_spare and (
+                yield from self.swap_out.leave(slot, is_patient=True)
+            ):
+                self.slots.clear(slot)
+        usual_slots = self._target.cached[: self._first_spare]
+        has_empty_slot = any(len(tokens) < WORTH_KEEPING_TOKENS for tokens in usual_slots)
         if not self._busy and not has_empty_slot and (idle := self._idle_slots()):
             yield from self.swap_out.copy(self._next_to_leave(idle), is_patient=True)
 

@@ -39,7 +39,7 @@ class Program(Protocol):
 
 def run_fork_server(program: Program) -> None:
     # A terminal and systemd signal every process, and the daemon still has answers to finish.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGCHLD:
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCHLD:
         signal.signal(number, signal.SIG_IGN)
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_STACK, _STACK_BYTES)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,7 @@ import pytest
 import yaml
 
 from support.daemon import ROOT, eventually, free_port
+from support.faults import FAULTY
 
 DEPLOY, GRAFANA = ROOT / "deploy", ROOT / "grafana"
 DASHBOARD_TEXT = (GRAFANA / "dashboards" / "spectune.json").read_text()
@@ -48,12 +50,12 @@ class Prometheus:
 
 
 @contextmanager
-def scraping(program, daemon, folder):
+def scraping(program, daemon, folder, rules=RULES_TEXT):
     """With the shipped configuration, at this daemon's port and a faster pace."""
     config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "500ms")
     config = config.replace("127.0.0.1:9931", daemon.url.removeprefix("http://"))
     (folder / "prometheus.yml").write_text(config)
-    (folder / "rules.yml").write_text(RULES_TEXT)
+    (folder / "rules.yml").write_text(rules)
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=warn"]
     server = subprocess.Popen([program, *flags, f"--web.listen-address={address}"], cwd=folder)
@@ -91,6 +93,7 @@ def test_under_traffic_every_panel_has_data_and_every_rule_runs(
     with scraping(server, daemon, tmp_path) as prometheus, ThreadPoolExecutor(3) as pool:
         for _ in range(60):
             ask(2)
+            daemon.http.post("/completion")
             list(pool.map(ask, [1, 2, 3]))
             time.sleep(0.5)
             if not (empty := [each for each in empty if not prometheus.values(*each[1:])]):
@@ -112,6 +115,50 @@ def test_under_traffic_every_panel_has_data_and_every_rule_runs(
     exposed = b"".join(each for each in lines if b"llamacpp:" not in each)  # Not ours to name.
     checked = subprocess.run([promtool, "check", "metrics"], input=exposed, capture_output=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, b"")
+
+
+def test_an_overloaded_daemon_alerts_and_the_panels_count_what_its_clients_did(
+    program, serve, tiny_model, tmp_path
+):
+    (tmp_path / "keys").write_text("k name=batch")
+    flags = ["-m", tiny_model, "-t", 1, "-np", 1, "--max-queue", 3, "--api-key-file", "keys"]
+    daemon = serve(*flags, command=FAULTY)
+    hurried = re.sub(r"for: \d+m", "for: 1s", RULES_TEXT).replace("[2m]", "[2s]")
+    statuses = Counter()
+
+    def ask(key="k", tokens=4000):
+        body = {"prompt": "w1", "ignore_eos": True, "n_predict": tokens}
+        return daemon.http.post("/completion", json=body, headers={"X-Api-Key": key}).status_code
+
+    def firing():
+        found = prometheus.get("query", query='ALERTS{alertstate="firing"}')["result"]
+        return {alert["metric"]["alertname"] for alert in found}
+
+    def counted(title):
+        """What the panel's counters have gained, without the estimate that `increase` makes."""
+        queries = [query for name, query, _ in panel_queries() if name.startswith(f"{title}:")]
+        exact = re.sub(r"(increase|rate)\((.*?)\[\$\w+\]\)", r"\2", queries[0])
+        assert prometheus.values(queries[0], over_time=True)
+        return sum(prometheus.values(exact))
+
+    with scraping(program("prometheus"), daemon, tmp_path, hurried) as prometheus:
+        (tmp_path / "slow-steps").touch()
+        with ThreadPoolExecutor(4) as pool:
+            batch = [pool.submit(ask) for _ in range(4)]
+            eventually(lambda: daemon.metric("requests_waiting") == 3)
+            statuses.update(ask(key) for key in ["k"] * 13 + ["wrong"] * 20)
+            eventually(lambda: firing() >= {"SpectuneQueueFull", "SpectuneRefusingRequests"})
+            assert counted("The queue") == 1
+            (tmp_path / "slow-steps").unlink()
+        statuses.update(answer.result() for answer in batch)
+        (tmp_path / "no-memory").touch()
+        statuses.update(ask(tokens=1) for _ in range(5))
+        eventually(lambda: "SpectuneFailingRequests" in firing())
+        assert statuses == {200: 4, 429: 13, 401: 20, 500: 5}
+        eventually(lambda: counted("Failed") == counted("Failures") == 5)
+        assert counted("Refused") == counted("Refusals") == 33
+        assert counted("Answered") == counted("Requests by key") == counted("Requests ended") == 9
+        assert counted("Tokens by key") == counted("Tokens") == 4 * 4000
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from spectune.tuner.config import Config
-from spectune.tuner.config.settings import variable
+from spectune.tuner.config.spellings import variable
 from support.daemon import ROOT, SPECTUNE, environment, eventually
 
 DEPLOY = ROOT / "deploy"
@@ -75,7 +75,7 @@ def test_installing_again_keeps_settings_keys_and_drop_ins(tmp_path, models):
     for path in kept:
         path.write_text("mine")
     assert install(tmp_path).returncode == 0
-    assert [path.read_text() for path in kept] == ["mine"] * 5
+    assert [path.read_text() for path in kept] == ["mine"] * 6
 
 
 def test_models_that_the_service_could_not_read_are_named_before_anything_is_installed(
@@ -102,6 +102,13 @@ def test_a_private_file_is_shared_with_the_service_alone(program, tmp_path, mode
     assert f"spectune-files:x:{store.stat().st_gid}:" in (tmp_path / "etc/group").read_text()
     drop_in = tmp_path / UNITS / "spectune.service.d" / "files.conf"
     assert "SupplementaryGroups=spectune-files" in drop_in.read_text()
+
+
+def test_a_worker_gets_the_daemons_drop_in_for_a_gpu(tmp_path):
+    install(tmp_path, "--gpu")
+    assert (tmp_path / UNITS / "spectune-worker.service").exists()
+    drop_in = tmp_path / UNITS / "spectune-worker.service.d" / "gpu.conf"
+    assert drop_in.read_text() == (DEPLOY / "gpu.conf").read_text()
 
 
 def test_the_unit_lets_the_weights_be_locked():

@@ -64,6 +64,11 @@ class Daemon:
     def log(self):
         return self._log.read_text()
 
+    def events(self, name):
+        """The log's lines of that event."""
+        lines = (json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{"))
+        return [line for line in lines if line["event"] == name]
+
     def status(self):
         assert self.process.poll() is None, self.log
         try:

@@ -223,7 +223,15 @@ def _noise(text):
 
 
 def letter_engine(
-    *, blur=0.7, size=4096, draft_size=4096, slots=1, branches=8, ram_bytes=0, disk=None
+    *,
+    blur=0.7,
+    size=4096,
+    draft_size=4096,
+    slots=1,
+    branches=8,
+    ram_bytes=0,
+    disk=None,
+    spare_slots=0,
 ):
     clock = VirtualClock()
     draft = FixedLogits(clock, 0.001, blur=blur, size=draft_size, slots=slots)
@@ -234,7 +242,7 @@ def letter_engine(
         RecycledDrafter(),
         GrammarDrafter(),
     ]
-    return Engine(target, Letters(), drafters, clock, ram_bytes, disk)
+    return Engine(target, Letters(), drafters, clock, ram_bytes, disk, spare_slots)
 
 
 def on_a_device(engine):

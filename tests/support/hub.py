@@ -23,6 +23,9 @@ class Hub(ThreadingHTTPServer):
         """What a repository's main branch becomes once a file has been downloaded."""
         self.token = None
         self.missing = set()
+        self.refusal = None
+        """A status and a reason, for every download."""
+        self.listed_bytes = None
         self.open = threading.Event()
         self.open.set()
         self.requests = 0
@@ -46,10 +49,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps({"branches": [branch]}).encode(), {})
         elif verb == "tree":
             listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": hub.listed_bytes or len(data),
+                    "oid": _digest(data),
+                }
                 for name, data in files.items()
             ]
             self._send(200, json.dumps(listing).encode(), {})
+        elif hub.refusal:
+            status, reason = hub.refusal
+            self._send(status, b"{}", {"X-Error-Message": reason})
         elif file in hub.missing or file not in files:
             self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
         else:

@@ -60,8 +60,13 @@ class Composer:
     """Rendering, tokenizing and compiling all take time, so they belong on a worker thread."""
 
     def __init__(
-        self, config: Config, weights: Weights, projector: "Projector | None" = None
+        self,
+        config: Config,
+        weights: Weights,
+        projector: "Projector | None" = None,
+        context_size: int = sys.maxsize,
     ) -> None:
+        self.context_size = context_size
         self._config = config
         self._projector = projector
         self.reads_images = projector is not None

@@ -1,10 +1,12 @@
 """Finds a running daemon, and asks it things."""
 
+import json
 import os
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import httpx
 
@@ -26,6 +28,10 @@ class NoDaemonError(SpectuneError):
     """Nothing answers at the address, or something else does."""
 
 
+class NotReadyError(SpectuneError):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Client:
     url: str
@@ -45,19 +51,9 @@ class Client:
         return cls(_base_url(url, config), key)
 
     def ask(self, method: Literal["GET", "POST"], route: str, shape: type[Model]) -> Model:
-        response = self._send(method, route)
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            fault = "does not know that API key" if self.key else "needs an API key"
-            raise SpectuneError(
-                f"The daemon at {self._address} {fault}. "
-                "Give it in SPECTUNE_API_KEY, --api-key-file or --api-key."
-            )
-        if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
-            with suppress(ValueError, LookupError, TypeError):
-                message = response.json()["error"]["message"]
-                raise SpectuneError(f"The daemon at {self._address} says: {message}")
-        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
-            raise SpectuneError(f"The daemon at {self._address} is still loading, or is stopping.")
+        with self._exchange(method, route, timeout=_TIMEOUT_SECONDS) as response:
+            response.read()
+        self._check(response)
         try:
             return shape.model_validate_json(response.content)
         except ValueError as error:
@@ -66,12 +62,45 @@ class Client:
                 f"{shape.__name__.lower()}. Is it a spectune daemon of this version?"
             ) from error
 
+    def events(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """Posts the body, and yields the stream's events. Closing the generator hangs up."""
+        timeout = httpx.Timeout(_TIMEOUT_SECONDS, read=None)
+        with self._exchange("POST", route, json=body, timeout=timeout) as response:
+            if not response.is_success:
+                response.read()
+                self._check(response)
+                raise self._refusal(response)
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))
+
     @property
     def _address(self) -> str:
         """The daemon's address for messages, without any user name and password."""
         return self.url.partition("://")[2].rpartition("@")[2]
 
-    def _send(self, method: str, route: str) -> httpx.Response:
+    def _check(self, response: httpx.Response) -> None:
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            fault = "does not know that API key" if self.key else "needs an API key"
+            raise SpectuneError(
+                f"The daemon at {self._address} {fault}. "
+                "Give it in SPECTUNE_API_KEY, --api-key-file or --api-key."
+            )
+        if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
+            raise self._refusal(response)
+        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+            raise NotReadyError(f"The daemon at {self._address} is still loading, or is stopping.")
+
+    def _refusal(self, response: httpx.Response) -> SpectuneError:
+        with suppress(ValueError, LookupError, TypeError):
+            message = response.json()["error"]["message"]
+            return SpectuneError(f"The daemon at {self._address} says: {message}")
+        return NoDaemonError(
+            f"{self._address} answered with {response.status_code}. Is it a spectune daemon?"
+        )
+
+    @contextmanager
+    def _exchange(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else None
         try:
             if self.url.startswith(_UNIX):
@@ -82,8 +111,11 @@ class Client:
                 transport = None
             # A proxy cannot reach this machine's loopback, and would see the key.
             uses_proxy = url.host not in ("localhost", *_ANY_ADDRESS.values())
-            with httpx.Client(transport=transport, trust_env=uses_proxy) as http:
-                return http.request(method, url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            with (
+                httpx.Client(transport=transport, trust_env=uses_proxy) as http,
+                http.stream(method, url, headers=headers, **options) as response,
+            ):
+                yield response
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise NoDaemonError(
                 f"Could not reach a daemon at {self._address}: {error}. Name it with --url."

@@ -50,14 +50,31 @@ class _ServesByDefault(click.Group):
 )
 @click.version_option(package_name="spectune")
 def cli() -> None:
-    """Serves GGUF models through llama.cpp, and tunes speculative decoding while it serves.
+    """Runs language models on this machine, and makes them answer sooner.
 
-    Flags with no command are for `serve`, so `spectune -m FILE` stands in for llama-server.
+    \b
+    To begin:
+      spectune chat       talk to a model; -m FILE or -hf REPO names your own
+      spectune -m FILE    serve it to other programs, as llama-server would
+      spectune status     see whether speculation is helping
+
+    Speculation guesses tokens ahead for the model to check, which changes no answer. spectune
+    tunes it while it serves. Flags with no command are for `serve`.
     """
     logs.configure()
 
 
+def _open_closed_streams() -> None:
+    """Otherwise the first socket would take a stream's number, and be sent the log."""
+    for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode)  # noqa: PTH123, SIM115  It takes the lowest number.
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
 def main() -> None:
+    _open_closed_streams()
     # Unwinding removes scratch files and stops a benchmark's servers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":

@@ -16,7 +16,8 @@ from spectune.runtime.errors import ConfigError
 from spectune.tuner.config import Config
 from spectune.tuner.config.llama_flags import PREFIX, SYNONYMS, Synonym
 from spectune.tuner.config.llama_rules import RULES, Rule
-from spectune.tuner.config.settings import SettingsError, flag, gather, llama_variables
+from spectune.tuner.config.settings import SettingsError, gather, llama_variables
+from spectune.tuner.config.spellings import flag
 
 _ATTACHED = re.compile(r"(-[A-Za-z])[^A-Za-z=-].*")
 """A value straight after a short flag, as in -c4096."""

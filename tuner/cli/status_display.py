@@ -18,6 +18,8 @@ from spectune.tuner.telemetry.status import (
     Status,
 )
 
+_HELPING = 1.05
+_HURTING = 0.95
 _ARMS_SHOWN = 5
 _EVENTS_SHOWN = 4
 _NAMES_SHOWN = 3
@@ -25,13 +27,42 @@ _POSITIONS_SHOWN = 6
 
 
 def render(status: Status) -> RenderableType:
-    parts: list[RenderableType] = [_summary(status)]
+    parts: list[RenderableType] = [Text(verdict(status), "bold"), Text(), _summary(status)]
     if status.head_advice:
         parts.append(_head_advice(status.head_advice))
     parts += [_arms(name, regime) for name, regime in status.regimes.items() if regime.steps]
     if status.drafters:
         parts.append(_drafters(status))
     return Group(*parts, *map(_event, status.events[-_EVENTS_SHOWN:]))
+
+
+def verdict(status: Status) -> str:
+    """Says whether speculation is helping, and what to do next."""
+    speed = status.recent_speed or status.speed
+    if speed is None:
+        return "Nothing has been served yet. Try `spectune chat`, and then look here again."
+    figure = f"{speed.speedup:.2f}× the speed with no draft"
+    if speed.speedup >= _HELPING:
+        finding = f"Speculation is helping: {figure}."
+    elif speed.speedup >= _HURTING:
+        finding = f"Speculation makes little difference on this text: {figure}."
+    else:
+        finding = f"Speculation is slowing this text down: {figure}."
+    return f"{finding} {_next_step(status, speed.speedup)}"
+
+
+def _next_step(status: Status, speedup: float) -> str:
+    if status.is_frozen:
+        return "The tuner is frozen: `spectune unfreeze` lets it adapt."
+    if status.head_advice:
+        return "A learned head should give more: see below."
+    if speedup >= _HELPING:
+        return "There is nothing to do."
+    if speedup < _HURTING:
+        return "If that lasts, drop any --no-tune, or run `spectune reset`."
+    if not status.draft:
+        return "It gains on edits and quotes. For the rest, name a draft model with -md."
+    return "The tuner drafts only where that pays, so there is nothing to do."
 
 
 def leaders(status: Status) -> str:

@@ -17,6 +17,7 @@ from spectune.tuner.config.fields import (
 )
 from spectune.tuner.config.passed_on import PassedOnConfig
 from spectune.tuner.config.placement import PlacementConfig
+from spectune.tuner.config.reference import is_address
 from spectune.tuner.util.files import default_cache_dir, default_state_dir
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
@@ -56,7 +57,7 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     model_draft: Annotated[UserPath | None, Also("-md --spec-draft-model")] = None
     """The GGUF file of a draft model, or of an MTP, EAGLE-3 or DFlash head."""
     hf_repo: Annotated[str | None, Also("-hf")] = None
-    """The target as REPO[:QUANT] on Hugging Face."""
+    """The target on Hugging Face, as REPO[:QUANT] or the address of its page or its file."""
     hf_repo_draft: Annotated[str | None, Also("-hfd --spec-draft-hf")] = None
     """The draft model as REPO[:QUANT]."""
     mtp: bool = True
@@ -156,6 +157,16 @@ class ModelConfig(PassedOnConfig, PlacementConfig, CacheConfig, HubConfig, Stora
     def _moves_no_cache_over_a_network(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("rpc"):
             return {"cache_ram": 0} | values
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fetches_an_address(cls, values: Any) -> Any:
+        """A page's address is meant for -hf, also where it is given to -m."""
+        for local, remote in ("model", "hf_repo"), ("model_draft", "hf_repo_draft"):
+            named = values.get(local) if isinstance(values, dict) else None
+            if isinstance(named, str) and is_address(named) and not values.get(remote):
+                values = values | {local: None, remote: named}
         return values
 
     @model_validator(mode="after")

@@ -24,7 +24,7 @@ class RequestConfig(SamplingConfig, ChatConfig):
     max_body_bytes: Positive = 16 * 2**20
     """A larger request gets 413."""
     max_queue: Positive = 256
-    """With this many requests waiting behind the running ones, the next gets 429."""
+    """With this many requests waiting behind the running ones, a client with its share gets 429."""
 
     @property
     def aliases(self) -> list[str]:

@@ -2,20 +2,17 @@
 
 import csv
 import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config.fields import Also, Positive, Section, UserPath, Weight, split_commas
+from spectune.tuner.config.keys import KEY, NOT_A_KEY, UNNAMED, read_keys
 from spectune.tuner.util.files import credential
-from spectune.tuner.util.reading import read_text
 
 DEFAULT_PORT = 9931
 
-_KEY = re.compile(r"[ -~]+")
-_NOT_A_KEY = "a key must be printable ASCII, or clients cannot send it"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
 
 
@@ -31,8 +28,8 @@ def _split_keys(value: Any) -> list[SecretStr]:
 def _check_keys(keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
     if not any(keys):  # An unset shell variable must not open the daemon to all.
         raise ValueError("it is empty: give a key, or leave the setting out")
-    if not all(_KEY.fullmatch(key.get_secret_value()) for key in keys if key):
-        raise ValueError(_NOT_A_KEY)
+    if not all(KEY.fullmatch(key.get_secret_value()) for key in keys if key):
+        raise ValueError(NOT_A_KEY)
     return tuple(filter(None, keys))
 
 
@@ -70,7 +67,7 @@ class ServerConfig(Section):
     api_key: Keys | None = None
     """Keys that clients must present, separated by commas. By default none is needed."""
     api_key_file: UserPath | None = None
-    """A file of such keys, one a line, which keeps them out of the process list."""
+    """A file of such keys, one a line, each with a name=NAME if you like. SIGHUP rereads it."""
     protect_metrics: bool = False
     """Ask for a key at /metrics too."""
     slots: bool = True
@@ -102,7 +99,7 @@ class ServerConfig(Section):
     log_format: Literal["auto", "console", "json"] = "auto"
     """With auto, readable on a terminal and JSON elsewhere."""
     log_file: UserPath | None = None
-    """A file that the log is added to, beside stderr."""
+    """A file that the log is added to, beside stderr. SIGHUP reopens it."""
 
     @property
     def hosts(self) -> list[str]:
@@ -110,33 +107,16 @@ class ServerConfig(Section):
         return list(dict.fromkeys(host for host in hosts if host))
 
     def api_keys(self) -> list[str]:
-        """Returns every valid key: those given, those in the file, and systemd's credential's."""
-        keys = [key.get_secret_value() for key in self.api_key or ()]
+        return list(self.named_keys())
+
+    def named_keys(self) -> dict[str, str]:
+        """Returns the name of each key that is given, in the file, or in systemd's credential."""
+        names = {key.get_secret_value(): UNNAMED for key in self.api_key or ()}
         if self.api_key_file:
-            file_keys = _read_keys(self.api_key_file)
-            if not file_keys:
+            from_file = read_keys(self.api_key_file)
+            if not from_file:
                 raise ConfigError(f"{self.api_key_file} holds no API key: put one on each line.")
-            keys += file_keys
+            names |= from_file
         if path := credential("api-key"):
-            keys += _read_keys(path)
-        return keys
-
-    def with_keys_read(self) -> Self:
-        """Returns a copy that holds the key file's keys, since a pipe can be read only once."""
-        keys = self.api_keys()
-        if self.protect_metrics and not keys:
-            raise ConfigError("--protect-metrics needs a key: give --api-key or --api-key-file.")
-        secrets = tuple(map(SecretStr, keys))
-        return self.model_copy(update={"api_key": secrets or None, "api_key_file": None})
-
-
-def _read_keys(path: Path) -> list[str]:
-    keys = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        key = line.strip()
-        if not key or key.startswith("#"):
-            continue
-        if not _KEY.fullmatch(key):
-            raise ConfigError(f"{path}, line {number}: {_NOT_A_KEY}.")
-        keys.append(key)
-    return keys
+            names |= read_keys(path)
+        return names

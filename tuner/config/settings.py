@@ -1,12 +1,10 @@
 """Gathers settings: flags beat `SPECTUNE_*`, then llama-server's variables, then the TOML file."""
 
-import difflib
 import functools
 import json
 import os
 import re
-import tomllib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -16,14 +14,21 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
 from spectune.runtime.errors import ConfigError
-from spectune.tuner.config import Also, Config
-from spectune.tuner.config.fields import Repeated, expand_home, split_commas
+from spectune.tuner.config import Config
+from spectune.tuner.config.fields import Repeated
 from spectune.tuner.config.llama_flags import PREFIX, SHARED, SYNONYMS, VARIABLES
-from spectune.tuner.util.reading import describe_fault, read_text
+from spectune.tuner.config.spellings import (
+    flag,
+    holds,
+    is_switch,
+    parts_of_type,
+    spellings,
+    variable,
+)
+from spectune.tuner.config.toml_file import Layer, read_toml
+from spectune.tuner.util.reading import describe_fault
 
 Command = Callable[..., None]
-Layer = dict[str, tuple[Any, str]]
-"""Each setting's value in one source, and the name that it has there."""
 
 _SAME_MODEL = [("model", "hf_repo"), ("model_draft", "hf_repo_draft")]
 """Two ways to name one model. Setting either overrides both from a weaker source."""
@@ -40,22 +45,6 @@ class SettingsError(ConfigError):
         if len(self.obstacles) > 1:
             lines.insert(0, f"{len(self.obstacles)} things stand in the way:")
         super().__init__("\n  ".join(lines))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def variable(name: str) -> str:
-    return f"SPECTUNE_{name.upper()}"
-
-
-def spellings(name: str, field: FieldInfo) -> list[str]:
-    main = f"{flag(name)}/{flag('no_' + name)}" if _is_switch(field) else flag(name)
-    for marker in field.metadata:
-        if isinstance(marker, Also):
-            return [main, *marker.flags.split()]
-    return [main]
 
 
 def shown_default(field: FieldInfo) -> str:
@@ -87,7 +76,7 @@ def llama_variables(name: str) -> list[str]:
     main = VARIABLES.get(name)
     if not main:
         return []
-    if _is_switch(Config.model_fields[name]):
+    if is_switch(Config.model_fields[name]):
         return [main, main.replace(PREFIX, f"{PREFIX}NO_")]
     return [main]
 
@@ -127,24 +116,19 @@ def with_config(
     return decorate
 
 
+def gathering_again(context: click.Context, config: Config) -> Callable[[], Config]:
+    """Returns a function that gives the command's settings as its TOML file then has them."""
+    file: Path | None = context.params["config_file"]
+    if not (file and file.is_file()):  # A pipe can be read only once.
+        return lambda: config
+    given = {name: value for name, value in context.params.items() if name in Config.model_fields}
+    return functools.partial(gather, file.absolute(), given)
+
+
 def read_config(file: Path) -> Config:
     """Returns the settings of a TOML file alone, without variables or flags."""
-    return _validated([_from_toml(file)])
-
-
-def _parts(annotation: Any) -> Iterator[Any]:
-    """Yields a type, and every type that it is made of."""
-    yield annotation
-    for argument in get_args(annotation):
-        yield from _parts(argument)
-
-
-def _holds(field: FieldInfo, kind: type) -> bool:
-    return any((get_origin(part) or part) is kind for part in _parts(field.annotation))
-
-
-def _is_switch(field: FieldInfo) -> bool:
-    return bool in (field.annotation, *get_args(field.annotation))
+    layer, obstacles = read_toml(file)
+    return _validated([layer], obstacles)
 
 
 def _is_repeated(name: str) -> bool:
@@ -152,7 +136,7 @@ def _is_repeated(name: str) -> bool:
 
 
 def _is_secret(name: str) -> bool:
-    return _holds(Config.model_fields[name], SecretStr)
+    return holds(Config.model_fields[name], SecretStr)
 
 
 def _as_text(value: Any) -> str:
@@ -162,20 +146,20 @@ def _as_text(value: Any) -> str:
 
 
 def _choices(field: FieldInfo) -> list[str]:
-    literals = (part for part in _parts(field.annotation) if get_origin(part) is Literal)
+    literals = (part for part in parts_of_type(field.annotation) if get_origin(part) is Literal)
     return [str(choice) for literal in literals for choice in get_args(literal)]
 
 
 def _path_kind(name: str, field: FieldInfo) -> str | None:
     """Returns "dir" or "file" for a setting that is a path, and None for any other."""
-    if not _holds(field, Path):
+    if not holds(field, Path):
         return None
     return "dir" if name.endswith("_dir") else "file"
 
 
 def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command], Command]:
-    is_switch = _is_switch(field)
-    default = "" if is_switch else shown_default(field)
+    takes_no_value = is_switch(field)
+    default = "" if takes_no_value else shown_default(field)
     choices = _choices(field)
     path_kind = _path_kind(name, field)
 
@@ -189,8 +173,8 @@ def _option(name: str, field: FieldInfo, about: str | None) -> Callable[[Command
         name,
         default=None,
         # llama-server adds a repeated list to the one before.
-        multiple=_is_repeated(name) or (name in SHARED and _holds(field, tuple)),
-        metavar=None if is_switch else (path_kind or "value").upper(),
+        multiple=_is_repeated(name) or (name in SHARED and holds(field, tuple)),
+        metavar=None if takes_no_value else (path_kind or "value").upper(),
         help=f"{about}  [default: {default}]" if default else about,
         shell_complete=complete,
     )
@@ -201,21 +185,25 @@ def gather(file: Path | None, given: dict[str, Any]) -> Config:
 
     `given` has each of a command's settings, as click has read it.
     """
+    from_file, obstacles = read_toml(file) if file else ({}, [])
     layers: list[Layer] = [
-        _from_toml(file) if file else {},
+        from_file,
         _from_llama_variables(given),
         _from_spectune_variables(),
         _from_flags(given),
     ]
-    return _validated(layers)
+    return _validated(layers, obstacles)
 
 
-def _validated(layers: list[Layer]) -> Config:
+def _validated(layers: list[Layer], obstacles: list[str]) -> Config:
     merged = _merged(layers)
     try:
-        return Config.model_validate({name: value for name, (value, _) in merged.items()})
+        config = Config.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        raise SettingsError(_faults(error, merged)) from None
+        raise SettingsError(obstacles + _faults(error, merged)) from None
+    if obstacles:
+        raise SettingsError(obstacles)
+    return config
 
 
 def _merged(layers: list[Layer]) -> Layer:
@@ -276,45 +264,7 @@ def _from_llama_variables(names: Collection[str]) -> Layer:
             value = os.environ.get(source)
             if not value:
                 continue
-            if _is_switch(Config.model_fields[name]):
+            if is_switch(Config.model_fields[name]):
                 value = {"enabled": "on", "disabled": "off"}.get(value, value)
             layer[name] = (False if is_negation else value, source)
     return layer
-
-
-def _from_toml(path: Path) -> Layer:
-    try:
-        table = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from error
-    layer: Layer = {}
-    for key, value in table.items():
-        name = key.replace("-", "_")
-        if name not in Config.model_fields:
-            hint = _unknown_setting_hint(name, value)
-            raise ConfigError(f"{path} has an unknown setting {key!r}. {hint}")
-        if name in layer:
-            raise ConfigError(f"{path} sets {name} twice.")
-        field = Config.model_fields[name]
-        if _holds(field, Path):
-            if _holds(field, tuple):
-                value = split_commas(value)
-            value = _beside(path, value)
-        layer[name] = (value, str(path))
-    return layer
-
-
-def _unknown_setting_hint(name: str, value: Any) -> str:
-    if isinstance(value, dict):
-        return "Settings stand at the top level, under no [table]."
-    close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
-    return f"Did you mean {close[0]}?" if close else "See `spectune serve --help`."
-
-
-def _beside(file: Path, value: Any) -> Any:
-    """Resolves a path, or each of a list of paths, against the folder that holds `file`."""
-    if isinstance(value, list):
-        return [_beside(file, item) for item in value]
-    if value and isinstance(value, str):
-        return file.parent / expand_home(value)
-    return value

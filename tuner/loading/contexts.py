@@ -100,7 +100,7 @@ def _open(
         threads=setup.kernels.threads,
         flash_attention=setup.kernels.flash_attn,
         batch_size=config.pass_tokens,
-        slots=config.parallel,
+        slots=config.parallel + setup.spare_slots,
         shared_tokens=shared_tokens,
         trees=is_target,
         cache_types=setup.cache_types,

@@ -32,7 +32,7 @@ def load_draft(setup: ModelSetup, cache_dir: Path) -> Weights:
     """Loads the copy, which it makes the first time. Failing that, it loads the file itself."""
     if not _would_gain(setup):
         return setup.load()
-    copy = cache_dir / "drafts" / f"{digest(fingerprint(setup.path))}-{_TYPE}.gguf"
+    copy = copy_path(setup.path, cache_dir)
     try:
         if not copy.exists():
             _write_copy(setup.path, copy)
@@ -44,6 +44,10 @@ def load_draft(setup: ModelSetup, cache_dir: Path) -> Weights:
         return setup.load()
     _log.info("drafting from a smaller copy", path=str(copy))
     return weights
+
+
+def copy_path(model: Path, cache_dir: Path) -> Path:
+    return cache_dir / "drafts" / f"{digest(fingerprint(model))}-{_TYPE}.gguf"
 
 
 def _would_gain(setup: ModelSetup) -> bool:

@@ -12,6 +12,7 @@ from spectune.runtime.backends.llama.heads.kinds import has_head, kind_of
 from spectune.runtime.backends.llama.model.tensors import check_gguf
 from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.config import DEFAULT_DRAFT, DEFAULT_TARGET, Config, ModelConfig
+from spectune.tuner.config.reference import parse_reference
 
 WITHOUT_IMAGES = "the repository's projector cannot be used, so images are refused"
 
@@ -54,7 +55,8 @@ def _pull_draft(config: ModelConfig, reference: str) -> Path:
     from spectune.tuner.loading.hub.pull import pull, pull_head
 
     access = _access(config)
-    if kinds := config.head_kinds:
+    kinds = config.head_kinds
+    if kinds and not parse_reference(reference).file:
         head = pull_head(reference, config.cache_dir, kinds, **access)
         if head:
             return head

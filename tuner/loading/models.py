@@ -71,6 +71,16 @@ class Models:
             contexts["draft"] = self.draft
         return contexts
 
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Returns the file of each role that has one."""
+        paths = {"target": self.setup.target.path}
+        if self.setup.draft and (self.draft or self.head):
+            paths["draft"] = self.setup.draft.path
+        if self.projector:
+            paths["projector"] = self.projector.path
+        return paths
+
     def mapped_files(self, config: Config) -> list[Path]:
         """Returns the files that are read while the daemon serves."""
         loaded = [model.weights for model in (self.target, self.draft, self.head) if model]
@@ -102,7 +112,13 @@ class Models:
         )
         drafters = make_drafters(parts) if target.can_roll_back else []
         return Engine(
-            target, vocabulary, drafters, clock=parts.clock, ram_bytes=ram_bytes, disk=disk
+            target,
+            vocabulary,
+            drafters,
+            clock=parts.clock,
+            ram_bytes=ram_bytes,
+            disk=disk,
+            spare_slots=self.setup.target.spare_slots,
         )
 
 
@@ -164,7 +180,7 @@ def load_to_serve(config: Config, *, dry_run: bool = False) -> Models:
     """Loads the projector too. A dry run makes every context, and reads no weight of the models."""
     if config.mmproj:  # Before any long download.
         check_gguf(config.mmproj)
-    setup = settle(config)
+    setup = _with_spare_slot(settle(config))
     path = find_projector(config, setup.target.path)
     if path and config.mmproj_offload:
         setup = setup.model_copy(update={"offloaded_projector_bytes": path.stat().st_size})
@@ -172,6 +188,11 @@ def load_to_serve(config: Config, *, dry_run: bool = False) -> Models:
     if not path:
         return models
     return replace(models, projector=open_projector(config, path, models.target))
+
+
+def _with_spare_slot(setup: Setup) -> Setup:
+    target, *drafts = [model.model_copy(update={"spare_slots": 1}) for model in setup.models]
+    return setup.model_copy(update={"target": target, "draft": drafts[0] if drafts else None})
 
 
 def load(config: ModelConfig) -> Models:

@@ -50,6 +50,8 @@ class ModelSetup(BaseModel):
     head_kind: Kind | None = None
     """The head's kind, if the file is used for its head alone."""
     snapshots: int = DEFAULT_SNAPSHOTS
+    spare_slots: int = 0
+    """These come on top of -np."""
     kv_overrides: tuple[str, ...] = ()
     model_params: dict[str, int] = {}
     context_params: dict[str, int | float] = {}

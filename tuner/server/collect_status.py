@@ -43,7 +43,7 @@ def collect_status(service: Service, config: Config) -> status.Status:
             load=status.Load(
                 running=len(engine.sequences),
                 waiting=loop.waiting.qsize(),
-                slots=len(engine.target.cached),
+                slots=engine.parallel,
                 step_seconds=loop.busy_seconds,
                 prefills=loop.prefills(),
             ),

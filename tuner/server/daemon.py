@@ -18,7 +18,8 @@ from spectune.tuner.loading.models import Models
 from spectune.tuner.server import systemd
 from spectune.tuner.server.api.app import create_app
 from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Frontend
-from spectune.tuner.server.connections import connection_class
+from spectune.tuner.server.connections import Connections
+from spectune.tuner.server.hangups import Reloader, Terminal
 from spectune.tuner.server.listeners import Listener
 from spectune.tuner.server.service import Service
 from spectune.tuner.server.threads import exit_now, start_thread
@@ -48,14 +49,18 @@ class _Server(uvicorn.Server):
 
 
 class Daemon:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, reloader: Reloader, terminal: Terminal) -> None:
         self._config = config
+        self._reloader = reloader
+        self._terminal = terminal
+        self._keyring = reloader.keyring
         self._frontend = Frontend(config, Metrics(config.request_speed_weight))
+        self._frontend.metrics.clients.name_keys(self._keyring.names)
         self._stopping = self._frontend.stopping
+        self._hangup = asyncio.Event()
         self._server = _Server(
             uvicorn.Config(
-                create_app(self._frontend),
-                http=connection_class(config.idle_seconds),
+                create_app(self._frontend, self._keyring),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -63,16 +68,26 @@ class Daemon:
                 timeout_keep_alive=math.ceil(config.idle_seconds),
             )
         )
+        self._connections = Connections(self._server, config.idle_seconds)
 
     async def serve(self, listeners: list[Listener], loading: Future[Models]) -> None:
-        url = listeners[0].url
+        event_loop = asyncio.get_running_loop()
         for signal_number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(signal_number, self._on_signal)
+            event_loop.add_signal_handler(signal_number, self._on_signal)
+        event_loop.add_signal_handler(signal.SIGHUP, self._hangup.set)
+        hangups = asyncio.create_task(self._answer_hangups())
+        try:
+            await self._serve(listeners, loading)
+        finally:
+            hangups.cancel()
+
+    async def _serve(self, listeners: list[Listener], loading: Future[Models]) -> None:
+        url = listeners[0].url
         http = self._start_http(listeners)
         try:
             service = await self._await_service(loading)
         except BaseException:
-            self._server.should_exit = True
+            self._stop_listening()
             await http
             raise
         # A full collection stops every thread, for some 50 ms if it walks all that is loaded.
@@ -105,11 +120,11 @@ class Daemon:
             exit_now()
 
     def _start_http(self, listeners: list[Listener]) -> asyncio.Task[None]:
-        sockets = [listener.socket for listener in listeners]
-        http = asyncio.create_task(self._server.serve(sockets))
+        http = asyncio.create_task(self._server.serve(sockets=[]))
         for listener in listeners:
+            self._connections.accept_from(listener.socket)
             _log.info("listening", url=listener.url)
-            if not (listener.is_local or self._config.api_keys()):
+            if not (listener.is_local or self._keyring):
                 _log.warning(_OPEN_TO_ALL, url=listener.url)
         return http
 
@@ -141,15 +156,37 @@ class Daemon:
         return service.result()
 
     async def _drain(self, http: asyncio.Task[None], service: Service) -> None:
-        systemd.notify("STOPPING=1")
+        microseconds = int(10**6 * min(self._config.drain_seconds, 10**9)) + _EXTEND_MICROSECONDS
+        systemd.notify(f"STOPPING=1\nEXTEND_TIMEOUT_USEC={microseconds}")
         _log.info("stopping", running=len(self._frontend.handles))
         await _in_thread("save", service.save)  # In case the supervisor runs out of patience.
-        self._server.should_exit = True
+        self._stop_listening()
         await asyncio.wait([http], timeout=self._config.drain_seconds)
         self._frontend.abort(SHUTTING_DOWN)
         await asyncio.wait([http], timeout=1)
         self._server.force_exit = True
         await http
+
+    def _stop_listening(self) -> None:
+        self._connections.stop_accepting()
+        self._server.should_exit = True
+
+    async def _answer_hangups(self) -> None:
+        metrics = self._frontend.metrics.clients
+        closing = None
+        while await self._hangup.wait():
+            self._hangup.clear()
+            if closing:
+                closing.cancel()
+            closing = asyncio.create_task(self._stop_if_the_terminal_closes())
+            if not await _in_thread("reload", self._reloader.reload):
+                metrics.failed_reloads.inc()
+            metrics.name_keys(self._keyring.names)
+
+    async def _stop_if_the_terminal_closes(self) -> None:
+        if await self._terminal.closes():
+            _log.info("the terminal has closed")
+            self._stopping.set()
 
     async def _stops_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):

@@ -4,28 +4,32 @@ import asyncio
 import gc
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from spectune.tuner.config import Config
 from spectune.tuner.loading import models
+from spectune.tuner.server.checks import check_settings
+from spectune.tuner.server.hangups import Reloader, Terminal
 from spectune.tuner.server.listeners import listening
 from spectune.tuner.server.threads import exit_now, start_thread
 
 _SWITCH_SECONDS = 1e-4
 
 
-def launch(config: Config) -> None:
+def launch(config: Config, read_config: Callable[[], Config]) -> None:
     """Serves until a signal. What can be refused is refused before the load, which cannot stop."""
-    config = config.with_keys_read()
+    reloader = Reloader(config, check_settings(config), read_config)
+    terminal = Terminal()
     with listening(config.hosts, config.port) as listeners:
         for signal_number in signal.SIGTERM, signal.SIGINT:
             signal.signal(signal_number, lambda *_: exit_now())
+        signal.signal(signal.SIGHUP, lambda *_: None)  # The daemon takes it in a moment.
         loading = start_thread("load", partial(models.load_to_serve, config))
         with _importing_beside_the_load():
             from spectune.tuner.server.daemon import Daemon
-        asyncio.run(Daemon(config).serve(listeners, loading))
+        asyncio.run(Daemon(config, reloader, terminal).serve(listeners, loading))
 
 
 @contextmanager

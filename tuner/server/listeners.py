@@ -15,6 +15,10 @@ from spectune.tuner.config.server import is_socket_path
 _BACKLOG = 1024
 
 
+class AddressInUseError(SpectuneError):
+    pass
+
+
 class Listener(NamedTuple):
     socket: socket.socket
     url: str
@@ -44,7 +48,8 @@ def _listen_at_port(host: str, port: int) -> Listener:
     try:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise SpectuneError(
+        error_class = AddressInUseError if error.errno == errno.EADDRINUSE else SpectuneError
+        raise error_class(
             f"Cannot listen on {host}:{port}: {_reason(error)}. Choose another --port or --host."
         ) from error
     # Inherited by each connection. Without it, a token can wait for the last one's ACK.
@@ -64,7 +69,7 @@ def _listen_at_path(path: Path) -> Listener:
         listener.listen(_BACKLOG)
     except OSError as error:
         listener.close()
-        error_class = SpectuneError if error.errno == errno.EADDRINUSE else ConfigError
+        error_class = AddressInUseError if error.errno == errno.EADDRINUSE else ConfigError
         raise error_class(
             f"Cannot listen on {path}: {_reason(error)}. Choose another --host."
         ) from error

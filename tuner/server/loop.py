@@ -13,7 +13,8 @@ from spectune.runtime.plan import Plan, RequestView
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.actions import Action, WaitingActions
-from spectune.tuner.server.job import Job, JobQueue
+from spectune.tuner.server.job import Job
+from spectune.tuner.server.job_queue import JobQueue
 from spectune.tuner.server.pauses import Pauses
 from spectune.tuner.server.running import RunningJobs
 from spectune.tuner.survey import survey
@@ -37,15 +38,14 @@ class Loop:
         self.waiting = JobQueue()
         self.actions = WaitingActions()
         self.pauses = Pauses(lambda: self._busy_since)
-        journal = Journal(tuner, summary_steps)
-        self._running = RunningJobs(engine, tuner, [metrics, journal])
+        self._running = RunningJobs(engine, tuner, metrics)
         # The tuner is first, because the others measure a step against what it has learned.
         self.observers: list[Observer] = [
             tuner,
             metrics.watch_tuner(tuner),
             metrics.llama,
             self.history,
-            journal,
+            Journal(tuner, summary_steps),
             self._running,
         ]
         self.on_tuner_fault: Callable[[str], None] = lambda reason: None
@@ -105,7 +105,7 @@ class Loop:
                 self._running.drop_ended()
             self.actions.start_on_free_slots(self.engine)
             has_work = bool(self._running) or self.engine.has_moves
-            if has_work and not (self.waiting.has_ready() and self.engine.has_free_slot):
+            if has_work and not self.waiting.can_start(self.engine):
                 return True
             if job := self._take_job(waits=not has_work):
                 self._pipeline.flush()  # Starting may take long, and no reply should wait.
@@ -184,6 +184,6 @@ class Loop:
 
     def _take_job(self, *, waits: bool) -> Job | None:
         self._busy_since = None
-        job = self.waiting.get(waits=waits)
+        job = self.waiting.get(self.engine, waits=waits)
         self._busy_since = time.monotonic()
         return job

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection
-from typing import Protocol
 
 import structlog
 
@@ -12,21 +11,18 @@ from spectune.runtime.request import Request
 from spectune.runtime.step import Step
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.server.job import Job, Reply
+from spectune.tuner.telemetry.metrics import Metrics
 from spectune.tuner.telemetry.status import Prefill
-from spectune.tuner.telemetry.usage import Ending, Usage
+from spectune.tuner.telemetry.usage import Ending
 
 _log = structlog.get_logger()
 
 
-class EndObserver(Protocol):
-    def finished(self, usage: Usage, ending: Ending) -> None: ...
-
-
 class RunningJobs:
-    def __init__(self, engine: Engine, tuner: Tuner, observers: list[EndObserver]) -> None:
+    def __init__(self, engine: Engine, tuner: Tuner, metrics: Metrics) -> None:
         self._engine = engine
         self._tuner = tuner
-        self._observers = observers
+        self._metrics = metrics
         self._jobs: dict[Request, Job] = {}
         self._failures: dict[Request, Exception] = {}
         self.fault = ""
@@ -65,12 +61,13 @@ class RunningJobs:
             self.fail(job.request, error)
 
     def observe(self, step: Step) -> None:
+        plain_seconds = self._plain_step_seconds(step)
         for round_ in step.rounds:
             if round_.request in self._failures:
                 continue  # Some of its text may be missing.
             try:
                 job = self._jobs[round_.request]
-                job.add(round_, step)
+                job.add(round_, step, plain_seconds)
                 job.prompt_logprobs += round_.prompt_logprobs
                 if round_.tokens:
                     self.fault = ""
@@ -102,15 +99,22 @@ class RunningJobs:
             self._end(request, "cancelled")
         while self._failures:
             request, error = self._failures.popitem()
-            _log.error("a request failed", exc_info=error)
+            job = self._jobs.get(request)
+            _log.error("a request failed", id=job and job.caller.request_id, exc_info=error)
             reason = str(error) if isinstance(error, SpectuneError) else "See the daemon's log."
             self.fault = f"Generation fails with {type(error).__name__}. {reason}"
-            if request in self._jobs:
+            if job:
                 self._end(request, "error", Reply(error=f"Generation failed. {reason}"))
 
     def count(self, job: Job, ending: Ending) -> None:
-        for observer in self._observers:
-            observer.finished(job, ending)
+        job.ending = ending
+        self._metrics.finished(job, ending)
+
+    def _plain_step_seconds(self, step: Step) -> float:
+        """Returns what a step with no draft would take at this one's load."""
+        if step.is_prefill or not step.tokens:
+            return 0.0
+        return self._tuner.target_only_seconds(step) * len(step.rounds) / step.tokens
 
     def _end(self, request: Request, ending: Ending, reply: Reply | None = None) -> None:
         job = self._jobs.pop(request)

@@ -8,17 +8,16 @@ import structlog
 
 from spectune.runtime.backends.llama import library
 from spectune.runtime.errors import SpectuneError
-from spectune.tuner.chat.composer import Composer
 from spectune.tuner.config import Config
 from spectune.tuner.conversations.folder import Folder
 from spectune.tuner.conversations.identity import identity_of
 from spectune.tuner.conversations.store import ConversationStore
 from spectune.tuner.loading.fingerprint import fingerprint
 from spectune.tuner.loading.mapped import MappedFiles
+from spectune.tuner.loading.model_file import ModelFile
 from spectune.tuner.loading.models import Models
 from spectune.tuner.policy.export.report import Report, make_report
-from spectune.tuner.policy.tuner import Tuner
-from spectune.tuner.server.experts import experts_of
+from spectune.tuner.server.assembly import assemble
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.stock_costs import stock_costs
 from spectune.tuner.state.file import StateFile
@@ -32,11 +31,11 @@ _log = structlog.get_logger()
 class Service:
     def __init__(self, config: Config, models: Models, metrics: Metrics) -> None:
         self.models = models
-        self.composer = Composer(config, models.target.weights, models.projector)
         self.conversations = _open_conversations(config, models)
-        engine = self.models.engine(config, self.conversations)
+        self.composer, engine, self.tuner = assemble(config, models, self.conversations)
         engine.vocabulary.is_end(0)  # It lists them on first use, which would hold up an answer.
-        self.tuner = Tuner(config, engine.traits, experts_of(models.target.weights))
+        self.files = {role: ModelFile.of(path) for role, path in models.paths.items()}
+        metrics.name_files(self.files)
         self._metrics = metrics
         self._report_fields = {
             "target_fingerprint": fingerprint(self.models.setup.target.path),

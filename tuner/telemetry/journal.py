@@ -10,7 +10,6 @@ from spectune.tuner.config import Config
 from spectune.tuner.policy.scoring.regime_stats import regime_of
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.head_advice import advised_gain, train_command
-from spectune.tuner.telemetry.usage import Ending, Usage
 
 _log = structlog.get_logger()
 
@@ -51,18 +50,6 @@ class Journal:
         self._tokens = 0
         self._seconds = 0.0
         self._target_only_seconds = 0.0
-
-    def finished(self, usage: Usage, ending: Ending) -> None:
-        _log.info(
-            "request finished",
-            outcome=ending,
-            prompt_tokens=len(usage.request.prompt),
-            cached_tokens=usage.cached_tokens,
-            generated_tokens=usage.generated_tokens,
-            drafted_tokens=usage.drafted_tokens,
-            accepted_tokens=usage.accepted_tokens,
-            tokens_per_second=round(usage.tokens_per_second or 0, 1),
-        )
 
 
 class HeadAdviceLog:

@@ -10,8 +10,10 @@ from prometheus_client import (
 )
 
 from spectune.tuner.config.kernel_set import KernelSet
+from spectune.tuner.loading.model_file import ModelFile
 from spectune.tuner.policy.tuner import Tuner
 from spectune.tuner.telemetry.arm_metrics import ArmCollector
+from spectune.tuner.telemetry.client_metrics import ClientMetrics
 from spectune.tuner.telemetry.llama_metrics import LlamaMetrics
 from spectune.tuner.telemetry.series import Series
 from spectune.tuner.telemetry.step_metrics import StepMetrics
@@ -58,6 +60,7 @@ class Metrics:
         )
         self._steps = StepMetrics(series)
         self.llama = LlamaMetrics()
+        self.clients = ClientMetrics(series)
         self.save_failures = series.counter(
             "state_save_failures", "Failed attempts to save the state."
         )
@@ -66,6 +69,10 @@ class Metrics:
             "request_tokens_per_second", "Moving average over requests."
         )
         self._waiting = series.gauge("requests_waiting", "Requests in the queue.")
+        self.queue_limit = series.gauge("queue_limit_requests", "The most that may wait.")
+        self._files = series.gauge(
+            "model_file_info", "Each model's file.", "role", "file", "bytes", "fingerprint"
+        )
         self._running = series.gauge("requests_running", "Requests being generated.")
         self._busy = series.gauge(
             "step_running_seconds", "How long the present step has run; 0 if idle."
@@ -110,6 +117,10 @@ class Metrics:
         for role, device in devices.items():
             model_info.labels(role, device).set(1)
 
+    def name_files(self, by_role: dict[str, ModelFile]) -> None:
+        for role, file in by_role.items():
+            self._files.labels(role, file.name, file.bytes, file.fingerprint).set(1)
+
     def name_kernels(self, by_role: dict[str, KernelSet]) -> None:
         for role, kernels in by_role.items():
             self._kernels.labels(role, kernels.name, kernels.instructions or "").set(1)
@@ -117,6 +128,7 @@ class Metrics:
     def finished(self, usage: Usage, ending: Ending) -> None:
         self._requests[ending].inc()
         self.llama.finished(usage)
+        self.clients.finished(usage)
         self._cached_tokens.inc(usage.cached_tokens)
         if usage.started_at:
             self._queue_seconds.observe(usage.started_at - usage.queued_at)

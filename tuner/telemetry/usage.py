@@ -3,7 +3,7 @@
 import time
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round, Step
@@ -12,12 +12,19 @@ from spectune.tuner.telemetry.status import Prefill
 Ending = Literal["stop", "length", "cancelled", "error"]
 
 
+class Caller(NamedTuple):
+    request_id: str = ""
+    key_name: str = ""
+
+
 @dataclass(slots=True)
 class Usage:
     """Only the loop writes to it. The handler reads the counts after the last reply."""
 
     request: Request
     _: KW_ONLY
+    caller: Caller = field(default_factory=Caller)
+    ending: Ending | None = None
     number: int = field(default_factory=count().__next__)
     queued_at: float = field(default_factory=time.perf_counter)
     started_at: float = 0.0
@@ -33,6 +40,19 @@ class Usage:
     draft_passes: int = 0
     draft_seconds: float = 0.0
     """These four count whole steps, which other requests may share, after the first token."""
+    decode_seconds: float = 0.0
+    target_only_seconds: float = 0.0
+    """The time of its steps that were no prefill, and what their tokens would take undrafted."""
+
+    @property
+    def queue_seconds(self) -> float:
+        return (self.started_at or time.perf_counter()) - self.queued_at
+
+    @property
+    def speedup(self) -> float | None:
+        if not (self.decode_seconds and self.target_only_seconds):
+            return None
+        return self.target_only_seconds / self.decode_seconds
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -58,7 +78,10 @@ class Usage:
         if self.first_token_at:
             self.first_token_at += seconds
 
-    def add(self, round_: Round, step: Step) -> None:
+    def add(self, round_: Round, step: Step, plain_step_seconds: float) -> None:
+        if not step.is_prefill:
+            self.decode_seconds += step.seconds
+            self.target_only_seconds += len(round_.tokens) * plain_step_seconds
         if not self.last_token_at:
             self.cached_tokens = round_.depth
         self.last_token_at = time.perf_counter()

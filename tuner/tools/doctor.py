@@ -1,8 +1,7 @@
 """Looks over the build, the machine and the models, and says what to change."""
 
 from collections.abc import Iterator
-from contextlib import closing
-from typing import Literal
+from typing import Literal, Protocol
 
 import psutil
 from pydantic import BaseModel
@@ -14,10 +13,10 @@ from spectune.runtime.backends.llama.devices.placement import Placement
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.config import ModelConfig
 from spectune.tuner.config.kernel_set import KernelSet
-from spectune.tuner.loading import fit, hardware, models
+from spectune.tuner.loading import fit, hardware
 from spectune.tuner.loading.coverage import coverage_of
 from spectune.tuner.loading.kernel_set import choose_kernel_set
-from spectune.tuner.loading.learned import read_for
+from spectune.tuner.loading.models import NO_GPU, Models
 from spectune.tuner.loading.placement import summarise, target_placement
 from spectune.tuner.loading.setup import ModelSetup, Setup
 
@@ -30,7 +29,15 @@ class Finding(BaseModel):
     text: str
 
 
-def examine(config: ModelConfig) -> Iterator[Finding]:
+class Start(Protocol):
+    """A rehearsal of `serve`'s own start."""
+
+    busy_address: str
+
+    def run(self) -> Models | None: ...
+
+
+def examine(config: ModelConfig, start: Start) -> Iterator[Finding]:
     yield from _build()
     yield from map(_device, local_devices())
     try:
@@ -39,11 +46,13 @@ def examine(config: ModelConfig) -> Iterator[Finding]:
         placement = target_placement(config)
         placement.params()  # With no model named, the flags can still be wrong.
         if placement.lacks_gpu:
-            yield _warning("gpu", f"{models.NO_GPU}.")
-        if config.model or config.hf_repo:
-            setup = models.arrange(config)
-            yield _kernels(config, placement, setup.target.kernel_set)
-            yield from _models(config, setup)
+            yield _warning("gpu", f"{NO_GPU}.")
+        models = start.run()
+        if start.busy_address:
+            yield _warning("address", f"{start.busy_address} Or is the daemon running already?")
+        if models and (config.model or config.hf_repo):
+            yield _kernels(config, placement, models.setup.target.kernel_set)
+            yield from _models(config, models)
         else:
             kernels = choose_kernel_set(config.kernels, None, placement, config.repack)
             yield _kernels(config, placement, kernels)
@@ -84,32 +93,35 @@ def _device(device: Device) -> Finding:
     return _ok("device", device.summary())
 
 
-def _models(config: ModelConfig, setup: Setup) -> Iterator[Finding]:
-    yield from _dry_run(setup)
+def _models(config: ModelConfig, models: Models) -> Iterator[Finding]:
+    setup = models.setup
+    target = models.target.weights
+    yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
+    yield _ok("target", str(models.coverage))
+    if setup.target.fitted_context is not None:
+        yield _ok("target", f"a context of {models.target.size} tokens fits")
+    yield from _drafters(models)
+    if models.projector:
+        yield _ok("images", f"{models.projector.path.name} is a projector for the target")
     for role, model in zip(("target", "draft"), setup.models, strict=False):
         yield from _idle_resources(role, model)
     yield from _memory(config, setup)
 
 
-def _dry_run(setup: Setup) -> Iterator[Finding]:
-    with closing(setup.target.load(dry_run=True)) as target:
-        yield _ok("target", f"{target.path.name}: layers {summarise(target)}")
-        yield _ok("target", str(coverage_of(target, setup.target.kernels.flash_attn)))
-        size = setup.target.fitted_context
-        if size is not None:
-            yield _ok("target", f"a context of {size or target.trained_context} tokens fits")
-        if setup.target.with_head:
-            yield _ok("draft", "the target's own MTP head")
-        if setup.draft:
-            with closing(setup.draft.load(dry_run=True)) as draft:
-                yield _ok("draft", f"{draft.path.name}: layers {summarise(draft)}")
-                coverage = coverage_of(draft, setup.draft.kernels.flash_attn)
-                yield _ok("draft", f"{coverage.percentage} of the weights run on own kernels")
-                models.check_pair(target, draft, setup.draft.head_kind)
-                yield _ok("pair", "the vocabularies match")
-        if setup.learned_head:
-            header = read_for(setup.learned_head, target).header
-            yield _ok("draft", f"a head that was learned from {header.taught_tokens:,} tokens")
+def _drafters(models: Models) -> Iterator[Finding]:
+    setup = models.setup
+    if setup.target.with_head:
+        yield _ok("draft", "the target's own MTP head")
+    drafter = models.draft or models.head
+    if setup.draft and drafter:
+        weights = drafter.weights
+        yield _ok("draft", f"{weights.path.name}: layers {summarise(weights)}")
+        coverage = coverage_of(weights, setup.draft.kernels.flash_attn)
+        yield _ok("draft", f"{coverage.percentage} of the weights run on own kernels")
+        yield _ok("pair", "the vocabularies match")
+    if models.learned:
+        taught_tokens = models.learned.file.header.taught_tokens
+        yield _ok("draft", f"a head that was learned from {taught_tokens:,} tokens")
 
 
 def _memory(config: ModelConfig, setup: Setup) -> Iterator[Finding]:

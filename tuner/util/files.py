@@ -1,5 +1,6 @@
 """Where things are kept, and how they are written."""
 
+import errno
 import fcntl
 import glob
 import os
@@ -23,12 +24,27 @@ def default_cache_dir() -> Path:
 
 
 def credential(name: str) -> Path | None:
-    """Returns the file that systemd's `LoadCredential` made, if it did."""
-    folder = _from_systemd("CREDENTIALS_DIRECTORY")
-    if not folder:
+    """Returns the file that systemd's `LoadCredential` made, or the unit's newer copy of it."""
+    if not _from_systemd("CREDENTIALS_DIRECTORY"):
         return None
-    path = folder / name
-    return path if path.exists() else None
+    for variable in "RUNTIME_DIRECTORY", "CREDENTIALS_DIRECTORY":
+        folder = _from_systemd(variable)
+        if folder and (folder / name).exists():
+            return folder / name
+    return None
+
+
+def check_writable(path: Path, *, is_folder: bool) -> None:
+    """Raises what making or writing it would, but makes nothing. A folder's parents may be new."""
+    nearest = path
+    while not nearest.exists() and (is_folder or nearest == path):
+        nearest = nearest.parent
+    needs_folder = is_folder or nearest != path
+    if stat.S_ISDIR(nearest.stat().st_mode) != needs_folder:
+        code = errno.ENOTDIR if needs_folder else errno.EISDIR
+        raise OSError(code, os.strerror(code))
+    if not os.access(nearest, os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _from_systemd(variable: str) -> Path | None:

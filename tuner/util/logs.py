@@ -24,15 +24,21 @@ class _Stderr(io.StringIO):
     def __init__(self) -> None:
         super().__init__()
         self.dropped_lines = 0
-        self.copy: BinaryIO | None = None
+        self._copy: BinaryIO | None = None
         self._lock = threading.RLock()
+
+    def copy_to(self, file: BinaryIO) -> None:
+        with self._lock:
+            if self._copy:
+                self._copy.close()
+            self._copy = file
 
     def write(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
         with self._lock:
-            if self.copy:
+            if self._copy:
                 with suppress(OSError):
-                    self.copy.write(data)
+                    self._copy.write(data)
             # Unbuffered, or a failure would come back at exit. A pipe with any room takes PIPE_BUF.
             with suppress(OSError):
                 while data and _stderr_has_room():
@@ -56,13 +62,16 @@ def dropped_lines() -> int:
 
 
 def copy_to(path: Path) -> None:
-    """Appends each later log line to that file too. As on stderr, no write waits."""
+    """Appends each later log line to that file too, and no more to an earlier one.
+
+    As on stderr, no write waits.
+    """
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
     try:
         descriptor = os.open(path, flags, 0o644)
-        _stderr.copy = os.fdopen(descriptor, "ab", buffering=0)
     except OSError as error:
         raise ConfigError(f"Cannot write the log to {path}: {error.strerror}.") from error
+    _stderr.copy_to(os.fdopen(descriptor, "ab", buffering=0))
 
 
 def configure(level: str = "info", style: str = "auto") -> None:

@@ -29,6 +29,8 @@ def libraries() -> list[str]:
 
 @cache
 def _common() -> str:
+    for bundled in library.FOLDER.glob("libllama-common.*"):
+        return str(bundled)
     installed = files("llama-cpp-python") or ()
     for file in installed:
         if file.name.startswith("libllama-common."):

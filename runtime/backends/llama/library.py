@@ -22,12 +22,8 @@ _LOG_WARNING = 3
 _LOG_ERROR = 4
 _MAX_WARNINGS = 200
 _NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
-_ONE_SYMBOL_A_LIBRARY = (
-    "ggml_init",
-    "ggml_backend_cpu_reg",
-    "ggml_backend_reg_count",
-    "llama_backend_init",
-)
+FOLDER = Path(llama_cpp.__file__).with_name("lib")
+_POINTER = ctypes.c_void_p
 
 _errors: deque[str] = deque(maxlen=8)
 _listeners: list[list[str]] = []
@@ -72,14 +68,23 @@ def without_warnings() -> Iterator[None]:
 @cache
 def initialise() -> None:
     llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
+    if not _function(libggml, "ggml_backend_reg_count", ctypes.c_size_t)():
+        # In our wheel each backend is a file. llama.cpp would look in the working folder for them.
+        load_all = _function(libggml, "ggml_backend_load_all_from_path", None, ctypes.c_char_p)
+        load_all(bytes(FOLDER))
     llama_cpp.llama_backend_init()
 
 
 @cache
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Returns one of ggml's functions, given its C types."""
+    """Returns one of ggml's functions, or of its CPU backend's, given its C types."""
     initialise()
-    return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
+    holder = libggml if hasattr(libggml, name) else ctypes.CDLL(_cpu_backend_path())
+    return _function(holder, name, result, *arguments)
+
+
+def _function(holder: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, holder))
 
 
 def use_numa(strategy: str) -> None:
@@ -95,12 +100,34 @@ class _SymbolInfo(ctypes.Structure):
 
 def loaded_paths() -> list[str]:
     """Returns the loaded files of ggml and libllama. The package holds several copies of each."""
-    paths = []
-    for symbol in _ONE_SYMBOL_A_LIBRARY:
-        found = _SymbolInfo()
-        ctypes.CDLL(None).dladdr(llama_cpp.llama_cpp._lib[symbol], ctypes.byref(found))
-        paths.append(os.fsdecode(found.path))
+    linked = llama_cpp.llama_cpp._lib
+    paths = [
+        _path_of(linked.ggml_init),
+        _cpu_backend_path(),
+        _path_of(linked.ggml_backend_reg_count),
+        _path_of(linked.llama_backend_init),
+    ]
     return list(dict.fromkeys(paths))
+
+
+def backend_function(backend: str, name: str) -> int:
+    """Returns the address of a function that a backend offers, wherever that was loaded from."""
+    registry = ggml("ggml_backend_reg_by_name", _POINTER, ctypes.c_char_p)(backend.encode())
+    if not registry:
+        raise ConfigError(f"No {backend} backend in {FOLDER} loads: install spectune again.")
+    find = ggml("ggml_backend_reg_get_proc_address", _POINTER, _POINTER, ctypes.c_char_p)
+    return int(find(registry, name.encode()))
+
+
+def _cpu_backend_path() -> str:
+    """Our wheel has one for each instruction set, of which ggml has loaded the best."""
+    return _path_of(_POINTER(backend_function("CPU", "ggml_backend_get_features")))
+
+
+def _path_of(function: object) -> str:
+    found = _SymbolInfo()
+    ctypes.CDLL(None).dladdr(function, ctypes.byref(found))
+    return os.fsdecode(found.path)
 
 
 def export_symbols() -> None:

@@ -19,7 +19,7 @@ from spectune.tuner.cli.llama_args import normalize_args, unused_flags
 from spectune.tuner.config import Config
 from spectune.tuner.config.llama_flags import PREFIX, SHARED, SYNONYMS, VARIABLES
 from spectune.tuner.config.llama_rules import RULES
-from spectune.tuner.config.settings import flag
+from spectune.tuner.config.spellings import flag
 from spectune.tuner.loading.models import NO_GPU, settle
 from support.commands import invoke, served_config
 from support.daemon import SPECTUNE, eventually, spectune

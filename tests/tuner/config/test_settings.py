@@ -134,3 +134,29 @@ def test_the_command_line_does_not_load_llama_cpp_until_it_is_needed():
     modules = ", ".join(f"spectune.tuner.{each}" for each in light)
     script = f"import sys, {modules}; sys.exit('llama_cpp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        ("temp = 0.5", ["--temperature", 0.5]),
+        ("gpu_layers = 3", ["-ngl", 3]),
+        ("ngl = 3", ["-ngl", 3]),
+        ("Ctx-Size = 512", ["-c", 512]),
+        ('"--ctx-size" = 512', ["-c", 512]),
+        ("no_webui = true", ["--no-ui"]),
+        ("no_tune = false", ["--tune"]),
+        ("draft_max = 5", ["--spec-draft-n-max", 5]),
+        ("verbose = true", ["--log-level", "debug"]),
+        ("metrics = true\nembeddings = false", []),
+    ],
+)
+def test_every_spelling_of_a_flag_is_a_key(toml, line, flags):
+    assert gather(*toml(line)) == gather(*flags)
+
+
+def test_every_bad_key_is_named_at_once(toml):
+    with pytest.raises(ConfigError, match="5 things") as refusal:
+        gather(*toml("tempo = 1\nzzz = 1\nc = 1\nctx_size = 2\nport = -1\nlora = 'a'"))
+    for words in "Did you mean temp?", "'zzz'. See", "ctx_size twice", "port", "no LoRA":
+        assert words in str(refusal.value)

@@ -15,31 +15,9 @@ from spectune.tuner.loading.hub.choose import choose_model
 from spectune.tuner.loading.hub.convert import _FAMILIES
 from support import heads, peer, tiny
 from support.daemon import eventually, free_port, spectune
-from support.hub import Hub
 
 FILES = ["m-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf"]
 PARTS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
-
-
-@pytest.fixture
-def hub():
-    hub = Hub()
-    yield hub
-    hub.open.set()
-    hub.shutdown()
-    hub.server_close()
-
-
-@pytest.fixture
-def variables(hub, tmp_path):
-    return {
-        "HF_ENDPOINT": hub.url,
-        "HF_HOME": tmp_path / "hf",
-        "HF_HUB_OFFLINE": 0,
-        "HF_HUB_DISABLE_TELEMETRY": 1,
-        "HF_TOKEN": "",
-        "XDG_CACHE_HOME": tmp_path / "cache",
-    }
 
 
 def checkpoint(**changes):

@@ -20,6 +20,7 @@ from spectune.tuner.config import Config
 from spectune.tuner.loading import hardware, models
 from spectune.tuner.loading.calibration import fill
 from spectune.tuner.loading.fingerprint import digest, fingerprint
+from spectune.tuner.server.rehearsal import Rehearsal
 from spectune.tuner.tools import doctor
 from support import families, tiny
 from support.daemon import ROOT, eventually, free_port, spectune
@@ -287,7 +288,9 @@ def test_doctor_warns_of_an_unused_gpu_and_unused_vector_instructions(tmp_path, 
     features, gpu = hardware.vector_features(cpuinfo), hardware.installed_gpu(tmp_path)
     monkeypatch.setattr(hardware, "vector_features", lambda: features)
     monkeypatch.setattr(hardware, "installed_gpu", lambda: gpu)
-    warnings = {e.topic: e.text for e in doctor.examine(Config()) if e.level == "warning"}
+    config = Config(cache_dir=tmp_path)
+    findings = doctor.examine(config, Rehearsal(config))
+    warnings = {found.topic: found.text for found in findings if found.level == "warning"}
     assert "which the build does not use" in warnings["cpu"]
     assert ("gpu" in warnings) == (not local_gpus())
 

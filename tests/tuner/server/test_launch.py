@@ -6,6 +6,8 @@ import sys
 
 from spectune.runtime.backends.llama.model import tensors
 from spectune.tuner.config import Config
+from spectune.tuner.config.keys import UNNAMED
+from spectune.tuner.server.keyring import Keyring
 from support import families
 
 
@@ -28,9 +30,11 @@ def test_keys_from_a_pipe_can_be_asked_for_again():
     reading, writing = os.pipe()
     os.write(writing, b"second\n")
     os.close(writing)
-    config = Config(api_key="first", api_key_file=f"/dev/fd/{reading}").with_keys_read()
+    config = Config(api_key="first", api_key_file=f"/dev/fd/{reading}")
+    keyring = Keyring(config)
     os.close(reading)
-    assert config.api_keys() == ["first", "second"]
+    keyring.reload(config)
+    assert [keyring.name_of(key) for key in ("first", "second", "third")] == [UNNAMED] * 2 + [None]
 
 
 def test_a_header_is_parsed_again_once_its_file_changes(tmp_path):

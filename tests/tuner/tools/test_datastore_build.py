@@ -131,19 +131,30 @@ def test_json_lines_give_each_text_and_each_message_as_a_document(tmp_path):
     assert texts(tmp_path / "a.json", ("code", "id")) == ["7", "d", "e"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "indent"), [("a.json", None), ("a.JSON", 2), ("a.jsonl", 2)])
+def test_one_json_array_gives_what_its_lines_would(tmp_path, name, indent, encoding):
+    records = [{"text": CODE * 999, "n": 1.5}, [{"content": "b"}], "c", {"text": None}, 7]
+    lay_out(tmp_path, {"lines.jsonl": "\n".join(map(json.dumps, records))})
+    array = json.dumps(records, indent=indent, ensure_ascii=False)
+    (tmp_path / name).write_text(f"\n {array}\n", encoding, newline="\r\n")
+    assert texts(tmp_path / name) == texts(tmp_path / "lines.jsonl") == [CODE * 999, "b", "c"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "b', r"a\.jsonl, line 2 is not JSON"),
         ("a.jsonl", "[" * 100_000, r"a\.jsonl, line 1 is not JSON"),
-        ("a.json", '[\n{"text": "a"}\n]', r"a\.json, line 1 is not JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"te', r"a\.json is not JSON after its record 1"),
+        ("a.json", "[" * 100_000 + "]" * 100_000, r"a\.json has a record that is nested"),
         ("a.jsonl", '{"id": 1, "body": "a"}', "--field: its last record has 'id', 'body'"),
         ("a.txt", "café au lait".encode("cp1252"), r"a\.txt is not UTF-8 \(invalid contin"),
         ("a.gz", b"\x1f\x8b\x08\0\0", "Unpack it"),
         ("a.bin", np.arange(65, 9000, dtype="<u2").tobytes(), "Unpack it"),
         ("a.txt", "", "Found no text"),
     ],
-    ids=["cut", "deep", "array", "field", "cp1252", "binary", "numbers", "empty"],
+    ids=["cut", "deep", "array", "deep array", "field", "cp1252", "binary", "numbers", "empty"],
 )
 def test_a_named_file_that_is_unusable_stops_the_build(tmp_path, tokenizer, name, content, message):
     lay_out(tmp_path, {name: content})

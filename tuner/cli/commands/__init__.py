@@ -4,11 +4,13 @@ from spectune.tuner.cli.commands import (
     bench,
     best,
     calibrate,
+    chat,
     completion,
     control,
     datastore,
     doctor,
     head,
+    models,
     pull,
     record,
     replay,
@@ -18,6 +20,7 @@ from spectune.tuner.cli.commands import (
 )
 
 COMMANDS = [
+    chat.chat,
     serve.serve,
     status.status,
     control.freeze,
@@ -25,6 +28,7 @@ COMMANDS = [
     control.reset,
     best.best,
     pull.pull,
+    models.models,
     datastore.datastore,
     head.head,
     calibrate.calibrate,

@@ -19,6 +19,8 @@ _SETTINGS = (
     *("n_cpu_moe", "override_tensor", "split_mode", "main_gpu", "fit", "fit_target"),
     *("hf_file", "hf_token", "offline"),
 )
+_USEFUL_SHARE = 0.25
+"""The lookups alone get about 15% of prose right, and cost nothing."""
 
 
 @click.group()
@@ -75,8 +77,9 @@ def train(minutes: float, corpus: tuple[Path, ...], keeps_other_text: bool, conf
     trained = train(
         config, setup, path, seconds=60 * minutes, corpus=texts, keeps_other_text=keeps_other_text
     )
-    verdict = "Wrote" if trained.is_new else "This run did no better, so it kept"
-    click.echo(f"{verdict} {click.format_filename(path)}")
+    click.echo(_verdict(trained.head.header, is_named=bool(config.head)))
+    action = "Wrote" if trained.is_new else "This run did no better, so it kept"
+    click.echo(f"{action} {click.format_filename(path)}")
     _show(trained.head.header)
 
 
@@ -92,6 +95,16 @@ def info(path: Path, as_json: bool) -> None:
         click.echo(header.model_dump_json())
     else:
         _show(header)
+
+
+def _verdict(header: "Header", *, is_named: bool) -> str:
+    """Says whether the head should help, and what to do next."""
+    share = next(iter(header.acceptance), 0.0)
+    finding = f"The head guesses {share:.0%} of next tokens right"
+    if share < _USEFUL_SHARE:
+        return f"{finding}, which is too few to help much. Run this again to train it further."
+    start = "Serve with --head and this file" if is_named else "Restart the daemon, which finds it"
+    return f"{finding}, which should help. {start}, and `spectune status` shows the gain."
 
 
 def _show(header: "Header") -> None:

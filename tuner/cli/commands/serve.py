@@ -10,7 +10,7 @@ from spectune.tuner.config import (
     RequestConfig,
     ServerConfig,
 )
-from spectune.tuner.config.settings import with_config
+from spectune.tuner.config.settings import gathering_again, with_config
 from spectune.tuner.util import logs
 
 
@@ -38,4 +38,4 @@ def serve(config: Config, list_devices: bool) -> None:
         logs.copy_to(config.log_file)
     for reason, flags in unused_flags(click.get_current_context()).items():
         structlog.get_logger().info("flags with no effect here", flags=flags, reason=reason)
-    launch(config)
+    launch(config, gathering_again(click.get_current_context(), config))

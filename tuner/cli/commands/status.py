@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line an update.")
 @with_daemon()
 def status(watch: bool, interval: float, as_json: bool, url: str | None, config: Config) -> None:
-    """Show what a running daemon's tuner is doing, and what that gains."""
+    """Show whether speculation is helping, and what the tuner is doing."""
     import contextlib
 
     import rich

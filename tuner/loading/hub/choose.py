@@ -14,12 +14,15 @@ _BITS = re.compile(r"[-.][A-Za-z]*(\d+)\w*\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")
 
 
+def models_among(files: Sequence[str]) -> list[str]:
+    """A repository of nothing but heads may be named as a draft, so those then count."""
+    ggufs = [name for name in files if name.endswith(".gguf") and parts_of(name)[0] == name]
+    return [name for name in ggufs if not _NOT_MODELS.search(PurePosixPath(name).name)] or ggufs
+
+
 def choose_model(files: Sequence[str], quantisation: str, repo: str) -> str | None:
     """Returns the model's file, or its first part. Returns None if there is no GGUF at all."""
-    ggufs = [name for name in files if name.endswith(".gguf") and parts_of(name)[0] == name]
-    models = [name for name in ggufs if not _NOT_MODELS.search(PurePosixPath(name).name)]
-    if not models:  # A repository of nothing but heads may be named as a draft.
-        models = ggufs
+    models = models_among(files)
     for pattern in _name_patterns(quantisation):
         for name in models:
             if re.search(pattern, name, re.IGNORECASE):

@@ -35,7 +35,7 @@ def pull(
     `file` overrides the choice by quantisation.
     """
     repo = Repository(reference, cache_dir, token=token, offline=offline)
-    if file:
+    if file := file or repo.file:
         return _pull_named(repo, file)
     # Written last, so it only ever names a model that is whole, with every part of it.
     pointer = repo.folder / f"{repo.quantisation or 'default'}.ref"

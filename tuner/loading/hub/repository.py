@@ -1,29 +1,32 @@
 """One repository on Hugging Face, and what this machine has of it."""
 
 import os
-import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock, Timeout
-from huggingface_hub import constants
-from huggingface_hub import errors as hub_errors
+from huggingface_hub import RepoFile, constants
 
 from spectune.runtime.errors import ConfigError, SpectuneError
+from spectune.tuner.config.reference import parse_reference
+from spectune.tuner.loading.hub.failures import explained
 from spectune.tuner.util.files import default_cache_dir, write_atomically
 
-_REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quantisation>\w[\w-]*))?", re.ASCII)
+_CONVERSION_COPIES = 2.5
+"""A checkpoint, a GGUF of the same size and its quantised copy are on disk together."""
+
+
+def shared_cache() -> Path:
+    """Returns the Hugging Face cache, which llama-server uses too."""
+    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).absolute()
 
 
 class Repository:
     def __init__(self, reference: str, cache_dir: Path, token: str | None, offline: bool) -> None:
-        parsed = _REFERENCE.fullmatch(reference)
-        if not parsed:
-            raise ConfigError(f"{reference!r} is not a model reference: write OWNER/NAME[:QUANT].")
-        self.name = parsed["repo"]
-        self.quantisation = (parsed["quantisation"] or "").upper()
+        self.name, self.quantisation, self.file = parse_reference(reference)
         self.folder = (cache_dir / "models" / self.name.replace("/", "--")).absolute()
         """spectune's own folder, which holds conversions and notes of what was chosen."""
         self.is_offline = offline or constants.HF_HUB_OFFLINE
@@ -31,17 +34,21 @@ class Repository:
         self._endpoint = (os.environ.get("MODEL_ENDPOINT") or constants.ENDPOINT).rstrip("/")
         self._revision: str | None = None
         self._listing = self.folder / "files.txt"
-        self._shared = Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).absolute()
-        """The Hugging Face cache, which llama-server uses too."""
-        self._shared_home = self._shared / f"models--{self.name.replace('/', '--')}"
+        self._sizes: dict[str, int] = {}
+        self._shared = shared_cache()
+        self.shared_home = self._shared / f"models--{self.name.replace('/', '--')}"
         self._downloads_to = None if cache_dir == default_cache_dir() else self.folder
 
     def files(self) -> list[str]:
         """Asks the hub for the repository's file names, and keeps the list for `known_files`."""
         if self.is_offline:
             raise ConfigError(f"What is asked of {self.name} is not cached, and this is offline.")
+        # By default, the client waits for a listing for ever.
+        huggingface_hub.get_session().timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         hub = huggingface_hub.HfApi(self._endpoint, token=self._token)
-        files: list[str] = hub.list_repo_files(self.name)
+        tree = hub.list_repo_tree(self.name, recursive=True)
+        self._sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        files = list(self._sizes)
         write_atomically(self._listing, "\n".join(files), is_private=False)
         return files
 
@@ -53,11 +60,11 @@ class Repository:
 
     def shared_files(self) -> dict[str, Path]:
         """Returns the GGUF files of the main branch in the Hugging Face cache."""
-        main_ref = self._shared_home / "refs/main"
+        main_ref = self.shared_home / "refs/main"
         if not main_ref.is_file():
             return {}
         revision = main_ref.read_text(encoding="utf-8").strip()
-        snapshot = self._shared_home / "snapshots" / revision
+        snapshot = self.shared_home / "snapshots" / revision
         paths = [path for path in snapshot.rglob("*.gguf") if path.is_file()]
         return {path.relative_to(snapshot).as_posix(): path for path in paths}
 
@@ -76,10 +83,30 @@ class Repository:
         """
         folder = folder or self._downloads_to
         self._discard_abandoned_downloads(folder)
+        self._check_space(names, folder)
         paths = [self._download(name, folder) for name in names]
         if self._revision and not folder:  # The hub's client notes it only if asked for a branch.
-            write_atomically(self._shared_home / "refs/main", self._revision, is_private=False)
+            write_atomically(self.shared_home / "refs/main", self._revision, is_private=False)
         return paths
+
+    def _check_space(self, names: Sequence[str], folder: Path | None) -> None:
+        present = {} if folder else self.shared_files()
+        missing = [
+            name
+            for name in names
+            if name not in present and not (folder and (folder / name).exists())
+        ]
+        needed_bytes: float = sum(self._sizes.get(name, 0) for name in missing)
+        if any(name.endswith(".safetensors") for name in missing):
+            needed_bytes *= _CONVERSION_COPIES
+        destination = folder or self._shared
+        destination.mkdir(parents=True, exist_ok=True)
+        free_bytes = shutil.disk_usage(destination).free
+        if needed_bytes > free_bytes:
+            raise ConfigError(
+                f"{self.name} needs {needed_bytes / 1e9:.1f} GB in {destination}, which has "
+                f"{free_bytes / 1e9:.1f} GB free. Make room, or name another --cache-dir."
+            )
 
     def _download(self, name: str, folder: Path | None) -> Path:
         if not self._revision:
@@ -103,10 +130,10 @@ class Repository:
             for part in folder.glob(".cache/huggingface/**/*.incomplete"):
                 part.unlink()
             return
-        for part in self._shared_home.glob("blobs/*.incomplete"):
+        for part in self.shared_home.glob("blobs/*.incomplete"):
             blob = part.name.partition(".")[0]
             # Another program that is downloading the blob holds this.
-            lock_path = self._shared / ".locks" / self._shared_home.name / f"{blob}.lock"
+            lock_path = self._shared / ".locks" / self.shared_home.name / f"{blob}.lock"
             lock = FileLock(lock_path, timeout=0)
             with suppress(Timeout), lock:
                 part.unlink(missing_ok=True)
@@ -118,13 +145,7 @@ class Repository:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".lock"):
                 yield
-        except (hub_errors.RepositoryNotFoundError, hub_errors.GatedRepoError) as error:
-            raise ConfigError(
-                f"Hugging Face has no repository {self.name} that you may read. Check the name; "
-                "if it is gated or private, set HF_TOKEN."
-            ) from error
         except SpectuneError:
             raise
         except Exception as error:  # The hub client passes on those of whichever library it uses.
-            reason = " ".join(str(error).split()) or type(error).__name__
-            raise SpectuneError(f"Could not fetch {self.name}: {reason}") from error
+            raise explained(error, self.name, self._token) from error

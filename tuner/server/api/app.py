@@ -17,13 +17,15 @@ from spectune.runtime.errors import SpectuneError
 from spectune.tuner.server.api.http.access import add_guards
 from spectune.tuner.server.api.http.errors import error_response
 from spectune.tuner.server.api.http.frontend import Frontend
+from spectune.tuner.server.api.http.request_log import RequestLog
 from spectune.tuner.server.api.routes import inference, monitoring
 from spectune.tuner.server.api.routes.health import Health
+from spectune.tuner.server.keyring import Keyring
 
 _STARTED_UNIX_SECONDS = int(time.time())
 
 
-def create_app(frontend: Frontend) -> ASGIApp:
+def create_app(frontend: Frontend, keyring: Keyring) -> ASGIApp:
     health = Health(frontend)
     routes = [
         *inference.routes(frontend),
@@ -35,7 +37,9 @@ def create_app(frontend: Frontend) -> ASGIApp:
     error_types = (HTTPException, SpectuneError, Exception)
     exception_handlers = dict.fromkeys(error_types, error_response)
     app = Starlette(routes=routes, exception_handlers=exception_handlers)
-    return add_guards(app, frontend.config)
+    guarded = add_guards(app, frontend.config, keyring)
+    paths = {route.path for route in routes if isinstance(route, Route)}
+    return RequestLog(guarded, frontend.metrics.clients, paths)
 
 
 async def _metrics(frontend: Frontend, thread: Executor, _: Request) -> Response:

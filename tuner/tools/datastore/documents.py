@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from spectune.runtime.errors import ConfigError
+from spectune.tuner.tools.datastore.records import json_texts
 from spectune.tuner.tools.datastore.walk import Source
 
 DEFAULT_FIELDS = ("text", "content")
@@ -17,7 +18,6 @@ BLOCK_CHARACTERS = 2**13
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SNIFFED_BYTES = 8000  # As git does.
-_LISTED_FIELDS = 12
 # Where tokenizers part words anyway: between two words, or else at the start of a line.
 _CUTS = [re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)]
 
@@ -41,18 +41,18 @@ def read_blocks(
 ) -> Iterator[Block]:
     """Yields the blocks of each document in a file.
 
-    A text file is one document. In JSON lines, each string under one of `fields` is one.
+    A text file is one document. In JSON records, each string under one of `fields` is one.
     `on_read` is told how many bytes of the file have been read so far.
     """
     path = source.path
     suffix = path.suffix.lower()
     # Data sets often call their lines .json, but in a folder of code such a file is source text.
-    is_json_lines = suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and source.is_named)
+    has_records = suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and source.is_named)
     try:
         with path.open("rb") as raw, _decoding(raw, path) as file:
             blocks: Iterator[Block]
-            if is_json_lines:
-                texts = _json_texts(file, path, fields)
+            if has_records:
+                texts = json_texts(file, path, fields)
                 blocks = (block for text in texts for block in into_blocks(_slices(text)))
             else:
                 blocks = into_blocks(iter(partial(file.read, BLOCK_CHARACTERS), ""))
@@ -101,45 +101,3 @@ def _decoding(raw: io.BufferedReader, path: Path) -> io.TextIOWrapper:
     if encoding.endswith(("-le", "-be")) or "\0" in start.decode(encoding, errors="ignore"):
         raise BinaryFileError(path)
     return io.TextIOWrapper(raw, encoding)
-
-
-def _json_texts(lines: Iterable[str], path: Path, fields: tuple[str, ...]) -> Iterator[str]:
-    record = None
-    has_records = False
-    has_text = False
-    for number, line in enumerate(lines, start=1):
-        if line.isspace():
-            continue
-        try:
-            # Files that were joined end to end keep each one's byte order mark.
-            record = json.loads(line.removeprefix("\ufeff"))
-            texts = list(_strings(record, fields, is_wanted=isinstance(record, str)))
-        except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
-            raise ConfigError(
-                f"{path}, line {number} is not JSON ({reason}). Each line must hold one whole "
-                "record, as `jq -c` writes them."
-            ) from error
-        has_records = True
-        if texts:
-            has_text = True
-        yield from texts
-    if has_records and not has_text:
-        found = list(record)[:_LISTED_FIELDS] if isinstance(record, dict) else []
-        hint = f": its last record has {', '.join(map(repr, found))}" if found else ""
-        raise ConfigError(
-            f"{path} has no text in a field named {' or '.join(fields)}. "
-            f"Name one with --field{hint}."
-        )
-
-
-def _strings(value: object, fields: tuple[str, ...], is_wanted: bool) -> Iterator[str]:
-    """Yields the strings under `fields` at any depth, such as a chat's messages and their parts."""
-    if isinstance(value, str) and is_wanted:
-        yield value.replace("\r\n", "\n")
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item, fields, is_wanted)
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from _strings(item, fields, name in fields)

@@ -123,7 +123,7 @@ def _function(name: str, *types: Any) -> Any:
             "This build of llama.cpp has no RPC backend. "
             "Run `make install`, or reinstall with CMAKE_ARGS=-DGGML_RPC=ON."
         )
-    return ggml(name, *types)
+    return ctypes.CFUNCTYPE(*types)(library.backend_function("RPC", name))
 
 
 def _notice_silence(descriptor: int) -> None:

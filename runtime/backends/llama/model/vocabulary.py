@@ -45,6 +45,7 @@ class LlamaVocabulary:
             for name in ("pre", "suf", "mid", "rep", "sep")
         }
         """The tokens for filling in the middle; -1 for one that the model lacks."""
+        self.can_infill = min(self.fim["pre"], self.fim["suf"], self.fim["mid"]) >= 0
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos: bool = llama_cpp.llama_vocab_get_add_eos(handle)
         self._pieces: dict[int, bytes] = {}

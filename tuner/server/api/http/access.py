@@ -1,18 +1,21 @@
 """Who gets in: a page from an origin that is allowed, and a client that has a key."""
 
 import hashlib
-import hmac
 import ipaddress
 import re
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import JSONResponse
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spectune.tuner.config import ServerConfig
-from spectune.tuner.server.api.http.errors import error_body
+from spectune.tuner.server.api.http.errors import error_response
+from spectune.tuner.server.api.http.record import record_of
+from spectune.tuner.server.api.http.request_log import ID_HEADERS
+from spectune.tuner.server.keyring import Keyring
 
 _OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
 _READ_METHODS = ("GET", "HEAD")
@@ -22,17 +25,14 @@ _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
 """No site can register these, nor an address or a name without a dot."""
 
 
-def add_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+def add_guards(app: ASGIApp, config: ServerConfig, keyring: Keyring) -> ASGIApp:
     """Wraps the app in the key check, then in CORS, then in the origin check.
 
     CORS stands outside the key check, because a preflight carries no key and a page must be able to
     read a refusal.
     """
-    keys = config.api_keys()
-    if keys:
-        open_paths = _OPEN_PATHS if config.protect_metrics else _OPEN_PATHS | {"/metrics"}
-        digests = tuple(_digest(key) for key in keys)
-        app = _KeyGuard(app, digests, open_paths)
+    open_paths = _OPEN_PATHS if config.protect_metrics else _OPEN_PATHS | {"/metrics"}
+    app = _KeyGuard(app, keyring, open_paths)
 
     origins = config.cors_origins or ()
     pattern = _LOCAL_ORIGIN if config.cors_origins is None else None
@@ -45,11 +45,11 @@ def add_guards(app: ASGIApp, config: ServerConfig) -> ASGIApp:
             allow_headers=config.cors_headers,
             allow_credentials=config.cors_credentials,
             allow_private_network=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", *ID_HEADERS],
         )
     if "*" in origins:
         return app
-    return _OriginGuard(app, origins=origins, pattern=pattern, checks_host=not keys)
+    return _OriginGuard(app, origins=origins, pattern=pattern, keyring=keyring)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,27 +57,28 @@ class _KeyGuard:
     """Asks for a key on every path but the open ones, so a new route is closed by default."""
 
     app: ASGIApp
-    digests: tuple[bytes, ...]
+    keyring: Keyring
     open_paths: frozenset[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = MutableHeaders(scope=scope)
         app = self.app
-        valid_keys = filter(self._is_valid, presented_keys(headers))
-        if key := next(valid_keys, None):
-            # The key that was checked decides whose memory the request uses, and no other header.
-            headers["authorization"] = f"Bearer {key}"
-        elif not self._is_open(scope):
+        if self.keyring and not (self._identify(scope) or self._is_open(scope)):
             message = "Invalid API Key. Send one as a bearer token, or in X-Api-Key."
-            body = error_body(401, message, type="authentication_error")
-            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+            error = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+            app = error_response(Request(scope), error)
         await app(scope, receive, send)
 
-    def _is_valid(self, key: str) -> bool:
-        """Compares digests, all of one length, with every key's, so the time tells nothing."""
-        digest = _digest(key)
-        matches = [hmac.compare_digest(digest, known) for known in self.digests]
-        return any(matches)
+    def _identify(self, scope: Scope) -> bool:
+        headers = MutableHeaders(scope=scope)
+        for key in presented_keys(headers):
+            if name := self.keyring.name_of(key):
+                # The key that was checked decides whose memory it uses, and no other header.
+                headers["authorization"] = f"Bearer {key}"
+                record = record_of(scope)
+                record.key_name = name
+                record.client = owner_of(Request(scope))
+                return True
+        return False
 
     def _is_open(self, scope: Scope) -> bool:
         if _is_page_file(scope):
@@ -95,12 +96,12 @@ class _OriginGuard:
     app: ASGIApp
     origins: tuple[str, ...]
     pattern: str | None
-    checks_host: bool
+    keyring: Keyring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if message := self._refusal(scope):
-            app = JSONResponse(error_body(403, message, type="permission_error"), 403)
+            app = error_response(Request(scope), HTTPException(403, message))
         await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> str | None:
@@ -112,7 +113,7 @@ class _OriginGuard:
             self._is_allowed(origin) or _is_same_origin(origin, headers)
         ):
             return f"A page from {origin!r} may not call this daemon: see --cors-origins."
-        if self.checks_host and self._may_be_rebound(scope, headers):
+        if not self.keyring and self._may_be_rebound(scope, headers):
             return (
                 f"A browser may not call this daemon by the name {headers['host']!r}. "
                 "Give that site's origin to --cors-origins, or set --api-key."
@@ -185,5 +186,7 @@ def presented_keys(headers: Headers) -> list[str]:
     return [bearer, headers.get("x-api-key", "")]
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
+def owner_of(http: Request) -> str:
+    """Returns a digest of the client's key. Each key has a cache and a memory of its own."""
+    key = next(filter(None, presented_keys(http.headers)), "")
+    return hashlib.sha256(key.encode()).hexdigest()

@@ -1,7 +1,6 @@
 """What every route that generates has in common: a body in, a job queued, an answer out."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -16,10 +15,11 @@ from starlette.types import Message, Receive, Scope, Send
 from spectune.runtime.backends.llama.model.vocabulary import TooManyTokensError
 from spectune.runtime.errors import ContextOverflowError, RequestError
 from spectune.runtime.request import Request
-from spectune.tuner.server.api.http.access import presented_keys
 from spectune.tuner.server.api.http.background import SMALL_BYTES, Lane, lane_of
+from spectune.tuner.server.api.http.errors import Refusal
 from spectune.tuner.server.api.http.frontend import SHUTTING_DOWN, Compile, Frontend, RequestHandle
 from spectune.tuner.server.api.http.parsing import json_pieces
+from spectune.tuner.server.api.http.record import GONE, record_of
 from spectune.tuner.util.reading import Model
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -53,7 +53,7 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._frontend.submit(
-            self._request, self._compile_request, self._shows_progress
+            self._request, self._compile_request, self._shows_progress, record_of(scope)
         ) as handle:
             watcher = asyncio.create_task(_cancel_on_disconnect(handle, receive))
             try:
@@ -96,7 +96,9 @@ async def in_background(
         await asyncio.wait([running, gone, stopped], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             return running.result()
-        raise HTTPException(503, _GONE if gone.done() else SHUTTING_DOWN)
+        if gone.done():
+            raise Refusal(503, GONE, _GONE)
+        raise Refusal(503, "stopping", SHUTTING_DOWN)
     finally:
         for task in running, gone, stopped:
             task.cancel()
@@ -135,12 +137,6 @@ def event_stream(events: AsyncIterator[str]) -> Response:
     return StreamingResponse(events, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
 
-def owner_of(http: HttpRequest) -> str:
-    """Returns a digest of the client's key. Each key has a cache and a memory of its own."""
-    key = next(filter(None, presented_keys(http.headers)), "")
-    return hashlib.sha256(key.encode()).hexdigest()
-
-
 async def _read(frontend: Frontend, http: HttpRequest, data: bytearray) -> None:
     """Appends the body to `data`, unless it is too large or too slow, or too many are waiting."""
     config = frontend.config
@@ -175,7 +171,7 @@ def _check_total_size(frontend: Frontend, size_bytes: int) -> None:
     max_total_bytes = _BODIES_HELD * max(frontend.config.max_body_bytes, 2**24)
     if frontend.body_bytes > max_total_bytes and size_bytes > SMALL_BYTES:
         message = f"{max_total_bytes} bytes of bodies are waiting already. Try again later."
-        raise HTTPException(429, message, {"Retry-After": "1"})
+        raise Refusal(429, "too_many_bodies", message)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:
@@ -189,7 +185,7 @@ async def _cancel_on_disconnect(handle: RequestHandle, receive: Receive) -> None
     A failed write would tell too late: a prefill or an unstreamed answer writes nothing.
     """
     await _wait_for_disconnect(receive)
-    handle.cancel(_GONE)
+    handle.cancel(GONE, _GONE)
 
 
 async def _never_receive() -> Message:

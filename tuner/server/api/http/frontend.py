@@ -1,20 +1,21 @@
 """The HTTP side of the request queue: submits a request to the loop, and reads its replies."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import structlog
-from starlette.exceptions import HTTPException
 
 from spectune.runtime.errors import RequestError, SpectuneError
 from spectune.runtime.request import Request
 from spectune.tuner.config import Config
 from spectune.tuner.server.api.http.background import Background
+from spectune.tuner.server.api.http.errors import Refusal
 from spectune.tuner.server.api.http.parsing import MAX_VALUES, parse_body
 from spectune.tuner.server.api.http.recent_items import RecentItems
+from spectune.tuner.server.api.http.record import Record
 from spectune.tuner.server.job import Job, Reply
 from spectune.tuner.server.loop import Loop
 from spectune.tuner.server.service import Service
@@ -38,7 +39,9 @@ class RequestHandle:
     The replies queue without limit, so a slow reader never holds up the loop.
     """
 
-    def __init__(self, loop: Loop, shows_progress: bool) -> None:
+    def __init__(self, loop: Loop, shows_progress: bool, record: Record | None = None) -> None:
+        """A request of the daemon's own has no record."""
+        self.record = record or Record(id="", address="", client="")
         self._loop = loop
         self._shows_progress = shows_progress
         self._replies: asyncio.Queue[tuple[Job, Reply]] = asyncio.Queue()
@@ -75,6 +78,7 @@ class RequestHandle:
         job = Job(
             request,
             send=_ignore,
+            caller=self.record.caller,
             shows_progress=self._shows_progress,
             is_ready=compile_request is None,
         )
@@ -83,10 +87,13 @@ class RequestHandle:
             start = partial(self._start_compiling, job, compile_request)
             job.on_next = partial(self._call_soon, start)
         self.jobs.append(job)
+        self.record.usages.append(job)
         self._loop.waiting.put(job)
         return job
 
-    def cancel(self, reason: str) -> None:
+    def cancel(self, cause: str, reason: str) -> None:
+        if self.unread:
+            self.record.cause = cause
         self.job.request.cancelled.set()
         self._replies.put_nowait((self.job, Reply(error=reason)))
 
@@ -177,6 +184,7 @@ class Frontend:
     def __init__(self, config: Config, metrics: Metrics) -> None:
         self.config = config
         self.metrics = metrics
+        metrics.queue_limit.set(config.max_queue)
         self.service: Service | None = None
         self.handles: set[RequestHandle] = set()
         self.background = Background(self._is_engine_busy)
@@ -195,14 +203,22 @@ class Frontend:
 
     def ready(self) -> Service:
         if self.service is None:
-            raise HTTPException(503, "The models are still loading.")
+            raise Refusal(503, "loading", "The models are still loading.")
         return self.service
 
-    def check_queue_limit(self) -> None:
-        unfinished = sum(handle.unfinished for handle in self.handles)
-        if unfinished >= self.config.parallel + self.config.max_queue:
+    def check_queue_limit(self, client: str) -> None:
+        """A full queue still takes a client that has less than an even share, up to twice its size.
+
+        Otherwise one client's batch would shut out all the others.
+        """
+        limit = self.config.parallel + self.config.max_queue
+        unfinished = Counter({client: 0})
+        for handle in self.handles:
+            unfinished[handle.job.request.client] += handle.unfinished
+        is_below_share = unfinished[client] < limit / len(unfinished)
+        if unfinished.total() >= (2 * limit if is_below_share else limit):
             message = f"{self.config.max_queue} requests are waiting already. Try again later."
-            raise HTTPException(429, message, {"Retry-After": "1"})
+            raise Refusal(429, "queue_full", message)
 
     def ping_seconds(self, requested_seconds: float | None = None) -> float | None:
         """Returns how long a stream may be silent. A proxy would hang up during a long prefill."""
@@ -211,13 +227,17 @@ class Frontend:
 
     @contextmanager
     def submit(
-        self, request: Request, compile_request: Compile | None = None, shows_progress: bool = False
+        self,
+        request: Request,
+        compile_request: Compile | None = None,
+        shows_progress: bool = False,
+        record: Record | None = None,
     ) -> Iterator[RequestHandle]:
         """Queues the request and yields its handle. However the block is left, the request ends."""
         loop = self.ready().loop
         loop.engine.check(request)
-        self.check_queue_limit()
-        handle = RequestHandle(loop, shows_progress)
+        self.check_queue_limit(request.client)
+        handle = RequestHandle(loop, shows_progress, record)
         handle.add(request, compile_request)
         self.handles.add(handle)
         try:
@@ -228,7 +248,7 @@ class Frontend:
 
     def abort(self, reason: str) -> None:
         for handle in self.handles:
-            handle.cancel(reason)
+            handle.cancel("stopping", reason)
 
     def _is_engine_busy(self) -> bool:
         return bool(self.service and self.service.loop.busy_seconds)

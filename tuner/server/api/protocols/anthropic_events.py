@@ -99,7 +99,9 @@ class MessageWriter(Writer):
 
     def _ending(self) -> Json:
         answer = self.answer
-        if answer.finish_reason == "length":
+        if answer.fills_context:
+            reason = "model_context_window_exceeded"
+        elif answer.finish_reason == "length":
             reason = "max_tokens"
         elif answer.stop_string is not None:
             reason = "stop_sequence"

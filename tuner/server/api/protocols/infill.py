@@ -39,7 +39,7 @@ class InfillBody(NativeFields):
     def compositions(self, composer: Composer, config: Config, limit: int) -> Iterator[Composition]:
         vocabulary = composer.vocabulary
         fim = vocabulary.fim
-        if min(fim["pre"], fim["suf"], fim["mid"]) < 0:
+        if not vocabulary.can_infill:
             reason = "it has no tokens for a prefix, a suffix and a middle"
             raise HTTPException(501, f"Infill is not supported by this model: {reason}.")
 

@@ -11,12 +11,15 @@ from spectune.runtime.sandbox.cancellation import checked
 from spectune.runtime.structured.grammar.source import Schema
 from spectune.tuner.chat.composer import Composer, Composition
 from spectune.tuner.chat.conversation import Conversation
+from spectune.tuner.chat.images import PLACEHOLDER
+from spectune.tuner.chat.truncation import truncated
 from spectune.tuner.server.api.http.recent_items import OwnItems
-from spectune.tuner.server.api.protocols.chat import Called, effort_variables
+from spectune.tuner.server.api.protocols.chat import effort_variables
+from spectune.tuner.server.api.protocols.chat_tools import Called
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import AgentBody, ResponseFormat
 from spectune.tuner.server.api.protocols.common.content import refuse_unreadable
-from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape, Text
+from spectune.tuner.server.api.protocols.common.shapes import Alternatives, Many, Name, Shape, Text
 from spectune.tuner.server.api.protocols.common.turns import newest_from_user, past_call, turns
 from spectune.tuner.server.api.protocols.responses_events import ResponseWriter, overflow_events
 from spectune.tuner.server.api.protocols.responses_tools import (
@@ -28,7 +31,10 @@ from spectune.tuner.server.api.protocols.responses_tools import (
 
 _CALLS = {"function_call": "function", "custom_tool_call": "custom", "tool_search_call": SEARCH}
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-_OTHERS = ("message", "reasoning", "additional_tools", "mcp_list_tools", "item_reference")
+_OTHERS = ("message", "reasoning", "additional_tools", "item_reference")
+_REFUSED = ("configuration_update", "compaction_trigger")
+"""These ask for something, where other unknown items only record what OpenAI's servers did."""
+_DROPPED = "dropped"
 
 
 class Item(Called):
@@ -46,28 +52,35 @@ class Item(Called):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_a_built_in_call(cls, item: Any) -> Any:
-        """Empties what a built-in tool did, as the tool is dropped. Its fields have other types."""
+    def _take_other_types(cls, item: Any) -> Any:
+        """Drops what a built-in tool did, as the tool is dropped. Its fields have other types."""
         if not isinstance(item, dict):
             return item
         given_fields = {name for name, value in item.items() if value is not None}
         if given_fields == {"id"}:
             return item | {"type": "item_reference"}  # Its type may be left out.
-        kind = str(item.get("type"))
-        is_built_in = kind.endswith(("_call", "_call_output")) and kind not in (*_CALLS, *_OUTPUTS)
-        if is_built_in or kind == "mcp_list_tools":
-            return {"type": "mcp_list_tools"}
+        match item:
+            case {"type": "compaction"}:  # Only OpenAI can read the summary in it.
+                return {"role": "user", "content": PLACEHOLDER}
+            case {"type": "current_time_reminder", "current_time": str(time)}:
+                return {"role": "system", "content": f"The time is now {time}."}
+            case {"type": str(kind)} if kind not in (*_CALLS, *_OUTPUTS, *_OTHERS, *_REFUSED):
+                return item if "role" in given_fields else {"type": _DROPPED}
         return item
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if self.type not in (*_CALLS, *_OUTPUTS, *_OTHERS):
+        if self.type not in (*_CALLS, *_OUTPUTS, *_OTHERS, _DROPPED):
             raise ValueError(f"items of type {self.type[:40]!r} are not supported")
         if self.type == "message" and (self.role is None or self.content is None):
             raise ValueError("a message needs a role and content")
         if self.type in _CALLS and not self.name and _CALLS[self.type] != SEARCH:
             raise ValueError(f"a {self.type} needs a name")
         return self
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
 
     def for_template(self) -> Iterator[Json]:
         if self.type == "message":
@@ -136,7 +149,6 @@ class ResponsesBody(AgentBody):
         "conversation": [],
         "prompt": [],
         "background": [False],
-        "top_logprobs": [0],
     }
     FOR_WRITERS: ClassVar[set[str]] = AgentBody.FOR_WRITERS | {"parallel_tool_calls"}
 
@@ -150,6 +162,9 @@ class ResponsesBody(AgentBody):
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     store: bool = True
+    include: Many[str] = []
+    top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
     _callees: dict[str, Callee] = {}
     _recent: OwnItems | None = None
 
@@ -175,7 +190,23 @@ class ResponsesBody(AgentBody):
     def answer_schema(self) -> Schema | None:
         return self.text.format.as_schema(self.json_schema) or super().answer_schema()
 
+    def alternatives(self) -> int | None:
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            return self.top_logprobs
+        return super().alternatives()
+
     def compose(self, composer: Composer, limit: int) -> Composition:
+        if self.truncation == "disabled":
+            return self._compose(self.input, composer, limit)
+        starts = [index for index, item in enumerate(self.input) if item.role == "user"]
+
+        def from_turn(start: int) -> Composition:
+            instructions = [item for item in self.input[:start] if item.is_instruction]
+            return self._compose(instructions + self.input[start:], composer, limit)
+
+        return truncated(from_turn, [0, *starts[1:]], composer.context_size, self.max_output_tokens)
+
+    def _compose(self, items: list[Item], composer: Composer, limit: int) -> Composition:
         loaded_tools = (tool for item in self.input for tool in item.tools)
         functions = functions_of(self.tools, loaded_tools)
         self._callees = {callee.flat_name: callee for callee in functions}
@@ -186,7 +217,7 @@ class ResponsesBody(AgentBody):
             tools = [tool for tool in tools if tool.name in allowed_names]
 
         messages: list[Json] = [{"role": "system", "content": self.instructions}]
-        for item in checked(self.input):
+        for item in checked(items):
             messages += item.for_template()
         conversation = Conversation(
             messages=turns(messages),

@@ -58,6 +58,7 @@ class ResponseWriter(Writer):
         }
         self._sequence_numbers = count()
         self._has_begun = False
+        self._sent_logprobs = 0
         self._output: list[Json] = []
         self._open_item: items.Item | None = None
 
@@ -67,7 +68,7 @@ class ResponseWriter(Writer):
         if answer.thought:
             texts[items.Reasoning()] = answer.thought
         if answer.content:
-            texts[items.Message()] = answer.content
+            texts[items.Message(self._take_logprobs)] = answer.content
         for call in answer.calls:
             texts[self._call_item(call)] = call.arguments
         for number, (item, text) in enumerate(texts.items(), start=1):
@@ -124,9 +125,14 @@ class ResponseWriter(Writer):
             case Thought() if not isinstance(self._open_item, items.Reasoning):
                 yield from self._begin_item(items.Reasoning())
             case Content() if not isinstance(self._open_item, items.Message):
-                yield from self._begin_item(items.Message())
+                yield from self._begin_item(items.Message(self._take_logprobs))
         if self._open_item:
             yield from map(self._output_event, self._open_item.add(part.text))
+
+    def _take_logprobs(self) -> list[Json]:
+        unsent = self.answer.logprobs[self._sent_logprobs :]
+        self._sent_logprobs += len(unsent)
+        return self.answer.logprob_entries(unsent)
 
     def _begin_item(self, item: items.Item) -> Iterator[Json]:
         yield from self._close_item("completed")

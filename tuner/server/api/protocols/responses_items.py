@@ -1,12 +1,11 @@
 """The kinds of item in a response, each with the events that stream it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic_core import from_json
-
 from spectune.tuner.server.api.protocols.common.answer import Json, new_id
+from spectune.tuner.server.api.protocols.common.custom_tools import input_of, partial_object
 from spectune.tuner.server.api.protocols.responses_tools import SEARCH, Callee
 
 
@@ -83,11 +82,28 @@ class Message(_TextItem):
     ID_PREFIX = "msg_"
     PART = "output_text"
 
+    def __init__(self, take_logprobs: Callable[[], list[Json]]) -> None:
+        """`take_logprobs` returns the entries that have come since its last call."""
+        super().__init__()
+        self._take_logprobs = take_logprobs
+        self._logprobs: list[Json] = []
+
+    def whole(self, text: str, status: str) -> Json:
+        if text:
+            self._logprobs += self._take_logprobs()
+        return super().whole(text, status)
+
     def _fields(self, text: str) -> Json:
         return {"role": "assistant", "content": self._content(text)}
 
     def _part(self, text: str) -> Json:
-        return super()._part(text) | {"annotations": [], "logprobs": []}
+        return super()._part(text) | {"annotations": [], "logprobs": list(self._logprobs)}
+
+    def _deltas(self, text: str) -> Iterator[Json]:
+        logprobs = self._take_logprobs()
+        self._logprobs += logprobs
+        for event in super()._deltas(text):
+            yield event | {"logprobs": logprobs}
 
 
 class _Call(Item):
@@ -122,7 +138,7 @@ class _CustomCall(_Call):
     ID_PREFIX = "ctc_"
 
     def _fields(self, text: str) -> Json:
-        return self._call_fields | {"input": str(_partial_object(text).get("input", ""))}
+        return self._call_fields | {"input": input_of(text)}
 
     def _endings(self, text: str) -> Iterator[Json]:
         whole = self._fields(text)["input"]
@@ -135,7 +151,7 @@ class _SearchCall(_Call):
     ID_PREFIX = "tsc_"
 
     def _fields(self, text: str) -> Json:
-        return {"call_id": self._call_id, "execution": "client", "arguments": _partial_object(text)}
+        return {"call_id": self._call_id, "execution": "client", "arguments": partial_object(text)}
 
 
 CALLS: dict[str, type[_Call]] = {
@@ -144,12 +160,3 @@ CALLS: dict[str, type[_Call]] = {
     SEARCH: _SearchCall,
 }
 """Each type of tool has its own kind of item for a call."""
-
-
-def _partial_object(text: str) -> Json:
-    """Returns as much of a JSON object as the text holds."""
-    try:
-        value = from_json(text, allow_partial="trailing-strings")
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}

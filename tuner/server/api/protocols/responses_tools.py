@@ -11,12 +11,11 @@ from spectune.runtime.errors import RequestError
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.tuner.chat.conversation import Tool
 from spectune.tuner.server.api.protocols.common.answer import Json
+from spectune.tuner.server.api.protocols.common.custom_tools import InputGrammar, custom_tool
 from spectune.tuner.server.api.protocols.common.shapes import Many, Name, Shape
 
 SEARCH = "tool_search"
 """The type of the tool that loads deferred ones, and its name, as it has none of its own."""
-
-_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +31,6 @@ class Callee:
         return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
 
 
-class InputFormat(Shape):
-    syntax: str = ""
-    definition: str = ""
-
-
 class OfferedTool(Shape):
     type: str
     name: Name = ""
@@ -45,7 +39,7 @@ class OfferedTool(Shape):
     strict: bool = False
     defer_loading: bool = False
     execution: str = "server"
-    format: InputFormat = InputFormat()
+    format: InputGrammar = InputGrammar()
     tools: Many["OfferedTool"] = []
 
     @model_validator(mode="after")
@@ -63,7 +57,7 @@ class OfferedTool(Shape):
                 yield from member.functions(shows_deferred, self.name)
         elif self.type == "custom":
             callee = Callee(self.type, self.name, namespace)
-            yield callee, Tool(callee.flat_name, self._description_with_format(), _TEXT_INPUT)
+            yield callee, custom_tool(callee.flat_name, self.description, self.format)
         elif self.type == "function" or self.searches:
             name = SEARCH if self.searches else self.name
             callee = Callee(self.type, name, namespace)
@@ -73,12 +67,6 @@ class OfferedTool(Shape):
     @property
     def searches(self) -> bool:
         return self.type == SEARCH and self.execution == "client"
-
-    def _description_with_format(self) -> str:
-        text = f"{self.description}\nGive its whole text as the string `input`."
-        if self.format.definition:
-            text += f" That must match this {self.format.syntax} grammar:\n{self.format.definition}"
-        return text.lstrip()
 
 
 def functions_of(offered: list[OfferedTool], loaded: Iterable[OfferedTool]) -> dict[Callee, Tool]:

@@ -5,10 +5,13 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from spectune.runtime.errors import RequestError
+from spectune.runtime.images import Tile
 from spectune.runtime.model import Logprob
+from spectune.tuner.chat.composer import Composer
 from spectune.tuner.chat.parts import Content, Part
 from spectune.tuner.server.api.protocols.common.answer import Answer, Json, Writer
-from spectune.tuner.server.api.protocols.common.bodies import Continuing
+from spectune.tuner.server.api.protocols.common.bodies import Continuing, tokens_of
 from spectune.tuner.server.api.protocols.common.prompts import Prompted
 from spectune.tuner.server.api.protocols.common.shapes import Alternatives
 from spectune.tuner.server.api.protocols.openai import OpenAiBody, OpenAiWriter
@@ -19,16 +22,34 @@ def _count(value: Any) -> Any:
 
 
 class TextBody(OpenAiBody, Prompted):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = Continuing.UNSUPPORTED
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
+        name: harmless for name, harmless in Continuing.UNSUPPORTED.items() if name != "suffix"
+    }
 
     logprobs: Annotated[Alternatives | None, BeforeValidator(_count)] = None
     echo: bool = False
+    suffix: str = ""
 
     @model_validator(mode="after")
     def _scores_only_whole(self) -> Self:
         if self.stream and self.scores_prompt():
             raise ValueError("echo with logprobs is not supported in a stream")
         return self
+
+    def tokenize(
+        self, pieces: list[str | int], composer: Composer, limit: int
+    ) -> tuple[list[int], list[Tile]]:
+        """With a suffix, the answer is the text between the prompt and that."""
+        if not self.suffix:
+            return super().tokenize(pieces, composer, limit)
+        vocabulary = composer.vocabulary
+        fim = vocabulary.fim
+        if not vocabulary.can_infill:
+            raise RequestError("suffix is not supported: this model has no tokens for infill.")
+        framed = [fim["pre"], *pieces, fim["suf"], self.suffix, fim["mid"]]
+        if vocabulary.adds_bos:
+            framed.insert(0, vocabulary.bos)
+        return tokens_of(framed, vocabulary, limit, add_special=False, parse_special=False), []
 
     def alternatives(self) -> int | None:
         return super().alternatives() if self.logprobs is None else self.logprobs

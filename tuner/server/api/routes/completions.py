@@ -11,19 +11,20 @@ from spectune.runtime.errors import ContextOverflowError, SpectuneError
 from spectune.runtime.request import Request
 from spectune.runtime.step import Round
 from spectune.tuner.chat.checks import SchemaViolationError
+from spectune.tuner.server.api.http.access import owner_of
 from spectune.tuner.server.api.http.background import Lane, lane_of
-from spectune.tuner.server.api.http.errors import status_of
+from spectune.tuner.server.api.http.errors import cause_of, status_of
 from spectune.tuner.server.api.http.exchange import (
     Generation,
     event_stream,
     in_background,
     json_response,
-    owner_of,
     reading_limit,
     receive_body,
 )
 from spectune.tuner.server.api.http.frontend import Frontend, RequestHandle
 from spectune.tuner.server.api.http.recent_items import OwnItems
+from spectune.tuner.server.api.http.record import record_of
 from spectune.tuner.server.api.protocols.common.answer import Json, Writer
 from spectune.tuner.server.api.protocols.common.bodies import Body, Prepared
 from spectune.tuner.server.api.protocols.common.choice import Choice
@@ -38,6 +39,7 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
     """Reads and checks a request, and returns the response that queues it and sends its answers."""
     service = frontend.ready()
     owner = owner_of(http)
+    record = record_of(http.scope)
     composer = service.composer
 
     def prepare(data: bytearray) -> Prepared | Response:
@@ -45,17 +47,21 @@ async def complete(frontend: Frontend, shape: type[Body], http: HttpRequest) -> 
         body.recall(OwnItems(frontend.recent_items, owner))
         try:
             with reading_limit(frontend) as limit:
-                prepared = body.prepare(composer, frontend.config, owner=owner, limit=limit)
+                prepared = body.prepare(
+                    composer, frontend.config, owner=owner, client=record.client, limit=limit
+                )
             for choice in prepared.choices:
                 service.loop.engine.check(choice.request)
         except ContextOverflowError as error:
             if events := body.overflow_events(error):
+                record.error_status = 400
+                record.cause = cause_of(error)
                 return Response(events, media_type="text/event-stream")
             raise
         return prepared
 
     async with receive_body(frontend, http) as data:
-        frontend.check_queue_limit()
+        frontend.check_queue_limit(record.client)
         body_lane = lane_of(len(data))
         prepared = await in_background(frontend, http, body_lane, work=prepare, argument=data)
         if isinstance(prepared, Response):
@@ -151,8 +157,10 @@ async def _events(
                 yield "".join(events)
                 events.clear()
     except HTTPException as error:
+        handle.record.error_status = error.status_code
         events.append(writer.error(error.status_code, error.detail))
     except SpectuneError as error:
+        handle.record.error_status = status_of(error)
         events.append(writer.error(status_of(error), str(error)))
     rest = "".join(events) + writer.END
     if rest:

@@ -15,14 +15,15 @@ from spectune.runtime.draft import MAX_DRAFT_TOKENS
 from spectune.runtime.errors import RequestError
 from spectune.runtime.request import Pinned, Request
 from spectune.runtime.sampling_params import GREEDY
+from spectune.tuner.server.api.http.access import owner_of
 from spectune.tuner.server.api.http.exchange import (
     Generation,
     event_stream,
-    owner_of,
     reading_limit,
     work_on_body,
 )
 from spectune.tuner.server.api.http.frontend import Frontend, RequestHandle
+from spectune.tuner.server.api.http.record import record_of
 from spectune.tuner.server.api.routes.generation_stats import Detail, GenerationStats, Json, Mode
 
 
@@ -78,6 +79,7 @@ async def _generate(
         max_tokens=body.max_new_tokens,
         sampling=GREEDY,
         owner=owner_of(http),
+        client=record_of(http.scope).client,
         uses_memory=False,  # In a comparison, the tuner would copy its answer of the run before.
         pinned=body.pinned,
     )
@@ -99,8 +101,7 @@ async def _generate(
 async def _whole(stats: GenerationStats, handle: RequestHandle) -> Response:
     async for _, reply in handle.replies():
         if reply and reply.error:
-            status = 503 if handle.job.request.cancelled.is_set() else 500
-            raise HTTPException(status, reply.error)
+            raise HTTPException(handle.status_of(reply), reply.error)
         if reply and reply.round:
             stats.add(reply.round)
     return JSONResponse(stats.result())
@@ -115,6 +116,7 @@ async def _events(
         if reply is None:
             yield ": ping\n\n"
         elif reply.error:
+            handle.record.error_status = handle.status_of(reply)
             yield _event({"type": "error", "message": reply.error})
             return
         elif reply.round:

@@ -51,6 +51,7 @@ async def props(frontend: Frontend, _: Request) -> Response:
             "total_slots": frontend.config.parallel,
             "model_alias": composer.model_name,
             "model_path": str(target.weights.path),
+            "model_files": {role: file._asdict() for role, file in service.files.items()},
             "modalities": {"vision": composer.reads_images, "video": False, "audio": False},
             "media_marker": MEDIA_MARKER,
             "endpoint_slots": frontend.config.slots,

@@ -15,7 +15,8 @@ from starlette.responses import Response
 from spectune.runtime.errors import RequestError
 from spectune.tuner.conversations.named import Done, SlotActions, check_name
 from spectune.tuner.server.actions import Action
-from spectune.tuner.server.api.http.exchange import json_response, owner_of, work_on_body
+from spectune.tuner.server.api.http.access import owner_of
+from spectune.tuner.server.api.http.exchange import json_response, work_on_body
 from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.protocols.common.answer import Json
 from spectune.tuner.server.api.protocols.native import settings_of
@@ -36,13 +37,15 @@ async def slots(frontend: Frontend, http: Request) -> Response:
     sequences = engine.sequences.copy()  # In one go, as the loop's thread changes it.
     jobs = (job for handle in frontend.handles for job in handle.jobs)
     job_by_slot = {sequences[job.request].slot: job for job in jobs if job.request in sequences}
-    if http.query_params.get("fail_on_no_slot") and len(job_by_slot) == len(engine.target.cached):
+    if http.query_params.get("fail_on_no_slot") and len(job_by_slot) >= engine.parallel:
         raise HTTPException(503, "There is no slot available.")
 
     owner = owner_of(http)
     entries = []
     for slot, cached_tokens in enumerate(engine.target.cached):
         job = job_by_slot.get(slot)
+        if slot >= engine.parallel and job is None:  # The spare one.
+            continue
         entry: Json = {
             "id": slot,
             "n_ctx": engine.target.size,

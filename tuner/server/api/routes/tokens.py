@@ -11,7 +11,8 @@ from starlette.responses import Response
 from spectune.runtime.backends.llama.model.vocabulary import LlamaVocabulary
 from spectune.runtime.sandbox.cancellation import checked
 from spectune.tuner.chat.composer import Composer
-from spectune.tuner.server.api.http.exchange import json_response, owner_of, work_on_body
+from spectune.tuner.server.api.http.access import owner_of
+from spectune.tuner.server.api.http.exchange import json_response, work_on_body
 from spectune.tuner.server.api.http.frontend import Frontend
 from spectune.tuner.server.api.http.recent_items import OwnItems
 from spectune.tuner.server.api.protocols.chat import ChatBody

@@ -24,7 +24,8 @@ from spectune.tuner.server.api.protocols.native import NativeBody
 from spectune.tuner.server.api.protocols.responses import ResponsesBody
 from spectune.tuner.server.api.protocols.text import TextBody
 from spectune.tuner.server.api.routes.tokens import DetokenizeBody, TokenizeBody
-from spectune.tuner.server.job import JobQueue, Reply
+from spectune.tuner.server.job import Reply
+from spectune.tuner.server.job_queue import JobQueue
 
 texts = st.text('a"\\,[{é', max_size=6)
 documents = st.recursive(

@@ -53,10 +53,18 @@ class Answer:
         """These came with the latest round."""
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self._context_size = composer.context_size
         self._parser = choice.parser.another()
         self._check = SchemaCheck(composer.compiler, choice.strict) if choice.strict else None
         self._piece = partial(_piece, job.request.shown_tokens, composer.vocabulary)
         self._logprobs = TextLogprobs(self._piece, has_stops=bool(job.request.stops))
+
+    @property
+    def fills_context(self) -> bool:
+        """Says whether the end of the context cut it short."""
+        is_full = self.prompt_tokens + len(self.tokens) >= self._context_size
+        is_at_own_limit = len(self.tokens) == self.job.request.max_tokens
+        return self.finish_reason == "length" and is_full and not is_at_own_limit
 
     @property
     def ends_in_calls(self) -> bool:
@@ -127,6 +135,8 @@ class Answer:
             "predicted_per_second": tokens_per_second,
             "draft_n": job.drafted_tokens,
             "draft_n_accepted": job.accepted_tokens,
+            "queue_ms": 1000 * job.queue_seconds,
+            "speedup": job.speedup,
         }
 
     def logprob_entries(self, logprobs: Iterable[Logprob]) -> list[Json]:

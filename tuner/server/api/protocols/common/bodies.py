@@ -95,6 +95,7 @@ class Body(SamplingFields):
     cache_prompt: bool | None = None
     cache_salt: Name = ""
     id_slot: int = -1
+    priority: int = 0
     max_tokens: AnswerLimit | None = None
     max_completion_tokens: AnswerLimit | None = None
     max_output_tokens: AnswerLimit | None = None
@@ -166,9 +167,11 @@ class Body(SamplingFields):
         """Returns how many alternatives go with each log probability, or None for no logprobs."""
         return self.n_probs or None
 
-    def prepare(self, composer: Composer, config: Config, owner: str, limit: int) -> "Prepared":
+    def prepare(
+        self, composer: Composer, config: Config, *, owner: str, client: str, limit: int
+    ) -> "Prepared":
         """Returns a choice for each answer. It renders and tokenizes, so use a worker thread."""
-        shared = self._shared_request(composer, config, owner)
+        shared = replace(self._shared_request(composer, config, owner), client=client)
         choices: list[Choice] = []
         for composition in checked(self.compositions(composer, config, limit)):
             if len(choices) + self.n > MAX_ANSWERS:
@@ -189,6 +192,7 @@ class Body(SamplingFields):
             sampling=self.sampling(composer),
             stops=tuple(stops),
             owner=f"{owner} {self.cache_salt}" if self.cache_salt else owner,
+            priority=self.priority,
             reuses_cache=config.cache_prompt if self.cache_prompt is None else self.cache_prompt,
             slot=self.id_slot % config.parallel if self.id_slot >= 0 else None,
             logprobs=self.alternatives(),

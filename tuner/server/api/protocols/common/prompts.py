@@ -26,7 +26,7 @@ class Prompted(Body):
         grammar = self.answer_grammar()
         total_tokens = 0
         for pieces in self.prompt:
-            tokens, tiles = self._tokenize(pieces, composer, limit)
+            tokens, tiles = self.tokenize(pieces, composer, limit)
             # An empty prompt is the start of a text, if the model has a token for that.
             if not tokens and vocabulary.bos >= 0:
                 tokens = [vocabulary.bos]
@@ -35,7 +35,7 @@ class Prompted(Body):
             echoed = [Content(_text_of(pieces, vocabulary))] if self.repeats_start() else []
             yield replace(Composition.without_template(tokens, grammar, echoed), tiles=tiles)
 
-    def _tokenize(
+    def tokenize(
         self, pieces: list[str | int], composer: Composer, limit: int
     ) -> tuple[list[int], list[Tile]]:
         match pieces:
