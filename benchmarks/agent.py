@@ -120,9 +120,10 @@ def play_session(players: list[Player], session: list[Stage]) -> dict[str, list[
             if player.name == OWN and len(results) == 1:
                 gain = over_target_only(player, stage.bodies[0], results[0])
             player.server.suspend()
-        prompt_tokens = [result.prompt_tokens for result in played[OWN][-1].results[:1]]
+        results = played[OWN][-1].results
+        prompt_tokens = results[0].prompt_tokens if results else ""
         cells = [describe(played[player.name][-1]) for player in players]
-        print(stage.name, *prompt_tokens or [""], *cells, gain, sep=" | ", flush=True)
+        print(stage.name, prompt_tokens, *cells, gain, sep=" | ", flush=True)
     return played
 
 
