@@ -47,14 +47,17 @@ class _Handler(BaseHTTPRequestHandler):
         elif verb == "refs":
             branch = {"name": "main", "targetCommit": _commit(files)}
             self._send(200, json.dumps({"branches": [branch]}).encode(), {})
+        elif not verb:
+            siblings = [
+                {"rfilename": name, "size": hub.listed_bytes or len(data)}
+                for name, data in files.items()
+            ]
+            self._send(
+                200, json.dumps({"id": f"{owner}/{name}", "siblings": siblings}).encode(), {}
+            )
         elif verb == "tree":
             listing = [
-                {
-                    "type": "file",
-                    "path": name,
-                    "size": hub.listed_bytes or len(data),
-                    "oid": _digest(data),
-                }
+                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
                 for name, data in files.items()
             ]
             self._send(200, json.dumps(listing).encode(), {})

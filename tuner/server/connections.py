@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 _MAX_CONNECTIONS = 4096
 _FILES_PER_CONNECTION = 2
 """Models and helper processes need descriptors too."""
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 5.0
 """A connection that has idled for less may be about to send its request."""
 _RETRY_SECONDS = 0.05
 _WARNING_SECONDS = 60

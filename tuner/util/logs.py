@@ -70,7 +70,7 @@ def copy_to(path: Path) -> None:
     try:
         descriptor = os.open(path, flags, 0o644)
     except OSError as error:
-        raise ConfigError(f"Cannot write the log to {path}: {error.strerror}.") from error
+        raise ConfigError(f"Could not use {path} for --log-file: {error.strerror}.") from error
     _stderr.copy_to(os.fdopen(descriptor, "ab", buffering=0))
 
 

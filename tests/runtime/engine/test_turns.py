@@ -110,7 +110,8 @@ def test_a_batch_that_fills_the_context_makes_room_and_prefills_nothing_twice():
 def test_a_stream_of_new_clients_does_not_starve_a_long_prompt():
     service = Service(parallel=4)
     long = service.ask("long", prompt_tokens=64 * 20)
-    for number in range(4 * 20):
+    slots = len(service.loop.engine.target.cached)
+    for number in range(2 * slots * 20):
         service.ask(f"client {number}", max_tokens=1)
         service.step()
     assert long.generated_tokens

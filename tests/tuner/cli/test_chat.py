@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 
 import psutil
@@ -25,9 +26,14 @@ class Terminal:
     def __init__(self, folder, *flags):
         self._ours, theirs = pty.openpty()
         self._shown = ""
+
+        def take_terminal():
+            os.login_tty(theirs)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+
         self.process = subprocess.Popen(
             [*SPECTUNE, "chat", "--state-dir", folder, *map(str, flags)],
-            preexec_fn=lambda: os.login_tty(theirs),
+            preexec_fn=take_terminal,
             env=environment({"TERM": "xterm", "COLUMNS": 200, "PROMPT_TOOLKIT_NO_CPR": 1}),
         )
 

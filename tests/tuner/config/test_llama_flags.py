@@ -177,7 +177,7 @@ def test_its_variables_alone_start_a_daemon():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("-mm x.gguf", "-mm is not supported: images"),
+        ("--lora x.gguf", "--lora is not supported"),
         ("--context-shift", "--context-shift is not supported: an answer"),
         ("--sleep-idle-seconds 60", "--sleep-idle-seconds is not supported"),
         ("--ctx-sise 8", "Did you mean --ctx-size?"),
@@ -196,7 +196,7 @@ def test_a_flag_that_we_lack_is_refused_by_name(words, message):
 @pytest.mark.parametrize(
     ("words", "variables", "message"),
     [
-        ("serve", {"LLAMA_ARG_MMPROJ": "x"}, "LLAMA_ARG_MMPROJ is not supported: images"),
+        ("serve", {"LLAMA_ARG_EMBEDDINGS": "1"}, "LLAMA_ARG_EMBEDDINGS is not supported"),
         ("serve", {"LLAMA_ARG_CONTEXT_SHIFT": "1"}, "LLAMA_ARG_CONTEXT_SHIFT is not supported"),
         ("serve", {"LLAMA_ARG_ROPE_SCALE": "x"}, "from LLAMA_ARG_ROPE_SCALE"),
         ("-ot exps", {}, "PATTERN=DEVICE"),
@@ -218,11 +218,11 @@ def test_a_variable_or_a_type_that_would_not_take_effect_is_refused(words, varia
 
 def test_everything_in_the_way_is_in_one_message():
     words = "--lora a --fmoe 1 -c many --control-vector-scaled b:1 -ctk q9 --embeddings --keep 1"
-    ended = invoke(*words.split(), LLAMA_ARG_MMPROJ="c", LLAMA_ARG_PORT="high")
+    ended = invoke(*words.split(), LLAMA_ARG_RERANKING="1", LLAMA_ARG_PORT="high")
     heading, *lines = ended.stderr.partition("Error: ")[2].splitlines()
     assert (ended.exit_code, heading) == (2, "8 things stand in the way:")
     assert {re.search(r"--[\w-]+|LLAMA\w+", line)[0] for line in lines} == {
-        *("--lora", "--fmoe", "--control-vector-scaled", "--embeddings", "LLAMA_ARG_MMPROJ"),
+        *("--lora", "--fmoe", "--control-vector-scaled", "--embeddings", "LLAMA_ARG_RERANKING"),
         *("--ctx-size", "--cache-type-k", "LLAMA_ARG_PORT"),
     }
 

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from spectune.runtime.errors import ConfigError
@@ -141,7 +142,8 @@ def test_a_closed_terminal_stops_the_daemon_well_unless_under_nohup(
 ):
     log = tmp_path / "log"
     log.touch()
-    flags = ["-m", tiny_model, "--port", free_port(), "--state-dir", tmp_path, "--log-file", log]
+    port = free_port()
+    flags = ["-m", tiny_model, "--port", port, "--state-dir", tmp_path, "--log-file", log]
     terminal, theirs = pty.openpty()
 
     def log_in():
@@ -152,6 +154,8 @@ def test_a_closed_terminal_stops_the_daemon_well_unless_under_nohup(
     daemon = subprocess.Popen([*SPECTUNE, *map(str, flags)], preexec_fn=log_in, env=environment())
     try:
         eventually(lambda: "ready" in log.read_text())
+        body = {"prompt": "w1", "n_predict": 9, "ignore_eos": True}
+        httpx.post(f"http://127.0.0.1:{port}/completion", json=body, timeout=120, trust_env=False)
         daemon.send_signal(signal.SIGHUP)
         eventually(lambda: "reloaded" in log.read_text())
         with pytest.raises(subprocess.TimeoutExpired):

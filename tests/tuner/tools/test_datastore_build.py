@@ -138,7 +138,9 @@ def test_one_json_array_gives_what_its_lines_would(tmp_path, name, indent, encod
     lay_out(tmp_path, {"lines.jsonl": "\n".join(map(json.dumps, records))})
     array = json.dumps(records, indent=indent, ensure_ascii=False)
     (tmp_path / name).write_text(f"\n {array}\n", encoding, newline="\r\n")
-    assert texts(tmp_path / name) == texts(tmp_path / "lines.jsonl") == [CODE * 999, "b", "c"]
+    assert texts(tmp_path / name) == texts(tmp_path / "lines.jsonl")
+    *blocks, second, third = texts(tmp_path / name)
+    assert ["".join(blocks), second, third] == [CODE * 999, "b", "c"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock, Timeout
-from huggingface_hub import RepoFile, constants
+from huggingface_hub import constants
 
 from spectune.runtime.errors import ConfigError, SpectuneError
 from spectune.tuner.config.reference import parse_reference
@@ -43,11 +43,11 @@ class Repository:
         """Asks the hub for the repository's file names, and keeps the list for `known_files`."""
         if self.is_offline:
             raise ConfigError(f"What is asked of {self.name} is not cached, and this is offline.")
-        # By default, the client waits for a listing for ever.
-        huggingface_hub.get_session().timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         hub = huggingface_hub.HfApi(self._endpoint, token=self._token)
-        tree = hub.list_repo_tree(self.name, recursive=True)
-        self._sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        # Unlike this call, the client's `list_repo_tree` waits for ever.
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        info = hub.model_info(self.name, files_metadata=True, timeout=timeout)
+        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         files = list(self._sizes)
         write_atomically(self._listing, "\n".join(files), is_private=False)
         return files

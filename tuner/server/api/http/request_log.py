@@ -61,6 +61,8 @@ class RequestLog:
         finally:
             if scope["path"] not in _HEALTH_PATHS:
                 self._report(record, scope)
+            # An idle connection keeps its last scope, which would keep a grammar's process.
+            record.usages.clear()
 
     def _report(self, record: Record, scope: Scope) -> None:
         status = record.error_status or record.status

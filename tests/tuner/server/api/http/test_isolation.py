@@ -214,10 +214,10 @@ def test_sigterm_does_not_wait_for_a_template_and_silent_clients_crowd_out_nobod
     daemon = serve("-m", model, "-t", 1, "--idle-seconds", 3600, command=command)
     idle = threads(daemon)
     with ExitStack() as clients:
+        silent = [clients.enter_context(connect(daemon)) for _ in range(220)]
+        assert rest_of(silent[0]) == b""
         working = clients.enter_context(post(daemon, CHAT, ENDLESS))
         eventually(lambda: threads(daemon) - idle)
-        silent = [clients.enter_context(connect(daemon)) for _ in range(150)]
-        assert rest_of(silent[0]) == b""
         assert connect(daemon, b"GET /health HTTP/1.0\r\n\r\n").recv(12) == b"HTTP/1.1 200"
         assert daemon.stop() == 0
         assert b"shutting down" in rest_of(working)

@@ -46,7 +46,7 @@ def test_a_salt_divides_one_keys_cache(daemon):
 
 
 def test_cache_prompt_turns_reuse_off_for_a_request_or_by_default(daemon, serve, tiny_model):
-    prompt = [1, *range(150, 190)]
+    prompt = [*range(149, 190)]
     assert [cached(daemon, FIRST, prompt, cache_prompt=each) for each in (True, False)] == [0, 0]
     plain = serve("-m", tiny_model, "-t", 1, "--no-cache-prompt")
     counts = [cached(plain, FIRST, prompt, cache_prompt=each) for each in (None, None, True)]

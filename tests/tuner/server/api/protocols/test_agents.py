@@ -242,7 +242,7 @@ def test_a_billing_header_is_dropped_wherever_it_ends(daemon, join):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "'1' is not known"),
-        ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "reads only text"),
+        ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "an image's base64"),
         ({"input": [{"role": "user"}]}, "needs a role and content"),
         ({"input": [{"type": "reasoning"}]}, "no message"),
         ({"tools": [{"type": "function"}]}, "needs a name"),

@@ -144,7 +144,7 @@ OTHER_STATUS = {
     "two assistants": (400, 200),
 }
 """llama-server's status, and ours."""
-NOT_SENT = {"cors_proxy_enabled", "media_marker", "model_ftype", "ui", "ui_settings"}
+NOT_SENT = {"cors_proxy_enabled", "model_ftype", "ui", "ui_settings"}
 """Fields of llama-server's that we leave out."""
 PARTLY_SENT = {"generation_settings", "params", "meta", "models"}
 """Objects that hold only the fields which mean something here."""

@@ -8,7 +8,11 @@ from support import chat, tiny
 from support.daemon import Daemon
 from support.scripted import ScriptedModel, call
 
-SCRIPTS = {"text": ["Good ", "morning."], "custom": call("patch", '{"input": "+é\\n-b"}')}
+SCRIPTS = {
+    "text": ["Good ", "morning."],
+    "custom": call("patch", '{"input": "+é\\n-b"}'),
+    "weather": call("weather", '{"city": "Oslo", "days": 2}'),
+}
 PATCH = {"type": "custom", "custom": {"name": "patch", "format": {"type": "text"}}}
 WEATHER = chat.tool("weather", chat.WEATHER)
 USER = {"role": "user", "content": "w1"}
@@ -59,15 +63,19 @@ def test_a_custom_tool_makes_a_round_trip_in_a_chat(daemon, client, model):
     assert '{"input": "+é\\n-b"}' in prompt_of(daemon, USER, message.model_dump(), result)
 
 
-def test_allowed_tools_leaves_the_others_out(daemon, client):
+def test_allowed_tools_leaves_the_others_out(daemon, client, model):
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
     fields = {
         "tools": [WEATHER, PATCH],
         "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
     }
     assert prompt_of(daemon, **fields) == prompt_of(daemon, tools=[WEATHER])
-    answer = client.chat.completions.create(model="", messages=[USER], max_tokens=200, **fields)
+    answer = client.chat.completions.create(
+        model="", messages=[USER], extra_body=model.bias("weather"), **fields
+    )
     assert answer.choices[0].message.tool_calls[0].function.name == "weather"
+    unbiased = client.chat.completions.create(model="", messages=[USER], max_tokens=5, **fields)
+    assert "Good" not in (unbiased.choices[0].message.content or "")
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_generation_ends_when_the_client_goes_away(daemon, prompt, counter, limi
         (COMPLETIONS, {"prompt": "a" * 2**20}, 413, "over the limit"),
         ("/v1/embeddings", {"input": "a"}, 501, "not supported"),
         ("/v1/responses/resp_1", {}, 501, "not supported"),
-        ("/slots/0", {}, 501, "not supported"),
+        ("/slots/0", {}, 501, "--slot-save-path"),
         ("/v1/nothing", {}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
     ],
