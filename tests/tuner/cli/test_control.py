@@ -13,7 +13,9 @@ import pytest
 
 from spectune.runtime.errors import SpectuneError
 from spectune.tuner.cli import client
+from spectune.tuner.cli.status_display import verdict
 from spectune.tuner.config import Config
+from spectune.tuner.telemetry.status import Speed, Status
 from support.commands import invoke
 from support.daemon import SPECTUNE, Daemon, environment, eventually, free_port, spectune
 
@@ -60,7 +62,23 @@ def test_freeze_unfreeze_and_reset_reach_the_tuner(run, daemon):
     assert (status()["is_frozen"], status()["regimes"]["greedy"]["steps"] > 0) == (False, True)
     run("reset")
     assert status()["regimes"]["greedy"]["steps"] == 0
-    assert "nothing served yet" in run("status")
+    assert run("status").startswith("Nothing has been served yet. Try `spectune chat`")
+
+
+@pytest.mark.parametrize(
+    ("speedup", "finding", "step"),
+    [
+        (1.8, "is helping: 1.80×", "nothing to do"),
+        (1.0, "makes little difference", "nothing to do"),
+        (0.7, "is slowing this text down: 0.70×", "spectune reset"),
+    ],
+)
+def test_status_begins_with_whether_it_helps_and_what_to_do(daemon, speedup, finding, step):
+    status = Status.model_validate_json(daemon.http.get("/status").text)
+    speed = Speed(speedup=speedup, tokens_per_second=10)
+    said = verdict(status.model_copy(update={"recent_speed": speed, "head_advice": None}))
+    assert said.startswith(f"Speculation {finding}")
+    assert step in said
 
 
 def test_reset_asks_a_person_first(run, daemon):

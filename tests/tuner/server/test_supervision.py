@@ -24,7 +24,7 @@ def test_systemd_hears_of_readiness_and_sigterm_saves_and_exits_0(serve, tiny_mo
     systemd.wait_for("READY=1\n")
     daemon.complete(**REQUEST)
     assert daemon.stop() == 0
-    assert systemd.unread() == ["STOPPING=1"]
+    assert systemd.unread() == ["STOPPING=1\nEXTEND_TIMEOUT_USEC=80000000"]
     assert len(list(daemon.state_dir.glob("tuner-*.json"))) == 1
 
 
