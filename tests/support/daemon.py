@@ -13,6 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 SPECTUNE = [sys.executable, "-m", "spectune.tuner"]
+TAKE_TERMINAL = "os.login_tty(0)"
+HEAR_CTRL_C = "signal.signal(signal.SIGINT, signal.SIG_DFL)"
+"""A shell starts its background jobs, which a test run may be, with SIGINT ignored."""
 
 
 def environment(extra=None):
@@ -20,9 +23,19 @@ def environment(extra=None):
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def spectune(*arguments, env=None, **options):
+def spectune_after(*statements):
+    """The command, in a process that first runs those statements.
+
+    A `preexec_fn` would fork the tests' process, which Linux refuses once its heap is large.
+    """
+    start = "os.execv(sys.argv[1], sys.argv[1:])"
+    program = "; ".join(["import os, resource, signal, sys", *statements, start])
+    return [sys.executable, "-c", program, *SPECTUNE]
+
+
+def spectune(*arguments, env=None, command=SPECTUNE, **options):
     return subprocess.run(
-        [*SPECTUNE, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=environment(env),

@@ -122,7 +122,9 @@ class Server:
         return self.composer.text(body_of(request).conversation())
 
     def rounds(self, request, draft_tokens=8):
-        (choice,) = body_of(request).prepare(self.composer, self.config, "", 2**20).choices
+        body = body_of(request)
+        prepared = body.prepare(self.composer, self.config, owner="", client="", limit=2**20)
+        (choice,) = prepared.choices
         choice.parser.is_streamed = True
         plan = Plan("forced", FixedRule("grammar", draft_tokens, 0.0))
         return choice.parser, engines.run(self._engine, choice.compiled(self.composer), plan)

@@ -59,11 +59,12 @@ def test_a_grammar_that_outruns_its_time_is_refused_and_the_others_go_on(started
     assert other.allows([A, A])
 
 
-def test_a_grammar_that_turns_costly_in_mid_answer_fails_alone(started):
+def test_a_grammar_that_turns_costly_in_mid_answer_fails_alone(started, monkeypatch):
     compiler, other, _ = started
+    monkeypatch.setattr(compiling, "_TEXT_STEP_SECONDS", 0.02)  # A quick CPU takes 0.25.
     endless = compiler.compile(from_gbnf('root ::= [ab] [ab] ("c"{1000000}){1000000}'))
     for _ in range(2):
-        with pytest.raises(RequestError, match=r"too costly. The limits are 0.25 s at once"):
+        with pytest.raises(RequestError, match=r"too costly. The limits are 0.02 s at once"):
             endless.forced([A, A])
     assert other.allows([A, A])
 

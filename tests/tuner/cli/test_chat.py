@@ -4,7 +4,6 @@ import os
 import pty
 import re
 import select
-import signal
 import subprocess
 
 import psutil
@@ -14,7 +13,15 @@ from rich.console import Console
 from spectune.tuner.cli.chat.display import AnswerDisplay
 from spectune.tuner.cli.chat.session import Answer
 from support import chat, vision
-from support.daemon import SPECTUNE, environment, eventually, spectune
+from support.daemon import (
+    HEAR_CTRL_C,
+    SPECTUNE,
+    TAKE_TERMINAL,
+    environment,
+    eventually,
+    spectune,
+    spectune_after,
+)
 from support.faults import FAULTY
 from support.scripted import ScriptedModel
 
@@ -26,14 +33,10 @@ class Terminal:
     def __init__(self, folder, *flags):
         self._ours, theirs = pty.openpty()
         self._shown = ""
-
-        def take_terminal():
-            os.login_tty(theirs)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
-
+        command = spectune_after(TAKE_TERMINAL, HEAR_CTRL_C)
         self.process = subprocess.Popen(
-            [*SPECTUNE, "chat", "--state-dir", folder, *map(str, flags)],
-            preexec_fn=take_terminal,
+            [*command, "chat", "--state-dir", folder, *map(str, flags)],
+            stdin=theirs,
             env=environment({"TERM": "xterm", "COLUMNS": 200, "PROMPT_TOOLKIT_NO_CPR": 1}),
         )
 

@@ -6,7 +6,6 @@ import pty
 import select
 import signal
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,16 @@ from spectune.tuner.cli.status_display import verdict
 from spectune.tuner.config import Config
 from spectune.tuner.telemetry.status import Speed, Status
 from support.commands import invoke
-from support.daemon import SPECTUNE, Daemon, environment, eventually, free_port, spectune
+from support.daemon import (
+    HEAR_CTRL_C,
+    SPECTUNE,
+    Daemon,
+    environment,
+    eventually,
+    free_port,
+    spectune,
+    spectune_after,
+)
 
 KEY = "open-sesame"
 
@@ -93,7 +101,8 @@ def test_reset_asks_a_person_first(run, daemon):
 
 def test_a_watch_redraws_a_terminal_until_it_is_interrupted(daemon):
     screen, terminal = pty.openpty()
-    command = [*SPECTUNE, "status", "--watch", "--interval", "0.05", "--url", daemon.url]
+    flags = ["--watch", "--interval", "0.05", "--url", daemon.url]
+    command = [*spectune_after(HEAR_CTRL_C), "status", *flags]
     variables = environment({"LLAMA_API_KEY": KEY, "TERM": "xterm", "TTY_INTERACTIVE": 1})
     drawn = bytearray()
 
@@ -102,9 +111,7 @@ def test_a_watch_redraws_a_terminal_until_it_is_interrupted(daemon):
             drawn.extend(os.read(screen, 2**16))
         return drawn
 
-    # A shell starts its background jobs, which a test run may be, with SIGINT ignored.
-    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    watch = subprocess.Popen(command, stdout=terminal, env=variables, preexec_fn=hear)
+    watch = subprocess.Popen(command, stdout=terminal, env=variables)
     try:
         eventually(lambda: read().count(b"slots busy") > 2)
         watch.send_signal(signal.SIGINT)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import pytest
 
 from spectune.runtime.backends.llama.devices.device import local_gpus
 from support import tiny
-from support.daemon import eventually, spectune
+from support.daemon import eventually, spectune, spectune_after
 from support.families import write_qwen
 
 ENDLESS = {"prompt": "a", "ignore_eos": True}
@@ -58,11 +57,9 @@ def test_a_mismatched_pair_is_refused_with_the_first_difference(tmp_path, tiny_m
 
 
 def test_a_draft_that_cannot_be_allocated_ends_the_start(tmp_path, small_model):
-    def limit_memory():
-        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
-
+    limited = spectune_after("resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))")
     flags = ["-m", small_model, "-md", small_model, "-c", 256, "-cd", 2_000_000]
-    code, message = refusal(tmp_path, *flags, preexec_fn=limit_memory)
+    code, message = refusal(tmp_path, *flags, command=limited)
     assert code == 1
     assert "Could not make a context of 2000000 tokens" in message
 

@@ -13,7 +13,15 @@ import pytest
 
 from spectune.runtime.errors import ConfigError
 from spectune.tuner.config.keys import UNNAMED, read_keys
-from support.daemon import ROOT, SPECTUNE, environment, eventually, free_port
+from support.daemon import (
+    ROOT,
+    SPECTUNE,
+    TAKE_TERMINAL,
+    environment,
+    eventually,
+    free_port,
+    spectune_after,
+)
 from support.supervisor import supervising
 
 
@@ -145,13 +153,9 @@ def test_a_closed_terminal_stops_the_daemon_well_unless_under_nohup(
     port = free_port()
     flags = ["-m", tiny_model, "--port", port, "--state-dir", tmp_path, "--log-file", log]
     terminal, theirs = pty.openpty()
-
-    def log_in():
-        os.login_tty(theirs)
-        if under_nohup:
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
-
-    daemon = subprocess.Popen([*SPECTUNE, *map(str, flags)], preexec_fn=log_in, env=environment())
+    nohup = ["signal.signal(signal.SIGHUP, signal.SIG_IGN)"] if under_nohup else []
+    command = [*spectune_after(TAKE_TERMINAL, *nohup), *map(str, flags)]
+    daemon = subprocess.Popen(command, stdin=theirs, env=environment())
     try:
         eventually(lambda: "ready" in log.read_text())
         body = {"prompt": "w1", "n_predict": 9, "ignore_eos": True}
