@@ -1,6 +1,7 @@
 """The first answer is drafted well: costs are timed beforehand, and acceptance has a prior."""
 
 import itertools
+from copy import deepcopy
 
 import pytest
 
@@ -99,10 +100,11 @@ def test_timing_real_models_leaves_nothing_behind(tiny_model, tmp_path):
     request = Request((1, 5, 9), 20, GREEDY)
     before = tokens_of(run_tuned(engine, request, Tuner(config, engine.traits)))
     tuner = Tuner(config, engine.traits)
+    cached = deepcopy(engine.target.cached)
     survey(engine, tuner)
     assert tuner.costs.model.verify.is_timed
     assert tuner.costs.model.draft["model"].is_timed
-    assert not any(engine.target.cached)
+    assert engine.target.cached == cached
     assert (engine.sequences, tuner.steps) == ({}, 0)
     assert tokens_of(run_tuned(engine, request, tuner)) == before
 

@@ -21,6 +21,8 @@ pytestmark = pytest.mark.slow
 
 CURVES = {"cheap width": CHEAP_WIDTH, "jagged": JAGGED, "costly width": COSTLY_WIDTH}
 both_modes = pytest.mark.parametrize("arms", ["all", "fixed"])
+SLOW_READER = JAGGED.model_copy(update={"draft_prefill_ms_per_token": 8})
+"""Its draft model takes 40 of the target's passes to read the end of a long prompt."""
 
 
 def start(costs, **settings):
@@ -87,7 +89,7 @@ def test_a_long_prompt_is_read_by_the_draft_model_only_for_an_answer_that_pays(a
         steps = replay.steps(traces)
         return any(each.width > 100 for step in steps for each in step.draft_passes)
 
-    replay = start(JAGGED, arms=arms)
+    replay = start(SLOW_READER, arms=arms)
     replay.run(prose(3, acceptance=0.85))
     short = prose(5, seed=1, prompt=2000, answer=12, acceptance=0.85)
     assert not reads_prompt([each.model_copy(update={"max_tokens": 4000}) for each in short])
@@ -95,8 +97,8 @@ def test_a_long_prompt_is_read_by_the_draft_model_only_for_an_answer_that_pays(a
 
 
 def test_reading_prompts_counts_against_the_exported_setting():
-    replay = start(JAGGED, tune=False, spec_draft_n_max=3)
-    speedup = replay.run(prose(20, prompt=3000, answer=40, acceptance=0.85)).speedups()["all"]
+    replay = start(SLOW_READER, tune=False, spec_draft_n_max=3)
+    speedup = replay.run(prose(20, prompt=3000, answer=24, acceptance=0.85)).speedups()["all"]
     assert speedup < 0.7
     assert winner_of(replay).name == "off"
 
