@@ -24,7 +24,7 @@ from spectune import tuner
 from support import chat
 from support.daemon import Daemon, spectune
 
-_PAGES_OF_VARIABLES = ("configuration", "hardware", "kernels")
+_PAGES_OF_VARIABLES = ("configuration", "hardware", "install", "kernels")
 _NAMED_LABELS = ("drafter", "phase", "kind", "outcome")
 _KEYED_BY_DATA = re.compile(r"(contenders|drafters|clocks\.\w+|logprobs\.top_logprobs\[\])$")
 _UP_TO_CHANCE = re.compile(r"(^|winner\.)ngram\.")
@@ -131,7 +131,8 @@ def _settings():
 
 
 def _routes():
-    app = _internal("create_app")(Mock(config=_internal("Config")()))
+    config = _internal("Config")()
+    app = _internal("create_app")(Mock(config=config), _internal("Keyring")(config))
     while not hasattr(app, "routes"):
         app = app.app
     for route in (each for each in app.routes if not each.path.startswith("/page/")):

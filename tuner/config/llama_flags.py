@@ -133,7 +133,7 @@ SYNONYMS = [
     Synonym("--draft-max --draft --draft-n N $DRAFT_MAX", {"spec_draft_n_max": str}),
     Synonym("--draft-p-min P $DRAFT_P_MIN", {"spec_draft_p_min": str}),
     Synonym("$NO_WEBUI", {"ui": False}),
-    Synonym("--no-mmproj", {"mmproj_auto": False}),
+    Synonym("--no-mmproj $NO_MMPROJ", {"mmproj_auto": False}),
     Synonym("--media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS", {"media_hosts": "*"}),
     Synonym("-nr", {"repack": False}),
     Synonym("-nkvo", {"kv_offload": False}),

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -59,6 +60,22 @@ def test_a_speedup_beyond_the_formats_range_does_not_prevent_a_save(state, speed
     replay = restored(state)
     replay.tuner.regimes["greedy"].loads[1].bandit.speedups[1] = speedup
     assert list(state_of(replay).learners["greedy"].arms.values())[1].speedup == stored
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_what_a_thrashing_machine_has_taught_can_be_saved(seed):
+    replay = Replay(CHEAP_WIDTH, TunerConfig(), seed=seed)
+    rng = random.Random(seed)
+    run = replay.target.run
+
+    def stalling(feeds):
+        replay.clock.slowdown = rng.choice([1, 300])
+        return run(feeds)
+
+    replay.target.run = stalling
+    for step in replay.steps(prose(1, seed=seed, answer=30)):
+        assert step.is_prefill or replay.tuner.costs.passes(step) > 0
+    assert state_of(replay).learners["greedy"].served.seconds > 0
 
 
 def test_a_file_of_format_1_opens_whole():

@@ -6,11 +6,12 @@ from statistics import median
 
 import numpy as np
 
+from spectune.bandit import Floats
 from spectune.runtime.draft import Pass
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.policy.costs.curve import CostCurve
 from spectune.tuner.policy.costs.experts import Experts
-from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Costs, scaled
+from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Change, Costs, scaled
 
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
@@ -26,6 +27,12 @@ def draft_curve() -> CostCurve:
     curve = CostCurve(PREFILL_WIDTH, _FIRST_DRAFT_PASSES)
     curve.doubt(PREFILL_WIDTH, _PREFILL_SD)
     return curve
+
+
+def _never_free(change: Change, passes: Floats) -> Change:
+    """Noise can make a new shape seem to save time. That must leave every pass a cost."""
+    floor = -float(passes.min()) / 4  # A catch-up is booked three such prices.
+    return max(floor, change[0]), max(floor, change[1])
 
 
 class CostModel:
@@ -81,16 +88,17 @@ class CostModel:
         pass_seconds = verify_seconds.item(0)
         measured = verify_seconds / pass_seconds
         draft = {name: curve.estimate(depth) for name, curve in self.draft.items()}
+        draft_change = {}
+        for name, curve in self.draft.items():
+            change = scaled(curve.change(), draft[name].item(0))
+            draft_change[name] = _never_free(change, draft[name])
         return Costs(
             pass_seconds=pass_seconds,
             verify=np.minimum(measured, _CEILINGS),
             draft=draft,
             measured=measured,
-            change=self.verify.change(),
-            draft_change={
-                name: scaled(curve.change(), draft[name].item(0))
-                for name, curve in self.draft.items()
-            },
+            change=_never_free(self.verify.change(), measured),
+            draft_change=draft_change,
             upkeep=upkeep,
             search=search,
             idle_seconds=min(idle_seconds, pass_seconds),

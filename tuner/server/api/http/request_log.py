@@ -34,7 +34,7 @@ class _Minute:
 
 class RequestLog:
     def __init__(self, app: ASGIApp, metrics: ClientMetrics, paths: Collection[str]) -> None:
-        self._app = app
+        self.app = app
         self._metrics = metrics
         self._paths = paths
         self._minutes = {cause: _Minute() for causes in CAUSES.values() for cause in causes}
@@ -52,7 +52,7 @@ class RequestLog:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            await self.app(scope, receive, send_with_id)
         except Exception:  # Its client has had a 500, or its stream has been cut.
             record.error_status = 500
             _log.exception("a handler failed", id=record.id)
