@@ -18,6 +18,8 @@ _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.2
 _CHANGE_ERRORS = 2.5
+_CATCH_UP_CHANGES = 3
+"""One pass that catches up is booked so many prices of a new shape."""
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 """A batch costs no more than a pass for each token, and one to roll back."""
 
@@ -29,9 +31,9 @@ def draft_curve() -> CostCurve:
     return curve
 
 
-def _never_free(change: Change, passes: Floats) -> Change:
-    """Noise can make a new shape seem to save time. That must leave every pass a cost."""
-    floor = -float(passes.min()) / 4  # A catch-up is booked three such prices.
+def _never_free(change: Change, passes: Floats, bookings: int = 1) -> Change:
+    """Noise can make a new shape seem to save time. That may be half of a pass at most."""
+    floor = -float(passes.min()) / (2 * bookings)
     return max(floor, change[0]), max(floor, change[1])
 
 
@@ -91,7 +93,7 @@ class CostModel:
         draft_change = {}
         for name, curve in self.draft.items():
             change = scaled(curve.change(), draft[name].item(0))
-            draft_change[name] = _never_free(change, draft[name])
+            draft_change[name] = _never_free(change, draft[name], _CATCH_UP_CHANGES)
         return Costs(
             pass_seconds=pass_seconds,
             verify=np.minimum(measured, _CEILINGS),
@@ -115,7 +117,8 @@ class CostModel:
         halfway = verify.item(0) * np.sqrt(costs.measured)
         verify = np.maximum(verify, np.minimum(costs.measured, halfway))
         change = self.verify.change(_CHANGE_ERRORS if costs.idle_seconds else -_CHANGE_ERRORS)
-        return replace(costs, verify=np.minimum(verify, _CEILINGS), change=change)
+        verify = np.minimum(verify, _CEILINGS)
+        return replace(costs, verify=verify, change=_never_free(change, verify))
 
     def _observe_drafters(
         self, depth: int, draft_passes: Sequence[Pass], retry: int | str | None
