@@ -30,6 +30,14 @@ constexpr int tile_tokens = 48;
 // takes several panels, evenly spaced.
 constexpr int most_streams = 3;
 
+// How this CPU reads memory fastest. No result depends on it.
+struct Reading {
+    int streams;
+    bool prefetches_to_first_cache;  // Or else to the second.
+};
+
+const Reading& best_reading();
+
 struct Streams {
     const uint8_t* first;
     int count;
@@ -45,6 +53,7 @@ struct ProductTask {
     int64_t columns;
     const void* activations;  // [slab][token], as `prepare` writes them.
     int tokens;
+    bool prefetches_to_first_cache;
 };
 
 struct ProductKernel {

@@ -47,7 +47,7 @@ void Product::run() {
     for (const Tile& tile : tiles_) most_panels = std::max(most_panels, panels(tile));
     const int64_t panels_a_thread = most_panels * tiles_.size() / team_.threads;
     const int stream_count =
-        std::clamp<int64_t>(panels_a_thread / least_tasks_a_thread, 1, most_streams);
+        std::clamp<int64_t>(panels_a_thread / least_tasks_a_thread, 1, best_reading().streams);
     tasks_a_tile_ = divide_up(most_panels, stream_count);
 
     new (&cursors_[team_.thread].taken) std::atomic<int64_t>(first_task(team_.thread));
@@ -118,7 +118,8 @@ void Product::run_task(int64_t task) const {
     const Streams next = streams(std::min(task + 1, first_task(team_.threads) - 1));
     const uint8_t* last_row = weights_ + (tile.first_row + matrix_.rows - 1) * matrix_.row_bytes();
     alignas(64) Sums sums[most_streams];
-    kernel_.multiply({panels, next, last_row, matrix_.columns, activations(tile), tile.tokens},
+    kernel_.multiply({panels, next, last_row, matrix_.columns, activations(tile), tile.tokens,
+                      best_reading().prefetches_to_first_cache},
                      sums);
 
     for (int i = 0; i < panels.count; ++i) {

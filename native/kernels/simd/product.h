@@ -23,12 +23,17 @@ struct Prefetcher {
     int64_t bytes_left;  // In these panels. Then it moves on to the next task's.
     const Streams* next;
     int64_t bytes_a_step;
+    bool to_first_cache;
     int stream = 0;
 
     SPECTUNE_INLINE void step() {
         const uint8_t* wanted = ahead.first + stream * ahead.bytes_apart;
         for (int64_t at = 0; at < bytes_a_step; at += cache_line_bytes) {
-            __builtin_prefetch(wanted + at, 0, 2);
+            if (to_first_cache) {
+                __builtin_prefetch(wanted + at, 0, 3);
+            } else {
+                __builtin_prefetch(wanted + at, 0, 2);
+            }
         }
         if (++stream < ahead.count) return;
         stream = 0;
@@ -175,7 +180,8 @@ void multiply(const ProductTask& task, Sums* sums) {
     const int64_t panel_bytes = task.columns / type.weights * type.bytes() * panel_rows;
     const Turns turns(task.tokens, tokens_in_registers<ShapeOf<Source>>);
     const int steps = slab_groups * turns.count;
-    Prefetcher prefetcher = {task.panels, panel_bytes, &task.next, divide_up(slab_bytes, steps)};
+    Prefetcher prefetcher = {task.panels, panel_bytes, &task.next, divide_up(slab_bytes, steps),
+                             task.prefetches_to_first_cache};
     prefetcher.advance(slab_bytes);
     Streams panels = task.panels;
     for (int i = 0; i < panels.count; ++i) std::memset(sums[i], 0, task.tokens * sizeof sums[i][0]);
