@@ -64,7 +64,8 @@ bool is_zen_5() { return false; }
 }  // namespace
 
 const Reading& best_reading() {
-    static const Reading reading = is_zen_5() ? Reading{2, true} : Reading{most_streams, false};
+    static const Reading reading =
+        is_zen_5() ? Reading{2, true, 2048} : Reading{most_streams, false, 256};
     return reading;
 }
 

@@ -34,6 +34,7 @@ constexpr int most_streams = 3;
 struct Reading {
     int streams;
     bool prefetches_to_first_cache;  // Or else to the second.
+    int float_bytes_ahead;           // How far along a row of floats a few tokens prefetch.
 };
 
 const Reading& best_reading();
@@ -53,7 +54,7 @@ struct ProductTask {
     int64_t columns;
     const void* activations;  // [slab][token], as `prepare` writes them.
     int tokens;
-    bool prefetches_to_first_cache;
+    Reading reading;
 };
 
 struct ProductKernel {

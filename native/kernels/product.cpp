@@ -118,9 +118,9 @@ void Product::run_task(int64_t task) const {
     const Streams next = streams(std::min(task + 1, first_task(team_.threads) - 1));
     const uint8_t* last_row = weights_ + (tile.first_row + matrix_.rows - 1) * matrix_.row_bytes();
     alignas(64) Sums sums[most_streams];
-    kernel_.multiply({panels, next, last_row, matrix_.columns, activations(tile), tile.tokens,
-                      best_reading().prefetches_to_first_cache},
-                     sums);
+    kernel_.multiply(
+        {panels, next, last_row, matrix_.columns, activations(tile), tile.tokens, best_reading()},
+        sums);
 
     for (int i = 0; i < panels.count; ++i) {
         const int64_t panel = task % tasks_a_tile_ + i * tasks_a_tile_;

@@ -46,7 +46,6 @@ struct F8_E4M3 {
 };
 
 constexpr int float_rows = 4;
-constexpr int near_bytes_ahead = 4 * cache_line_bytes;
 constexpr int strips = panel_rows / float_rows;
 constexpr int float_tokens = lanes == 8 ? 3 : 6;
 
@@ -67,6 +66,7 @@ struct Strip {
     const uint8_t* rows[float_rows];
     int columns;
     int64_t bytes_ahead;  // From each row to what it prefetches.
+    bool prefetches_to_first_cache;
 };
 
 template <class Source, int tokens>
@@ -74,6 +74,7 @@ __attribute__((noinline)) void add_strip(const Strip& strip, const float* activa
     constexpr int vector_bytes = Source::sweeps * lanes * Source::type->bytes();
     constexpr int step_bytes = std::max(vector_bytes, cache_line_bytes);
     const int64_t bytes = strip.columns * Source::type->bytes();
+    const bool to_first_cache = strip.prefetches_to_first_cache;
     Floats sums[tokens][float_rows] = {};
     unroll<Source::sweeps>([&](int sweep) SPECTUNE_INLINE {
         const float* next = activations + sweep * slab_columns / Source::sweeps;
@@ -91,7 +92,7 @@ __attribute__((noinline)) void add_strip(const Strip& strip, const float* activa
         for (; at + step_bytes <= bytes; at += step_bytes) {
             unroll<float_rows / Source::sweeps>([&](int row) SPECTUNE_INLINE {
                 const uint8_t* start = strip.rows[row * Source::sweeps + sweep];
-                __builtin_prefetch(start + at + strip.bytes_ahead, 0, 2);
+                prefetch(start + at + strip.bytes_ahead, to_first_cache);
             });
             unroll<step_bytes / vector_bytes>([&](int i) SPECTUNE_INLINE {
                 add_vector([&](int row) { return strip.rows[row] + at + i * vector_bytes; });
@@ -130,6 +131,7 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
         }
         strip.columns = std::min<int64_t>(slab_columns, task.columns - column);
         strip.bytes_ahead = bytes_ahead;
+        strip.prefetches_to_first_cache = task.reading.prefetches_to_first_cache;
         const float* slab = static_cast<const float*>(task.activations) + column * task.tokens;
         add_strip<Source, tokens>(strip, slab + token * slab_columns, sums[token] + first_row);
     };
@@ -139,7 +141,7 @@ void multiply_panel(const ProductTask& task, const uint8_t* panel, Sums& sums) {
         for (int row = 0; row < strips; ++row) {
             for (int64_t column = 0; column < task.columns; column += slab_columns) {
                 in_tiles<float_tokens>(task.tokens, [&](int token, auto tokens) SPECTUNE_INLINE {
-                    add(row, column, token, tokens, near_bytes_ahead);
+                    add(row, column, token, tokens, task.reading.float_bytes_ahead);
                 });
             }
         }

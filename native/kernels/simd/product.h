@@ -29,11 +29,7 @@ struct Prefetcher {
     SPECTUNE_INLINE void step() {
         const uint8_t* wanted = ahead.first + stream * ahead.bytes_apart;
         for (int64_t at = 0; at < bytes_a_step; at += cache_line_bytes) {
-            if (to_first_cache) {
-                __builtin_prefetch(wanted + at, 0, 3);
-            } else {
-                __builtin_prefetch(wanted + at, 0, 2);
-            }
+            prefetch(wanted + at, to_first_cache);
         }
         if (++stream < ahead.count) return;
         stream = 0;
@@ -181,7 +177,7 @@ void multiply(const ProductTask& task, Sums* sums) {
     const Turns turns(task.tokens, tokens_in_registers<ShapeOf<Source>>);
     const int steps = slab_groups * turns.count;
     Prefetcher prefetcher = {task.panels, panel_bytes, &task.next, divide_up(slab_bytes, steps),
-                             task.prefetches_to_first_cache};
+                             task.reading.prefetches_to_first_cache};
     prefetcher.advance(slab_bytes);
     Streams panels = task.panels;
     for (int i = 0; i < panels.count; ++i) std::memset(sums[i], 0, task.tokens * sizeof sums[i][0]);

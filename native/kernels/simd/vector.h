@@ -115,6 +115,14 @@ SPECTUNE_INLINE inline void in_tiles(int count, Body body, int first = 0) {
     if constexpr (most > 1) in_tiles<most - 1>(count, body, first);
 }
 
+SPECTUNE_INLINE inline void prefetch(const uint8_t* at, bool to_first_cache) {
+    if (to_first_cache) {
+        __builtin_prefetch(at, 0, 3);
+    } else {
+        __builtin_prefetch(at, 0, 2);
+    }
+}
+
 }  // namespace
 }  // namespace spectune
 
