@@ -1,7 +1,7 @@
 // AVX2, with or without AVX-VNNI. See vector.h.
 #pragma once
 
-#include <immintrin.h>
+#include "kernels/simd/x86.h"
 
 namespace spectune {
 namespace {
@@ -21,22 +21,8 @@ inline Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(twice, (__m256i)indices);
 }
 
-// Single loads outrun the gather instruction on AMD's cores, and on Intel's with its security fix.
-// They are volatile so that the indices are read from memory, and not taken out of a register.
 SPECTUNE_INLINE inline Words gather(const uint32_t* table, const Words& indices) {
-    using TwoIndices = __attribute__((may_alias)) uint64_t;
-    const auto* stored = reinterpret_cast<const volatile TwoIndices*>(&indices);
-    // Four words of the table are read at a time, placed so that the wanted one is in its lane. So
-    // the three words before the table, and the three after it, must be readable.
-    const auto four = [&](int first) SPECTUNE_INLINE {
-        const uint64_t low = stored[first];
-        const uint64_t high = stored[first + 1];
-        __m128i words = _mm_cvtsi32_si128(table[low & UINT32_MAX]);
-        words = _mm_blend_epi32(words, load<__m128i>(table + (low >> 32) - 1), 2);
-        words = _mm_blend_epi32(words, load<__m128i>(table + (high & UINT32_MAX) - 2), 4);
-        return _mm_blend_epi32(words, load<__m128i>(table + (high >> 32) - 3), 8);
-    };
-    return (Words)_mm256_set_m128i(four(2), four(0));
+    return (Words)_mm256_set_m128i(gather_four(table, indices, 1), gather_four(table, indices, 0));
 }
 
 inline void store_totals(const Floats (&of)[4], float* totals) {

@@ -1,7 +1,7 @@
 // AVX-512, with or without VNNI. See vector.h.
 #pragma once
 
-#include <immintrin.h>
+#include "kernels/simd/x86.h"
 
 namespace spectune {
 namespace {
@@ -28,8 +28,11 @@ inline Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(repeated, (__m512i)indices);
 }
 
-inline Words gather(const uint32_t* table, Words indices) {
-    return (Words)_mm512_mask_i32gather_epi32(__m512i{}, all_lanes, (__m512i)indices, table, 4);
+SPECTUNE_INLINE inline Words gather(const uint32_t* table, const Words& indices) {
+    __m512i words = _mm512_maskz_broadcast_i32x4(all_lanes, gather_four(table, indices, 0));
+    words = _mm512_maskz_inserti32x4(all_lanes, words, gather_four(table, indices, 1), 1);
+    words = _mm512_maskz_inserti32x4(all_lanes, words, gather_four(table, indices, 2), 2);
+    return (Words)_mm512_maskz_inserti32x4(all_lanes, words, gather_four(table, indices, 3), 3);
 }
 
 inline void store_totals(const Floats (&of)[4], float* totals) {

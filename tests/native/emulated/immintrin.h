@@ -37,10 +37,3 @@ inline simde__m512i emulated_cvtepu8_epi32(uint16_t, __m128i bytes) {
     return emulated_lanes([&](int at) { return ((__v16qu)bytes)[at]; });
 }
 #define _mm512_maskz_cvtepu8_epi32 emulated_cvtepu8_epi32
-
-inline simde__m512i emulated_gather(simde__m512i, uint16_t, simde__m512i indices,
-                                    const uint32_t* table, int) {
-    return emulated_lanes([&](int at) { return table[((__v16su)indices)[at]]; });
-}
-#undef _mm512_mask_i32gather_epi32
-#define _mm512_mask_i32gather_epi32 emulated_gather
