@@ -49,7 +49,10 @@ LISTED = {
     "with_timings_per_token logprobs_stream n_probs_stream without_tool_call_fast "
     "messages_basic messages_streaming ignore_eos_.*logit_bias",
     "Statuses": "mutual_exclusion with_response_format grammar_rejected empty_messages "
-    "metrics_disabled",
+    "metrics_disabled invalid_chat_completion_req",
+    "An image with no projector": "tool_result_with_image vision_format_accepted",
+    "An image's absolute path": "local_media_file",
+    "Slots share their cache": "slot_restore_draft_state",
 }
 """By the row of docs/clients.md that explains them, patterns for the tests that may fail."""
 PASSED, FAILED, OWN_MODEL, SKIPPED = "Passed", "Failed", "Its own model", "Skipped upstream"

@@ -34,15 +34,6 @@ std::vector<const Isa*> detect() {
     return found;
 }
 
-bool is_zen_5() {
-    constexpr unsigned zen_5_family = 0x1a;
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &a, &b, &c, &d)) return false;
-    const unsigned base_family = a >> 8 & 0xf;
-    const unsigned extended_family = a >> 20 & 0xff;
-    return base_family + extended_family == zen_5_family;
-}
-
 #else
 
 std::vector<const Isa*> detect() {
@@ -57,17 +48,9 @@ std::vector<const Isa*> detect() {
     return {&dotprod};
 }
 
-bool is_zen_5() { return false; }
-
 #endif
 
 }  // namespace
-
-const Reading& best_reading() {
-    static const Reading reading =
-        is_zen_5() ? Reading{2, true, 2048} : Reading{most_streams, false, 256};
-    return reading;
-}
 
 const Isa* const* runnable_isas() {
     static const std::vector<const Isa*> isas = [] {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/panel.h"
+#include "kernels/reading.h"
 
 namespace spectune {
 
@@ -25,19 +26,6 @@ constexpr int slab_columns = 512, slab_groups = slab_columns / group_size;
 
 // The most tokens that share one reading of a panel.
 constexpr int tile_tokens = 48;
-
-// A core reads memory faster from a few distant places at once than from one. So a kernel
-// takes several panels, evenly spaced.
-constexpr int most_streams = 3;
-
-// How this CPU reads memory fastest. No result depends on it.
-struct Reading {
-    int streams;
-    bool prefetches_to_first_cache;  // Or else to the second.
-    int float_bytes_ahead;           // How far along a row of floats a few tokens prefetch.
-};
-
-const Reading& best_reading();
 
 struct Streams {
     const uint8_t* first;

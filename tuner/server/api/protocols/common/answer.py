@@ -128,7 +128,7 @@ class Answer:
         prompt_ms = (job.first_token_at - job.started_at) * 1000
         tokens_per_second = job.tokens_per_second or 0.0
         prefilled_tokens = self.prompt_tokens - job.cached_tokens
-        return self.prefill_timings(prefilled_tokens, prompt_ms) | {
+        timings = self.prefill_timings(prefilled_tokens, prompt_ms) | {
             "predicted_n": job.generated_tokens,
             "predicted_ms": (job.last_token_at - job.first_token_at) * 1000,
             "predicted_per_token_ms": 1000 / tokens_per_second if tokens_per_second else 0.0,
@@ -136,8 +136,10 @@ class Answer:
             "draft_n": job.drafted_tokens,
             "draft_n_accepted": job.accepted_tokens,
             "queue_ms": 1000 * job.queue_seconds,
-            "speedup": job.speedup,
         }
+        if job.speedup:
+            timings["speedup"] = job.speedup
+        return timings
 
     def logprob_entries(self, logprobs: Iterable[Logprob]) -> list[Json]:
         """Returns the JSON of each token's log probability, with those of its alternatives."""
