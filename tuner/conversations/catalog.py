@@ -2,6 +2,7 @@
 
 So a lookup takes a few reads however many conversations there are, and none is kept in memory.
 Several threads and daemons may use it. A file is listed before it is written and until it is gone.
+Its text is listed only while the file is whole, so after a kill no lookup finds a missing file.
 """
 
 import sqlite3
@@ -63,9 +64,12 @@ class Catalog:
             row = (scope, pack_tokens(tokens), name)
             database.execute("REPLACE INTO texts VALUES (?, ?, ?)", row)
 
-    def remove(self, name: str) -> None:
+    def remove_text(self, name: str) -> None:
         with self._transaction() as database:
             database.execute("DELETE FROM texts WHERE name = ?", (name,))
+
+    def remove_file(self, name: str) -> None:
+        with self._transaction() as database:
             database.execute("DELETE FROM files WHERE name = ?", (name,))
 
     def touch(self, names: list[str]) -> list[str]:

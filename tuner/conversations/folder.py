@@ -103,10 +103,11 @@ class Folder:
 
     def remove(self, name: str) -> None:
         self.forget(name)
+        self.catalog.remove_text(name)
         path = self.root / name
         _unfinished(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)
-        self.catalog.remove(name)
+        self.catalog.remove_file(name)
 
     def _open_catalog(self) -> None:
         if not self.catalog.path.exists():
@@ -131,7 +132,7 @@ class Folder:
             if (self.root / name).exists():
                 total_bytes += size_bytes
             else:
-                self.catalog.remove(name)
+                self.catalog.remove_file(name)
         return total_bytes
 
     def _list_again(self, path: Path) -> None:

@@ -42,6 +42,10 @@ def saved(daemon):
     return daemon.state_dir.parent / "saved"
 
 
+def block_files(folder):
+    return set(folder.rglob("*.block*"))
+
+
 def test_a_conversation_outlives_a_restart_and_a_kill_during_its_next_write(serve, flags, tmp_path):
     first = serve(*flags)
     history = PROMPT + ask(first, PROMPT)["tokens"] + words(1, 20)
@@ -52,11 +56,12 @@ def test_a_conversation_outlives_a_restart_and_a_kill_during_its_next_write(serv
     assert answer["timings"]["prompt_n"] == 21
     assert answer["tokens"] == ask(second, history, cache_prompt=False)["tokens"]
     ask(second, history + words(2, 1300))
-    blocks = len(list((tmp_path / "slots").rglob("*.block*")))
+    blocks = block_files(tmp_path)
     second.process.terminate()
-    while len(list((tmp_path / "slots").rglob("*.block*"))) == blocks:
-        assert second.process.poll() is None
+    while second.process.poll() is None and block_files(tmp_path) == blocks:
+        pass
     second.kill()
+    assert block_files(tmp_path) != blocks
 
     third = serve(*flags)
     again = ask(third, history)

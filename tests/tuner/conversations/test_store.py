@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import threading
 import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from spectune.runtime.kvcache.conversation import Conversation, Origin
 from spectune.runtime.request import Request
 from spectune.tuner.config import Config
 from spectune.tuner.conversations import block_file
+from spectune.tuner.conversations.catalog import Catalog
 from spectune.tuner.conversations.folder import Folder
 from spectune.tuner.conversations.identity import Identity, identity_of
 from spectune.tuner.conversations.store import ConversationStore
@@ -239,6 +241,37 @@ def test_a_full_disk_is_logged_once_and_leaves_the_earlier_turn_whole(folder, mo
     assert ["No space" in line["reason"] for line in log] == [True]
     assert files(folder) == before
     assert day(folder, TEXT) == [1]
+
+
+def test_a_kill_between_any_two_steps_of_a_write_loses_nothing(folder, tmp_path, monkeypatch):
+    transaction = Catalog._transaction
+    snapshots = []
+
+    def take_snapshot():
+        snapshots.append(shutil.copytree(folder, tmp_path / f"killed-{len(snapshots)}"))
+
+    @contextmanager
+    def between_snapshots(catalog):
+        take_snapshot()
+        with transaction(catalog) as database:
+            yield database
+        take_snapshot()
+
+    day(folder, TEXT)
+    history = (*TEXT, *tokens_of(run(letter_engine(), Request(TEXT, 5, UNENDING), fixed())))
+    store = ConversationStore(Folder(folder, 2**30), MODEL)
+    engine = letter_engine(disk=store)
+    run(engine, Request(history + letters(1, 900), 5, UNENDING, owner="key"), fixed())
+    with monkeypatch.context() as patch:
+        store.writer.submit(patch.setattr, Catalog, "_transaction", between_snapshots)
+        stop(engine, store)
+
+    assert max(len(files(snapshot, "*.conversation")) for snapshot in snapshots) == 2
+    assert len(files(folder, "*.conversation")) == 1
+    for snapshot in snapshots:
+        with capture_logs() as log:
+            assert day(snapshot, history) == [1]
+        assert log == []
 
 
 def test_the_folder_stays_within_its_limit_and_the_oldest_goes_first(folder):
