@@ -11,14 +11,21 @@ from spectune.runtime.draft import Pass
 from spectune.runtime.shape import SETTLED
 from spectune.tuner.policy.costs.curve import CostCurve
 from spectune.tuner.policy.costs.experts import Experts
-from spectune.tuner.policy.costs.table import PREFILL_WIDTH, VERIFY_WIDTHS, Change, Costs, scaled
+from spectune.tuner.policy.costs.table import (
+    PREFILL_WIDTH,
+    VERIFY_WIDTHS,
+    Change,
+    Costs,
+    detour_passes,
+    scaled,
+)
 
 _FIRST_DRAFT_PASSES = 0.1
 _PREFILL_SD = 0.7
 _WARM_UP_RATIO = 1.6
 _SAMPLE_SECONDS = 0.2
 _CHANGE_ERRORS = 2.5
-_CATCH_UP_CHANGES = 3
+_CATCH_UP_CHANGES = detour_passes((1, 1))
 """One pass that catches up is booked so many prices of a new shape."""
 _CEILINGS = np.arange(1, VERIFY_WIDTHS + 1) + 1.0
 """A batch costs no more than a pass for each token, and one to roll back."""
@@ -31,7 +38,7 @@ def draft_curve() -> CostCurve:
     return curve
 
 
-def _never_free(change: Change, passes: Floats, bookings: int = 1) -> Change:
+def _never_free(change: Change, passes: Floats, bookings: float = 1) -> Change:
     """Noise can make a new shape seem to save time. That may be half of a pass at most."""
     floor = -float(passes.min()) / (2 * bookings)
     return max(floor, change[0]), max(floor, change[1])

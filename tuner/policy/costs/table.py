@@ -80,9 +80,8 @@ class Costs:
         usual_width = self.draft_width(drafter)
         if tokens <= usual_width:
             return 0.0
-        first, second = self.draft_change[drafter]
         wider = self.draft_pass(drafter, tokens) - self.draft_pass(drafter, usual_width)
-        return max(0.0, wider + 2 * first + second)  # The shape changes, and changes back.
+        return max(0.0, wider + detour_passes(self.draft_change[drafter]))
 
     def draft_width(self, drafter: str) -> int:
         """Returns what to fill its passes out to, so that a short catch-up is no new shape."""
@@ -148,6 +147,12 @@ class Costs:
 
 def scaled(change: Change, factor: float) -> Change:
     return change[0] * factor, change[1] * factor
+
+
+def detour_passes(change: Change) -> float:
+    """Returns what one pass of another shape pays: the shape changes, and changes back."""
+    first, second = change
+    return 2 * first + second
 
 
 def change_passes(change: Change, repeats: int) -> float:
