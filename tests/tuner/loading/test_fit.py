@@ -131,7 +131,10 @@ def test_a_head_is_fitted_too(configure, tmp_path, name):
     settings |= {"model_draft": head, "device_draft": configure().device}
     _, (whole,) = fitted(configure(**settings))
     target, (used,) = fitted(configure(room := int(whole * 0.7), **settings))
-    assert (target.fitted_context < 2**17, 0.8 * room < used <= room + 1) == (True, True)
+    # Gemma's head reads the target's cache, so llama.cpp measures it at the unfitted context.
+    least_share = 0.75 if name == "mtp-gemma" else 0.95
+    assert target.fitted_context < 2**17
+    assert least_share * room < used <= room + 1
 
 
 def test_layers_are_shared_by_each_devices_room(configure):

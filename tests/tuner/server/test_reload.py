@@ -153,8 +153,9 @@ def test_a_closed_terminal_stops_the_daemon_well_unless_under_nohup(
     port = free_port()
     flags = ["-m", tiny_model, "--port", port, "--state-dir", tmp_path, "--log-file", log]
     terminal, theirs = pty.openpty()
-    nohup = ["signal.signal(signal.SIGHUP, signal.SIG_IGN)"] if under_nohup else []
-    command = [*spectune_after(TAKE_TERMINAL, *nohup), *map(str, flags)]
+    handler = "SIG_IGN" if under_nohup else "SIG_DFL"  # The tests may be under nohup themselves.
+    set_handler = f"signal.signal(signal.SIGHUP, signal.{handler})"
+    command = [*spectune_after(TAKE_TERMINAL, set_handler), *map(str, flags)]
     daemon = subprocess.Popen(command, stdin=theirs, env=environment())
     try:
         eventually(lambda: "ready" in log.read_text())

@@ -81,7 +81,10 @@ def test_it_learns_to_foretell_its_target_and_serve_finds_it(trained):
         assert sum(one.accepted for one in rounds) > 12
         outcomes = [outcome for one in rounds for outcome in one.outcomes]
         positions = [e.position for e in outcomes if e.proposal.drafter == "learned"]
-        assert positions == list(range(positions[0], positions[-1] + 1))
+        assert positions == sorted(set(positions))
+        # Another request's prefill leaves no states, and so neither drafts nor outcomes.
+        undrafted = {one.index for one in rounds if not one.draft.nodes}
+        assert set(range(positions[0], positions[-1])) <= set(positions) | undrafted
 
 
 @pytest.mark.parametrize("on_device", [False, True])
